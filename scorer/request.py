@@ -1,0 +1,71 @@
+"""What is left of a request once its body has been read: all that scoring and picking need."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+TokenIds = NDArray[np.uint32]
+"""One-dimensional and contiguous, so that it can be hashed without a copy."""
+
+
+class Reason(StrEnum):
+    """Why a request has no score. The values are metric labels."""
+
+    NO_BODY = "no_body"
+    BAD_JSON = "bad_json"
+    BAD_REQUEST = "bad_request"
+    COMPRESSED = "compressed"
+    UNKNOWN_PATH = "unknown_path"
+    UNKNOWN_MODEL = "unknown_model"
+    TEMPLATE_ERROR = "template_error"
+    UNTRUSTED_TEMPLATE = "untrusted_template"
+    SERVER_STATE = "server_state"
+    TOO_LARGE = "too_large"
+    ENGINE_TOKENIZE = "engine_tokenize"
+    DEADLINE = "deadline"
+    OVERLOADED = "overloaded"
+    INTERNAL_ERROR = "internal_error"
+
+
+class Unscorable(Exception):
+    """The request's token ids cannot be known. The message may quote the request: never log it."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+@dataclass(slots=True)
+class Prompt:
+    tokens: TokenIds
+    """The leading ids that are known exactly."""
+    unknown_tokens: int = 0
+    """An estimate of the rest: what follows the first media item, or the tokenized head."""
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unknown_tokens
+
+
+@dataclass(slots=True)
+class Request:
+    model: str
+    """The configured name of the base model, whichever alias or adapter the client named."""
+    prompts: tuple[Prompt, ...]
+    """Never empty. More than one for a list of prompts."""
+    adapter: str | None = None
+    salt: str | None = None
+    samples: int = 1
+    max_output_tokens: int | None = None
+    reads_cache: bool = True
+    """False where vLLM skips its cache, as it does for prompt logprobs."""
+    reannounces: bool = False
+    """The engine will announce the reused blocks again (`kv_cache_report_mode: full`)."""
+    reports_usage: bool = False
+    """The response will carry usage with a place for cached tokens."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(prompt.length for prompt in self.prompts)
