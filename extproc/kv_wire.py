@@ -1,0 +1,203 @@
+"""vLLM's KV event payloads, in every encoding from 0.9 on, turned into the scorer's events."""
+
+import struct
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from scorer.events import GPU, Attention, Cleared, Event, Removed, Stored
+
+_Hash = int | bytes
+_UINT64 = (1 << 64) - 1
+_MAX_BLOCK_SIZE = 1 << 20
+
+_ATTENTION = {
+    "sliding_window": Attention.WINDOW,
+    "sliding_window_mla": Attention.WINDOW,
+    "mamba": Attention.STATE,
+    # Which blocks these need cannot be told from their events.
+    "chunked_local_attention": Attention.UNRELATED,
+    "encoder_only_attention": Attention.UNRELATED,
+    "cross_attention": Attention.UNRELATED,
+}
+
+
+# Field order is that of the array encoding.
+class BlockStored(msgspec.Struct, tag=True, gc=False):
+    block_hashes: list[_Hash]
+    parent_block_hash: _Hash | None = None
+    token_ids: list[int] | None = None
+    block_size: int = 0
+    lora_id: int | None = None
+    medium: str | None = None
+    lora_name: str | None = None
+    extra_keys: list[list[Any] | None] | None = None
+    group_idx: int | None = None
+    kv_cache_spec_kind: str | None = None
+    kv_cache_spec_sliding_window: int | None = None
+    locality: str | None = None
+
+
+class BlockRemoved(msgspec.Struct, tag=True, gc=False):
+    block_hashes: list[_Hash]
+    medium: str | None = None
+    group_idx: int | None = None
+    locality: str | None = None
+
+
+class AllBlocksCleared(msgspec.Struct, tag=True, gc=False):
+    pass
+
+
+class _StoredArray(BlockStored, tag="BlockStored", array_like=True):
+    pass
+
+
+class _RemovedArray(BlockRemoved, tag="BlockRemoved", array_like=True):
+    pass
+
+
+class _ClearedArray(AllBlocksCleared, tag="AllBlocksCleared", array_like=True):
+    pass
+
+
+class _Envelope(msgspec.Struct, array_like=True):
+    ts: float
+    events: list[msgspec.Raw]
+    rank: int | None = None
+
+
+_decode_envelope = msgspec.msgpack.Decoder(_Envelope).decode
+_decode_map = msgspec.msgpack.Decoder(BlockStored | BlockRemoved | AllBlocksCleared).decode
+_decode_array = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
+_KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
+_BAD_INPUT = (msgspec.MsgspecError, struct.error, ValueError, TypeError, OverflowError, RecursionError)
+
+
+class MalformedBatch(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class Batch:
+    sent_at: float
+    """Unix seconds on the engine's clock."""
+    rank: int | None
+    events: list[Event]
+    counts: dict[str, int]
+    """Events by type: stored, removed, cleared, unknown or malformed."""
+
+
+def decode_batch(payload: bytes) -> Batch:
+    try:
+        envelope = _decode_envelope(payload)
+    except _BAD_INPUT as error:
+        raise MalformedBatch from error
+    events: list[Event] = []
+    counts: dict[str, int] = {}
+    for raw in envelope.events:
+        try:
+            first_byte = memoryview(raw)[0]
+            is_array = first_byte >> 4 == 0x9 or first_byte in (0xDC, 0xDD)
+            kind = _append(events, _decode_array(raw) if is_array else _decode_map(raw))
+        except _BAD_INPUT:
+            kind = "unknown" if _has_unknown_type(raw) else "malformed"
+        counts[kind] = counts.get(kind, 0) + 1
+    return Batch(envelope.ts, envelope.rank, events, counts)
+
+
+def _append(events: list[Event], wire: BlockStored | BlockRemoved | AllBlocksCleared) -> str:
+    if isinstance(wire, BlockStored):
+        events.append(_stored(wire))
+        return "stored"
+    if isinstance(wire, AllBlocksCleared):
+        events.append(Cleared())
+        return "cleared"
+    hashes, tier, group = _hashes(wire.block_hashes), _tier(wire.medium, wire.locality), wire.group_idx or 0
+    last = events[-1] if events else None
+    # vLLM sends one hash an event; the index is faster with many.
+    if (
+        isinstance(last, Removed)
+        and (last.tier, last.group) == (tier, group)
+        and isinstance(last.hashes, list)
+    ):
+        last.hashes.extend(hashes)
+    else:
+        events.append(Removed(hashes, tier, group))
+    return "removed"
+
+
+def _stored(wire: BlockStored) -> Stored:
+    if not 0 <= wire.block_size <= _MAX_BLOCK_SIZE:
+        raise ValueError("block size")
+    tokens = wire.token_ids or ()
+    adapter = wire.lora_name
+    if adapter is None and wire.lora_id is not None:
+        # Before vLLM 0.14 an adapter has only a number, which no request can name.
+        adapter = f"\0{wire.lora_id}"
+    event = Stored(
+        _hashes(wire.block_hashes),
+        None if wire.parent_block_hash is None else _hash(wire.parent_block_hash),
+        _packer(len(tokens)).pack(*tokens),
+        wire.block_size,
+        adapter,
+        tier=_tier(wire.medium, wire.locality),
+        group=wire.group_idx or 0,
+        attention=_ATTENTION.get(wire.kv_cache_spec_kind or "", Attention.FULL),
+        window=wire.kv_cache_spec_sliding_window or 0,
+    )
+    if wire.extra_keys and any(wire.extra_keys):
+        _read_extra_keys(wire.extra_keys, wire.lora_name, event)
+    return event
+
+
+def _read_extra_keys(extra_keys: list[list[Any] | None], adapter: str | None, event: Stored) -> None:
+    """The items carry no tags: the adapter's name comes first, and a string in block 0 is the salt."""
+    opaque = {}
+    for position, items in enumerate(extra_keys):
+        if items and adapter is not None and items[0] == adapter:
+            items = items[1:]
+        if items and position == 0 and event.parent is None:
+            salts = [item for item in items if isinstance(item, str)]
+            if salts:
+                event.salt = salts[-1]
+                items.remove(event.salt)
+        if items:
+            opaque[position] = msgspec.msgpack.encode(items)
+    event.opaque = opaque
+
+
+def _hashes(hashes: list[Any]) -> list[int]:
+    try:
+        if not hashes or min(hashes) >= 0:
+            return hashes
+    except TypeError:
+        pass
+    return [_hash(each) for each in hashes]
+
+
+def _hash(value: _Hash) -> int:
+    """vLLM's integer form is the last 8 bytes of the digest. Release 0.9 sent signed numbers."""
+    return int.from_bytes(value[-8:]) if isinstance(value, bytes) else value & _UINT64
+
+
+@lru_cache(maxsize=64)
+def _tier(medium: str | None, locality: str | None) -> str:
+    tier = (medium or GPU).lower()[:32]
+    return f"remote {tier}" if locality == "REMOTE" else tier
+
+
+@lru_cache(maxsize=256)
+def _packer(count: int) -> struct.Struct:
+    return struct.Struct(f"={count}I")
+
+
+def _has_unknown_type(raw: msgspec.Raw) -> bool:
+    try:
+        event = msgspec.msgpack.decode(raw)
+        name = event["type" if isinstance(event, dict) else 0]
+    except (*_BAD_INPUT, LookupError):
+        return False
+    return isinstance(event, dict | list) and isinstance(name, str) and name not in _KNOWN_TYPES

@@ -1,0 +1,37 @@
+"""Our own block keys: a hash chained over token ids, the same for requests and for events.
+
+The engine's hashes are never recomputed, so its seed and algorithm do not matter.
+"""
+
+import secrets
+from collections.abc import Mapping
+
+from xxhash import xxh3_64_intdigest
+
+TOKEN_BYTES = 4
+digest = xxh3_64_intdigest
+
+# Secret, so that a client cannot craft a salt or a block that collides with another client's.
+_SEED = secrets.randbits(64)
+
+
+def root_key(adapter: str | None, salt: str | None) -> int:
+    """The parent of block 0. An adapter and a salt of the same name are different cache lines."""
+    if adapter is None and salt is None:
+        return _SEED
+    return digest(ascii((adapter, salt)).encode(), _SEED)
+
+
+def chain(
+    parent: int, tokens: bytes | memoryview, block_size: int, opaque: Mapping[int, bytes] | None = None
+) -> list[int]:
+    """One key for each full block of `tokens`."""
+    step = block_size * TOKEN_BYTES
+    starts = range(0, len(tokens) - step + 1, step)
+    key = parent
+    if not opaque:
+        return [key := digest(tokens[start : start + step], key) for start in starts]
+    return [
+        key := digest(bytes(tokens[start : start + step]) + opaque.get(position, b""), key)
+        for position, start in enumerate(starts)
+    ]

@@ -1,0 +1,138 @@
+"""The tree of block keys, cut into runs of up to 256 consecutive blocks.
+
+Only a run's first key is in a table. Keys are chained, so a branch in the middle of a run is just another
+run, and no run is ever split. Every key has one place: `run.number * RUN_BLOCKS + offset`.
+
+    walk     one table look-up and one hash per run that was walked before; else one hash per block
+    extend   one table look-up per block
+"""
+
+from array import array
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from scorer.keys import TOKEN_BYTES, digest
+
+if TYPE_CHECKING:
+    from scorer.shelf import Holding
+
+OFFSET_BITS = 8
+RUN_BLOCKS = 1 << OFFSET_BITS
+OFFSET_MASK = RUN_BLOCKS - 1
+
+
+def leading_blocks(bitmap: int) -> int:
+    """How many blocks from block 0 on are present without a hole."""
+    return (~bitmap & (bitmap + 1)).bit_length() - 1
+
+
+class Run:
+    __slots__ = ("checked_blocks", "checked_digest", "holdings", "keys", "number", "reach")
+
+    def __init__(self, number: int, keys: list[int]) -> None:
+        self.number = number
+        self.keys = array("Q", keys)
+        self.holdings: list[Holding] = []
+        self.reach: list[tuple[int, int]] | None = None
+        # One digest over the leading blocks that the last walk matched, to skip them next time.
+        self.checked_blocks = 0
+        self.checked_digest = 0
+
+    def holders_by_reach(self) -> list[tuple[int, int]]:
+        """(leading blocks held, mask of the holders that hold just so many), longest first."""
+        if self.reach is None:
+            bitmaps: dict[int, int] = {}
+            for holding in self.holdings:
+                bitmaps[holding.slot] = bitmaps.get(holding.slot, 0) | holding.held[self]
+            masks: dict[int, int] = {}
+            for slot, bitmap in bitmaps.items():
+                if blocks := leading_blocks(bitmap):
+                    masks[blocks] = masks.get(blocks, 0) | 1 << slot
+            self.reach = sorted(masks.items(), reverse=True)
+        return self.reach
+
+
+Path = list[tuple[Run, int]]
+"""The runs that a prompt passes from block 0, each with the number of its leading blocks passed."""
+
+
+class Runs:
+    def __init__(self) -> None:
+        self._by_first_key: dict[int, Run] = {}
+        self.by_number: dict[int, Run] = {}
+        self._last_number = 0
+
+    def __len__(self) -> int:
+        return len(self.by_number)
+
+    def key_at(self, place: int) -> int:
+        return self.by_number[place >> OFFSET_BITS].keys[place & OFFSET_MASK]
+
+    def walk(self, root: int, tokens: memoryview, block_size: int) -> Path:
+        step = block_size * TOKEN_BYTES
+        left = len(tokens) // step
+        path: Path = []
+        start = 0
+        key = root
+        while left and (run := self._by_first_key.get(digest(tokens[start : start + step], key))):
+            keys = run.keys
+            passed = run.checked_blocks
+            if not 0 < passed <= left or (
+                digest(tokens[start : start + passed * step], key) != run.checked_digest
+            ):
+                passed = 1
+                run.checked_blocks = 0
+            limit = min(left, len(keys))
+            at = start + passed * step
+            while passed < limit and digest(tokens[at : at + step], keys[passed - 1]) == keys[passed]:
+                passed += 1
+                at += step
+            if passed != run.checked_blocks:
+                run.checked_blocks = passed
+                run.checked_digest = digest(tokens[start:at], key)
+            path.append((run, passed))
+            key = keys[passed - 1]
+            left -= passed
+            start = at
+        return path
+
+    def extend(self, parent: int | None, keys: list[int]) -> Iterator[tuple[Run, int, int]]:
+        """Gives `keys` their places after the place `parent`, as (run, first offset, count) in order.
+
+        The caller must hold something in each run, or `release` it.
+        """
+        run = None if parent is None else self.by_number[parent >> OFFSET_BITS]
+        offset = 0 if parent is None else (parent & OFFSET_MASK) + 1
+        done = 0
+        while done < len(keys):
+            if run is None or offset == len(run.keys) or run.keys[offset] != keys[done]:
+                if known := self._by_first_key.get(keys[done]):
+                    run, offset = known, 0
+                elif run is not None and offset == len(run.keys) < RUN_BLOCKS:
+                    run.keys.fromlist(self._unplaced(keys[done : done + RUN_BLOCKS - offset]))
+                else:
+                    run, offset = self._open(self._unplaced(keys[done : done + RUN_BLOCKS])), 0
+            count = min(len(run.keys) - offset, len(keys) - done)
+            # Keys are chained: where the last ones are equal, so are all before them.
+            while run.keys[offset + count - 1] != keys[done + count - 1]:
+                count -= 1
+            yield run, offset, count
+            offset += count
+            done += count
+
+    def release(self, run: Run) -> None:
+        """Drops the run if nobody holds any of it."""
+        if not run.holdings and run.number in self.by_number:
+            del self._by_first_key[run.keys[0]], self.by_number[run.number]
+
+    def _unplaced(self, keys: list[int]) -> list[int]:
+        """`keys` up to the first that starts a run, which can outlive the run before it."""
+        if self._by_first_key.keys().isdisjoint(keys):
+            return keys
+        return keys[: next(at for at, key in enumerate(keys) if key in self._by_first_key)]
+
+    def _open(self, keys: list[int]) -> Run:
+        self._last_number += 1
+        run = Run(self._last_number, keys)
+        self._by_first_key[keys[0]] = self.by_number[run.number] = run
+        return run

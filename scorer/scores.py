@@ -1,0 +1,70 @@
+"""Cache scores in 0..1, and the cached tokens that an engine would report."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+import numpy as np
+
+from scorer.holder import Holder
+from scorer.index import BlockIndex
+from scorer.request import Request, TokenIds
+
+
+class Scale(StrEnum):
+    SHARE = "share"
+    """Matched blocks over the prompt's full blocks."""
+    MIN_MAX = "min_max"
+    """0 for the shortest match and 1 for the longest, among the holders that match at all."""
+
+
+def score(
+    index: BlockIndex, request: Request | None, holders: Iterable[Holder], scale: Scale = Scale.SHARE
+) -> dict[Holder, float]:
+    """Scores each holder. With no request there are no scores."""
+    if request is None:
+        return {}
+    matches = [index.match(request, prompt) for prompt in request.prompts] if request.reads_cache else []
+    matched = {
+        holder: sum(match.weighted_blocks(holder) for match in matches) * holder.block_size
+        for holder in holders
+    }
+    found = [tokens for tokens in matched.values() if tokens]
+    low, high = min(found, default=0), max(found, default=0)
+
+    def scaled(holder: Holder, tokens: float) -> float:
+        if scale is Scale.MIN_MAX:
+            return (tokens - low) / (high - low) if high > low else 1.0
+        return tokens / sum(prompt.length - prompt.length % holder.block_size for prompt in request.prompts)
+
+    return {holder: scaled(holder, tokens) if tokens else 0.0 for holder, tokens in matched.items()}
+
+
+def cached_tokens(index: BlockIndex, request: Request, holders: Iterable[Holder]) -> dict[Holder, int]:
+    """What each holder's engine would put in its usage now.
+
+    That describes the last prompt or sample, which also hits the blocks of those before it.
+    """
+    if not request.reads_cache:
+        return dict.fromkeys(holders, 0)
+    *earlier, last = request.prompts
+    match = index.match(request, last)
+    if request.samples > 1:
+        shared = len(last.tokens)
+    else:
+        shared = max((common_tokens(last.tokens, prompt.tokens) for prompt in earlier), default=0)
+    return {
+        holder: max(match.cached_tokens(holder), match.reusable(shared // size, size))
+        if (size := holder.block_size)
+        else 0
+        for holder in holders
+    }
+
+
+def common_tokens(first: TokenIds, second: TokenIds) -> int:
+    """The length of the prefix that both share."""
+    length = min(len(first), len(second))
+    if not length:
+        return 0
+    differs = first[:length] != second[:length]
+    at = int(np.argmax(differs))
+    return at if differs[at] else length
