@@ -1,0 +1,99 @@
+"""A request's path and bytes, as parsed JSON."""
+
+import json
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import msgspec
+
+from scorer.request import Reason, Unscorable
+
+# Parsing holds the GIL, and a value costs up to 30 times its text. Smaller bodies cannot reach these.
+_COUNTED_BYTES = 1_000_000
+_MAX_CONTAINERS = 500_000
+_MAX_VALUES = 2_500_000
+_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
+
+
+class Api(StrEnum):
+    CHAT = "chat"
+    COMPLETIONS = "completions"
+    RESPONSES = "responses"
+    MESSAGES = "messages"
+    EMBEDDINGS = "embeddings"
+
+
+_PATHS = {
+    "/v1/chat/completions": Api.CHAT,
+    "/v1/completions": Api.COMPLETIONS,
+    "/v1/responses": Api.RESPONSES,
+    "/v1/messages": Api.MESSAGES,
+    "/v1/embeddings": Api.EMBEDDINGS,
+}
+
+
+@dataclass(slots=True)
+class Body:
+    api: Api
+    model: str | None
+    """As the client wrote it."""
+    fields: dict[str, Any]
+    """Reading a body never changes these, so it can be read again."""
+    oversized: bool = False
+    """Too many values to parse: only the model is known, which is enough to route by load."""
+
+    @property
+    def brings_template(self) -> bool:
+        kwargs = self.fields.get("chat_template_kwargs")
+        return self.fields.get("chat_template") is not None or (
+            isinstance(kwargs, dict) and kwargs.get("chat_template") is not None
+        )
+
+
+class _ModelOnly(msgspec.Struct):
+    model: str | None = None
+
+
+_decode = msgspec.json.Decoder().decode
+
+
+def api_of(path: str) -> Api | None:
+    """The API that a path belongs to, behind any prefix and before any query string."""
+    if path in _PATHS:
+        return _PATHS[path]
+    path = path.partition("?")[0].rstrip("/")
+    return _PATHS.get(path[path.rfind("/v1/") :])
+
+
+def parse_body(path: str, body: bytes) -> Body:
+    api = api_of(path)
+    if api is None:
+        raise Unscorable(Reason.UNKNOWN_PATH, f"only these paths are scored: {', '.join(_PATHS)}")
+    if not body:
+        raise Unscorable(Reason.NO_BODY, "the request has no body")
+    try:
+        if len(body) > _COUNTED_BYTES and _has_too_many_values(body):
+            return Body(api, msgspec.json.decode(body, type=_ModelOnly).model or None, {}, oversized=True)
+        try:
+            fields = _decode(body)
+        except msgspec.DecodeError:
+            # vLLM uses Python's parser, which also takes NaN, 1e999, lone surrogates and a byte order mark.
+            fields = json.loads(body)
+    except RecursionError:
+        raise Unscorable(Reason.BAD_JSON, "the body is nested too deeply") from None
+    except (ValueError, msgspec.DecodeError) as error:
+        if body.startswith(_COMPRESSED):
+            raise Unscorable(Reason.COMPRESSED, "the body is compressed") from None
+        raise Unscorable(Reason.BAD_JSON, f"the body is not JSON: {error}") from None
+    if type(fields) is not dict:
+        raise Unscorable(Reason.BAD_REQUEST, "the body must be a JSON object")
+    model = fields.get("model")
+    if model is not None and type(model) is not str:
+        raise Unscorable(Reason.BAD_REQUEST, "`model` must be a string")
+    return Body(api, model or None, fields)
+
+
+def _has_too_many_values(data: bytes) -> bool:
+    """Judged without parsing, so brackets and commas inside strings count too."""
+    return data.count(b"{") + data.count(b"[") > _MAX_CONTAINERS or data.count(b",") > _MAX_VALUES

@@ -1,0 +1,33 @@
+"""The work that reading one request may do."""
+
+from collections.abc import Callable
+
+from scorer.request import Reason, Unscorable
+
+_MAX_STEPS = 3_000_000
+_MAX_BUILT_CHARS = 512_000_000
+
+
+class Budget:
+    """Loops call `step`. It ends them when the caller says so, or after a fixed count if nobody does."""
+
+    __slots__ = ("_chars", "_keep_going", "_steps")
+
+    def __init__(self, keep_going: Callable[[], bool] | None = None, steps: int = _MAX_STEPS) -> None:
+        self._keep_going = keep_going
+        self._steps = steps
+        self._chars = _MAX_BUILT_CHARS
+
+    def step(self) -> None:
+        self._steps -= 1
+        if self._steps < 0:
+            raise Unscorable(Reason.TOO_LARGE, "the request or its chat template takes too many steps")
+        if self._keep_going is not None and not self._keep_going():
+            raise Unscorable(Reason.DEADLINE, "the time for reading the request ran out")
+
+    def build(self, chars: int) -> None:
+        """Count text that a template makes on the way to its output."""
+        self._chars -= chars
+        if self._chars < 0:
+            raise Unscorable(Reason.TOO_LARGE, "the chat template builds too much text")
+        self.step()

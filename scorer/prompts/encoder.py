@@ -1,0 +1,129 @@
+"""Text to token ids, a piece at a time.
+
+Cutting a prompt into pieces (see `cuts`) bounds each call into the tokenizer, lets the caller stop between
+calls, and lets the pieces that requests share come from a cache. A cached piece costs one string hash.
+"""
+
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+import tokenizers
+
+from scorer.prompts import cuts
+from scorer.prompts.budget import Budget
+from scorer.prompts.classes import Json
+from scorer.request import Prompt
+
+CHARS_PER_TOKEN = 4
+"""For estimates of text that is not tokenized."""
+_ENTRY_BYTES = 400  # the table's share, object headers and a salt
+
+_Key = str | tuple[str, str]
+
+
+class Encoder:
+    shortest_piece = 200
+    long_piece = 4096
+    """A piece ends at the first word end after this many characters."""
+    longest_piece = 1_000_000
+    """Text that runs on for longer with no cut is not encoded: the tokenizer cannot be interrupted."""
+    cache_bytes = 64 << 20
+
+    def __init__(self, definition: Json, chat_sample: str = "", splits_special_tokens: bool = False) -> None:
+        # Its worker threads spin, which costs more CPU than they save.
+        tokenizers.set_max_threads(1)
+        self._tokenizer = tokenizers.Tokenizer.from_str(msgspec.json.encode(definition).decode()).compile()
+        self._splits_special_tokens = splits_special_tokens
+        self.turn_token = None if splits_special_tokens else cuts.turn_token(definition, chat_sample)
+        self.cuts_at_word_ends = cuts.cuts_at_word_ends(definition)
+        self._before, self._after = self._find_special_ids()
+        self._cache: OrderedDict[_Key, bytes] = OrderedDict()
+        self._cached_bytes = 0
+        self._lock = threading.Lock()
+
+    @property
+    def special_counts(self) -> tuple[int, int]:
+        """How many ids `add_special_tokens` puts before the text, and how many after it."""
+        return len(self._before) // 4, len(self._after) // 4
+
+    def encode(
+        self, text: str, add_special_tokens: bool, salt: str | None, budget: Budget, known: int | None = None
+    ) -> Prompt:
+        """With `known`, only that many characters are certain, and the ids stop where they still are."""
+        size = len(text) if known is None else self._last_cut(text, known)
+        parts = [self._before] if add_special_tokens else []
+        cache, turn_token, shortest = self._cache, self.turn_token, self.shortest_piece
+        start = turn_end = 0
+        while start < size:
+            if turn_end <= start:
+                turn_end = text.find(turn_token, start + shortest, size) if turn_token else -1
+                if turn_end < 0:
+                    turn_end = size
+            end = turn_end
+            if end - start > self.long_piece:
+                end = self._end_of_long_piece(text, start, end)
+                if end == start:
+                    break
+            piece = text[start:end]
+            # Per salt, so that the time taken tells a tenant nothing of another's prompts.
+            key = piece if salt is None else (salt, piece)
+            try:
+                cache.move_to_end(key)
+                parts.append(cache[key])
+            except KeyError:
+                budget.step()
+                parts.append(self._encode_and_keep(piece, key))
+            start = end
+        unknown = 0
+        if known is not None or start < size:
+            unknown = (len(text) - start) // CHARS_PER_TOKEN + 1
+        elif add_special_tokens:
+            parts.append(self._after)
+        return Prompt(np.frombuffer(b"".join(parts), np.uint32), unknown)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode([int(number) for number in ids], skip_special_tokens=False)
+
+    def _end_of_long_piece(self, text: str, start: int, end: int) -> int:
+        """`start` if the text cannot be cut soon enough."""
+        limit = min(end, start + self.longest_piece)
+        if self.cuts_at_word_ends and (space := cuts.WORD_END.search(text, start + self.long_piece, limit)):
+            return space.start()
+        return end if end == limit else start
+
+    def _last_cut(self, text: str, known: int) -> int:
+        cut = max(text.rfind(self.turn_token, 0, known), 0) if self.turn_token else 0
+        if self.cuts_at_word_ends:
+            word = cuts.LAST_WORD_END.match(text, max(cut, known - self.longest_piece), known)
+            if word:
+                return word.end()
+        return cut
+
+    def _encode_and_keep(self, piece: str, key: _Key) -> bytes:
+        encoding = self._tokenizer.encode(
+            piece, add_special_tokens=False, encode_special_tokens=self._splits_special_tokens
+        )
+        ids = np.from_dlpack(encoding.ids_dlpack).astype(np.uint32).tobytes() if len(encoding) else b""
+        with self._lock:
+            if key not in self._cache:
+                self._cache[key] = ids
+                self._cached_bytes += _entry_bytes(key, ids)
+                while self._cached_bytes > self.cache_bytes:
+                    self._cached_bytes -= _entry_bytes(*self._cache.popitem(last=False))
+        return ids
+
+    def _find_special_ids(self) -> tuple[bytes, bytes]:
+        plain = self._tokenizer.encode("a b", add_special_tokens=False).ids
+        full = self._tokenizer.encode("a b", add_special_tokens=True).ids
+        start = next(at for at in range(len(full) + 1) if full[at : at + len(plain)] == plain)
+        ids = np.array(full, np.uint32)
+        return ids[:start].tobytes(), ids[start + len(plain) :].tobytes()
+
+
+def _entry_bytes(key: _Key, ids: bytes) -> int:
+    # The size includes the UTF-8 copy that Python keeps once the tokenizer has asked for it.
+    return sys.getsizeof(key if isinstance(key, str) else key[1]) + len(ids) + _ENTRY_BYTES

@@ -1,0 +1,83 @@
+"""The fields of a body that bear on token ids or on the cache, checked for type. The rest are not read."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from scorer.request import Prompt, Request
+
+_Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class Options(Struct, kw_only=True):
+    cache_salt: Annotated[str, Meta(pattern=r"\A[^@/\\\x00]{1,128}\Z")] | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    add_special_tokens: bool = True
+    max_tokens: _Count | None = None
+    n: Annotated[int, Meta(ge=1, le=16_384)] | None = 1
+    stream: bool | None = False
+    stream_options: dict[str, Any] | None = None
+    echo: bool | None = False
+    prompt_logprobs: int | None = None
+    vllm_xargs: dict[str, Any] | None = None
+
+    @property
+    def max_output_tokens(self) -> int | None:
+        return self.max_tokens
+
+    @property
+    def echoes_logprobs(self) -> bool:
+        return False
+
+    def request(
+        self, model: str, adapter: str | None, prompts: tuple[Prompt, ...], has_usage: bool
+    ) -> Request:
+        streams_usage = bool(self.stream_options and self.stream_options.get("include_usage"))
+        return Request(
+            model,
+            prompts,
+            adapter,
+            self.cache_salt,
+            samples=self.n or 1,
+            max_output_tokens=self.max_output_tokens,
+            reads_cache=self.prompt_logprobs is None and not self.echoes_logprobs,
+            reannounces=bool(self.vllm_xargs and self.vllm_xargs.get("kv_cache_report_mode") == "full"),
+            reports_usage=has_usage and (streams_usage or not self.stream),
+        )
+
+
+class Completion(Options, kw_only=True):
+    prompt: Any = None
+    prompt_embeds: Any = None
+    suffix: str | None = None
+    max_tokens: _Count | None = 16
+    logprobs: int | None = None
+
+    @property
+    def echoes_logprobs(self) -> bool:
+        return bool(self.echo) and self.logprobs is not None
+
+
+class Chat(Options, kw_only=True):
+    messages: Annotated[list[Any], Meta(min_length=1)]
+    tools: list[Any] | None = None
+    tool_choice: Any = None
+    documents: list[dict[str, str]] | None = None
+    reasoning_effort: str | None = None
+    add_special_tokens: bool = False
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    max_completion_tokens: _Count | None = None
+    top_logprobs: int | None = 0
+
+    @property
+    def max_output_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def echoes_logprobs(self) -> bool:
+        return bool(self.echo) and self.top_logprobs is not None

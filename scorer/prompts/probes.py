@@ -1,0 +1,83 @@
+"""Prompts on which our ids are compared with an engine's /tokenize."""
+
+from typing import Any
+
+from msgspec import convert
+
+from scorer.prompts.options import Chat
+from scorer.prompts.renderer import Renderer
+
+# Plain prose hides the differences between variants: digits, runs of white space, marks and case show them.
+_AWKWARD = (
+    " Steps:\n\n1. mix  12 eggs\n    34.5 ½ cup,\t1234567 x²\r\n\r\n"
+    "I'LL don't WE'VE camelCaseWord a/b/\n/c cafe\u0301 café ﬁn \u212b\u00a0"
+    "नमस्ते สวัสดี 你好，世界。 Привет 🙂👩\u200d💻   def f(x):\n        return {'k': [0x1F]}  \n\n\n"
+)
+_SYSTEM = {"role": "system", "content": "You answer questions about the harbour."}
+_QUESTION = {"role": "user", "content": "When is high tide at pier 12?"}
+_TURNS = [
+    _QUESTION,
+    {"role": "assistant", "content": "At 14:05.\n\n1. Come early."},
+    {
+        "role": "user",
+        "content": [{"type": "text", "text": " And tomorrow?"}, {"type": "text", "text": "Thanks "}],
+    },
+]
+_CALL_ID = "call12345"  # Mistral's templates demand nine letters and digits
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "tide",
+        "description": "Times of the tide <in café style>",
+        "parameters": {
+            "type": "object",
+            "properties": {"pier": {"type": "integer", "description": "Its number", "minimum": 1.0}},
+            "required": ["pier"],
+        },
+    },
+}
+_CALL = {"id": _CALL_ID, "type": "function", "function": {"name": "tide", "arguments": '{"pier": 12}'}}
+_TOOL_TURNS = [
+    _QUESTION,
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": _CALL_ID, "content": "14:05"},
+]
+# For each probe, the chats to try until the template takes one.
+_CHATS: dict[str, list[dict[str, Any]]] = {
+    "plain": [{"messages": [_QUESTION]}, {"messages": [_SYSTEM, _QUESTION]}],
+    "multi_turn": [{"messages": [_SYSTEM, *_TURNS]}, {"messages": _TURNS}],
+    "tools": [
+        {"messages": [_SYSTEM, *_TOOL_TURNS], "tools": [_TOOL]},
+        {"messages": _TOOL_TURNS, "tools": [_TOOL]},
+        {"messages": [_QUESTION], "tools": [_TOOL]},
+    ],
+}
+
+
+def choose_probes(renderer: Renderer, special_token: str) -> dict[str, dict[str, Any]]:
+    # What follows a special token shows whether each stretch of text gains a leading space.
+    probes: dict[str, dict[str, Any]] = {
+        "awkward": {"prompt": f"a{_AWKWARD}{special_token}b {special_token} c"}
+    }
+    for name, chats in _CHATS.items():
+        dated = [chat | {"chat_template_kwargs": {"date_string": "1 Jan 2025"}} for chat in chats]
+        for chat in (*chats, *dated):
+            if _is_steady(renderer, chat):
+                probes[name] = chat
+                break
+    return probes
+
+
+def chat_sample(renderer: Renderer) -> str:
+    """A rendered chat of several turns, or nothing if the template takes none."""
+    texts = (renderer.sample(convert(chat, Chat)) for chat in _CHATS["multi_turn"])
+    return next(filter(None, texts), "")
+
+
+def _is_steady(renderer: Renderer, chat: dict[str, Any]) -> bool:
+    """Whether it renders, and without the date, on which an engine's clock may disagree with ours."""
+    kwargs = chat.get("chat_template_kwargs", {}) | {"strftime_now": lambda pattern: "never"}
+    text = renderer.sample(convert(chat, Chat))
+    return text is not None and text == renderer.sample(
+        convert(chat | {"chat_template_kwargs": kwargs}, Chat)
+    )

@@ -1,0 +1,50 @@
+"""Tools and tool calls as vLLM's schema leaves them. Templates print these as JSON, so key order counts."""
+
+import json
+from typing import Any
+
+from scorer.prompts.budget import Budget
+from scorer.request import Reason, Unscorable
+
+_VALUE_CHARS = 500  # what a parsed value costs the budget, which so allows a million
+
+
+def rebuild_tool(tool: dict[str, Any], budget: Budget) -> dict[str, Any]:
+    budget.step()
+    given = tool["function"]
+    if tool.get("type", "function") != "function" or not isinstance(given["name"], str):
+        raise Unscorable(Reason.BAD_REQUEST, "a tool must be a function with a name")
+    function = {
+        "name": given["name"],
+        "description": given.get("description"),
+        "parameters": given.get("parameters"),
+    }
+    rebuilt = {"type": "function", "function": function}
+    for key in ("strict", "defer_loading"):
+        if given.get(key) is not None:
+            function[key] = given[key]
+    if tool.get("defer_loading") is not None:
+        rebuilt["defer_loading"] = tool["defer_loading"]
+        function.setdefault("defer_loading", tool["defer_loading"])
+    return rebuilt
+
+
+def rebuild_tool_call(call: dict[str, Any], validated: bool, budget: Budget) -> dict[str, Any]:
+    budget.step()
+    function = call["function"]
+    if call.get("type", "function") != "function" or not isinstance(function["arguments"], str):
+        raise Unscorable(Reason.BAD_REQUEST, "a tool call must be a function whose arguments are a string")
+    if validated:
+        call = {key: call[key] for key in ("id", "function", "type") if key in call} | call
+        function = {"arguments": None, "name": function["name"]} | function
+    return call | {"function": function | {"arguments": _parse_arguments(function["arguments"], budget)}}
+
+
+def _parse_arguments(text: str, budget: Budget) -> dict[str, Any]:
+    # Escapes can hide these values from the count that was made of the whole body.
+    budget.build(_VALUE_CHARS * (text.count(",") + text.count("[") + text.count("{")))
+    try:
+        arguments = json.loads(text)
+    except json.JSONDecodeError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}

@@ -1,0 +1,69 @@
+"""Requests and events recorded from a real vLLM, and the model that each scenario ran."""
+
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from scorer.prompts import Model, ModelError, ModelSettings
+from scorer.prompts.files import read_files
+
+FOLDER = Path(__file__).resolve().parents[2] / "shared" / "vllm-recordings"
+SCENARIOS = sorted(path.stem for path in FOLDER.glob("*.jsonl"))
+
+
+def records(name):
+    """In time order. The first is the `meta` record."""
+    return [json.loads(line) for line in (FOLDER / f"{name}.jsonl").read_bytes().splitlines()]
+
+
+def model_for(meta):
+    flags = meta["flags"].split()
+    return _model(
+        meta["model"],
+        meta.get("tokenizer", meta["model"]),
+        meta.get("chat_template"),
+        meta.get("tokenizer_adds_first_token"),
+        int(flags[flags.index("--max-model-len") + 1]),
+    )
+
+
+@cache
+def _hub_files(hub_id):
+    try:
+        return read_files(hub_id, None)
+    except ModelError as error:
+        return error
+
+
+@cache
+def _model(name, hub_id, template, first_token, max_model_len):
+    files = _hub_files(hub_id)
+    if isinstance(files, ModelError):
+        pytest.skip(f"the recorded model's tokenizer cannot be had: {files}")
+    if first_token is not None:
+        files = files | {"tokenizer.json": _with_first_token(files["tokenizer.json"], first_token)}
+    with tempfile.TemporaryDirectory() as folder:
+        for file_name, data in files.items():
+            Path(folder, file_name).write_bytes(data)
+        template_path = template and str(FOLDER / template)
+        return Model.load(
+            ModelSettings(
+                name=name, tokenizer=folder, chat_template=template_path, max_model_len=max_model_len
+            )
+        )
+
+
+def _with_first_token(data, token_id):
+    definition = json.loads(data)
+    text = next(token["content"] for token in definition["added_tokens"] if token["id"] == token_id)
+    single = [{"SpecialToken": {"id": text, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    definition["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
+        "special_tokens": {text: {"id": text, "ids": [token_id], "tokens": [text]}},
+    }
+    return json.dumps(definition).encode()
