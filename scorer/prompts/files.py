@@ -89,6 +89,8 @@ def _download(repo: str, revision: str | None, seconds: float) -> dict[str, Path
     deadline = time.monotonic() + seconds
     downloads = {name: _start_download(repo, name, revision) for name in _NAMES[1:]}
     paths |= {name: download.result(deadline - time.monotonic()) for name, download in downloads.items()}
+    if not any(paths.values()):
+        raise LookupError(repo)
     return {name: path for name, path in paths.items() if path is not None}
 
 
@@ -105,7 +107,11 @@ def _start_download(repo: str, name: str, revision: str | None) -> Future[Path |
         except RemoteEntryNotFoundError:
             outcome.set_result(None)
         except Exception as error:
-            outcome.set_exception(error)
+            # Mirrors answer a bare 404, without the header that tells a missing file from a missing model.
+            if _status(error.__cause__) == 404:
+                outcome.set_result(None)
+            else:
+                outcome.set_exception(error)
 
     threading.Thread(target=download, name="hub-download", daemon=True).start()
     return outcome
@@ -121,15 +127,21 @@ def _explain(error: Exception, repo: str, revision: str | None) -> str:
         return f"{repo} has no revision {revision or 'main'}. Set `revision` as vLLM's --tokenizer-revision"
     if isinstance(error, errors.GatedRepoError):
         return f"{repo} is gated. Accept its terms on the hub and set HF_TOKEN, or {folder}"
-    refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
-    refused = isinstance(refusal, errors.HfHubHTTPError) and refusal.response.status_code in (401, 403, 404)
-    if refused or isinstance(error, errors.HFValidationError):
+    if (
+        (_status(error) or _status(error.__cause__)) in (401, 403, 404)
+        or isinstance(error, errors.HFValidationError)
+        or type(error) is LookupError
+    ):
         return (
             f"{repo} is neither a folder nor a model that the hub will serve. "
-            f"Check the hub id, set HF_TOKEN if it is private, or {folder}"
+            f"Check the hub id and `revision`, set HF_TOKEN if it is private, or {folder}"
         )
     cause = "no answer in time" if isinstance(error, TimeoutError) else repr(error.__cause__ or error)
     return (
         f"cannot get {repo} from the hub ({cause}), and it is not in the cache. "
         f"Check the network and HF_ENDPOINT, or {folder}"
     )
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)

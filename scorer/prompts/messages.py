@@ -24,7 +24,9 @@ _MODALITIES = {
     "prompt_embeds": "embeds",
 }
 # Other keys of a part reach the template.
-_KNOWN_PART_KEYS = frozenset((*_MODALITIES, *_TEXT_KEYS.values(), "type", "uuid", "file", "data", "closed"))
+_KNOWN_PART_KEYS = frozenset(
+    (*_MODALITIES, *_TEXT_KEYS.values(), "type", "uuid", "file", "data", "closed", "prompt_cache_breakpoint")
+)
 
 
 class Conversation:
