@@ -10,6 +10,7 @@ from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes, pass_context
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
@@ -25,7 +26,9 @@ _BUDGET = " budget"
 _STEP, _BUILT, _BUFFERED = " step", " built", " buffered"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "length", "previtem", "nextitem"))
-_TEXT_METHODS = frozenset(("startswith", "endswith", "strip", "lstrip", "rstrip", "split"))
+_READING_METHODS = frozenset(("startswith", "endswith", "strip", "lstrip", "rstrip", "split", "get", "items"))
+_JINJA_KWARGS = frozenset(("_loop_vars", "_block_vars"))
+_UNCOUNTED_SIZE = 256  # values this short are bounded by the count of steps
 
 
 class _GenerationTag(Extension):
@@ -42,19 +45,46 @@ class _GenerationTag(Extension):
         return caller()
 
 
+class _Compiler(CodeGenerator):
+    """Compiles `message.role` and `message["role"]` to a plain lookup, for when the key is in a dict.
+
+    The sandbox allows just that, but takes a Python call to say so, and templates do little else.
+    """
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        is_key = node.attr not in _DICT_ATTRIBUTES and self._open_lookup(node.node, node.attr, frame)
+        super().visit_Getattr(node, frame)
+        self.write(")" if is_key else "")
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        key = node.arg.value if isinstance(node.arg, nodes.Const) else None
+        is_key = isinstance(key, str) and self._open_lookup(node.node, key, frame)
+        super().visit_Getitem(node, frame)
+        self.write(")" if is_key else "")
+
+    def _open_lookup(self, owner: nodes.Node, key: str, frame: Frame) -> bool:
+        if not isinstance(owner, nodes.Name):
+            return False
+        name = frame.symbols.ref(owner.name)
+        self.write(f"({name}[{key!r}] if type({name}) is dict and {key!r} in {name} else ")
+        return True
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = _Compiler
     intercepted_binops = frozenset(("*", "**", "%"))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Short cuts for what templates do all the time, where the sandbox's checks cannot fail.
         kind = type(obj)
-        if kind is dict:
-            if attribute not in _DICT_ATTRIBUTES:
-                return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        elif (kind is LoopContext and attribute in _LOOP_ATTRIBUTES) or (
-            kind is str and attribute in _TEXT_METHODS
-        ):
-            return getattr(obj, attribute)
+        if kind is LoopContext:
+            if attribute in _LOOP_ATTRIBUTES:
+                return getattr(obj, attribute)
+        elif kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        elif kind is dict or kind is str:
+            if attribute in _READING_METHODS and hasattr(kind, attribute):
+                return getattr(obj, attribute)
         elif kind is Namespace and attribute[0] != "_":
             value = getattr(obj, attribute, self)
             if type(value) in (bool, int, str):
@@ -62,7 +92,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(__self, __context: Context, __obj: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(__obj) is BuiltinMethodType and isinstance(__obj.__self__, str):
+        if type(__obj) is BuiltinMethodType and type(__obj.__self__) in (str, dict):
+            if __obj.__name__ in _READING_METHODS and kwargs.keys() <= _JINJA_KWARGS:
+                return __obj(*args)
             args = growth.check(__obj.__name__, __obj.__self__, args)
         return super().call(__context, __obj, *args, **kwargs)
 
@@ -136,7 +168,7 @@ def _step(context: Context, value: Any) -> Any:
 
 @pass_context
 def _built(context: Context, value: Any) -> Any:
-    if isinstance(value, str | list | tuple):
+    if isinstance(value, (str, list, tuple)) and len(value) > _UNCOUNTED_SIZE:
         context.parent[_BUDGET].build(growth.size_of(value))
     return value
 
