@@ -201,3 +201,11 @@ def _has_unknown_type(raw: msgspec.Raw) -> bool:
     except (*_BAD_INPUT, LookupError):
         return False
     return isinstance(event, dict | list) and isinstance(name, str) and name not in _KNOWN_TYPES
+
+
+def rank_of(payload: bytes | memoryview) -> int:
+    """The batch's data-parallel rank, or -1 if it cannot be read."""
+    try:
+        return _decode_envelope(payload).rank or 0
+    except _BAD_INPUT:
+        return -1

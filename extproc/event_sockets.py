@@ -1,0 +1,153 @@
+"""SUB sockets read on the event loop in short turns, so that a flood of events cannot starve requests.
+
+What we do not read in time waits in ZMQ's bounded queue. Past that the engine drops it, which shows as a gap.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from extproc.errors import ConfigError
+from extproc.logs import fields, log
+
+MAX_BATCH_BYTES = 64 << 20
+_MAX_QUEUED_BATCHES = 2000
+_TURN_SECONDS = 0.0003
+_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+
+# TCP's keep-alive, since an idle engine is silent and a host that lost power sends no FIN.
+_OPTIONS = {
+    zmq.LINGER: 0,
+    zmq.RCVHWM: _MAX_QUEUED_BATCHES,
+    zmq.MAXMSGSIZE: MAX_BATCH_BYTES,
+    zmq.TCP_KEEPALIVE: 1,
+    zmq.TCP_KEEPALIVE_IDLE: 5,
+    zmq.TCP_KEEPALIVE_INTVL: 1,
+    zmq.TCP_KEEPALIVE_CNT: 5,
+}
+
+
+def prepare(socket: zmq.Socket[Any], url: str) -> None:
+    for option, value in _OPTIONS.items():
+        socket.set(option, value)
+    socket.set(zmq.IPV6, "[" in url)
+
+
+class Receiver(Protocol):
+    def connected(self) -> None: ...
+
+    def receive(self, frames: list[zmq.Frame]) -> None: ...
+
+    def disconnected(self, descriptor: int) -> None:
+        """Comes after all that the closed connection delivered."""
+
+
+class EventSockets:
+    def __init__(self) -> None:
+        self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self.context.set(zmq.MAX_SOCKETS, 60_000)
+        self._loop = asyncio.get_running_loop()
+        self._readable: dict[EventSocket, None] = {}
+        self._turn_is_due = False
+
+    def open(self, url: str, receiver: Receiver, *, listen: bool) -> "EventSocket":
+        return EventSocket(self.context, url, listen, receiver, self._wake)
+
+    def close(self) -> None:
+        self.context.destroy(linger=0)
+
+    def _wake(self, socket: "EventSocket") -> None:
+        self._readable[socket] = None
+        if not self._turn_is_due:
+            self._take_turn()
+
+    def _take_turn(self) -> None:
+        # ZMQ signals a socket only when it turns readable, so we keep it here until it is empty.
+        readable = self._readable
+        until = time.perf_counter() + _TURN_SECONDS
+        self._turn_is_due = True
+        while readable:
+            if time.perf_counter() > until:
+                self._loop.call_soon(self._take_turn)
+                return
+            socket = next(iter(readable))
+            del readable[socket]
+            if socket.read_one():
+                readable[socket] = None
+        self._turn_is_due = False
+
+
+class EventSocket:
+    def __init__(
+        self,
+        context: zmq.Context[zmq.Socket[bytes]],
+        url: str,
+        listen: bool,
+        receiver: Receiver,
+        wake: Callable[["EventSocket"], None],
+    ) -> None:
+        self._url = url
+        self._receiver = receiver
+        self._wake = wake
+        self._closed_descriptors: list[int] = []
+        self._loop = asyncio.get_running_loop()
+        self._socket = context.socket(zmq.SUB)
+        prepare(self._socket, url)
+        self._socket.subscribe(b"")
+        self._monitor = self._socket.get_monitor_socket(
+            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED, f"inproc://monitor-{time.monotonic_ns()}"
+        )
+        self._loop.add_reader(self._socket.fileno(), wake, self)
+        self._loop.add_reader(self._monitor.fileno(), self._read_monitor)
+        try:
+            (self._socket.bind if listen else self._socket.connect)(url)
+        except zmq.ZMQError as error:
+            self.close()
+            raise ConfigError(
+                f"cannot {'listen on' if listen else 'connect to'} {url} for events ({error.strerror}); "
+                "check the address, and that no other process has the port"
+            ) from None
+        self._loop.call_soon(self._read_monitor)
+
+    def read_one(self) -> bool:
+        """False once there is nothing to read."""
+        socket = self._socket
+        if socket.closed:
+            return False
+        try:
+            if socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+                frames = [socket.recv(copy=False)]
+                while frames[-1].more:
+                    frames.append(socket.recv(copy=False))
+                self._receiver.receive(frames)
+                return True
+            while self._closed_descriptors:
+                self._receiver.disconnected(self._closed_descriptors.pop())
+        except Exception:
+            log.exception("an event batch could not be handled", extra=fields(socket=self._url))
+            return True
+        return False
+
+    def close(self) -> None:
+        if not self._socket.closed:
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_reader(self._monitor.fileno())
+            self._socket.disable_monitor()
+            self._monitor.close(0)
+            self._socket.close(0)
+
+    def _read_monitor(self) -> None:
+        while not self._monitor.closed and self._monitor.poll(0):
+            event = parse_monitor_message(self._monitor.recv_multipart())
+            if event["event"] == zmq.EVENT_DISCONNECTED:
+                self._closed_descriptors.append(event["value"])
+                self._wake(self)
+            else:
+                # A listening SUB sends its subscription only when it is next polled.
+                self._wake(self)
+                self._receiver.connected()
+        self._wake(self)

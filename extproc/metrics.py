@@ -1,0 +1,155 @@
+"""Prometheus metrics. Labels come from the config and from fixed sets, never from a request."""
+
+import platform
+from collections.abc import Callable, Iterator, Mapping
+from importlib.metadata import version
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
+from prometheus_client import disable_created_metrics as _disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from extproc.endpoint import Endpoint, Health
+from extproc.fleet import Fleet
+from extproc.roster import Roster
+from scorer import Reason, Router
+
+_PREFIX = "prefixroute_"
+_BUCKETS = (
+    *(0.000025, 0.00005, 0.0001, 0.00015, 0.0002, 0.0003, 0.0005, 0.00075),
+    *(0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1),
+)
+
+_Reading = float | Mapping[str, float] | None
+_Row = tuple[str, str, str | None, Callable[[Endpoint], _Reading]]
+
+
+class Metrics:
+    def __init__(self, fleet: Fleet, roster: Roster) -> None:
+        _disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self.registry.register(_FleetCollector(fleet, roster))
+        ProcessCollector(namespace="prefixroute", registry=self.registry)
+        Info(_PREFIX + "build", "The running release.", registry=self.registry).info(
+            {"version": version("prefixroute"), "python": platform.python_version()}
+        )
+        self.unscored = self._counter(
+            "unscored_requests", "Requests routed by load alone.", "reason", [each.value for each in Reason]
+        )
+        self.refused = self._counter(
+            "refused_requests",
+            "Requests that we answered ourselves.",
+            "reason",
+            ["no_endpoint", "overloaded", "body_too_large"],
+        )
+        self.reloads = self._counter(
+            "config_reloads", "Changes of the config file.", "result", ["ok", "failed"]
+        )
+        self.moved = self._counter("moved_bookings", "Requests that the proxy retried on another endpoint.")
+        self.stream_errors = self._counter("stream_errors", "ext_proc streams that a fault of ours ended.")
+        self.open_streams = Gauge(_PREFIX + "open_streams", "Open ext_proc streams.", registry=self.registry)
+        self.decision_seconds = self._histogram("decision_seconds", "From the whole body to the answer.")
+        tokenize = self._histogram("tokenize_seconds", "Parsing, rendering and tokenizing.", "model")
+        self.tokenize_seconds = {model.name: tokenize.labels(model.name) for model in fleet.models.values()}
+
+    def _counter(self, name: str, meaning: str, label: str = "", values: list[str] | None = None) -> Counter:
+        counter = Counter(_PREFIX + name, meaning, [label] if label else [], registry=self.registry)
+        # A series that starts at 0 shows its first rise.
+        for value in values or ():
+            counter.labels(value)
+        return counter
+
+    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
+        return Histogram(_PREFIX + name, meaning, labels, buckets=_BUCKETS, registry=self.registry)
+
+
+def _audited(count: Callable[[Endpoint], int]) -> Callable[[Endpoint], _Reading]:
+    """An endpoint that was never audited has no such series, rather than a zero."""
+    return lambda endpoint: count(endpoint) if endpoint.audits.results["audited"] else None
+
+
+def _waiting(endpoint: Endpoint) -> _Reading:
+    counts = [rank.waiting for rank in list(endpoint.ranks.values())]
+    return None if None in counts else sum(filter(None, counts))
+
+
+def _rows(router: Router) -> list[_Row]:
+    """(name, meaning, extra label, reading). Names that end in `_total` are counters."""
+    # fmt: off
+    return [
+        ("requests_total", "Requests routed: scored, or the reason why not.", "outcome",
+         lambda e: e.tally.requests),
+        ("prompt_tokens_total", "Prompt tokens of scored requests.", None, lambda e: e.tally.prompt_tokens),
+        ("cached_tokens_total", "Tokens predicted to be cached on the picked endpoint.", None,
+         lambda e: e.tally.cached_tokens),
+        ("best_cached_tokens_total", "Tokens cached on the candidate with the longest match.", None,
+         lambda e: e.tally.best_cached_tokens),
+        ("endpoint_up", "1 while the endpoint answers its health check.", None,
+         lambda e: e.health is Health.UP),
+        ("endpoint_blind", "1 while it gets requests and sends no events.", None, lambda e: e.is_blind),
+        ("endpoint_drifting", "1 while audits differ from predictions.", None,
+         lambda e: e.audits.is_drifting),
+        ("endpoint_tokenizer_mismatch", "1 if its /tokenize gave other ids than ours.", None,
+         lambda e: e.tokenizer_differs),
+        ("in_flight_requests", "Requests booked here that have not ended.", None,
+         lambda e: sum(map(router.running, e.holders))),
+        ("queued_tokens", "Prompt tokens booked and not yet prefilled.", None,
+         lambda e: sum(router.loads.queued_tokens[holder.slot] for holder in e.holders)),
+        ("engine_waiting_requests", "The engine's own count of waiting requests.", None, _waiting),
+        ("index_blocks", "Blocks in the index.", None, lambda e: sum(holder.blocks for holder in e.holders)),
+        ("index_resets_total", "Times that the endpoint's blocks were forgotten.", "reason",
+         lambda e: e.tally.resets),
+        ("index_dropped_blocks_total", "Announced blocks that were left out.", "reason",
+         lambda e: {"orphaned": e.tally.orphaned_blocks, "over_cap": e.tally.over_cap_blocks}),
+        ("index_inferred_blocks_total", "Blocks proved cached by a later block.", None,
+         lambda e: e.tally.inferred_blocks),
+        ("events_total", "KV events received.", "type", lambda e: e.tally.events),
+        ("event_gaps_total", "Gaps in the sequence numbers.", "outcome", lambda e: e.tally.gaps),
+        ("event_lag_seconds", "Age of the last live batch, by the two clocks.", None,
+         lambda e: e.tally.event_lag),
+        ("replay_failures_total", "Replay requests with no answer.", None, lambda e: e.tally.replay_failures),
+        ("audits_total", "Responses sampled for an audit.", "result", lambda e: e.audits.results),
+        ("audit_predicted_prompt_tokens_total", "Prompt tokens of audited requests, by our count.", None,
+         _audited(lambda e: e.audits.predicted_prompt)),
+        ("audit_actual_prompt_tokens_total", "Prompt tokens of audited requests, by the engine's.", None,
+         _audited(lambda e: e.audits.actual_prompt)),
+        ("audit_predicted_cached_tokens_total", "Cached tokens of audited requests, by our count.", None,
+         _audited(lambda e: e.audits.predicted_cached)),
+        ("audit_actual_cached_tokens_total", "Cached tokens of audited requests, by the engine's.", None,
+         _audited(lambda e: e.audits.actual_cached)),
+    ]
+    # fmt: on
+
+
+class _FleetCollector(Collector):
+    def __init__(self, fleet: Fleet, roster: Roster) -> None:
+        self._fleet = fleet
+        self._roster = roster
+        self._rows = _rows(fleet.router)
+
+    def collect(self) -> Iterator[Metric]:
+        """Reads the fleet's live state, so each step must run on the event loop."""
+        for name, meaning, label, read in self._rows:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(_PREFIX + name, meaning, labels=["model", "endpoint", *filter(None, [label])])
+            for endpoint in self._fleet.endpoints.values():
+                labels = [endpoint.model.name if endpoint.model else "", endpoint.address]
+                reading = read(endpoint)
+                if isinstance(reading, Mapping):
+                    for value, count in reading.items():
+                        family.add_metric([*labels, value], count)
+                elif reading is not None:
+                    family.add_metric(labels, float(reading))
+            yield family
+        yield GaugeMetricFamily(
+            _PREFIX + "index_max_blocks", "The cap on the index.", self._fleet.router.index.max_blocks
+        )
+        yield CounterMetricFamily(
+            _PREFIX + "stray_event_batches",
+            "Batches from engines outside the pool.",
+            self._fleet.senders.stray_batches,
+        )
+        errors = CounterMetricFamily(_PREFIX + "discovery_errors", "Failed look-ups.", labels=["source"])
+        for source, count in self._roster.errors.items():
+            errors.add_metric([source], count)
+        yield errors

@@ -1,0 +1,20 @@
+"""Names that the router and the Envoy config must agree on."""
+
+EXT_PROC_SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
+
+DESTINATION = "x-gateway-destination-endpoint"
+SUBSET = "x-gateway-destination-endpoint-subset"
+SERVED = "x-gateway-destination-endpoint-served"
+SCORES = "x-gateway-destination-endpoint-scores"
+RANK_HEADER = "x-data-parallel-rank"
+
+LB_NAMESPACE = "envoy.lb"
+SUBSET_NAMESPACE = "envoy.lb.subset_hint"
+DECISION_NAMESPACE = "prefixroute"
+
+FALLBACKS_METADATA = "x-prefixroute-fallbacks"
+"""gRPC metadata by which a proxy says that it can use a list of destinations, and how many more."""
+ENGINES_CLUSTER = "engines"
+RUNTIME_LAYER = "prefixroute"
+LIVE_LIST_KEY = "prefixroute.live_list"
+"""The percentage of requests that go to the router's list of endpoints, not the bootstrap's."""

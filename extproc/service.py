@@ -1,0 +1,132 @@
+"""`prefixroute serve`: puts the parts together, turns ready, and drains on SIGTERM."""
+
+import asyncio
+import gc
+import resource
+import signal
+import sys
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, suppress
+from importlib.metadata import version
+
+import uvloop
+
+from extproc import reload
+from extproc.config import Config
+from extproc.config_file import ConfigSource
+from extproc.discovery import open_sources
+from extproc.eds import EndpointDiscovery
+from extproc.envoy_config import NOTICE_SECONDS
+from extproc.fleet import Fleet, load_models
+from extproc.grpc_port import GrpcPort
+from extproc.http_ports import admin_app, listen, metrics_app
+from extproc.logs import fields, log
+from extproc.metrics import Metrics
+from extproc.picker import Picker
+from extproc.prepare import Preparer
+from extproc.processor import Processor
+from extproc.roster import Roster
+from scorer.prompts import Model
+
+
+def serve(config: Config, source: ConfigSource | None) -> None:
+    models = load_models(config)
+    # Each endpoint takes about ten descriptors.
+    with suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # How long the event loop waits for the interpreter while a pool thread runs a template.
+    sys.setswitchinterval(0.0002)
+    # What is loaded now stays for good; spare every later collection the walk over it.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000, 10, 100)
+    uvloop.run(_run(config, source, models))
+
+
+async def _run(config: Config, source: ConfigSource | None, models: Mapping[str, Model]) -> None:
+    await _Service(config, models).run(source)
+
+
+class _Service:
+    def __init__(self, config: Config, models: Mapping[str, Model]) -> None:
+        self._config = config
+        self._fleet = Fleet(config, models)
+        self._roster = Roster(config, self._fleet.sync)
+        self._metrics = Metrics(self._fleet, self._roster)
+        self._preparer = Preparer(self._fleet)
+        self._picker = Picker(config, self._fleet, self._metrics)
+        self._processor = Processor(config, self._preparer, self._picker, self._metrics)
+        self._eds = EndpointDiscovery(self._roster.complete)
+        self._fleet.on_targets = self._eds.set_targets
+        self._metrics.open_streams.set_function(lambda: len(self._processor.streams))
+        self._is_ready = False
+
+    async def run(self, source: ConfigSource | None) -> None:
+        config, fleet = self._config, self._fleet
+        stopping = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        # The file is followed anyway, and the default for this signal is to die.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(fleet.close)
+            stack.callback(self._preparer.close)
+            await self._roster.refresh()
+            fleet.listen()
+            apps = {
+                "metrics": metrics_app(self._metrics, lambda: self._is_ready),
+                "admin": admin_app(config, fleet, self._preparer, self._picker),
+            }
+            for key, app in apps.items():
+                stack.push_async_callback((await listen(app, key, getattr(config, key))).cleanup)
+            port = GrpcPort(config, [self._processor.handler(), self._eds.handler()])
+            jobs = await open_sources(config, self._roster)
+            if source:
+                jobs.append(reload.follow(source, config, self._roster, self._metrics))
+            await port.start()
+            log.info(
+                f"prefixroute {version('prefixroute')} listens",
+                extra=fields(grpc=config.grpc, metrics=config.metrics, admin=config.admin),
+            )
+
+            # None of these ends by itself, so one that does has failed, and takes the process with it.
+            tasks = [asyncio.create_task(job) for job in (*jobs, stopping.wait())]
+            warming = asyncio.create_task(self._turn_ready(port))
+            for task in (*tasks, warming):
+                stack.callback(task.cancel)
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            warming.cancel()
+            stopping.clear()
+            await self._drain(port, stopping)
+            for task in ended:
+                task.result()
+
+    async def _turn_ready(self, port: GrpcPort) -> None:
+        await self._roster.complete.wait()
+        await self._fleet.warm_up()
+        await port.set_ready(True)
+        # So that whoever waits for /readyz finds Envoy using us already.
+        await asyncio.sleep(NOTICE_SECONDS)
+        self._is_ready = True
+        log.info(
+            "ready",
+            extra=fields(endpoints=len(self._fleet.endpoints), blocks=self._fleet.router.index.blocks),
+        )
+
+    async def _drain(self, port: GrpcPort, second_signal: asyncio.Event) -> None:
+        loop = asyncio.get_running_loop()
+        streams, grace = self._processor.streams, self._config.grace_seconds
+        log.info("draining", extra=fields(open_streams=len(streams), grace_seconds=grace))
+        until = loop.time() + grace
+        self._is_ready = False
+        await port.set_ready(False)
+        self._eds.close()
+        # Proxies need a moment to see that, and until then they send us new requests.
+        await asyncio.sleep(min(2 * NOTICE_SECONDS, grace))
+        while streams and loop.time() < until and not second_signal.is_set():
+            await asyncio.sleep(0.05)
+        stopped = asyncio.create_task(port.stop(1))
+        await self._processor.close_streams()
+        await stopped
