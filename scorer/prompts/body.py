@@ -12,6 +12,7 @@ from scorer.request import Reason, Unscorable
 # Parsing holds the GIL, and a value costs up to 30 times its text. Smaller bodies cannot reach these.
 _COUNTED_BYTES = 1_000_000
 _MAX_CONTAINERS = 500_000
+_MAX_KEYS = 500_000
 _MAX_VALUES = 2_500_000
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 
@@ -89,11 +90,12 @@ def parse_body(path: str, body: bytes) -> Body:
     if type(fields) is not dict:
         raise Unscorable(Reason.BAD_REQUEST, "the body must be a JSON object")
     model = fields.get("model")
-    if model is not None and type(model) is not str:
-        raise Unscorable(Reason.BAD_REQUEST, "`model` must be a string")
+    if model is not None and not (type(model) is str and model.isprintable()):
+        raise Unscorable(Reason.BAD_REQUEST, "`model` must be printable text")
     return Body(api, model or None, fields)
 
 
 def _has_too_many_values(data: bytes) -> bool:
-    """Judged without parsing, so brackets and commas inside strings count too."""
-    return data.count(b"{") + data.count(b"[") > _MAX_CONTAINERS or data.count(b",") > _MAX_VALUES
+    """Judged without parsing, so punctuation inside strings counts too."""
+    containers = data.count(b"{") + data.count(b"[")
+    return containers > _MAX_CONTAINERS or data.count(b":") > _MAX_KEYS or data.count(b",") > _MAX_VALUES

@@ -67,7 +67,10 @@ class Encoder:
             if end - start > self.long_piece:
                 end = self._end_of_long_piece(text, start, end)
                 if end == start:
-                    break
+                    known = start + self.long_piece
+                    end = size = self._last_cut(text, known)
+                    if end <= start:
+                        break
             piece = text[start:end]
             # Per salt, so that the time taken tells a tenant nothing of another's prompts.
             key = piece if salt is None else (salt, piece)
@@ -79,7 +82,7 @@ class Encoder:
                 parts.append(self._encode_and_keep(piece, key))
             start = end
         unknown = 0
-        if known is not None or start < size:
+        if known is not None:
             unknown = (len(text) - start) // CHARS_PER_TOKEN + 1
         elif add_special_tokens:
             parts.append(self._after)

@@ -4,7 +4,7 @@ from typing import Any
 
 from scorer.prompts.budget import Budget
 from scorer.prompts.encoder import CHARS_PER_TOKEN
-from scorer.prompts.messages import media_items
+from scorer.prompts.messages import Message, media_items
 from scorer.prompts.options import Chat, Options
 from scorer.prompts.renderer import request_tools, request_variables
 from scorer.prompts.settings import ModelSettings
@@ -27,7 +27,7 @@ def tokenize_query(options: Options, prompt: Chat | str, settings: ModelSettings
         raise Unscorable(Reason.ENGINE_TOKENIZE, "the first message holds media")
     if count < len(prompt.messages):
         flags = dict.fromkeys(flags, False)
-    query |= {"messages": prompt.messages[:count], **flags}
+    query |= {"messages": [_for_chat_schema(message) for message in prompt.messages[:count]], **flags}
     optional = {
         "tools": request_tools(prompt, settings, Budget()),
         "chat_template": prompt.chat_template,
@@ -47,6 +47,16 @@ def unasked_tokens(prompt: Chat | str, was_asked: bool) -> int:
         + media_items(message) * TOKENS_PER_MEDIA_ITEM
         for message in rest
     )
+
+
+def _for_chat_schema(message: Message) -> Message:
+    """That schema refuses the names that /v1/responses has for a text part."""
+    content = message.get("content")
+    if not isinstance(content, list):
+        return message
+    parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
+    renamed = ("input_text", "output_text")
+    return message | {"content": [p | {"type": "text"} if p.get("type") in renamed else p for p in parts]}
 
 
 def _messages_before_media(chat: Chat) -> int:

@@ -97,7 +97,7 @@ def _download(repo: str, revision: str | None, seconds: float) -> dict[str, Path
 def _start_download(repo: str, name: str, revision: str | None) -> Future[Path | None]:
     """On a daemon thread: the client's timeouts come from the environment, and it cannot be cancelled."""
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
     outcome: Future[Path | None] = Future()
 
@@ -108,7 +108,7 @@ def _start_download(repo: str, name: str, revision: str | None) -> Future[Path |
             outcome.set_result(None)
         except Exception as error:
             # Mirrors answer a bare 404, without the header that tells a missing file from a missing model.
-            if _status(error.__cause__) == 404:
+            if isinstance(error, LocalEntryNotFoundError) and _status(error.__cause__) == 404:
                 outcome.set_result(None)
             else:
                 outcome.set_exception(error)

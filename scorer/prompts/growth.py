@@ -83,7 +83,7 @@ def checked_filter(name: str) -> Callable[..., Any]:
                 refuse()
         else:
             check(name, value, given)
-        leading = (context.eval_ctx,) if name in ("join", "replace") else ()
+        leading = (context.eval_ctx,) if name in ("join", "replace", "slice") else ()
         return original(*leading, value, *args, **kwargs)
 
     return checked

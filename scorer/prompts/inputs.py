@@ -2,10 +2,12 @@
 
 from array import array
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from msgspec import convert
+from msgspec.structs import replace
 
 from scorer.prompts.anthropic import messages_as_chat
 from scorer.prompts.body import Api, Body
@@ -94,8 +96,11 @@ def _embedding(fields: dict[str, Any]) -> tuple[Options, Sequence[Input]]:
     if not isinstance(chats[0][0], dict):
         return _completion(options | {"prompt": given})
     _check_count(chats)
-    inputs = [_chat(options | {"messages": messages}) for messages in chats]
-    return inputs[0], inputs
+    # Checked once, since checking copies the kwargs.
+    chat = _chat(options | {"messages": list(chain.from_iterable(chats))})
+    if not all(chats):
+        raise Unscorable(Reason.BAD_REQUEST, "a chat has no messages")
+    return chat, [replace(chat, messages=messages) for messages in chats]
 
 
 def _check_count(prompts: list[Any]) -> None:

@@ -9,6 +9,7 @@ from scorer.request import Reason, Unscorable
 Message = dict[str, Any]
 
 BILLING_HEADER = "x-anthropic-billing-header"
+_PART_CHARS = 2500  # what a part costs the budget, which so allows 200,000
 _TEXT_KEYS = {
     "text": "text",
     "input_text": "text",
@@ -30,7 +31,10 @@ _KNOWN_PART_KEYS = frozenset(
 
 
 class Conversation:
-    """Media is never opened. With `stand_in`, that text takes the place of each item."""
+    """Media is never opened. With `stand_in`, that text takes the place of each item.
+
+    A placeholder that vLLM would write itself is not known here, and a NUL marks its place.
+    """
 
     __slots__ = ("_budget", "_stand_in", "_takes_parts", "has_developer", "media_items", "messages")
 
@@ -86,7 +90,7 @@ class Conversation:
         media_before = self.media_items
         parts = []
         for part in [content] if isinstance(content, str) else content or ():
-            self._budget.step()
+            self._budget.build(_PART_CHARS)
             if (rebuilt := self._part(role, part)) is not None:
                 parts.append(rebuilt)
         has_media = self.media_items > media_before

@@ -20,7 +20,7 @@ from scorer.prompts.renderer import Renderer
 from scorer.prompts.settings import ModelError, ModelSettings
 from scorer.prompts.truncation import truncate
 from scorer.prompts.variants import EXPORT_FIX, Variants
-from scorer.request import Prompt, Reason, Request, Unscorable
+from scorer.request import Prompt, Reason, Request, TokenIds, Unscorable
 
 _NO_SPECIALS = (0, 0)
 
@@ -83,6 +83,7 @@ class Model:
                     text, known, media_items = self._renderer.render(
                         each, body.api is not Api.RESPONSES, budget
                     )
+                budget.build(len(text))
                 if len(text) > chars_left:
                     known = chars_left if known is None else min(known, chars_left)
                 chars_left = max(chars_left - len(text), 0)
@@ -204,7 +205,7 @@ def _has_usage(body: Body) -> bool:
     return body.api is not Api.EMBEDDINGS
 
 
-def _engine_answer(ids: Sequence[int]) -> Any:
+def _engine_answer(ids: Sequence[int]) -> TokenIds:
     try:
         return token_ids(ids)
     except (TypeError, ValueError, OverflowError):

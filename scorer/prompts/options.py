@@ -10,7 +10,7 @@ _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Options(Struct, kw_only=True):
-    cache_salt: Annotated[str, Meta(pattern=r"\A[^@/\\\x00]{1,128}\Z")] | None = None
+    cache_salt: Annotated[str, Meta(pattern=r"\A[^@/\\\x00\ud800-\udfff]{1,128}\Z")] | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] | None = None
     add_special_tokens: bool = True
@@ -25,6 +25,10 @@ class Options(Struct, kw_only=True):
     @property
     def max_output_tokens(self) -> int | None:
         return self.max_tokens
+
+    @property
+    def leaves_room_for_output(self) -> bool:
+        return self.max_output_tokens != 0
 
     @property
     def echoes_logprobs(self) -> bool:
@@ -53,6 +57,10 @@ class Completion(Options, kw_only=True):
     suffix: str | None = None
     max_tokens: _Count | None = 16
     logprobs: int | None = None
+
+    @property
+    def leaves_room_for_output(self) -> bool:
+        return bool(self.max_tokens)
 
     @property
     def echoes_logprobs(self) -> bool:

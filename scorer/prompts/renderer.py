@@ -17,6 +17,7 @@ from scorer.prompts.variants import json_file
 from scorer.request import Reason, Unscorable
 
 _MAX_REQUEST_TEMPLATE_CHARS = 64_000  # compiling cannot be interrupted
+_VARIABLE_CHARS = 200  # what copying a variable costs the budget
 _STAND_IN = "\U0010fffd"
 # Arguments of `apply_chat_template` and Jinja's own globals: a kwarg of such a name never reaches a template.
 _RESERVED = frozenset(
@@ -89,6 +90,7 @@ class Renderer:
         """The text, how many of its characters precede the first media item, and the count of those items."""
         variables = self._defaults | request_variables(chat, self._settings)
         if chat.chat_template_kwargs:
+            budget.build(len(variables) * _VARIABLE_CHARS)
             variables = _without_reserved(variables)
         if chat.tools is not None:
             tools = request_tools(chat, self._settings, budget)

@@ -59,7 +59,8 @@ def _add_item(messages: list[Message], item: dict[str, Any]) -> None:
         _add_to_assistant(messages, "content", text)
     elif "role" in item:
         # Later items may add to this message, and the body must stay as it is.
-        messages.append(item | {"tool_calls": list(item.get("tool_calls") or ())})
+        is_assistant = item["role"] == "assistant"
+        messages.append(item | {"tool_calls": list(item.get("tool_calls") or ())} if is_assistant else item)
     elif kind == "item_reference":
         raise Unscorable(Reason.SERVER_STATE, "an item_reference names an item that only one engine holds")
     else:

@@ -3,7 +3,6 @@
 Each loop pass and macro call takes a step of the request's budget, and the text built on the way is counted.
 """
 
-import json
 from collections.abc import Callable, Sized
 from datetime import datetime
 from types import BuiltinMethodType
@@ -13,13 +12,14 @@ from jinja2 import Template, TemplateError, nodes, pass_context
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from scorer.prompts import growth
 from scorer.prompts.budget import Budget
+from scorer.prompts.json_filter import to_json
 
 # No template or request can spell these names.
 _BUDGET = " budget"
@@ -46,15 +46,20 @@ class _GenerationTag(Extension):
 
 
 class _Compiler(CodeGenerator):
-    """Compiles `message.role` and `message["role"]` to a plain lookup, for when the key is in a dict.
+    """Compiles `message.role` and `message["role"]` to a plain lookup, and `loop.first` likewise.
 
     The sandbox allows just that, but takes a Python call to say so, and templates do little else.
     """
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
-        is_key = node.attr not in _DICT_ATTRIBUTES and self._open_lookup(node.node, node.attr, frame)
+        if isinstance(node.node, nodes.Name) and node.node.name == "loop" and node.attr in _LOOP_ATTRIBUTES:
+            name = frame.symbols.ref("loop")
+            self.write(f"({name}.{node.attr} if type({name}) is LoopContext else ")
+            is_open = True
+        else:
+            is_open = node.attr not in _DICT_ATTRIBUTES and self._open_lookup(node.node, node.attr, frame)
         super().visit_Getattr(node, frame)
-        self.write(")" if is_key else "")
+        self.write(")" if is_open else "")
 
     def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
         key = node.arg.value if isinstance(node.arg, nodes.Const) else None
@@ -77,12 +82,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         # Short cuts for what templates do all the time, where the sandbox's checks cannot fail.
         kind = type(obj)
-        if kind is LoopContext:
-            if attribute in _LOOP_ATTRIBUTES:
-                return getattr(obj, attribute)
-        elif kind is dict and attribute not in _DICT_ATTRIBUTES:
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        elif kind is dict or kind is str:
+        if kind is dict or kind is str:
             if attribute in _READING_METHODS and hasattr(kind, attribute):
                 return getattr(obj, attribute)
         elif kind is Namespace and attribute[0] != "_":
@@ -181,18 +183,9 @@ def _buffered(context: Context, value: Any) -> Any:
     return text
 
 
-def _tojson(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: Any = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    if isinstance(indent, int) and indent > 100:
-        growth.refuse()
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
+@pass_context
+def _tojson(context: Context, value: Any, *args: Any, **kwargs: Any) -> str:
+    return to_json(context.parent[_BUDGET], value, *args, **kwargs)
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -61,7 +61,7 @@ class ChatTemplate:
         except Unscorable:
             raise
         except Exception as error:
-            raise Unscorable(Reason.TEMPLATE_ERROR, f"the chat template failed: {error!s:.300}") from None
+            raise Unscorable(Reason.TEMPLATE_ERROR, f"the chat template failed: {error!r:.300}") from None
 
 
 def _with_end_mark(message: Message) -> tuple[Message, str]:

@@ -12,7 +12,7 @@ def truncate(
     """`specials` counts the ids that the tokenizer put before and after the text."""
     keep = options.truncate_prompt_tokens
     if keep == -1:
-        keep = max_model_len and max_model_len - (options.max_output_tokens != 0)
+        keep = max_model_len and max_model_len - options.leaves_room_for_output
     if keep is None or prompt.length <= keep:
         return prompt
     # With no side given the tokenizer truncates, and spares its own tokens. With one, vLLM slices.

@@ -63,7 +63,7 @@ class Variants:
         extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
         if isinstance(extra, dict):
             roles, extra = roles | extra, []
-        tokens = {role: _special(value) for role, value in roles.items() if isinstance(value, str | dict)}
+        tokens = {role: _special(value) for role, value in roles.items() if _is_token(value)}
         self._special = [*tokens.values(), *map(_special, extra)]
         self.special_tokens: dict[str, str] = {role: token["content"] for role, token in tokens.items()}
         """Variables of the chat template, such as `bos_token`."""
@@ -116,6 +116,10 @@ class Variants:
                 if text
             },
         }
+
+
+def _is_token(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, dict) and "content" in value)
 
 
 def _special(value: Any) -> Json:
