@@ -1,0 +1,32 @@
+"""Rewrites every generated file. Run it from the repository's root: `.venv/bin/python -m deploy.generate`."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from deploy.grafana import dashboard
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def _envoy_config(arguments: str) -> str:
+    argv = [sys.executable, "-m", "extproc", "envoy-config", *arguments.split()]
+    return subprocess.check_output(argv, cwd=ROOT, text=True)
+
+
+GENERATED: dict[str, Callable[[], str]] = {
+    "envoy/envoy.yaml": partial(_envoy_config, "--config envoy/prefixroute.yaml --listen 127.0.0.1:8080"),
+    "deploy/demo/envoy.yaml": partial(
+        _envoy_config, "--config deploy/demo/prefixroute.yaml --listen 0.0.0.0:8080 --router router:9002"
+    ),
+    "deploy/grafana/dashboards/prefixroute.json": dashboard.render,
+}
+
+if __name__ == "__main__":
+    for name, render in GENERATED.items():
+        path, text = ROOT / name, render()
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
+            print(f"wrote {name}")
