@@ -19,6 +19,8 @@ LAST_WORD_END = re.compile(f".*{_LETTER}(?=[ \n])", re.DOTALL)
 _SPANS_WORD_END = re.compile(f"[ ▁\n](?<={_LETTER}.)", re.DOTALL)
 _ENDS_IN_LETTER = re.compile(f"{_LETTER}\\Z")
 
+_MAX_JOINING_CHARACTERS = 40  # with more of them before a space in some token, few words would be split off
+
 _CASED_WORDS = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+SUFFIX"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*SUFFIX"
@@ -69,6 +71,29 @@ def cuts_at_word_ends(definition: Json) -> bool:
     return _marks_spaces(normalizers, splitters) and _never_merges_words(definition["model"])
 
 
+def with_words_split(definition: Json) -> Json:
+    """An equal tokenizer that is faster on new text, if this one is of SentencePiece's kind.
+
+    Those merge a whole text as one word. Split where no token could span, words are short and repeat,
+    so the tokenizer's own word cache serves them.
+    """
+    model = definition["model"]
+    splitters = list(_steps(definition.get("pre_tokenizer"), "pretokenizers"))
+    if definition.get("version", "1.0") != "1.0" or not _merges_show_in_vocabulary(model):
+        return definition
+    if any(step["type"] not in ("Metaspace", "Split") for step in splitters):
+        return definition
+    joining = {
+        char for token in model["vocab"] if "▁" in token[1:] for char in re.findall("(?s)[^▁](?=▁)", token)
+    }
+    if len(joining) > _MAX_JOINING_CHARACTERS:
+        return definition
+    listed = "".join(f"\\x{{{ord(char):x}}}" for char in sorted(joining))
+    word = f"▁*(?:[{listed}]▁*|[^▁])+" if joining else "▁*[^▁]+"
+    split = {"type": "Split", "pattern": {"Regex": word}, "behavior": "Isolated", "invert": False}
+    return definition | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splitters, split]}}
+
+
 def _steps(step: Json | None, key: str) -> Iterator[Json]:
     if step and step["type"] == "Sequence":
         for inner in step[key]:
@@ -101,13 +126,24 @@ def _marks_spaces(normalizers: list[Json], splitters: list[Json]) -> bool:
 
 
 def _never_merges_words(model: Json) -> bool:
-    if model.get("type") != "BPE" or not model.get("byte_fallback"):
-        return False
-    if any(model.get(key) for key in ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")):
+    if not _merges_show_in_vocabulary(model):
         return False
     vocab = model["vocab"]
-    if "▁" not in vocab or ("\n" not in vocab and "<0x0A>" not in vocab):
+    return ("\n" in vocab or "<0x0A>" in vocab) and not _SPANS_WORD_END.search("\0".join(vocab))
+
+
+def _merges_show_in_vocabulary(model: Json) -> bool:
+    """Whether two characters can end up in one token only if some token spells them side by side."""
+    if model.get("type") != "BPE" or not model.get("byte_fallback") or "▁" not in model["vocab"]:
         return False
-    # A merge with a byte token could hide a letter or a line break.
-    merges_bytes = any("<0x" in token and len(token) > len("<0x00>") for token in vocab)
-    return not merges_bytes and not _SPANS_WORD_END.search("\0".join(vocab))
+    if any(
+        model.get(key)
+        for key in ("ignore_merges", "dropout", "continuing_subword_prefix", "end_of_word_suffix")
+    ):
+        return False
+    # A merge with a byte token or the unknown token could hide any character.
+    unknown = model.get("unk_token") or "<unk>"
+    return not any(
+        ("<0x" in token and len(token) > len("<0x00>")) or (unknown in token and token != unknown)
+        for token in model["vocab"]
+    )

@@ -36,7 +36,8 @@ class Encoder:
     def __init__(self, definition: Json, chat_sample: str = "", splits_special_tokens: bool = False) -> None:
         # Its worker threads spin, which costs more CPU than they save.
         tokenizers.set_max_threads(1)
-        self._tokenizer = tokenizers.Tokenizer.from_str(msgspec.json.encode(definition).decode()).compile()
+        source = msgspec.json.encode(cuts.with_words_split(definition)).decode()
+        self._tokenizer = tokenizers.Tokenizer.from_str(source).compile()
         self._splits_special_tokens = splits_special_tokens
         self.turn_token = None if splits_special_tokens else cuts.turn_token(definition, chat_sample)
         self.cuts_at_word_ends = cuts.cuts_at_word_ends(definition)

@@ -12,7 +12,7 @@ from jinja2 import Template, TemplateError, nodes, pass_context
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -98,6 +98,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             if __obj.__name__ in _READING_METHODS and kwargs.keys() <= _JINJA_KWARGS:
                 return __obj(*args)
             args = growth.check(__obj.__name__, __obj.__self__, args)
+        elif type(__obj) is Macro and kwargs.keys() <= _JINJA_KWARGS:
+            return __obj(__context.eval_ctx, *args)
         return super().call(__context, __obj, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:

@@ -9,6 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from scorer.prompts.budget import Budget
+from scorer.prompts.cuts import with_words_split
 from scorer.prompts.encoder import Encoder
 from scorer.prompts.files import read_files
 from scorer.prompts.variants import Variants
@@ -80,6 +81,21 @@ def test_a_vocabulary_that_merges_words_is_not_cut_between_them(tmp_path, tiny_p
     definition["model"]["vocab"]["a▁"] = merged
     definition["model"]["merges"].insert(0, ["a", "▁"])
     assert merged in Encoder(definition).encode("a a", False, None, Budget()).tokens
+
+
+@pytest.mark.parametrize("kind", ["gemma", "llama", "llama-legacy", "generic-prepend"])
+def test_splitting_words_changes_no_id(tmp_path, kind):
+    definition = definition_of(write_tokenizer(tmp_path, kind))
+    vocab, rng = definition["model"]["vocab"], random.Random(kind)
+    definition["added_tokens"] = definition["added_tokens"][:3]
+    for char in (">", "\\", "[", "\n", "好"):
+        if vocab.setdefault(f"{char}▁", len(vocab)) == len(vocab) - 1:
+            definition["model"]["merges"].insert(0, [char, "▁"])
+    assert with_words_split(definition) != definition
+    ours, fresh = Encoder(definition), Tokenizer.from_str(json.dumps(definition)).compile()
+    for _ in range(500):
+        text = awkward_text(rng)
+        assert ours.encode(text, True, None, Budget()).tokens.tolist() == fresh.encode(text).ids, text
 
 
 def pieces_encoded(encoder, text, salt):
