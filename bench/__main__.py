@@ -1,0 +1,102 @@
+"""`python -m bench`: what a request and the index cost, beside the floor and the peers."""
+
+import json
+import os
+import resource
+import shutil
+import sys
+import time
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bench import index_rows, peers, request_rows
+from bench.report import Invalid, machine
+from bench.run import Options, Run
+from bench.sides import SIDES
+from extproc.errors import ConfigError
+from scorer.prompts import ModelError
+
+ROWS = (*request_rows.ROWS, *index_rows.ROWS)
+_SIDES = (*SIDES, peers.DYNAMO)
+
+
+def _choose(patterns: str, known: tuple[str, ...]) -> list[str]:
+    for pattern in patterns.split(","):
+        if not any(fnmatch(name, pattern) for name in known):
+            raise click.BadParameter(f"{pattern!r} matches none of {', '.join(known)}")
+    return [name for name in known if any(fnmatch(name, pattern) for pattern in patterns.split(","))]
+
+
+def _measure(run: Run, rows: list[str]) -> None:
+    if chosen := [row for row in rows if row in request_rows.ROWS]:
+        with run.row("requests"):
+            request_rows.measure(run, chosen, run.jobs)
+    for row in rows:
+        if row in index_rows.ROWS:
+            index_rows.measure(run, row)
+
+
+@click.command(context_settings={"show_default": True, "max_content_width": 110})
+@click.option(
+    "--rows",
+    default="*",
+    callback=lambda _, __, value: _choose(value, ROWS),
+    help=f"Names or patterns, with commas between: {', '.join(ROWS)}.",
+)
+@click.option(
+    "--sides",
+    default="*",
+    callback=lambda _, __, value: _choose(value, _SIDES),
+    help=f"Likewise: {', '.join(_SIDES)}.",
+)
+@click.option("--repeats", default=5, type=click.IntRange(1))
+@click.option(
+    "--seconds", default=1.0, type=click.FloatRange(0, min_open=True), help="Rough length of a side's turn."
+)
+@click.option("--endpoints", default=64, type=click.IntRange(2))
+@click.option("--blocks", default=1 << 21, type=click.IntRange(1 << 12), help="In the index.")
+@click.option("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id or a folder.")
+@click.option("--gemma-tokenizer", help="A hub id or a folder. The default is built on the spot.")
+@click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also write JSON.")
+@click.option(
+    "--profile",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Attach py-spy to the router, and write one profile for each row into this folder.",
+)
+@click.option("--profile-args", default="--format raw --rate 250 --nonblocking", help="For `py-spy record`.")
+def main(rows: list[str], json_path: Path | None, **settings: Any) -> None:
+    """Prints Markdown. Exits with 1 if a row failed its checks; a missed target is only reported."""
+    if sys.platform != "linux":
+        raise click.ClickException("the benchmark reads other processes' CPU time as only Linux gives it")
+    py_spy = shutil.which("py-spy", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    if settings["profile"] and not py_spy:
+        raise click.ClickException("--profile needs py-spy; install it with pip")
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    started = time.monotonic()
+    options = Options(py_spy=py_spy, **settings)
+    run = Run(options)
+    report = run.report
+    report.setup = machine()
+    try:
+        _measure(run, rows)
+    except (ConfigError, ModelError, Invalid) as error:
+        report.refused.append(f"The run stopped: {error}")
+    used = [f"{name} {peers.VERSIONS[name]}" for name, python in run.peers_used.items() if python]
+    report.setup |= {
+        "Peers": ", ".join(used) or "none",
+        "Work": f"{options.endpoints} endpoints, {options.blocks:,} blocks, tokenizer {options.tokenizer}",
+        "Run": f"{options.repeats} repeats of about {options.seconds:g} s a side, "
+        f"{time.monotonic() - started:.0f} s in all",
+    }
+    click.echo(report.as_markdown())
+    if json_path:
+        json_path.write_text(json.dumps(report.as_json(), indent=1))
+    sys.exit(1 if report.refused else 0)
+
+
+if __name__ == "__main__":
+    main()

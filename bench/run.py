@@ -1,0 +1,116 @@
+"""What all rows of one run share."""
+
+import asyncio
+import gc
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import uvloop
+
+from bench import peers
+from bench.jobs import JobMaker
+from bench.report import Invalid, Report
+
+_STEP_SECONDS = 300
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Options:
+    repeats: int
+    seconds: float
+    sides: Sequence[str]
+    tokenizer: str
+    gemma_tokenizer: str | None
+    endpoints: int
+    blocks: int
+    py_spy: str | None
+    profile: Path | None
+    profile_args: str
+
+
+class Run:
+    """The stub engines and the load generator have a thread, so they answer while this one prepares work."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.report = Report()
+        self.peers_used: dict[str, Path | None] = {}
+        self._started = time.monotonic()
+        self._loop = uvloop.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    @cached_property
+    def jobs(self) -> JobMaker:
+        return JobMaker(self.options.tokenizer)
+
+    def wait(self, step: Coroutine[Any, Any, _T]) -> _T:
+        gc.disable()
+        future = asyncio.run_coroutine_threadsafe(step, self._loop)
+        try:
+            return future.result(_STEP_SECONDS + 30 * self.options.seconds)
+        except TimeoutError:
+            raise Invalid("a side stopped answering") from None
+        finally:
+            future.cancel()
+            gc.enable()
+
+    def peer(self, name: str) -> Path | None:
+        """Its Python, or None and a note."""
+        if name not in self.peers_used:
+            try:
+                self.peers_used[name] = peers.python_of(name)
+            except peers.Missing as missing:
+                self.peers_used[name] = None
+                self.report.note(str(missing))
+        return self.peers_used[name]
+
+    def say(self, text: str) -> None:
+        print(f"{time.monotonic() - self._started:4.0f} s  {text}", file=sys.stderr)
+
+    @contextmanager
+    def row(self, name: str) -> Iterator[None]:
+        """A failed check costs this row, and the run goes on."""
+        self.say(name)
+        try:
+            yield
+        except (Invalid, OSError) as invalid:
+            self.say(f"no figure: {invalid}")
+            self.report.refused.append(f"{name}: {invalid}")
+
+    @contextmanager
+    def profiled(self, name: str, pid: int | None) -> Iterator[None]:
+        options = self.options
+        if not (options.py_spy and options.profile and pid):
+            yield
+            return
+        arguments = shlex.split(options.profile_args)
+        suffix = ".txt" if "raw" in arguments else ".json" if "speedscope" in arguments else ".svg"
+        options.profile.mkdir(parents=True, exist_ok=True)
+        path = options.profile / (re.sub(r"\W+", "-", name) + suffix)
+        command = [options.py_spy, "record", "--pid", str(pid), "--output", str(path), *arguments]
+        spy = subprocess.Popen(command, stdout=sys.stderr)
+        self.report.note("py-spy was attached, which slows the router.")
+        try:
+            yield
+        finally:
+            spy.send_signal(signal.SIGINT)
+            spy.wait()
+
+
+def in_turn(sides: Sequence[_T], repeat: int) -> list[_T]:
+    """Another side goes first in each repeat."""
+    first = repeat % len(sides)
+    return [*sides[first:], *sides[:first]]
