@@ -155,7 +155,7 @@ class Model:
                     break
                 try:
                     built = None if variant in self._probe_ids else self._build(variant)
-                except ValueError:
+                except Exception:
                     continue  # this class does not fit this vocabulary, so no engine runs it
                 if len(differing(variant)) < len(differing(best)):
                     best, encoder = variant, built or self._build(variant)
