@@ -1,0 +1,31 @@
+"""The pod's preStop hook: lets Envoy finish its requests, while the router still picks for them.
+
+Envoy drops every request on SIGTERM, and its image has no shell, so this runs in the router's container.
+Arguments: Envoy's admin address, the least seconds to take new requests, the most to wait after that.
+"""
+
+import sys
+import time
+import urllib.request
+
+admin, delay_seconds, drain_seconds = sys.argv[1], float(sys.argv[2]), float(sys.argv[3])
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def call(method: str, path: str) -> str:
+    with opener.open(urllib.request.Request(f"http://{admin}{path}", method=method), timeout=5) as answer:
+        return str(answer.read().decode())
+
+
+def open_requests() -> int:
+    return int(call("GET", "/stats?filter=^http.inference.downstream_rq_active$").rpartition(":")[2])
+
+
+# Envoy still takes connections, and closes each after its next response, so clients move to other pods.
+call("POST", "/drain_listeners?graceful&skip_exit")
+time.sleep(delay_seconds)
+until = time.monotonic() + drain_seconds
+while open_requests() and time.monotonic() < until:
+    time.sleep(0.2)
+# At once, or an idle connection could bring a request that the later SIGTERM would cut.
+call("POST", "/quitquitquit")

@@ -1,0 +1,94 @@
+{{- define "prefixroute.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-prefixroute" .Release.Name) (contains "prefixroute" .Release.Name) -}}
+{{- /* Leaves room for the longest suffix. */ -}}
+{{- .Values.fullnameOverride | default $name | trunc 53 | trimSuffix "-" -}}
+{{- end -}}
+
+{{- define "prefixroute.selector" -}}
+app.kubernetes.io/name: prefixroute
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "prefixroute.labels" -}}
+{{ include "prefixroute.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{- define "prefixroute.metadata" -}}
+name: {{ include "prefixroute.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "prefixroute.labels" . | nindent 2 }}
+{{- end -}}
+
+{{- define "prefixroute.serviceAccount" -}}
+{{- .Values.serviceAccount.name | default (include "prefixroute.name" .) -}}
+{{- end -}}
+
+{{- define "prefixroute.enginesNamespace" -}}
+{{- .Values.engines.namespace | default .Release.Namespace -}}
+{{- end -}}
+
+{{- define "prefixroute.pool" -}}
+{{- if .Values.engines.selector }}{{ include "prefixroute.name" . }}{{ else }}{{ .Values.engines.inferencePool }}{{ end -}}
+{{- end -}}
+
+{{- define "prefixroute.anyHost" -}}
+{{- ternary "[::]" "0.0.0.0" .Values.ipv6 -}}
+{{- end -}}
+
+{{- define "prefixroute.image" -}}
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end -}}
+
+{{- define "prefixroute.securityContext" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end -}}
+
+{{- /* The mistakes that the schema could not explain. */ -}}
+{{- define "prefixroute.check" -}}
+{{- $engines := .Values.engines -}}
+{{- if not .Values.image.repository -}}
+  {{- fail "image.repository is empty; build the Dockerfile, push the image and name it here" -}}
+{{- end -}}
+{{- if not .Values.config.models -}}
+  {{- fail "config.models is empty; add the model's name as clients send it" -}}
+{{- end -}}
+{{- range list "grpc" "metrics" "discovery" "events_listen" "tls" "grace_seconds" -}}
+  {{- if hasKey $.Values.config . -}}
+    {{- fail (printf "config.%s is set by the chart; see engines, gateway and shutdown in values.yaml" .) -}}
+  {{- end -}}
+{{- end -}}
+{{- range list "api_key" "admin_token" -}}
+  {{- if hasKey $.Values.config . -}}
+    {{- fail (printf "config.%s would be stored in a ConfigMap; use engines.apiKey or env with a Secret" .) -}}
+  {{- end -}}
+{{- end -}}
+{{- if ne 1 (len (compact (list $engines.service $engines.inferencePool $engines.selector))) -}}
+  {{- fail "set exactly one of engines.service, engines.inferencePool and engines.selector" -}}
+{{- end -}}
+{{- if eq .Values.mode "gateway" -}}
+  {{- if $engines.service -}}
+    {{- fail "a gateway routes to an InferencePool; set engines.inferencePool or engines.selector, not engines.service" -}}
+  {{- end -}}
+  {{- if ne (include "prefixroute.enginesNamespace" .) .Release.Namespace -}}
+    {{- fail "an InferencePool's picker must be in its namespace; install the chart there" -}}
+  {{- end -}}
+{{- else if or $engines.selector .Values.gateway.tlsSecretName -}}
+  {{- fail "engines.selector and gateway.tlsSecretName need mode: gateway" -}}
+{{- end -}}
+{{- if and $engines.eventsListenPort (gt (int .Values.replicas) 1) -}}
+  {{- fail "an engine that connects reaches one replica only; set replicas: 1, or let engines bind and drop engines.eventsListenPort" -}}
+{{- end -}}
+{{- if and (gt (len $engines.targetPorts) 1) (or $engines.eventsPort $engines.replayPort) -}}
+  {{- fail "with several targetPorts each engine has ZMQ ports of its own; drop engines.eventsPort and engines.replayPort" -}}
+{{- end -}}
+{{- if not (or .Values.serviceAccount.create .Values.serviceAccount.name) -}}
+  {{- fail "serviceAccount.create is false; set serviceAccount.name" -}}
+{{- end -}}
+{{- end -}}

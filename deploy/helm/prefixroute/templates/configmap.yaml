@@ -1,0 +1,12 @@
+{{- include "prefixroute.check" . -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "prefixroute.metadata" . | nindent 2 }}
+data:
+  prefixroute.yaml: |
+    {{- include "prefixroute.config" . | nindent 4 }}
+  {{- if eq .Values.mode "envoy" }}
+  drain.py: |
+    {{- .Files.Get "files/drain.py" | trim | nindent 4 }}
+  {{- end }}

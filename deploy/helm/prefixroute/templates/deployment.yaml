@@ -1,0 +1,181 @@
+{{- $withEnvoy := eq .Values.mode "envoy" -}}
+{{- $delay := int .Values.shutdown.delaySeconds -}}
+{{- $drain := int .Values.shutdown.drainSeconds -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "prefixroute.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  # Lets proxies learn of a new pod before an old one goes.
+  minReadySeconds: {{ $delay }}
+  selector:
+    matchLabels:
+      {{- include "prefixroute.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "prefixroute.labels" . | nindent 8 }}
+        {{- with .Values.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      annotations:
+        checksum/config: {{ include "prefixroute.config" . | sha256sum | quote }}
+        kubectl.kubernetes.io/default-container: router
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      serviceAccountName: {{ include "prefixroute.serviceAccount" . }}
+      automountServiceAccountToken: true
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ add $delay $drain 10 }}
+      securityContext:
+        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      {{- if $withEnvoy }}
+      initContainers:
+        - name: envoy-config
+          {{- include "prefixroute.image" . | nindent 10 }}
+          command: [sh, -c, 'prefixroute envoy-config "$@" > /envoy/envoy.yaml', sh]
+          args:
+            - --config=/config/prefixroute.yaml
+            - --listen={{ include "prefixroute.anyHost" . }}:8080
+            - --envoy-admin=127.0.0.1:9901
+            {{- if .Values.envoy.accessLog }}
+            - --access-log
+            {{- end }}
+          {{- with .Values.env }}
+          env:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          {{- include "prefixroute.securityContext" . | nindent 10 }}
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+            - {name: envoy, mountPath: /envoy}
+        # As a sidecar it starts before the router, and gets no SIGTERM until the router has ended.
+        - name: envoy
+          restartPolicy: Always
+          image: {{ .Values.envoy.image | quote }}
+          args:
+            - --config-path
+            - /envoy/envoy.yaml
+            - --concurrency
+            - {{ .Values.envoy.concurrency | quote }}
+            - --drain-strategy
+            - immediate
+            - --disable-hot-restart
+            - --log-level
+            - warn
+            # Else it warns ten times a second until the router listens.
+            - --component-log-level
+            - config:error
+          ports:
+            - {name: http, containerPort: 8080}
+          startupProbe:
+            tcpSocket: {port: 8080}
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe:
+            tcpSocket: {port: 8080}
+            periodSeconds: 2
+          resources:
+            {{- toYaml .Values.envoy.resources | nindent 12 }}
+          {{- include "prefixroute.securityContext" . | nindent 10 }}
+          volumeMounts:
+            - {name: envoy, mountPath: /envoy, readOnly: true}
+      {{- end }}
+      containers:
+        - name: router
+          {{- include "prefixroute.image" . | nindent 10 }}
+          command: [prefixroute, serve, --config=/config/prefixroute.yaml]
+          env:
+            - {name: HF_HOME, value: /tmp/hub}
+            {{- range $name, $secret := dict "HF_TOKEN" .Values.tokenizer.hubToken "PREFIXROUTE_API_KEY" .Values.engines.apiKey }}
+            {{- if $secret.secretName }}
+            - name: {{ $name }}
+              valueFrom:
+                secretKeyRef: {name: {{ $secret.secretName | quote }}, key: {{ $secret.key | quote }}}
+            {{- end }}
+            {{- end }}
+            {{- with .Values.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 9090}
+            {{- if not $withEnvoy }}
+            - {name: grpc, containerPort: 9002}
+            {{- end }}
+            {{- with .Values.engines.eventsListenPort }}
+            - {name: events, containerPort: {{ . }}}
+            {{- end }}
+          # No port is open until the tokenizers are downloaded.
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 150
+          # Ready once the pods are listed and their events replayed. Neither probe depends on the
+          # engines or on the API server after that.
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          lifecycle:
+            preStop:
+              {{- if $withEnvoy }}
+              exec:
+                command: [python, /config/drain.py, "127.0.0.1:9901", "{{ $delay }}", "{{ $drain }}"]
+              {{- else }}
+              sleep: {seconds: {{ $delay }}}
+              {{- end }}
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          {{- include "prefixroute.securityContext" . | nindent 10 }}
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+            {{- if .Values.tokenizer.volume }}
+            - {name: tokenizer, mountPath: /tokenizer, readOnly: true}
+            {{- end }}
+            {{- if .Values.gateway.tlsSecretName }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap: {name: {{ include "prefixroute.name" . }}}
+        - {name: tmp, emptyDir: {}}
+        {{- if $withEnvoy }}
+        - {name: envoy, emptyDir: {}}
+        {{- end }}
+        {{- with .Values.tokenizer.volume }}
+        - name: tokenizer
+          {{- toYaml . | nindent 10 }}
+        {{- end }}
+        {{- with .Values.gateway.tlsSecretName }}
+        - name: tls
+          secret: {secretName: {{ . | quote }}}
+        {{- end }}
+      topologySpreadConstraints:
+        {{- with .Values.topologySpreadConstraints }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "prefixroute.selector" . | nindent 14 }}
+        {{- end }}
+      {{- range $key, $value := pick .Values "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+      {{- with $value }}
+      {{- dict $key . | toYaml | nindent 6 }}
+      {{- end }}
+      {{- end }}

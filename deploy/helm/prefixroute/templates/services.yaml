@@ -1,0 +1,38 @@
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "prefixroute.metadata" . | nindent 2 }}
+  {{- with .Values.service.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "prefixroute.selector" . | nindent 4 }}
+  ports:
+    {{- if eq .Values.mode "envoy" }}
+    - {name: http, port: {{ .Values.service.port }}, targetPort: 8080, appProtocol: http}
+    {{- else }}
+    - {name: grpc, port: 9002, targetPort: grpc, appProtocol: http2}
+    {{- end }}
+    {{- with .Values.engines.eventsListenPort }}
+    - {name: events, port: {{ . }}, targetPort: events}
+    {{- end }}
+---
+# Apart, so that a load balancer does not publish the metrics.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "prefixroute.name" . }}-metrics
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "prefixroute.labels" . | nindent 4 }}
+    app.kubernetes.io/component: metrics
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "prefixroute.selector" . | nindent 4 }}
+  ports:
+    - {name: metrics, port: 9090, targetPort: metrics}

@@ -1,0 +1,129 @@
+# envoy: each pod is a router with its own Envoy, and clients call the Service.
+# gateway: routers alone, as the endpoint picker of an InferencePool.
+mode: envoy
+replicas: 2
+
+image:
+  # Build the repository's Dockerfile, and push it where your cluster can pull it.
+  repository: ""
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The router's config file. `models` is needed. The chart sets the addresses, discovery and grace_seconds.
+config:
+  models: []
+  # - name: Qwen/Qwen3-32B
+  log_format: json
+
+# The vLLM pods. Give one of service, inferencePool and selector.
+engines:
+  # Default: the release's.
+  namespace: ""
+  service: ""
+  # The name of the Service's port, or the pods' port number. Default: the only one, or `http`.
+  port: ""
+  # An InferencePool that exists.
+  inferencePool: ""
+  # In gateway mode: pod labels, for an InferencePool that the chart makes, named as the release's Service.
+  selector: {}
+  targetPorts: [8000]
+  # The ZMQ ports of --kv-events-config. With 0 the router asks each engine, which takes vLLM 0.31.
+  eventsPort: 0
+  replayPort: 0
+  # Data-parallel ranks behind each HTTP port. With 0 the router asks each engine.
+  ranks: 0
+  # For engines that connect to the router: a port on the Service. Takes replicas: 1.
+  eventsListenPort: 0
+  # A Secret with vLLM's --api-key.
+  apiKey: {secretName: "", key: api-key}
+
+tokenizer:
+  # A Secret with a Hugging Face token, for gated models.
+  hubToken: {secretName: "", key: HF_TOKEN}
+  # Any volume source, mounted at /tokenizer. Name the folder in config.models[].tokenizer.
+  volume: {}
+  # persistentVolumeClaim: {claimName: models}
+
+envoy:
+  image: envoyproxy/envoy:distroless-v1.40.2
+  concurrency: 2
+  accessLog: false
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+
+gateway:
+  # What the gateway does while no router answers, for the chart's own InferencePool.
+  failureMode: FailOpen
+  # A kubernetes.io/tls Secret, for gateways that reach their picker over TLS.
+  tlsSecretName: ""
+
+service:
+  type: ClusterIP
+  # For clients, in envoy mode. In gateway mode the port is 9002.
+  port: 80
+  annotations: {}
+
+# Listen on IPv6 addresses.
+ipv6: false
+
+shutdown:
+  # How long a pod that was told to stop still takes new requests, while the cluster learns of it.
+  delaySeconds: 5
+  # How long it then waits for open requests. Set it above your longest response.
+  drainSeconds: 300
+
+# A router uses one core. Its memory grows with the fleet's cached blocks.
+resources:
+  requests: {cpu: "1", memory: 1Gi}
+
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+rbac:
+  create: true
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+networkPolicy:
+  enabled: false
+  # NetworkPolicy peers. Each default is the pods of the release's namespace.
+  # Who may send requests: clients, or in gateway mode the gateway.
+  clients: [{podSelector: {}}]
+  scrapers: [{podSelector: {}}]
+  # With any rule here, all other egress is closed, but for DNS and the engines' namespace.
+  # Allow the API server, and the hub unless the tokenizer is on a volume.
+  egress: []
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+alerts:
+  enabled: false
+  labels: {}
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+
+fullnameOverride: ""
+env: []
+podAnnotations: {}
+podLabels: {}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+# Default: over nodes, where possible.
+topologySpreadConstraints: []
+priorityClassName: ""

@@ -1,0 +1,103 @@
+import json
+
+import msgspec
+import pytest
+
+from extproc.kubernetes_objects import EndpointSlice, InferencePool, PodObject, pods_of_pool, pods_of_slices
+from extproc.roster import Pod
+
+HTTP = [{"name": "http", "port": 8000}]
+TWO_PORTS = [{"name": "api", "port": 8000}, {"name": "events", "port": 5557}]
+
+
+def decode(kind, **fields):
+    return msgspec.json.decode(json.dumps({"metadata": {"name": "x"}} | fields), type=kind)
+
+
+def endpoint(ip, uid=None, **conditions):
+    return {"addresses": [ip], "conditions": conditions} | ({"targetRef": {"uid": uid}} if uid else {})
+
+
+def slice_of(*endpoints, ports=HTTP, family="IPv4"):
+    return decode(EndpointSlice, addressType=family, endpoints=endpoints or None, ports=ports)
+
+
+@pytest.mark.parametrize(
+    ("conditions", "ready"),
+    [
+        ({}, True),
+        ({"ready": True, "serving": True, "terminating": False}, True),
+        ({"ready": False}, False),
+        ({"ready": True, "serving": False}, False),
+        ({"ready": True, "serving": True, "terminating": True}, False),
+    ],
+)
+def test_readiness_in_a_slice(conditions, ready):
+    slices = [slice_of(endpoint("192.0.2.1", "a", **conditions))]
+    assert pods_of_slices(slices, None) == ([Pod("192.0.2.1:8000", "a", ready)], None)
+
+
+@pytest.mark.parametrize(
+    ("ports", "wanted", "number"),
+    [
+        (TWO_PORTS, "api", 8000),
+        (TWO_PORTS, "8000", 8000),
+        ([{"port": 8001}], None, 8001),
+        ([TWO_PORTS[1], *HTTP], None, 8000),
+        ([{"name": "u", "port": 53, "protocol": "UDP"}, TWO_PORTS[0]], None, 8000),
+        (None, "8002", 8002),
+        (TWO_PORTS, None, None),
+        (TWO_PORTS, "http", None),
+        (TWO_PORTS, "80", None),
+    ],
+)
+def test_the_port_is_found_or_the_choices_are_named(ports, wanted, number):
+    pods, problem = pods_of_slices([slice_of(endpoint("192.0.2.1"), ports=ports)], wanted)
+    if number:
+        assert (pods, problem) == ([Pod(f"192.0.2.1:{number}", "", True)], None)
+    else:
+        assert not pods and "api 8000, events 5557" in problem
+
+
+@pytest.mark.parametrize("uid", ["a", None])
+def test_a_dual_stack_pod_is_one_endpoint(uid):
+    slices = [slice_of(endpoint("2001:db8::1", uid), family="IPv6"), slice_of(endpoint("192.0.2.1", uid))]
+    assert [pod.address for pod in pods_of_slices(slices, None)[0]] == ["192.0.2.1:8000"]
+
+
+def test_ipv6_is_written_as_envoy_compares_it():
+    slices = [slice_of(endpoint("2001:DB8:0::1"), family="IPv6"), slice_of()]
+    assert pods_of_slices(slices, None) == ([Pod("[2001:db8::1]:8000", "", True)], None)
+
+
+def test_a_pod_in_two_slices_is_ready_if_either_says_so():
+    slices = [slice_of(endpoint("192.0.2.1", "a", ready=ready)) for ready in (False, True)]
+    for order in (slices, slices[::-1]):
+        assert pods_of_slices(order, None)[0] == [Pod("192.0.2.1:8000", "a", True)]
+
+
+def test_an_empty_list_is_explained_unless_the_service_is_scaled_to_zero():
+    assert "check its name" in pods_of_slices([], None)[1]
+    assert "discovery.dns" in pods_of_slices([slice_of(endpoint("vllm.test"), family="FQDN")], None)[1]
+    assert pods_of_slices([slice_of(ports=None)], None) == ([], None)
+
+
+def test_a_pool_has_each_port_of_each_live_pod():
+    def pod(uid, *ips, phase="Running", ready="True", **metadata):
+        conditions = [{"type": "Initialized", "status": "True"}, {"type": "Ready", "status": ready}]
+        status = {"phase": phase, "podIPs": [{"ip": ip} for ip in ips], "conditions": conditions}
+        return decode(PodObject, metadata={"uid": uid, **metadata}, status=status)
+
+    selected = [
+        pod("dual", "2001:db8::1", "192.0.2.1"),
+        pod("loading", "192.0.2.2", ready="False"),
+        pod("leaving", "192.0.2.3", deletionTimestamp="2026-01-01T00:00:00Z"),
+        pod("evicted", "192.0.2.1", phase="Failed"),
+        pod("unscheduled", phase="Pending"),
+    ]
+    pool = decode(InferencePool, spec={"targetPorts": [{"number": 8000}, {"number": 8001}]})
+    assert pods_of_pool(pool, selected) == [
+        Pod(f"192.0.2.{number}:{port}", uid, uid == "dual")
+        for number, uid in enumerate(["dual", "loading", "leaving"], 1)
+        for port in (8000, 8001)
+    ]

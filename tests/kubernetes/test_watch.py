@@ -1,0 +1,183 @@
+"""The chart's objects and the watch alone, against a real API server."""
+
+import asyncio
+import os
+import signal
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import trustme
+
+from extproc import kubernetes_api
+from extproc.config import KubernetesConfig
+from extproc.errors import ConfigError
+from extproc.kubernetes import open_watch
+from tests.kubernetes.cluster import running_cluster
+from tests.kubernetes.sources import Pool, Slices
+from tests.kubernetes.values import EVERYTHING, MODES
+
+A, B, C = (f"192.0.2.{number}" for number in (10, 12, 14))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running_cluster("--watch-cache=false") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def install(cluster, monkeypatch, tmp_path):
+    """Installs the chart for a source, and gives this process the chart's service account."""
+
+    def install(kind):
+        source = kind(cluster, cluster.new_namespace())
+        cluster.install_chart(source.namespace, {"engines": source.values})
+        (tmp_path / "token").write_text(cluster.token(source.namespace))
+        config = cluster.kubeconfig({"tokenFile": str(tmp_path / "token")}, source.namespace)
+        monkeypatch.setenv("KUBECONFIG", str(config))
+        return source
+
+    return install
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+@asynccontextmanager
+async def watching(**settings):
+    lists, errors = [], []
+    job = await open_watch(KubernetesConfig(**settings), lists.append, lambda: errors.append(1))
+
+    async def reaches(*addresses):
+        wanted = {each if ":" in each else f"{each}:8000" for each in addresses}
+        await until(lambda: lists and {pod.address for pod in lists[-1]} == wanted)
+
+    task = asyncio.create_task(job)
+    try:
+        yield SimpleNamespace(lists=lists, errors=errors, reaches=reaches)
+    finally:
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_whole_chart_applies_and_its_pod_passes_the_restricted_standard(cluster, mode):
+    namespace = cluster.new_namespace(**{"pod-security.kubernetes.io/enforce": "restricted"})
+    cluster.install_chart(namespace, EVERYTHING | MODES[mode])
+    deployment = cluster.call("GET", f"/apis/apps/v1/namespaces/{namespace}/deployments/prefixroute")
+    pod = deployment["spec"]["template"]
+    pod["metadata"]["name"] = "router"
+    assert cluster.call("POST", f"/api/v1/namespaces/{namespace}/pods", pod)["status"]["phase"] == "Pending"
+
+
+async def test_a_pools_selector_and_ports_are_followed(cluster, install, caplog):
+    pool = install(Pool)
+    pool.add(A)
+    pool.add(B, app="other")
+    cluster.call("DELETE", pool.path)
+    async with watching(inference_pool="vllm") as watch:
+        await until(lambda: "the InferencePool is missing" in caplog.text)
+        assert not watch.lists
+        pool.select("vllm")
+        await watch.reaches(A)
+        pool.select("other")
+        await watch.reaches(B)
+        pool.select("other", ports=(8001, 8002))
+        await watch.reaches(f"{B}:8001", f"{B}:8002")
+        assert all(watch.lists)
+        cluster.call("DELETE", pool.path)
+        await watch.reaches()
+    assert not watch.errors
+
+
+async def test_a_list_of_many_pages_is_published_whole(install, monkeypatch):
+    monkeypatch.setattr(kubernetes_api, "_PAGE_SIZE", 2)
+    slices = install(Slices)
+    ips = [f"192.0.2.{number}" for number in range(10, 20)]
+    for ip in ips:
+        slices.add(ip)
+    async with watching(service="vllm", port="api") as watch:
+        await watch.reaches(*ips)
+    assert len(watch.lists) == 1
+
+
+async def test_the_watch_outlives_expiry_silence_and_a_rotated_token(
+    cluster, install, monkeypatch, caplog, tmp_path
+):
+    monkeypatch.setattr(kubernetes_api, "_WATCH_SECONDS", 1)
+    slices = install(Slices)
+    slices.add(A)
+    async with watching(service="vllm", port="api") as watch:
+        await watch.reaches(A)
+
+        cluster.expire_watches()
+        await until(lambda: watch.errors)
+        assert caplog.records[-1].fields["cause"].startswith("410 ")
+        slices.add(B)
+        await watch.reaches(A, B)
+
+        account = f"/api/v1/namespaces/{slices.namespace}/serviceaccounts"
+        cluster.call("DELETE", f"{account}/prefixroute")
+        cluster.call("POST", account, {"metadata": {"name": "prefixroute"}})
+        (tmp_path / "token").write_text(cluster.token(slices.namespace))
+        await until(lambda: caplog.records[-1].fields["cause"].startswith("401 "))
+        slices.add(C)
+        await watch.reaches(A, B, C)
+
+        monkeypatch.setattr(kubernetes_api, "_ANSWER_SECONDS", 2)
+        cluster.api.send(signal.SIGSTOP)
+        try:
+            await until(lambda: caplog.records[-1].fields["cause"] == "TimeoutError")
+        finally:
+            cluster.api.send(signal.SIGCONT)
+        slices.remove(C)
+        await watch.reaches(A, B)
+    assert [len(each) for each in watch.lists] == [1, 2, 3, 2]
+
+
+async def test_an_api_server_that_is_down_at_the_start_is_waited_for(install, monkeypatch, tmp_path):
+    install(Slices).add(A)
+    working = Path(os.environ["KUBECONFIG"])
+    config = tmp_path / "config"
+    config.write_text(working.read_text().replace(":6443", ":6444"))
+    monkeypatch.setenv("KUBECONFIG", str(config))
+    async with watching(service="vllm", port="api") as watch:
+        await until(lambda: len(watch.errors) > 1)
+        assert not watch.lists
+        config.write_text(working.read_text())
+        await watch.reaches(A)
+
+
+async def test_what_waiting_will_not_cure_stops_the_start(cluster, install, monkeypatch, tmp_path):
+    async def refusal(**settings):
+        with pytest.raises(ConfigError) as caught:
+            await open_watch(KubernetesConfig(**settings), print, print)
+        return str(caught.value)
+
+    namespace = install(Pool).namespace
+    assert f"list and watch endpointslices in namespace {namespace}" in await refusal(service="vllm")
+    assert "list and watch inferencepools" in await refusal(inference_pool="another")
+    assert "in namespace default" in await refusal(inference_pool="vllm", namespace="default")
+
+    path = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}/roles/prefixroute"
+    role = cluster.call("GET", path)
+    role["rules"] = [{"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list"]}]
+    cluster.call("PUT", path, role)
+    assert "list and watch endpointslices" in await refusal(service="vllm")
+
+    config = cluster.kubeconfig({"token": "wrong"})
+    monkeypatch.setenv("KUBECONFIG", str(config))
+    assert "renew the credentials" in await refusal(service="vllm")
+    trustme.CA().cert_pem.write_to_path(tmp_path / "other.crt")
+    config.write_text(config.read_text().replace(str(cluster.ca_path), str(tmp_path / "other.crt")))
+    assert "address and CA" in await refusal(service="vllm")
+    config.write_text("token: [secret")
+    assert "set KUBECONFIG" in (message := await refusal(service="vllm")) and "secret" not in message
+    config.unlink()
+    assert "does not exist" in await refusal(service="vllm")

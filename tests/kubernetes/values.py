@@ -1,0 +1,34 @@
+"""Chart values that turn every part on."""
+
+MODES = {
+    "envoy": {
+        "engines": {"service": "vllm", "port": 8000, "eventsPort": 5557, "replayPort": 5558, "ranks": 2}
+    },
+    "gateway": {
+        "mode": "gateway",
+        "replicas": 1,
+        "engines": {"selector": {"app": "vllm"}, "eventsListenPort": 5557},
+        "gateway": {"tlsSecretName": "picker-tls"},
+    },
+}
+EVERYTHING = {
+    "image": {"repository": "prefixroute"},
+    "config": {"models": [{"name": "tiny", "tokenizer": "/tokenizer/tiny"}], "max_index_blocks": 20_000_000},
+    "tokenizer": {
+        "hubToken": {"secretName": "hub"},
+        "volume": {"persistentVolumeClaim": {"claimName": "models"}},
+    },
+    "envoy": {"accessLog": True},
+    "networkPolicy": {"enabled": True, "egress": [{"ports": [{"port": 443}]}]},
+    "serviceMonitor": {"enabled": True, "labels": {"release": "monitoring"}},
+    "alerts": {"enabled": True, "labels": {"release": "monitoring"}},
+    "dashboard": {"enabled": True},
+    "service": {"annotations": {"team": "inference"}},
+    "serviceAccount": {"annotations": {"team": "inference"}},
+    "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
+    "imagePullSecrets": [{"name": "registry"}],
+    "podAnnotations": {"team": "inference"},
+    "podLabels": {"team": "inference"},
+    "nodeSelector": {"pool": "cpu"},
+    "tolerations": [{"operator": "Exists"}],
+}
