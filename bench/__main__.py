@@ -12,14 +12,14 @@ from typing import Any
 
 import click
 
-from bench import index_rows, peers, request_rows
+from bench import index_rows, peers, request_rows, scale_rows, tail_rows
 from bench.report import Invalid, machine
 from bench.run import Options, Run
 from bench.sides import SIDES
 from extproc.errors import ConfigError
 from scorer.prompts import ModelError
 
-ROWS = (*request_rows.ROWS, *index_rows.ROWS)
+ROWS = (*request_rows.ROWS, *request_rows.GEMMA_ROWS, *index_rows.ROWS, *tail_rows.ROWS, *scale_rows.ROWS)
 _SIDES = (*SIDES, peers.DYNAMO)
 
 
@@ -34,9 +34,13 @@ def _measure(run: Run, rows: list[str]) -> None:
     if chosen := [row for row in rows if row in request_rows.ROWS]:
         with run.row("requests"):
             request_rows.measure(run, chosen, run.jobs)
-    for row in rows:
-        if row in index_rows.ROWS:
-            index_rows.measure(run, row)
+    if chosen := [row for row in rows if row in request_rows.GEMMA_ROWS]:
+        with run.row("Gemma-class tokenizer"):
+            request_rows.measure_gemma(run, chosen)
+    for module in (index_rows, tail_rows, scale_rows):
+        for row in rows:
+            if row in module.ROWS:
+                module.measure(run, row)
 
 
 @click.command(context_settings={"show_default": True, "max_content_width": 110})

@@ -3,13 +3,16 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 
+from bench import gemma
 from bench.jobs import JobMaker, Work
 from bench.peers import VERSIONS, VLLM_ROUTER
 from bench.report import Samples, Target, percentile, ratios, scaled
 from bench.run import Run, in_turn
-from bench.sides import FLOOR, OURS, SIDES, Side, Slice, started
+from bench.sides import FLOOR, OURS, SIDES, Ours, Side, Slice, started
 from extproc.errors import ConfigError
 
 ROWS = {
@@ -17,6 +20,7 @@ ROWS = {
     for kind in ("shared", "new")
     for size in ("2k", "32k", "400k", "8000-tokens")
 }
+GEMMA_ROWS = {"gemma-32k": "new-32k", "gemma-400k": "new-400k"}
 
 _TIMES_THE_FLOOR = {"shared-2k": 1.5, "shared-32k": 2, "shared-8000-tokens": 3, "new-8000-tokens": 3}
 _TIMES_BETTER = {"shared-32k": 2, "shared-400k": 5, "new-32k": 1, "new-400k": 1}
@@ -51,6 +55,15 @@ def measure(
             _add_idle(run, list(sides.values()))
 
 
+def measure_gemma(run: Run, rows: Sequence[str]) -> None:
+    with TemporaryDirectory() as folder:
+        tokenizer = run.options.gemma_tokenizer
+        origin = tokenizer or f"built from the vocabulary of {gemma.SOURCE}, not Gemma's own"
+        run.report.note(f"The Gemma-class tokenizer is {origin}.")
+        maker = JobMaker(tokenizer or str(gemma.write_gemma_class(Path(folder))))
+        measure(run, [GEMMA_ROWS[row] for row in rows], maker, (OURS, VLLM_ROUTER), ", Gemma-class tokenizer")
+
+
 def interleave(
     run: Run, maker: JobMaker, cases: Mapping[str, tuple[Side, Work]], title: str
 ) -> tuple[Slices, float]:
@@ -65,7 +78,7 @@ def interleave(
     warm_up = {work: maker.make(work, max(work.requests_in(options.seconds / 2), 8)) for work in works}
     for side, work in cases.values():
         side.measure(warm_up[work])
-    ours = [side.router.pid for side, _ in cases.values() if side.router and OURS in side.label]
+    ours = [side.pid for side, _ in cases.values() if isinstance(side, Ours)]
     with run.profiled(title, ours[-1] if ours else None):
         for repeat in range(options.repeats):
             jobs = {work: maker.make(work, work.requests_in(options.seconds)) for work in works}

@@ -29,16 +29,16 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Options:
-    repeats: int
-    seconds: float
-    sides: Sequence[str]
     tokenizer: str
-    gemma_tokenizer: str | None
     endpoints: int
     blocks: int
-    py_spy: str | None
-    profile: Path | None
-    profile_args: str
+    repeats: int = 1
+    seconds: float = 1.0
+    sides: Sequence[str] = ()
+    gemma_tokenizer: str | None = None
+    py_spy: str | None = None
+    profile: Path | None = None
+    profile_args: str = ""
 
 
 class Run:

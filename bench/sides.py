@@ -28,6 +28,7 @@ SIDES = (ENVOY, FLOOR, OURS, VLLM_ROUTER, SGLANG_ROUTER)
 
 _PEER_WORKERS = 4
 _FILL_BURST = 32
+_HIT_SHARE_UNDER_LOAD = 0.9
 _SAMPLE = re.compile(
     r'^prefixroute_(\w+)(?:\{[^\n]*?(?:(?:outcome|reason)="(\w+)")?\})? (\S+)$', re.MULTILINE
 )
@@ -63,6 +64,10 @@ class Side:
         run.wait(self.pool.open())
         self.addresses = [engine.address for engine in self.pool.engines]
 
+    @property
+    def pid(self) -> int | None:
+        return self.router.pid if self.router else None
+
     def start(self) -> None:
         self._behind(self.stack.start_envoy_with(plain_envoy(self.addresses)))
 
@@ -80,12 +85,16 @@ class Side:
         self.pool.expect(jobs)
         result = self.run.wait(self._time(len(jobs), drive or (lambda client: client.one_by_one(jobs))))
         self._require("requests reached an engine", self.pool.served, len(jobs))
-        self._check(jobs)
+        if self.is_precise:
+            # Under concurrent load a router may rightly send a few to a second endpoint.
+            shared = sum(job.family is not None for job in jobs)
+            least = shared * _HIT_SHARE_UNDER_LOAD if drive else shared
+            self._require("requests went to their prefix", self.pool.hits, least, shared)
+        self._check(jobs, is_concurrent=drive is not None)
         return result
 
-    def _check(self, jobs: Sequence[Job]) -> None:
-        if self.is_precise:
-            self._require("requests went to their prefix", self.pool.hits, sum(bool(j.family) for j in jobs))
+    def _check(self, jobs: Sequence[Job], is_concurrent: bool) -> None:
+        """What only this kind of side can be held to."""
 
     def _require(self, what: str, found: float, least: float, most: float | None = None) -> None:
         if not least <= found <= (least if most is None else most):
@@ -147,7 +156,7 @@ class Floor(Side):
         self._behind(self.stack.start_envoy(floor))
         time.sleep(2 * NOTICE_SECONDS)
 
-    def _check(self, jobs: Sequence[Job]) -> None:
+    def _check(self, jobs: Sequence[Job], is_concurrent: bool) -> None:
         self._require("requests followed the constant pick", self.pool.engines[-1].served, len(jobs))
 
 
@@ -171,15 +180,15 @@ class Ours(Side):
         self._before = self._counts()
         return super().measure(jobs, drive)
 
-    def _check(self, jobs: Sequence[Job]) -> None:
+    def _check(self, jobs: Sequence[Job], is_concurrent: bool) -> None:
         counts = self._counts()
         rise = counts - self._before
         self._require("requests were scored", rise["requests_total scored"], len(jobs))
         self._require("prompt tokens", rise["prompt_tokens_total"], sum(job.prompt_tokens for job in jobs))
-        super()._check(jobs)
         # Two questions may share a block by chance, which the stubs do not notice.
         cached = self.pool.cached_tokens
-        self._require("cached tokens", rise["cached_tokens_total"], cached, cached + BLOCK_SIZE * len(jobs))
+        least = cached * _HIT_SHARE_UNDER_LOAD if is_concurrent else cached
+        self._require("cached tokens", rise["cached_tokens_total"], least, cached + BLOCK_SIZE * len(jobs))
         self._require("blocks are in the index", counts["index_blocks"], self.pool.blocks)
 
     def _counts(self) -> Counter[str]:
@@ -216,9 +225,8 @@ class VllmRouter(_Peer):
         self._launch("vllm_router", *flags, *sources)
         self._await_subscriber()
 
-    def _check(self, jobs: Sequence[Job]) -> None:
+    def _check(self, jobs: Sequence[Job], is_concurrent: bool) -> None:
         self._require("requests were tokenized", self.pool.renders, len(jobs), _PEER_WORKERS * len(jobs))
-        super()._check(jobs)
 
 
 class SglangRouter(_Peer):
@@ -230,7 +238,12 @@ class SglangRouter(_Peer):
 
 @contextmanager
 def started(
-    run: Run, name: str, endpoints: int | None = None, fill: bool = True, **settings: object
+    run: Run,
+    name: str,
+    endpoints: int | None = None,
+    blocks: int | None = None,
+    fill: bool = True,
+    **settings: object,
 ) -> Iterator[Side]:
     """`settings` are attributes of the side."""
     kind = dict(zip(SIDES, (Side, Floor, Ours, VllmRouter, SglangRouter), strict=True))[name]
@@ -238,7 +251,7 @@ def started(
         endpoints, settings = _PEER_WORKERS, {"python": run.peer(name)}
     run.say(f"starting {kind.label}")
     with Stack() as stack:
-        side = kind(run, stack, endpoints or run.options.endpoints, run.options.blocks)
+        side = kind(run, stack, endpoints or run.options.endpoints, blocks or run.options.blocks)
         vars(side).update(settings)
         try:
             side.start()

@@ -1,0 +1,49 @@
+"""The benchmark runs, and its checks bite. No figure is judged here."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from bench.jobs import Work
+from bench.report import Invalid
+from bench.run import Options, Run
+from bench.sides import OURS, started
+from fleetsim.tiny_model import write_tiny_model
+from tests.tools import ROOT
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+
+
+def test_prints_figures_and_leaves_a_missing_peer_unjudged(tmp_path):
+    done = subprocess.run(
+        [
+            *(sys.executable, "-m", "bench", "--rows=shared-32k,new-2k,events"),
+            *("--sides=envoy,floor,prefixroute", "--repeats=2", "--seconds=0.01"),
+            *("--endpoints=4", "--blocks=32768", f"--json={tmp_path / 'report.json'}"),
+            f"--tokenizer={write_tiny_model(tmp_path / 'tiny')}",
+        ],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "| Router CPU over the floor's: 32 kB, shared prefix | at most 2x |" in done.stdout
+    report = json.loads((tmp_path / "report.json").read_text())
+    rows = report["tables"]["Per request"]
+    assert [row["Side"] for row in rows] == ["Envoy alone", "Envoy + floor", "Envoy + prefixroute"] * 2
+    assert all(len(row["CPU, ms"]) == 2 and min(row["CPU, ms"]) > 0 for row in rows)
+    for target in report["targets"]:
+        needs_peer = "vllm-router" in target["what"] or "Dynamo" in target["what"]
+        assert (target["result"] == "not measured") == needs_peer
+
+
+def test_refuses_a_turn_in_which_prefixes_did_not_hit(tmp_path):
+    tokenizer = str(write_tiny_model(tmp_path))
+    run = Run(Options(tokenizer=tokenizer, endpoints=4, blocks=32768))
+    with (
+        started(run, OURS, fill=False) as side,
+        pytest.raises(Invalid, match="0 requests went to their prefix"),
+    ):
+        side.measure(run.jobs.make(Work(2000, is_shared=True), 4))
