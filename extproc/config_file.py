@@ -18,6 +18,9 @@ from extproc.errors import ConfigError
 
 _MAX_BYTES = 4 << 20
 _MAX_NODES = 200_000
+_TAG = "tag:yaml.org,2002:"
+# To YAML this is a list and then a stray colon.
+_BARE_IPV6 = re.compile(r"(?<=[ ,])\[[0-9a-fA-F:.]{2,45}\]:\d{1,5}/?")
 _ODD_SPACES = re.compile("[\u00a0\u2007\u202f\u3000]")
 _PATH_KEYS = {"models": ("tokenizer", "chat_template"), "tls": ("cert", "key", "client_ca")}
 
@@ -30,24 +33,6 @@ class ConfigSource:
     flags: Mapping[str, Any]
     data: bytes
     """What the running config was read from."""
-
-
-class _Loader(yaml.SafeLoader):
-    """Leaves YAML 1.1's guesses out: `010` is not 8, `1:30` is not 90, and a revision is no date."""
-
-
-def _number(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> object:
-    for kind in (int, float):
-        try:
-            if str(number := kind(node.value)) == node.value:
-                return number
-        except ValueError:
-            pass
-    return node.value
-
-
-for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _number)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -92,11 +77,13 @@ def _parse(path: Path, data: bytes, lines: dict[Place, int]) -> dict[str, Any]:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: is not UTF-8; save the file as UTF-8") from None
     try:
-        loader = _Loader(text)
-        node = loader.get_single_node()
+        try:
+            node = yaml.compose(text, yaml.SafeLoader)
+        except yaml.MarkedYAMLError:
+            node = yaml.compose(_BARE_IPV6.sub(r'"\g<0>"', text), yaml.SafeLoader)
         if node is not None:
             _index(path, node, (), lines)
-        settings = None if node is None else loader.construct_document(node)
+        settings = None if node is None else yaml.SafeLoader("").construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{path}:{line}: is not valid YAML: {error.problem}; {_advice(text)}") from None
@@ -117,7 +104,7 @@ def _advice(text: str) -> str:
         return "use spaces, not tabs"
     if _ODD_SPACES.search(text):
         return "replace its no-break spaces with plain ones"
-    return "check the indentation, and put quotes round a value that starts with [ or * (an IPv6 address)"
+    return "check the indentation, and put quotes round a value that starts with [, { or *"
 
 
 def _index(path: Path, node: yaml.Node, place: Place, lines: dict[Place, int]) -> None:
@@ -125,7 +112,12 @@ def _index(path: Path, node: yaml.Node, place: Place, lines: dict[Place, int]) -
     lines.setdefault(place, node.start_mark.line + 1)
     if len(lines) > _MAX_NODES or len(place) > 32:
         raise ConfigError(f"{path}: is too large or too deep once its aliases are expanded; simplify it")
-    if isinstance(node, yaml.SequenceNode):
+    if node.tag == _TAG + "timestamp" or (
+        node.tag in (_TAG + "int", _TAG + "float") and "default_chat_template_kwargs" not in place
+    ):
+        # Each setting knows its own type. YAML's guess would read 010 as 8, and the revision 1.10 as 1.1.
+        node.tag = _TAG + "str"
+    elif isinstance(node, yaml.SequenceNode):
         for position, item in enumerate(node.value):
             _index(path, item, (*place, position), lines)
     elif isinstance(node, yaml.MappingNode):

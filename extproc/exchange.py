@@ -130,15 +130,16 @@ class Exchange:
 
     async def _on_response_body(self, body: Any) -> None:
         chunk = body.body
+        # Before we answer: Envoy resets the stream on our last answer, which may cancel the write.
+        if self._usage:
+            self._usage.feed(chunk)
+            if body.end_of_stream:
+                self._finish_audit(is_whole=True)
         if self.response_mode == FULL_DUPLEX:
             for piece in protocol.echo("response_body", chunk, body.end_of_stream):
                 await self._context.write(piece)
         else:
             await self._context.write(protocol.go_on("response_body"))
-        if self._usage:
-            self._usage.feed(chunk)
-            if body.end_of_stream:
-                self._finish_audit(is_whole=True)
 
     def _finish_audit(self, is_whole: bool) -> None:
         reader, self._usage = self._usage, None
