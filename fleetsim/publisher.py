@@ -40,6 +40,9 @@ class Publisher:
         # To a subscriber XPUB is a PUB. It also tells us when one is there.
         self._socket = self._context.socket(zmq.XPUB)
         self._router = zmq.asyncio.Socket(self._context, zmq.ROUTER)
+        # Only the context's own `socket` passes its options on.
+        for option, value in self._context.sockopts.items():
+            self._router.setsockopt(option, value)
         try:
             if settings.events_connect:
                 host, _, port = settings.events_connect.rpartition(":")
