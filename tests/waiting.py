@@ -6,8 +6,8 @@ import time
 _SECONDS = 30
 
 
-def eventually(condition):
-    until = time.monotonic() + _SECONDS
+def eventually(condition, seconds=_SECONDS):
+    until = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < until, "the condition never came true"
         time.sleep(0.05)

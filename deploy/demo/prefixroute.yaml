@@ -1,6 +1,4 @@
 # The router in the compose stack. After a change, run `python -m deploy.generate` for envoy.yaml.
-grpc: 0.0.0.0:9002
-metrics: 0.0.0.0:9090
 models:
   - name: tiny
     tokenizer: /var/cache/prefixroute/tiny
@@ -11,3 +9,5 @@ endpoints:
 response_headers: true
 # The default, 0.01, suits a busy pool. At a few requests a second it would leave the audited panels empty.
 audit_share: 0.5
+# Inside the container only: `docker compose -p prefixroute exec router prefixroute status`.
+admin: 127.0.0.1:9091

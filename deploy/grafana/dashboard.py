@@ -5,12 +5,15 @@ events, so those series take the largest.
 """
 
 import json
+import warnings
 from string import ascii_uppercase
 
-from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
-from grafana_foundation_sdk.cog.encoder import JSONEncoder
-from grafana_foundation_sdk.models import common as options
-from grafana_foundation_sdk.models import dashboard as kinds
+# The SDK urges its v2 format, which older Grafanas cannot read.
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
+    from grafana_foundation_sdk.cog.encoder import JSONEncoder
+    from grafana_foundation_sdk.models import common as options
+    from grafana_foundation_sdk.models import dashboard as kinds
 
 _SOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
 _CHOSEN = 'model=~"$model", endpoint=~"$endpoint"'
@@ -271,4 +274,8 @@ def render() -> str:
         board.with_row(dashboard.Row(title).id(100 * row))
         for number, panel in enumerate(panels, 100 * row + 1):
             board.with_panel(panel.id(number))
-    return json.dumps(board.build(), cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
+    built = board.build()
+    for variable in built.templating.list_val or ():
+        # The SDK gives every variable these, which only interval variables have.
+        variable.auto = variable.auto_count = variable.auto_min = None
+    return json.dumps(built, cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
