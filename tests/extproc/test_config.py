@@ -139,7 +139,7 @@ def test_any_file_gives_a_config_or_a_message(data):
 
 
 def test_the_reference_lists_every_key_and_no_other():
-    listed = set(
-        re.findall(r"^\| `([a-z_]+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
-    )
+    model_settings = (ROOT / "docs" / "tokenization.md").read_text().split("\n## ")[1]
+    reference = (ROOT / "docs" / "configuration.md").read_text() + model_settings
+    listed = set(re.findall(r"^\| `([a-z_]+)` \|", reference, re.MULTILINE))
     assert listed == {key for section in SECTIONS for key in section.model_fields}
