@@ -13,14 +13,16 @@ import click
 from fleetsim.job import EngineSettings
 from fleetsim.plot import draw
 from fleetsim.rivals import POLICIES
-from fleetsim.simulation import Outcome, pooled_hit_rate, simulate
+from fleetsim.simulation import Outcome, Simulation, pooled_hit_rate, simulate
 from fleetsim.traces import read_trace
 from fleetsim.workload import Fleet, Workload
 from fleetsim.workloads import REQUESTS, WORKLOADS, built_in
 
 LOADS = (0.5, 0.8, 0.95)
 TIMES = ("ttft_mean_s", "ttft_p90_s", "e2e_mean_s")
-SUSTAINED_TTFT_S = 5.0
+_MOST_SLOWDOWN = 10
+_QUIET_SPEED = 0.2
+_LEAST_KEPT_UP = 0.9
 _PRECISION = 1.02
 _RAMP = "shared-prefix-ramp"
 
@@ -41,12 +43,18 @@ def mooncake(path: Path, requests: int | None = None) -> Workload:
 
 
 def best_speed(workload: Workload) -> float:
-    """The highest multiple of the workload's rate at which some policy's mean first token stays in time."""
+    """The highest multiple of the workload's rate at which some policy keeps the mean first-token time
+    under ten times that of a quiet fleet, and keeps up. Chats wait for answers, so they need both tests."""
+    limit = _MOST_SLOWDOWN * simulate(workload, POLICIES["sticky"], _QUIET_SPEED).ttft_mean_s
 
     def sustains(policy: str, speed: float) -> bool:
-        return simulate(workload, POLICIES[policy], speed).ttft_mean_s <= SUSTAINED_TTFT_S
+        simulation = Simulation(workload, POLICIES[policy], speed)
+        is_in_time = simulation.run().ttft_mean_s <= limit
+        times = simulation.answered_at
+        middle_half_s = times[3 * len(times) // 4] - times[len(times) // 4]
+        return is_in_time and len(times) / 2 / middle_half_s >= _LEAST_KEPT_UP * speed * (workload.rate or 0)
 
-    best = 0.25
+    best = 0.5
     for policy in POLICIES:
         if not sustains(policy, best * _PRECISION):
             continue

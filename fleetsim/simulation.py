@@ -91,6 +91,7 @@ class Simulation:
             Engine(_half_speed(fleet.engine) if number < fleet.slow else fleet.engine)
             for number in range(fleet.endpoints)
         ]
+        self.answered_at: list[float] = []
         self.first_token_s: list[float] = []
         self._end_to_end_s: list[float] = []
         self._rng = random.Random(seed)
@@ -103,7 +104,7 @@ class Simulation:
         self._flights: dict[Job, _Flight] = {}
         self._agenda: list[tuple[float, int, Callable[[Any], None], Any]] = []
         self._order = itertools.count()
-        self._now = self._last_answer_at = 0.0
+        self._now = 0.0
         for call in workload.calls:
             self._at(call.at_s / speed, self._arrive, call)
         # Replicas do not poll in step with each other.
@@ -122,7 +123,7 @@ class Simulation:
             ttft_mean_s=float(np.mean(self.first_token_s)),
             ttft_p90_s=float(np.percentile(self.first_token_s, 90)),
             e2e_mean_s=float(np.mean(self._end_to_end_s)),
-            output_tokens_per_s=sum(each.output_tokens for each in engines) / self._last_answer_at,
+            output_tokens_per_s=sum(each.output_tokens for each in engines) / self.answered_at[-1],
         )
 
     def _at(self, time: float, act: Callable[[Any], None], subject: object) -> None:
@@ -166,7 +167,7 @@ class Simulation:
         for job in step.finished:
             flight = self._flights.pop(job)
             self._end_to_end_s.append(now - flight.sent_at)
-            self._last_answer_at = now
+            self.answered_at.append(now)
             if flight.picker:
                 flight.picker.ended(flight.sent, now)
             if following := flight.call.next_turn:

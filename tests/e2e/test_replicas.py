@@ -1,0 +1,113 @@
+"""Several routers behind one Envoy. bench/replicas.py has the timed comparison."""
+
+import asyncio
+import random
+
+import aiohttp
+import pytest
+
+from bench.replicas import Chat, Turn, restart_in_turn, send_chats
+from fleetsim.stack import MODEL, Stack, fetch
+from fleetsim.tiny_model import words
+
+rng = random.Random(0)
+
+
+@pytest.fixture(scope="module")
+def stack():
+    with Stack() as stack:
+        yield stack
+
+
+@pytest.fixture(scope="module")
+def fakes(stack):
+    return stack.start_fakes(3, step_s=0.01, num_blocks=16_384)
+
+
+@pytest.fixture(scope="module")
+def routers(stack, fakes):
+    return [router.wait_ready() for router in [stack.start_router(fakes, wait=False) for _ in range(3)]]
+
+
+@pytest.fixture(scope="module")
+def envoy(stack, routers):
+    return stack.start_envoy(*routers)
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.05)
+
+
+def chats(count, turns, output_tokens):
+    return [
+        Chat(0, words(rng, 300), [Turn(0.1, words(rng, 40), output_tokens) for _ in range(turns)])
+        for _ in range(count)
+    ]
+
+
+def new_body():
+    return {"model": MODEL, "messages": [{"role": "user", "content": words(rng, 300)}], "max_tokens": 1}
+
+
+def cached(router, body):
+    return {each["address"]: each["cached_tokens"] for each in router.explain(body)["endpoints"]}
+
+
+async def test_replicas_agree_on_scores_and_share_the_load(fakes, routers, envoy):
+    outcome = await send_chats(envoy.url, chats(36, 3, 10))
+    assert not outcome.failures
+    assert all(router.metric("requests_total", outcome="scored") >= 18 for router in routers)
+    # Later turns can hit 0.61 of all tokens. By chance, or by a replica's own picks, they would hit 0.3.
+    assert outcome.hit_rate > 0.5
+    assert max(outcome.by_engine.values()) <= 1.5 * 36
+
+    for _ in range(3):
+        body = new_body()
+        fetch(f"{envoy.url}/v1/chat/completions", body)
+        await until(lambda body=body: all(any(cached(router, body).values()) for router in routers))
+        assert cached(routers[0], body) == cached(routers[1], body) == cached(routers[2], body)
+
+
+async def test_load_that_a_replica_did_not_place_counts(fakes, routers):
+    """With two engines busy, only the third is right. No fixed choice passes for two different thirds."""
+    body = new_body() | {"max_tokens": 10_000, "stream": True}
+    for idle in fakes[:2]:
+        async with aiohttp.ClientSession() as session:
+            urls = [f"http://{fake.address}/v1/chat/completions" for fake in fakes if fake is not idle]
+            responses = await asyncio.gather(*(session.post(url, json=body) for url in urls * 12))
+            await until(
+                lambda idle=idle: all(r.explain(new_body())["picked"] == idle.address for r in routers)
+            )
+            for response in responses:
+                response.close()
+        await until(lambda: not any(fake.stats()["running"] for fake in fakes))
+
+
+async def test_a_new_replica_is_warm_when_it_turns_ready(stack, fakes):
+    bodies = [new_body() for _ in range(30)]
+    holders = [fakes[number % 3].address for number in range(30)]
+    for body, holder in zip(bodies, holders, strict=True):
+        fetch(f"http://{holder}/v1/chat/completions", body)
+    late = stack.start_router(fakes)
+    blocks = {address: row["blocks"] for address, row in late.status().items()}
+    assert blocks == {fake.address: fake.stats()["blocks"] for fake in fakes}
+    assert [late.explain(body)["picked"] for body in bodies] == holders
+    ready_line = next(line for line in late.log().splitlines() if " ready " in line)
+    assert f"blocks={sum(blocks.values())}" in ready_line
+    late.kill()
+
+
+async def test_restarting_each_under_load_fails_no_request(routers, envoy):
+    restarts = asyncio.create_task(restart_in_turn(routers))
+    outcomes = []
+
+    async def client():
+        while not restarts.done():
+            outcomes.append(await send_chats(envoy.url, chats(1, 2, rng.randint(1, 100))))
+
+    await asyncio.gather(restarts, *(client() for _ in range(8)))
+    assert [failure for outcome in outcomes for failure in outcome.failures] == []
+    assert len(outcomes) >= 8
+    assert all(router.log().count(" draining ") == 1 for router in routers)
