@@ -94,7 +94,7 @@ def _rows(router: Router) -> list[_Row]:
         ("in_flight_requests", "Requests booked here that have not ended.", None,
          lambda e: sum(map(router.running, e.holders))),
         ("queued_tokens", "Prompt tokens booked and not yet prefilled.", None,
-         lambda e: sum(router.loads.queued_tokens[holder.slot] for holder in e.holders)),
+         lambda e: sum(router.loads.own_queued_tokens(holder.slot) for holder in e.holders)),
         ("engine_waiting_requests", "The engine's own count of waiting requests.", None, _waiting),
         ("index_blocks", "Blocks in the index.", None, lambda e: sum(holder.blocks for holder in e.holders)),
         ("index_resets_total", "Times that the endpoint's blocks were forgotten.", "reason",

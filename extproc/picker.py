@@ -48,7 +48,7 @@ class Picker:
         self._metrics = metrics
 
     def decide(self, prepared: Prepared, body_bytes: int, subset: frozenset[str] | None = None) -> Decision:
-        """Changes no state."""
+        """Books nothing."""
         candidates = self._fleet.catalog.candidates(prepared.name, subset)
         if not candidates.holders:
             raise Refused(503, "no_endpoint", "No endpoint is ready to serve this model. Try again shortly.")
@@ -137,7 +137,7 @@ class Picker:
             else 0
         )
         holder: Holder = holders[(rank or 0) % len(holders)]
-        self._router.release(pick.booking, time.monotonic())
+        self._router.release(pick.booking)
         pick.endpoint, pick.booking = endpoint, self._router.book(pick.decision, time.monotonic(), holder)
         pick.cached_tokens = pick.decision.cached_tokens(holder)
         self._metrics.moved.inc()
@@ -148,7 +148,7 @@ class Picker:
         if booking.request is not None and (rank := pick.endpoint.ranks.get(booking.holder.rank)):
             pick.endpoint.tally.unannounced += 1
             rank.stream.expect_events()
-        self._router.release(booking, time.monotonic())
+        self._router.release(booking)
 
     def _with_room(self, candidates: Candidates, max_waiting: int) -> Candidates:
         endpoint_of = self._fleet.catalog.endpoint_of

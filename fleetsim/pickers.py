@@ -73,7 +73,7 @@ class Production(Picker):
         return decision.position
 
     def ended(self, sent: Sent, now: float) -> None:
-        self._router.release(self._bookings.pop(sent), now)
+        self._router.release(self._bookings.pop(sent))
 
     def events(self, endpoint: int, events: Sequence[Event], now: float) -> None:
         self._router.apply(self._holders[endpoint], events, now)

@@ -32,6 +32,7 @@ class Booking:
     holder: Holder
     charge: Charge | None
     """None once the request has ended."""
+    prefix: int | None = None
     request: Request | None = None
     """Kept only while blocks are still to be announced."""
     awaited_key: int | None = None

@@ -1,8 +1,25 @@
-"""The work on each holder, in columns by slot, so that a pick costs the same for any fleet."""
+"""The work on each holder, in columns by slot, so that a pick costs the same for any fleet.
 
-from dataclasses import dataclass
+Our own bookings are exact and immediate. The engines' reports add what others sent.
+"""
+
+import math
+from dataclasses import dataclass, field
 
 import numpy as np
+
+from scorer.pace import Pace, observe
+
+# A report counts for three of its holder's report intervals, within these bounds.
+_LEAST_FRESH_SECONDS = 2.0
+_MOST_FRESH_SECONDS = 30.0
+_EXPIRY_CHECK_SECONDS = 0.5
+# A request that no event mentions for so long, on an engine with no queue, is past its prefill.
+_UNANNOUNCED_SECONDS = 5.0
+_RECENT_REQUESTS = 128
+# Kept clear for the output of running requests.
+_KV_RESERVE = 0.09
+_UNKNOWN_ROOM = 1e15
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,42 +37,139 @@ class Charge:
     """What one booking adds to a holder's load."""
 
     slot: int
-    queued_tokens: float
+    prompt_tokens: int
+    queued_tokens: int
+    changed_at: float
+
+
+@dataclass(slots=True)
+class _Others:
+    """An estimate of the work that another replica, or no router at all, placed on a holder."""
+
+    requests: int = 0
+    context_tokens: int = 0
+    queued_tokens: int = 0
+
+
+@dataclass(slots=True)
+class _Books:
+    """One holder's."""
+
+    running: int = 0
+    queue: dict[Charge, None] = field(default_factory=dict)
+    busy_since: float = 0.0
+    pace: Pace = field(default_factory=Pace)
+    others: _Others = field(default_factory=_Others)
+    reported_at: float = -math.inf
+    stale_at: float = math.inf
 
 
 class Loads:
     def __init__(self) -> None:
-        self.running = np.zeros(0)
-        """Requests that we booked and that have not ended."""
-        self.queued_tokens = np.zeros(0)
-        """Their prompt tokens that are neither cached nor announced yet."""
-        self.reports: dict[int, tuple[EngineReport, float]] = {}
+        self._books: list[_Books] = []
+        self._pace = Pace()
+        self._charges = 0
+        self._check_at = -math.inf
+        self.usual_new_tokens = 0.0
+        self.usual_prompt_tokens = 0.0
+        self.table = np.zeros((5, 0))
+        """The columns below as the rows of one array, so that one call gathers them."""
+        self._name_rows()
+
+    def _name_rows(self) -> None:
+        self.requests = self.table[0]
+        """Running or waiting, whoever sent them."""
+        self.context_tokens = self.table[1]
+        """Their prompt tokens."""
+        self.queued_tokens = self.table[2]
+        """Those of them that are neither cached nor announced yet."""
+        self.room_tokens = self.table[3]
+        """KV cache that no running request holds, less a reserve."""
+        self.slowness = self.table[4]
+        """Time for a prompt token, over the fleet's."""
 
     def open(self, slot: int) -> None:
         """Starts a holder with no load. Charges of the slot's last holder are never released."""
-        if slot >= len(self.running):
-            more = slot + 1 - len(self.running)
-            self.running = np.pad(self.running, (0, more))
-            self.queued_tokens = np.pad(self.queued_tokens, (0, more))
-        self.running[slot] = self.queued_tokens[slot] = 0
-        self.reports.pop(slot, None)
+        if (more := slot + 1 - len(self._books)) > 0:
+            self.table = np.pad(self.table, ((0, 0), (0, more)))
+            self._name_rows()
+            self._books += (_Books() for _ in range(more))
+        self.table[:, slot] = 0, 0, 0, _UNKNOWN_ROOM, 1
+        self._books[slot] = _Books()
 
-    def charge(
-        self, slot: int, prompt_tokens: int, new_tokens: int, max_output_tokens: int | None, now: float
-    ) -> Charge:
-        self.running[slot] += 1
+    def own_queued_tokens(self, slot: int) -> int:
+        return int(self.queued_tokens[slot]) - self._books[slot].others.queued_tokens
+
+    def charge(self, slot: int, prompt_tokens: int, new_tokens: int, now: float) -> Charge:
+        charge = Charge(slot, prompt_tokens, new_tokens, now)
+        books = self._books[slot]
+        books.running += 1
+        if not books.queue:
+            books.busy_since = now
+        books.queue[charge] = None
+        self.requests[slot] += 1
+        self.context_tokens[slot] += prompt_tokens
         self.queued_tokens[slot] += new_tokens
-        return Charge(slot, new_tokens)
+        if self._charges < _RECENT_REQUESTS:
+            self._charges += 1
+        self.usual_new_tokens += (new_tokens - self.usual_new_tokens) / self._charges
+        self.usual_prompt_tokens += (prompt_tokens - self.usual_prompt_tokens) / self._charges
+        return charge
 
     def prefilled(self, charge: Charge, tokens_left: int, now: float) -> None:
         """The request's blocks were announced, but for `tokens_left`."""
-        if tokens_left < charge.queued_tokens:
-            self.queued_tokens[charge.slot] -= charge.queued_tokens - tokens_left
-            charge.queued_tokens = tokens_left
+        if (done := charge.queued_tokens - tokens_left) <= 0:
+            return
+        slot, books = charge.slot, self._books[charge.slot]
+        self.queued_tokens[slot] -= done
+        self.room_tokens[slot] -= done
+        self.slowness[slot] = observe(books.pace, self._pace, done, now - books.busy_since)
+        charge.queued_tokens = tokens_left
+        charge.changed_at = books.busy_since = now
+        if not tokens_left:
+            del books.queue[charge]
 
-    def release(self, charge: Charge, now: float) -> None:
-        self.prefilled(charge, 0, now)
-        self.running[charge.slot] -= 1
+    def release(self, charge: Charge) -> None:
+        self._dequeue(charge)
+        self._books[charge.slot].running -= 1
+        self.requests[charge.slot] -= 1
+        self.context_tokens[charge.slot] -= charge.prompt_tokens
 
     def report(self, slot: int, report: EngineReport, now: float) -> None:
-        self.reports[slot] = report, now
+        books = self._books[slot]
+        if not report.waiting:
+            for charge in [each for each in books.queue if now - each.changed_at > _UNANNOUNCED_SECONDS]:
+                self._dequeue(charge)
+        requests = max(0, report.running + report.waiting - books.running)
+        waiting = min(requests, max(0, report.waiting - len(books.queue)))
+        context, queued = requests * round(self.usual_prompt_tokens), waiting * round(self.usual_new_tokens)
+        self._set_others(slot, _Others(requests, context, queued))
+        capacity = report.kv_capacity_tokens
+        self.room_tokens[slot] = (1 - _KV_RESERVE - report.kv_use) * capacity if capacity else _UNKNOWN_ROOM
+        interval = now - books.reported_at if books.reported_at > -math.inf else 0
+        books.reported_at = now
+        books.stale_at = now + min(max(3 * interval, _LEAST_FRESH_SECONDS), _MOST_FRESH_SECONDS)
+
+    def drop_stale_reports(self, now: float) -> None:
+        if now < self._check_at:
+            return
+        self._check_at = now + _EXPIRY_CHECK_SECONDS
+        for slot, books in enumerate(self._books):
+            if books.stale_at < now:
+                books.stale_at = math.inf
+                self._set_others(slot, _Others())
+                self.room_tokens[slot] = _UNKNOWN_ROOM
+
+    def _dequeue(self, charge: Charge) -> None:
+        self._books[charge.slot].queue.pop(charge, None)
+        if charge.queued_tokens:
+            self.queued_tokens[charge.slot] -= charge.queued_tokens
+            charge.queued_tokens = 0
+
+    def _set_others(self, slot: int, others: _Others) -> None:
+        books = self._books[slot]
+        if others != books.others:
+            self.requests[slot] += others.requests - books.others.requests
+            self.context_tokens[slot] += others.context_tokens - books.others.context_tokens
+            self.queued_tokens[slot] += others.queued_tokens - books.others.queued_tokens
+            books.others = others

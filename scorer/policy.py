@@ -1,37 +1,43 @@
-"""What it would cost to send a request to each holder."""
+"""What it would cost to send a request to each holder, in prompt tokens. docs/routing.md has the reasons."""
 
-from typing import Protocol
+import numpy as np
 
 from scorer.load import Loads
 from scorer.match import Column, Slots
 
-_LEFT_OUT = 1e12
+# A token computed a second time also takes cache room from others.
+_AFFINITY = 8.0
+# New tokens stall the requests that are decoding there.
+_INTERFERENCE = 0.6
+# The weights of a holder's share of the fleet's requests, and of its context tokens.
+_REQUESTS = 3.0
+_CONTEXT = 4.0
+# Shares are weighed in a unit that grows with the usual prompt, so that they matter on any traffic.
+_UNIT_TOKENS = 400.0
+_UNIT_PER_PROMPT_TOKEN = 0.25
+# Added to the mean load, so that one request on an idle fleet is no hot spot.
+_QUIET_REQUESTS = 2.0
+_OVERFLOW = 0.5
 
 
-class Policy(Protocol):
-    def costs(
-        self,
-        loads: Loads,
-        slots: Slots,
-        prompt_tokens: int,
-        cached: Column,
-        max_output_tokens: int | None,
-        now: float,
-    ) -> Column:
-        """One finite cost for each of `slots`, where `cached` tokens are expected. Changes no state."""
+def costs(loads: Loads, slots: Slots, prompt_tokens: int, cached: Column, heat: int) -> Column:
+    """One cost for each of `slots`, where `cached` tokens are expected.
 
+    `heat` is how many running requests share this one's prefix. A hot prefix is worth copying.
+    """
+    table = loads.table.take(slots, 1)
+    requests, context, queued, room, slowness = table[0], table[1], table[2], table[3], table[4]
+    all_requests, all_context = np.add.reduce(table[:2], 1).tolist()
+    usual_prompt = loads.usual_prompt_tokens
+    unit = _UNIT_TOKENS + _UNIT_PER_PROMPT_TOKEN * usual_prompt
+    per_request = 1 / (all_requests / len(slots) + _QUIET_REQUESTS)
+    per_context_token = 1 / (all_context / len(slots) + _QUIET_REQUESTS * usual_prompt + 1)
 
-class DefaultPolicy:
-    def costs(
-        self,
-        loads: Loads,
-        slots: Slots,
-        prompt_tokens: int,
-        cached: Column,
-        max_output_tokens: int | None,
-        now: float,
-    ) -> Column:
-        running = loads.running[slots]
-        costs = loads.queued_tokens[slots] + 8 * (prompt_tokens - cached)
-        costs[running > 1.25 * running.sum() / len(slots) + 8] += _LEFT_OUT
-        return costs
+    new = prompt_tokens - cached
+    prefill = queued + new
+    total: Column = slowness * (prefill + new * requests * (_INTERFERENCE * per_request))
+    total += new * (_AFFINITY / (1 + heat))
+    total += requests * (unit * _REQUESTS * per_request)
+    total += context * (unit * _CONTEXT * per_context_token)
+    total += np.maximum(prefill - room, 0.0) * _OVERFLOW
+    return total

@@ -12,15 +12,18 @@ from scorer.bookings import Booking, Bookings
 from scorer.events import Event
 from scorer.holder import Holder
 from scorer.index import Applied, BlockIndex
+from scorer.keys import digest, root_key
 from scorer.load import EngineReport, Loads
 from scorer.match import Column, Match, slots_of
-from scorer.policy import DefaultPolicy, Policy
+from scorer.policy import costs
 from scorer.request import Request
 
 # Bounds the pick's time. Earlier prompts of a longer list count as not cached.
 _MAX_PROMPTS_MATCHED = 32
 # In the tie-break, one running request outweighs any difference in turns.
 _RUNNING = 1 << 40
+# With its length, so many last tokens name a prefix well enough to count its users.
+_PREFIX_NAME_TOKENS = 256
 
 
 class Candidates:
@@ -43,6 +46,8 @@ class Decision:
     expected: Column
     """Tokens that each candidate need not compute: confirmed or booked, weighted by tier."""
     costs: Column
+    prefix: int | None
+    """A name for the longest prefix that any candidate is expected to hold."""
 
     @property
     def holder(self) -> Holder:
@@ -69,10 +74,10 @@ class Decision:
 
 
 class Router:
-    def __init__(self, index: BlockIndex | None = None, policy: Policy | None = None) -> None:
+    def __init__(self, index: BlockIndex | None = None) -> None:
         self.index = index or BlockIndex()
         self.loads = Loads()
-        self._policy = policy or DefaultPolicy()
+        self._heat: dict[int | None, int] = {}
         self._bookings = Bookings()
         self._block_sizes: set[int] = set()
         self._turn = 0
@@ -121,7 +126,8 @@ class Router:
     def decide(
         self, request: Request | None, candidates: Candidates, now: float, unscored_tokens: int = 0
     ) -> Decision:
-        """Picks one of at least one candidate, by load alone if there is no request. Changes no state."""
+        """Picks one of at least one candidate, by load alone if there is no request. Books nothing."""
+        self.loads.drop_stale_reports(now)
         expected = np.zeros(len(self._tie_break))
         matches = []
         if request and request.reads_cache:
@@ -133,11 +139,11 @@ class Router:
         slots = candidates.slots
         expected = expected[slots]
         prompt_tokens = request.prompt_tokens if request else unscored_tokens
-        max_output_tokens = request.max_output_tokens if request else None
-        costs = self._policy.costs(self.loads, slots, prompt_tokens, expected, max_output_tokens, now)
-        cheapest = (costs == costs[costs.argmin()]).nonzero()[0]
+        prefix = _prefix_name(request, int(expected[expected.argmax()])) if request else None
+        cost = costs(self.loads, slots, prompt_tokens, expected, self._heat.get(prefix, 0))
+        cheapest = (cost == cost[cost.argmin()]).nonzero()[0]
         position = cheapest[self._tie_break[slots[cheapest]].argmin() if len(cheapest) > 1 else 0]
-        return Decision(request, candidates, int(position), prompt_tokens, matches, expected, costs)
+        return Decision(request, candidates, int(position), prompt_tokens, matches, expected, cost, prefix)
 
     def book(self, decision: Decision, now: float, holder: Holder | None = None) -> Booking:
         """Call it with no `await` after `decide`. `holder` is for a request that went elsewhere."""
@@ -147,28 +153,37 @@ class Router:
         else:
             expected = decision.cached_tokens(holder)
         charge = self.loads.charge(
-            holder.slot,
-            decision.prompt_tokens,
-            decision.prompt_tokens - expected,
-            request.max_output_tokens if request else None,
-            now,
+            holder.slot, decision.prompt_tokens, decision.prompt_tokens - expected, now
         )
         self._turn += 1
         self._tie_break[holder.slot] = (self.running(holder) + 1) * _RUNNING + self._turn
-        booking = Booking(holder, charge)
+        booking = Booking(holder, charge, decision.prefix)
+        if booking.prefix is not None:
+            self._heat[booking.prefix] = self._heat.get(booking.prefix, 0) + 1
         if request:
             match = decision.matches[-1] if decision.matches else self.index.match(request)
             self._bookings.open(booking, request, match)
         return booking
 
-    def release(self, booking: Booking, now: float) -> None:
+    def release(self, booking: Booking) -> None:
         """Ends a booking. Harmless a second time, and after its holder is gone."""
         charge, booking.charge = booking.charge, None
         holder = booking.holder
-        if charge is not None and self.index.holders[holder.slot] is holder:
+        if charge is None:
+            return
+        if booking.prefix is not None and (heat := self._heat.pop(booking.prefix) - 1):
+            self._heat[booking.prefix] = heat
+        if self.index.holders[holder.slot] is holder:
             self._bookings.end(booking)
-            self.loads.release(charge, now)
+            self.loads.release(charge)
             self._tie_break[holder.slot] -= _RUNNING
+
+
+def _prefix_name(request: Request, length: int) -> int | None:
+    if not length:
+        return None
+    end = request.prompts[-1].tokens[max(0, length - _PREFIX_NAME_TOKENS) : length]
+    return digest(end.data, root_key(request.adapter, request.salt) ^ length)
 
 
 def _add_confirmed(match: Match, expected: Column) -> None:

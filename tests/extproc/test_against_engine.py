@@ -93,5 +93,5 @@ def test_a_router_that_keeps_restarting_never_predicts_too_much(seed):
         actual, batches = server.run(tokens, output, line)
         assert decision.cached_tokens(holder) <= actual
         inferred += sum(router.apply(holder, batch.events, 0).inferred for batch in batches)
-        router.release(booking, 0)
+        router.release(booking)
     assert inferred > 500

@@ -37,7 +37,7 @@ def test_cached_tokens_equal_vllms(scenario):
             if not is_after_silent_reset:
                 predicted.append(cached_tokens(router.index, request, [holder])[holder])
                 actual.append(step["cached_tokens"])
-            router.release(router.book(router.decide(request, Candidates([holder]), 0), 0), 0)
+            router.release(router.book(router.decide(request, Candidates([holder]), 0), 0))
     assert actual
     assert predicted == actual
 

@@ -44,7 +44,7 @@ def test_ties_go_in_rotation_and_deciding_changes_nothing(router, holders):
     picked = []
     for _ in range(6):
         booking = router.book(router.decide(None, Candidates(holders), 0), 0)
-        router.release(booking, 0)
+        router.release(booking)
         picked.append(booking.holder)
     assert picked == holders * 2
 
@@ -54,7 +54,7 @@ def test_booked_blocks_count_until_the_request_ends_and_never_as_confirmed(route
     assert expected(router, holders, SECOND) == [0, 160, 0]
     assert expected(router, holders, SECOND, salt="other") == [0, 0, 0]
     assert confirmed(router, holders[1], SECOND) == 0
-    router.release(booking, 0)
+    router.release(booking)
     assert expected(router, holders, SECOND) == [0, 0, 0]
 
 
@@ -75,7 +75,7 @@ def test_counts_stay_exact_over_a_long_request_a_second_release_and_a_reused_slo
     router.decide(None, Candidates(holders[:1]), 600)
     assert router.running(holders[0]) == 1
     for booking in (long, long, stale):
-        router.release(booking, 600)
+        router.release(booking)
     assert (router.running(holders[0]), router.running(heir)) == (0, 0)
     assert not router.loads.queued_tokens.any()
 
@@ -85,7 +85,7 @@ def test_an_orphan_that_fits_a_request_proves_its_prefix(router, holders, ends_f
     holder = holders[0]
     booking = send(router, [holder], FIRST)
     if ends_first:
-        router.release(booking, 0)
+        router.release(booking)
     assert router.apply(holder, [stored(FIRST + ids(20, start=9000), 10)], 0).inferred == 10
     assert (confirmed(router, holder, FIRST), confirmed(router, holder, SECOND)) == (224, 160)
 
