@@ -16,9 +16,11 @@ _MOST_FRESH_SECONDS = 30.0
 _EXPIRY_CHECK_SECONDS = 0.5
 # A request that no event mentions for so long, on an engine with no queue, is past its prefill.
 _UNANNOUNCED_SECONDS = 5.0
+# Where no event will come, its prefill is guessed to go at so many tokens a second.
+_GUESSED_RATE = 10_000
 _RECENT_REQUESTS = 128
-# Kept clear for the output of running requests.
-_KV_RESERVE = 0.09
+# Steering away must start well before an engine is full: running requests grow, and reports lag.
+_KV_RESERVE = 0.35
 _UNKNOWN_ROOM = 1e15
 
 
@@ -39,7 +41,8 @@ class Charge:
     slot: int
     prompt_tokens: int
     queued_tokens: int
-    changed_at: float
+    done_by: float
+    """When it is taken to be prefilled, if the engine then has no queue."""
 
 
 @dataclass(slots=True)
@@ -100,8 +103,11 @@ class Loads:
     def own_queued_tokens(self, slot: int) -> int:
         return int(self.queued_tokens[slot]) - self._books[slot].others.queued_tokens
 
-    def charge(self, slot: int, prompt_tokens: int, new_tokens: int, now: float) -> Charge:
-        charge = Charge(slot, prompt_tokens, new_tokens, now)
+    def charge(
+        self, slot: int, prompt_tokens: int, new_tokens: int, expects_events: bool, now: float
+    ) -> Charge:
+        seconds = _UNANNOUNCED_SECONDS if expects_events else new_tokens / _GUESSED_RATE
+        charge = Charge(slot, prompt_tokens, new_tokens, now + seconds)
         books = self._books[slot]
         books.running += 1
         if not books.queue:
@@ -125,7 +131,7 @@ class Loads:
         self.room_tokens[slot] -= done
         self.slowness[slot] = observe(books.pace, self._pace, done, now - books.busy_since)
         charge.queued_tokens = tokens_left
-        charge.changed_at = books.busy_since = now
+        charge.done_by, books.busy_since = now + _UNANNOUNCED_SECONDS, now
         if not tokens_left:
             del books.queue[charge]
 
@@ -138,7 +144,7 @@ class Loads:
     def report(self, slot: int, report: EngineReport, now: float) -> None:
         books = self._books[slot]
         if not report.waiting:
-            for charge in [each for each in books.queue if now - each.changed_at > _UNANNOUNCED_SECONDS]:
+            for charge in [each for each in books.queue if each.done_by < now]:
                 self._dequeue(charge)
         requests = max(0, report.running + report.waiting - books.running)
         waiting = min(requests, max(0, report.waiting - len(books.queue)))

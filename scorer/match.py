@@ -37,6 +37,10 @@ class Match:
     levels: list[Level] = field(default_factory=list)
     """Holders that match nothing are left out."""
 
+    @property
+    def longest_tokens(self) -> int:
+        return max([level.blocks * level.block_size for level in self.levels], default=0)
+
     def level(self, holder: Holder) -> Level | None:
         for level in self.levels:
             if level.mask >> holder.slot & 1:

@@ -7,8 +7,11 @@ from scorer.match import Column, Slots
 
 # A token computed a second time also takes cache room from others.
 _AFFINITY = 8.0
+# Each running request on a prefix makes one more copy of it cheaper. Less so while the first is computed.
+_HEAT = 0.7
+_BOOKED_HEAT = 0.07
 # New tokens stall the requests that are decoding there.
-_INTERFERENCE = 0.6
+_INTERFERENCE = 0.8
 # The weights of a holder's share of the fleet's requests, and of its context tokens.
 _REQUESTS = 3.0
 _CONTEXT = 4.0
@@ -17,13 +20,17 @@ _UNIT_TOKENS = 400.0
 _UNIT_PER_PROMPT_TOKEN = 0.25
 # Added to the mean load, so that one request on an idle fleet is no hot spot.
 _QUIET_REQUESTS = 2.0
-_OVERFLOW = 0.5
+# Tokens that will not fit in the KV cache wait for a running request to end.
+_OVERFLOW = 0.3
 
 
-def costs(loads: Loads, slots: Slots, prompt_tokens: int, cached: Column, heat: int) -> Column:
+def costs(
+    loads: Loads, slots: Slots, prompt_tokens: int, cached: Column, heat: int, is_booked_only: bool
+) -> Column:
     """One cost for each of `slots`, where `cached` tokens are expected.
 
-    `heat` is how many running requests share this one's prefix. A hot prefix is worth copying.
+    `heat` is how many running requests share this one's prefix. `is_booked_only` says that no holder has
+    announced that prefix yet.
     """
     table = loads.table.take(slots, 1)
     requests, context, queued, room, slowness = table[0], table[1], table[2], table[3], table[4]
@@ -36,7 +43,7 @@ def costs(loads: Loads, slots: Slots, prompt_tokens: int, cached: Column, heat: 
     new = prompt_tokens - cached
     prefill = queued + new
     total: Column = slowness * (prefill + new * requests * (_INTERFERENCE * per_request))
-    total += new * (_AFFINITY / (1 + heat))
+    total += new * (_AFFINITY / (1 + heat * (_BOOKED_HEAT if is_booked_only else _HEAT)))
     total += requests * (unit * _REQUESTS * per_request)
     total += context * (unit * _CONTEXT * per_context_token)
     total += np.maximum(prefill - room, 0.0) * _OVERFLOW

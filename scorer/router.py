@@ -139,8 +139,11 @@ class Router:
         slots = candidates.slots
         expected = expected[slots]
         prompt_tokens = request.prompt_tokens if request else unscored_tokens
-        prefix = _prefix_name(request, int(expected[expected.argmax()])) if request else None
-        cost = costs(self.loads, slots, prompt_tokens, expected, self._heat.get(prefix, 0))
+        longest = int(expected[expected.argmax()])
+        prefix = _prefix_name(request, longest) if request and longest else None
+        heat = self._heat.get(prefix, 0)
+        is_booked_only = heat > 0 and longest > sum([match.longest_tokens for match in matches])
+        cost = costs(self.loads, slots, prompt_tokens, expected, heat, is_booked_only)
         cheapest = (cost == cost[cost.argmin()]).nonzero()[0]
         position = cheapest[self._tie_break[slots[cheapest]].argmin() if len(cheapest) > 1 else 0]
         return Decision(request, candidates, int(position), prompt_tokens, matches, expected, cost, prefix)
@@ -152,9 +155,8 @@ class Router:
             holder, expected = decision.holder, int(decision.expected[decision.position])
         else:
             expected = decision.cached_tokens(holder)
-        charge = self.loads.charge(
-            holder.slot, decision.prompt_tokens, decision.prompt_tokens - expected, now
-        )
+        tokens, expects_events = decision.prompt_tokens, bool(request and holder.block_size)
+        charge = self.loads.charge(holder.slot, tokens, tokens - expected, expects_events, now)
         self._turn += 1
         self._tie_break[holder.slot] = (self.running(holder) + 1) * _RUNNING + self._turn
         booking = Booking(holder, charge, decision.prefix)
@@ -179,9 +181,7 @@ class Router:
             self._tie_break[holder.slot] -= _RUNNING
 
 
-def _prefix_name(request: Request, length: int) -> int | None:
-    if not length:
-        return None
+def _prefix_name(request: Request, length: int) -> int:
     end = request.prompts[-1].tokens[max(0, length - _PREFIX_NAME_TOKENS) : length]
     return digest(end.data, root_key(request.adapter, request.salt) ^ length)
 

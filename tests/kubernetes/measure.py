@@ -50,9 +50,8 @@ def main():
                     change(CHANGES, *arguments)
                     times[name].append(1000 * (wait(pod) - started))
             for name, each in times.items():
-                print(
-                    f"{kind.__name__}, {name}: median {statistics.median(each):.0f} ms, most {max(each):.0f} ms"
-                )
+                median = statistics.median(each)
+                print(f"{kind.__name__}, {name}: median {median:.0f} ms, most {max(each):.0f} ms")
             pod.stop()
 
 

@@ -1,0 +1,49 @@
+"""One workload, simulated and then run through Envoy, the router and fake servers."""
+
+import asyncio
+from dataclasses import asdict
+
+import aiohttp
+import pytest
+
+from fleetsim.job import EngineSettings
+from fleetsim.rivals import POLICIES
+from fleetsim.simulation import pooled_hit_rate, simulate
+from fleetsim.stack import MODEL, Stack
+from fleetsim.workload import Call, Fleet, Workload
+from fleetsim.workloads import Writer
+
+FLEET = Fleet(endpoints=4, engine=EngineSettings(num_blocks=1024, prefill_rate=50_000, step_s=0.005))
+
+
+def shared_prefix():
+    """llm-d's benchmark in small: the prefixes do not quite fit the fleet, so eviction plays a part."""
+    writer = Writer(0)
+    prefixes = [writer.text(1200) for _ in range(40)]
+    prompts = [[prefix, writer.text(240)] for prefix in prefixes for _ in range(5)]
+    answer = writer.text(20)
+    return Workload(
+        [Call.of(at, writer.rng.choice(prompts), answer) for at in writer.arrivals(800, 25)], FLEET
+    )
+
+
+async def cached_tokens(session, call):
+    await asyncio.sleep(call.at_s)
+    prompt = call.ids[:-1].repeat(call.repeats[:-1]).tolist()
+    body = {"model": MODEL, "prompt": prompt, "max_tokens": call.output_length}
+    async with session.post("/v1/completions", json=body) as response:
+        return (await response.json())["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+async def test_the_live_hit_rate_is_within_three_points_of_the_simulated_one():
+    workload = shared_prefix()
+    simulated = simulate(workload, POLICIES["default"]).hit_rate
+    assert simulate(workload, POLICIES["random"]).hit_rate + 0.3 < simulated < pooled_hit_rate(workload)
+    with Stack() as stack:
+        fakes = stack.start_fakes(FLEET.endpoints, **asdict(FLEET.engine))
+        envoy = stack.start_envoy(stack.start_router(fakes))
+        async with aiohttp.ClientSession(envoy.url, raise_for_status=True) as session:
+            cached = await asyncio.gather(*(cached_tokens(session, call) for call in workload.calls))
+    live = sum(cached) / sum(call.prompt_length for call in workload.calls)
+    print(f"hit rate: live {live:.1%}, simulated {simulated:.1%}")
+    assert live == pytest.approx(simulated, abs=0.03)

@@ -1,0 +1,138 @@
+"""The pick. tests/fleetsim/test_simulation.py judges it on whole workloads."""
+
+from collections import Counter
+
+import pytest
+
+from scorer import Candidates, Router
+from scorer.load import EngineReport
+from tests.blocks import MODEL, ids, request_of, stored
+
+PREFIX = ids(8000)
+IDLE = EngineReport(running=0, waiting=0, kv_use=0.0, kv_capacity_tokens=100_000)
+
+
+class Pool:
+    def __init__(self, size):
+        self.router = Router()
+        self.holders = []
+        self._next_id = 100_000
+        for _ in range(size):
+            self.add()
+
+    def add(self):
+        self.holders.append(self.router.add_holder(f"pod:{len(self.holders)}", MODEL))
+        return self.holders[-1]
+
+    def text(self, tokens):
+        self._next_id += tokens
+        return ids(tokens, self._next_id - tokens)
+
+    def decide(self, tokens, now=0, among=None):
+        return self.router.decide(request_of(tokens), Candidates(among or self.holders), now)
+
+    def send(self, tokens, now=0, among=None):
+        return self.router.book(self.decide(tokens, now, among), now)
+
+    def serve(self, tokens, now=0, among=None, prefill_s=0):
+        """Sends a request, whose holder announces it. It keeps running."""
+        booking = self.send(tokens, now, among)
+        self.router.apply(booking.holder, [stored(tokens)], now + prefill_s)
+        return booking
+
+
+def test_a_warm_pod_keeps_its_prefix_while_a_few_requests_run_there():
+    pool = Pool(4)
+    pool.router.apply(pool.holders[2], [stored(PREFIX)], 0)
+    assert {pool.serve(PREFIX + pool.text(100)).holder for _ in range(3)} == {pool.holders[2]}
+
+
+def test_a_hot_prefix_spreads_to_every_pod_and_to_one_that_joins_cold():
+    pool = Pool(4)
+    pool.router.apply(pool.holders[0], [stored(PREFIX)], 0)
+    counts = Counter(pool.serve(PREFIX + pool.text(100)).holder for _ in range(80))
+    assert min(counts[holder] for holder in pool.holders) >= 15
+    cold = pool.add()
+    assert Counter(pool.serve(PREFIX + pool.text(100)).holder for _ in range(20))[cold] >= 15
+
+
+def test_a_prefix_cools_when_its_requests_end():
+    pool = Pool(2)
+    warm, cold = pool.holders
+    for _ in range(4):
+        pool.serve(pool.text(8000), among=[warm])
+    pool.router.apply(warm, [stored(PREFIX)], 0)
+    bookings = [pool.send(PREFIX, among=[warm]) for _ in range(20)]
+    assert pool.decide(PREFIX).holder is cold
+    for booking in bookings:
+        pool.router.release(booking)
+    assert pool.decide(PREFIX).holder is warm
+
+
+def test_simultaneous_fully_cached_requests_do_not_herd():
+    pool = Pool(8)
+    for holder in pool.holders:
+        pool.router.apply(holder, [stored(PREFIX)], 0)
+    assert Counter(pool.send(PREFIX).holder for _ in range(64)) == dict.fromkeys(pool.holders, 8)
+
+
+def test_siblings_of_a_cold_burst_gather_and_the_guess_ends_with_them():
+    pool = Pool(8)
+    bookings = [pool.send(PREFIX + pool.text(100)) for _ in range(12)]
+    assert len({booking.holder for booking in bookings[:6]}) == 1
+    assert len({booking.holder for booking in bookings}) <= 2
+    for booking in bookings:
+        pool.router.release(booking)
+    assert not pool.decide(PREFIX).expected.any()
+
+
+def test_queued_prefill_counts_until_its_blocks_are_announced():
+    pool = Pool(2)
+    first, second = pool.holders
+    pool.send(PREFIX, among=[first])
+    pool.serve(pool.text(8100), among=[second])
+    assert pool.decide(pool.text(100)).holder is second
+    pool.router.apply(first, [stored(PREFIX)], 0)
+    assert pool.decide(pool.text(100)).holder is first
+
+
+def test_prefill_that_is_never_announced_ends_when_the_engine_reports_no_queue():
+    pool = Pool(1)
+    [holder] = pool.holders
+    pool.router.apply(holder, [stored(pool.text(16))], 0)
+    booking = pool.send(PREFIX)
+    for waiting, now, queued in [(0, 1, 8000), (1, 6, 8000), (0, 7, 0)]:
+        pool.router.report(holder, EngineReport(1 - waiting, waiting, 0.0), now)
+        assert pool.router.loads.queued_tokens[holder.slot] == queued
+    pool.router.release(booking)
+    assert not pool.router.loads.table[:3].any()
+
+
+@pytest.mark.parametrize("report", [EngineReport(20, 0, 0.0), EngineReport(0, 0, 0.99, 100_000)])
+def test_load_that_others_placed_counts_until_its_report_is_stale(report):
+    pool = Pool(2)
+    busy, idle = pool.holders
+    pool.router.report(busy, report, 100)
+    pool.router.report(idle, IDLE, 100)
+    assert pool.decide(PREFIX, 101).holder is idle
+    assert pool.decide(PREFIX, 103).holder is busy
+
+
+def test_our_own_requests_are_not_counted_again_from_a_report():
+    pool = Pool(1)
+    [holder] = pool.holders
+    for _ in range(3):
+        pool.send(pool.text(100))
+    pool.router.report(holder, EngineReport(2, 3, 0.0), 0)
+    loads = pool.router.loads
+    assert (loads.requests[holder.slot], loads.own_queued_tokens(holder.slot)) == (5, 300)
+
+
+def test_an_engine_that_prefills_slowly_gets_less():
+    pool = Pool(2)
+    slow, fast = pool.holders
+    for now in range(0, 40, 4):
+        for holder, seconds in ((slow, 2), (fast, 0.5)):
+            pool.router.release(pool.serve(pool.text(8000), now, [holder], seconds))
+    counts = Counter(pool.send(pool.text(2000), 40).holder for _ in range(30))
+    assert counts[fast] >= 1.5 * counts[slow] > 0
