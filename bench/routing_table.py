@@ -16,7 +16,7 @@ from fleetsim.rivals import POLICIES
 from fleetsim.simulation import Outcome, Simulation, pooled_hit_rate, simulate
 from fleetsim.traces import read_trace
 from fleetsim.workload import Fleet, Workload
-from fleetsim.workloads import REQUESTS, WORKLOADS, built_in
+from fleetsim.workloads import RAMP_REQUESTS, REQUESTS, WORKLOADS, built_in
 
 LOADS = (0.5, 0.8, 0.95)
 TIMES = ("ttft_mean_s", "ttft_p90_s", "e2e_mean_s")
@@ -113,7 +113,7 @@ def main(trace: Path | None, requests: int, seed: int, plot: Path | None) -> Non
         outcomes = results[0].outcomes[LOADS[-1]]
         ours, weighted = (outcomes[policy].ttft_mean_s for policy in ("default", "weighted"))
         print(f"\nMooncake at {LOADS[-1]:.0%}: first token {ours:.3g} s, weighted {weighted:.3g} s.")
-    ramp = built_in(_RAMP, seed, requests)
+    ramp = built_in(_RAMP, seed, RAMP_REQUESTS * requests // REQUESTS)
     for policy in ("default", "weighted", "random"):
         print(f"{_RAMP}, {policy}: {simulate(ramp, POLICIES[policy]).output_tokens_per_s:,.0f} tokens/s out.")
     if plot:

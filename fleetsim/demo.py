@@ -23,6 +23,8 @@ def demo(keep: bool) -> None:
     from fleetsim.stack import Stack, envoy_binary, plain_envoy
 
     envoy_binary()
+    # A shell starts a background job with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     cache_tokens = int(_ENGINE["block_size"] * _ENGINE["num_blocks"])

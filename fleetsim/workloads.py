@@ -13,6 +13,12 @@ REQUESTS = 6000
 _BLOCK_SIZE = 128
 # llm-d's benchmark fleet: 8 engines of 307,328 KV tokens.
 FLEET = Fleet(endpoints=8, engine=EngineSettings(block_size=_BLOCK_SIZE, num_blocks=307_328 // _BLOCK_SIZE))
+# Its stages, as (requests a second, seconds). The first warms the caches up.
+_RAMP_STAGES = (
+    *((15, 50), (3, 20), (10, 20), (15, 20), (20, 38), (22, 34), (25, 30), (30, 25), (35, 21)),
+    *((40, 38), (43, 36), (46, 33), (49, 30), (52, 29), (55, 27), (57, 26), (60, 25)),
+)
+RAMP_REQUESTS = sum(rate * seconds for rate, seconds in _RAMP_STAGES)
 
 
 class Writer:
@@ -61,12 +67,11 @@ def shared_prefix(writer: Writer, requests: int) -> Workload:
 
 
 def shared_prefix_ramp(writer: Writer, requests: int) -> Workload:
-    """The same, in equally long steps from 3 to 60 requests a second."""
-    rates = [3, *range(5, 61, 5)]
-    step_s = requests / sum(rates)
+    """The same in llm-d's stages, with no pause between them. They are shortened to give `requests`."""
     times: list[float] = []
-    for rate in rates:
-        times += writer.arrivals(math.ceil(rate * step_s), rate, times[-1] if times else 0)
+    for rate, seconds in _RAMP_STAGES:
+        count = math.ceil(rate * seconds * requests / RAMP_REQUESTS)
+        times += writer.arrivals(count, rate, times[-1] if times else 0)
     return Workload(_llm_d_calls(writer, iter(times)), FLEET)
 
 

@@ -62,6 +62,7 @@ class _Books:
     queue: dict[Charge, None] = field(default_factory=dict)
     busy_since: float = 0.0
     pace: Pace = field(default_factory=Pace)
+    slowness: float = 1.0
     others: _Others = field(default_factory=_Others)
     reported_at: float = -math.inf
     stale_at: float = math.inf
@@ -89,7 +90,8 @@ class Loads:
         self.room_tokens = self.table[3]
         """KV cache that no running request holds, less a reserve."""
         self.slowness = self.table[4]
-        """Time for a prompt token, over the fleet's."""
+        """Time for a prompt token, over the fleet's. 1 while we have no request there: one that got
+        no more picks could never show that it has recovered."""
 
     def open(self, slot: int) -> None:
         """Starts a holder with no load. Charges of the slot's last holder are never released."""
@@ -110,6 +112,8 @@ class Loads:
         charge = Charge(slot, prompt_tokens, new_tokens, now + seconds)
         books = self._books[slot]
         books.running += 1
+        if books.running == 1:
+            self.slowness[slot] = books.slowness
         if not books.queue:
             books.busy_since = now
         books.queue[charge] = None
@@ -129,7 +133,7 @@ class Loads:
         slot, books = charge.slot, self._books[charge.slot]
         self.queued_tokens[slot] -= done
         self.room_tokens[slot] -= done
-        self.slowness[slot] = observe(books.pace, self._pace, done, now - books.busy_since)
+        self.slowness[slot] = books.slowness = observe(books.pace, self._pace, done, now - books.busy_since)
         charge.queued_tokens = tokens_left
         charge.done_by, books.busy_since = now + _UNANNOUNCED_SECONDS, now
         if not tokens_left:
@@ -137,7 +141,10 @@ class Loads:
 
     def release(self, charge: Charge) -> None:
         self._dequeue(charge)
-        self._books[charge.slot].running -= 1
+        books = self._books[charge.slot]
+        books.running -= 1
+        if not books.running:
+            self.slowness[charge.slot] = 1
         self.requests[charge.slot] -= 1
         self.context_tokens[charge.slot] -= charge.prompt_tokens
 

@@ -1,17 +1,21 @@
-"""What it would cost to send a request to each holder, in prompt tokens. docs/routing.md has the reasons."""
+"""What it would cost to send a request to each holder, in prompt tokens. docs/routing.md has the rule."""
 
 import numpy as np
 
 from scorer.load import Loads
 from scorer.match import Column, Slots
 
-# A token computed a second time also takes cache room from others.
-_AFFINITY = 8.0
-# Each running request on a prefix makes one more copy of it cheaper. Less so while the first is computed.
-_HEAT = 0.7
-_BOOKED_HEAT = 0.07
+# Queued tokens are waited for, and those that come after this request wait too.
+_QUEUE = 2.0
 # New tokens stall the requests that are decoding there.
 _INTERFERENCE = 0.8
+# A token that is computed a second time also takes cache room from others.
+_AFFINITY = 8.0
+# Each running request on a prefix makes one more copy of it cheaper. Less so while the first is computed.
+_HEAT = 1.0
+_BOOKED_HEAT = 0.1
+# For each usual request in the mean queue. An overloaded fleet cannot afford copies.
+_BACKLOG = 0.03
 # The weights of a holder's share of the fleet's requests, and of its context tokens.
 _REQUESTS = 3.0
 _CONTEXT = 4.0
@@ -34,17 +38,18 @@ def costs(
     """
     table = loads.table.take(slots, 1)
     requests, context, queued, room, slowness = table[0], table[1], table[2], table[3], table[4]
-    all_requests, all_context = np.add.reduce(table[:2], 1).tolist()
+    all_requests, all_context, all_queued = np.add.reduce(table[:3], 1).tolist()
     usual_prompt = loads.usual_prompt_tokens
     unit = _UNIT_TOKENS + _UNIT_PER_PROMPT_TOKEN * usual_prompt
     per_request = 1 / (all_requests / len(slots) + _QUIET_REQUESTS)
     per_context_token = 1 / (all_context / len(slots) + _QUIET_REQUESTS * usual_prompt + 1)
+    overload = 1 + _BACKLOG * all_queued / len(slots) / (loads.usual_new_tokens + 1)
+    affinity = _AFFINITY * overload / (1 + heat * (_BOOKED_HEAT if is_booked_only else _HEAT) / overload)
 
     new = prompt_tokens - cached
-    prefill = queued + new
-    total: Column = slowness * (prefill + new * requests * (_INTERFERENCE * per_request))
-    total += new * (_AFFINITY / (1 + heat * (_BOOKED_HEAT if is_booked_only else _HEAT)))
+    total: Column = slowness * (queued * _QUEUE + new + new * requests * (_INTERFERENCE * per_request))
+    total += new * affinity
     total += requests * (unit * _REQUESTS * per_request)
     total += context * (unit * _CONTEXT * per_context_token)
-    total += np.maximum(prefill - room, 0.0) * _OVERFLOW
+    total += np.maximum(queued + new - room, 0.0) * _OVERFLOW
     return total

@@ -72,11 +72,13 @@ async def test_replicas_agree_on_scores_and_share_the_load(fakes, routers, envoy
 
 async def test_load_that_a_replica_did_not_place_counts(fakes, routers):
     """With two engines busy, only the third is right. No fixed choice passes for two different thirds."""
-    body = new_body() | {"max_tokens": 10_000, "stream": True}
+    long = {"max_tokens": 10_000, "stream": True}
     for idle in fakes[:2]:
         async with aiohttp.ClientSession() as session:
             urls = [f"http://{fake.address}/v1/chat/completions" for fake in fakes if fake is not idle]
-            responses = await asyncio.gather(*(session.post(url, json=body) for url in urls * 12))
+            responses = await asyncio.gather(
+                *(session.post(url, json=new_body() | long) for url in urls * 12)
+            )
             await until(
                 lambda idle=idle: all(r.explain(new_body())["picked"] == idle.address for r in routers)
             )

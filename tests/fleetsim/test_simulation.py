@@ -42,20 +42,24 @@ def test_cache_aware_policies_reach_the_pooled_rate_on_a_quiet_fleet(policy):
 
 
 @pytest.mark.parametrize(
-    ("name", "speed", "rivals"),
+    ("name", "speed", "requests", "rivals"),
     [
-        ("hot-prefix", 2.0, ["least-request", "weighted", "sticky"]),
-        ("agents", 1.7, ["weighted", "sticky", "lmetric"]),
-        ("burst", 1.5, ["dynamo", "sticky", "lmetric"]),
-        ("no-sharing", 1.3, ["least-request", "dynamo", "lmetric"]),
-        ("slow-engine", 1.0, ["weighted", "dynamo", "lmetric"]),
+        ("hot-prefix", 1.2, 2400, ["least-request", "weighted", "sticky"]),
+        ("agents", 1.7, 1200, ["weighted", "sticky", "lmetric"]),
+        ("burst", 1.5, 1200, ["dynamo", "sticky", "lmetric"]),
+        ("no-sharing", 1.3, 1200, ["least-request", "dynamo", "lmetric"]),
+        ("slow-engine", 1.0, 1200, ["weighted", "dynamo", "lmetric"]),
     ],
 )
-def test_the_default_is_close_to_the_best_rival(name, speed, rivals):
-    ours, *theirs = (run(name, policy, speed, 1200) for policy in ("default", *rivals))
+def test_the_default_is_close_to_the_best_rival(name, speed, requests, rivals):
+    ours, *theirs = (run(name, policy, speed, requests) for policy in ("default", *rivals))
     for time in ("ttft_mean_s", "e2e_mean_s"):
         best = min(getattr(each, time) for each in theirs)
         assert getattr(ours, time) <= max(1.05 * best, best + 0.01)
+
+
+def test_deep_overload_does_not_make_it_copy_every_prefix():
+    assert run("shared-prefix", "default", speed=20, requests=3000).hit_rate > 0.85
 
 
 def test_engine_metrics_steer_away_from_traffic_that_bypasses_the_router():

@@ -128,11 +128,12 @@ def test_our_own_requests_are_not_counted_again_from_a_report():
     assert (loads.requests[holder.slot], loads.own_queued_tokens(holder.slot)) == (5, 300)
 
 
-def test_an_engine_that_prefills_slowly_gets_less():
+def test_an_engine_that_prefills_slowly_gets_less_but_keeps_its_turn_when_idle():
     pool = Pool(2)
     slow, fast = pool.holders
     for now in range(0, 40, 4):
         for holder, seconds in ((slow, 2), (fast, 0.5)):
             pool.router.release(pool.serve(pool.text(8000), now, [holder], seconds))
+    assert pool.decide(pool.text(2000), 40).holder is slow
     counts = Counter(pool.send(pool.text(2000), 40).holder for _ in range(30))
     assert counts[fast] >= 1.5 * counts[slow] > 0
