@@ -1,18 +1,18 @@
 """vLLM's HTTP routes, turned into our own small types."""
 
+import json
 import math
 import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import aiohttp
 import msgspec
 
 from extproc import addresses
 from extproc.config import MAX_RANKS, Config
+from extproc.http_client import BadAnswer, HttpClient
 from scorer.load import EngineReport
 
-_MAX_ANSWER_BYTES = 32 << 20
 _MAX_NAMES = 4096
 _TIMEOUT_SECONDS = 2.0
 _GAUGE = re.compile(
@@ -73,15 +73,10 @@ class EngineApi:
         self._authorization = (
             {"authorization": f"Bearer {config.api_key.get_secret_value()}"} if config.api_key else {}
         )
-        self._session = aiohttp.ClientSession(
-            # vLLM closes a connection that has been idle for 5 s.
-            connector=aiohttp.TCPConnector(limit=0, limit_per_host=64, keepalive_timeout=4),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("accept-encoding",),
-        )
+        self._client = HttpClient()
 
     async def close(self) -> None:
-        await self._session.close()
+        self._client.close()
 
     async def call(
         self,
@@ -92,27 +87,21 @@ class EngineApi:
         headers: dict[str, str] | None = None,
     ) -> bytes:
         """GETs, or POSTs `body` as JSON. Anything but 200 is an `EngineError`."""
+        headers = self._authorization | headers if headers else self._authorization
+        encoded = None
+        if body is not None:
+            headers, encoded = headers | {"content-type": "application/json"}, json.dumps(body).encode()
         try:
-            async with self._session.request(
-                "GET" if body is None else "POST",
-                f"http://{target}{path}",
-                json=body,
-                headers=self._authorization | (headers or {}),
-                timeout=aiohttp.ClientTimeout(total=seconds),
-                allow_redirects=False,
-            ) as response:
-                answer = bytearray()
-                async for chunk in response.content.iter_any():
-                    answer += chunk
-                    if len(answer) > _MAX_ANSWER_BYTES:
-                        raise EngineError(f"{path} answered with more than 32 MiB", response.status)
-                if response.status != 200:
-                    raise EngineError(f"{path} answered {response.status}", response.status)
-                return bytes(answer)
+            status, answer = await self._client.call(target, path, headers, encoded, seconds)
         except TimeoutError:
             raise EngineError(f"{path} did not answer within {seconds:g} s", timed_out=True) from None
-        except (aiohttp.ClientError, OSError) as error:
-            raise EngineError(f"{path} cannot be reached ({type(error).__name__})") from None
+        except BadAnswer as error:
+            raise EngineError(f"the answer of {path} was {error}") from None
+        except OSError as error:
+            raise EngineError(f"{path} cannot be reached ({error.strerror or 'connection closed'})") from None
+        if status != 200:
+            raise EngineError(f"{path} answered {status}", status)
+        return answer
 
     async def names(self, target: str) -> list[ServedName]:
         return (await self._json(target, "/v1/models", _Names)).data[:_MAX_NAMES]

@@ -21,6 +21,12 @@ _RETRY_SECONDS = 0.25
 # A poll costs a few hundred microseconds, so in a large fleet each endpoint is polled less often.
 _POLLS_PER_SECOND = 64
 _BLIND_AFTER_REQUESTS = 3
+_TICK_SECONDS = 0.05
+
+
+def _on_tick(seconds: float) -> float:
+    """Waking up costs more than a poll, so the polls that are due at about the same time go together."""
+    return seconds + -(time.monotonic() + seconds) % _TICK_SECONDS if seconds > _TICK_SECONDS else seconds
 
 
 class EngineWatch:
@@ -32,6 +38,7 @@ class EngineWatch:
         self._names_at = 0.0
         self._sources_unanswered = False
         self._tokenizer_unchecked = False
+        self._tokenizer_is_due = asyncio.Event()
         self._unannounced_before = 0
         self._complaint: str | None = None
         self._was_asked = endpoint.member.target is None
@@ -59,7 +66,7 @@ class EngineWatch:
                     "an endpoint could not be checked", extra=fields(endpoint=self._endpoint.address)
                 )
                 pause = _NAMES_SECONDS
-            await asyncio.sleep(pause * random.uniform(0.9, 1.1))
+            await asyncio.sleep(_on_tick(pause * random.uniform(0.9, 1.1)))
 
     def _paced(self, seconds: float, polls_per_second: float) -> float:
         return max(seconds, len(self._fleet.endpoints) / polls_per_second)
@@ -89,6 +96,8 @@ class EngineWatch:
         self._tokenizer_unchecked |= is_new
         self._was_asked = True
         endpoint.set_health(Health.UP)
+        if self._tokenizer_unchecked:
+            self._tokenizer_is_due.set()
         self._check_events()
         return self._paced(_HEALTH_SECONDS, 2 * _POLLS_PER_SECOND)
 
@@ -136,11 +145,11 @@ class EngineWatch:
 
     async def _check_tokenizer(self) -> float:
         endpoint = self._endpoint
-        if not self._tokenizer_unchecked or endpoint.health is not Health.UP:
-            return _RETRY_SECONDS if self._was_asked else 0.02
+        await self._tokenizer_is_due.wait()
         try:
             await self._fleet.tokenizer_check.run(endpoint)
         finally:
+            self._tokenizer_is_due.clear()
             self._tokenizer_unchecked = False
         return _RETRY_SECONDS
 

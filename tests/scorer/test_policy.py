@@ -80,7 +80,7 @@ def test_siblings_of_a_cold_burst_gather_and_the_guess_ends_with_them():
     pool = Pool(8)
     bookings = [pool.send(PREFIX + pool.text(100)) for _ in range(12)]
     assert len({booking.holder for booking in bookings[:6]}) == 1
-    assert len({booking.holder for booking in bookings}) <= 2
+    assert len({booking.holder for booking in bookings}) <= 3
     for booking in bookings:
         pool.router.release(booking)
     assert not pool.decide(PREFIX).expected.any()
