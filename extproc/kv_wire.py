@@ -3,7 +3,9 @@
 import struct
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from itertools import chain, groupby
+from operator import attrgetter
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -26,6 +28,7 @@ _ATTENTION = {
 
 # Field order is that of the array encoding.
 class BlockStored(msgspec.Struct, tag=True, gc=False):
+    kind: ClassVar[str] = "stored"
     block_hashes: list[_Hash]
     parent_block_hash: _Hash | None = None
     token_ids: list[int] | None = None
@@ -41,6 +44,7 @@ class BlockStored(msgspec.Struct, tag=True, gc=False):
 
 
 class BlockRemoved(msgspec.Struct, tag=True, gc=False):
+    kind: ClassVar[str] = "removed"
     block_hashes: list[_Hash]
     medium: str | None = None
     group_idx: int | None = None
@@ -48,7 +52,10 @@ class BlockRemoved(msgspec.Struct, tag=True, gc=False):
 
 
 class AllBlocksCleared(msgspec.Struct, tag=True, gc=False):
-    pass
+    kind: ClassVar[str] = "cleared"
+    medium: ClassVar[None] = None
+    locality: ClassVar[None] = None
+    group_idx: ClassVar[None] = None
 
 
 class _StoredArray(BlockStored, tag="BlockStored", array_like=True):
@@ -69,9 +76,18 @@ class _Envelope(msgspec.Struct, array_like=True):
     rank: int | None = None
 
 
+class _MapBatch(msgspec.Struct, array_like=True):
+    ts: float
+    events: list[BlockStored | BlockRemoved | AllBlocksCleared]
+    rank: int | None = None
+
+
+_decode_map_batch = msgspec.msgpack.Decoder(_MapBatch).decode
 _decode_envelope = msgspec.msgpack.Decoder(_Envelope).decode
 _decode_map = msgspec.msgpack.Decoder(BlockStored | BlockRemoved | AllBlocksCleared).decode
 _decode_array = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
+_kind_and_shelf = attrgetter("kind", "medium", "locality", "group_idx")
+_block_hashes = attrgetter("block_hashes")
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _BAD_INPUT = (msgspec.MsgspecError, struct.error, ValueError, TypeError, OverflowError, RecursionError)
 
@@ -91,42 +107,47 @@ class Batch:
 
 
 def decode_batch(payload: bytes) -> Batch:
+    counts: dict[str, int] = {}
+    try:
+        whole = _decode_map_batch(payload)
+        return Batch(whole.ts, whole.rank, _events(whole.events, counts), counts)
+    except _BAD_INPUT:
+        pass  # The older encoding, or an event that we must skip.
     try:
         envelope = _decode_envelope(payload)
     except _BAD_INPUT as error:
         raise MalformedBatch from error
-    events: list[Event] = []
-    counts: dict[str, int] = {}
+    wires = []
     for raw in envelope.events:
         try:
             first_byte = memoryview(raw)[0]
             is_array = first_byte >> 4 == 0x9 or first_byte in (0xDC, 0xDD)
-            kind = _append(events, _decode_array(raw) if is_array else _decode_map(raw))
+            wires.append(_decode_array(raw) if is_array else _decode_map(raw))
         except _BAD_INPUT:
             kind = "unknown" if _has_unknown_type(raw) else "malformed"
-        counts[kind] = counts.get(kind, 0) + 1
-    return Batch(envelope.ts, envelope.rank, events, counts)
+            counts[kind] = counts.get(kind, 0) + 1
+    return Batch(envelope.ts, envelope.rank, _events(wires, counts), counts)
 
 
-def _append(events: list[Event], wire: BlockStored | BlockRemoved | AllBlocksCleared) -> str:
-    if isinstance(wire, BlockStored):
-        events.append(_stored(wire))
-        return "stored"
-    if isinstance(wire, AllBlocksCleared):
-        events.append(Cleared())
-        return "cleared"
-    hashes, tier, group = _hashes(wire.block_hashes), _tier(wire.medium, wire.locality), wire.group_idx or 0
-    last = events[-1] if events else None
-    # vLLM sends one hash an event; the index is faster with many.
-    if (
-        isinstance(last, Removed)
-        and (last.tier, last.group) == (tier, group)
-        and isinstance(last.hashes, list)
-    ):
-        last.hashes.extend(hashes)
-    else:
-        events.append(Removed(hashes, tier, group))
-    return "removed"
+def _events(
+    wires: list[BlockStored | BlockRemoved | AllBlocksCleared], counts: dict[str, int]
+) -> list[Event]:
+    events: list[Event] = []
+    # vLLM sends one hash a removal; the index is faster with many.
+    for (kind, medium, locality, group), alike in groupby(wires, _kind_and_shelf):
+        members: list[Any] = list(alike)
+        if kind == "removed":
+            hashes = list(chain.from_iterable(map(_block_hashes, members)))
+            events.append(Removed(_hashes(hashes), _tier(medium, locality), group or 0))
+            counts[kind] = counts.get(kind, 0) + len(members)
+            continue
+        for wire in members:
+            try:
+                events.append(_stored(wire) if kind == "stored" else Cleared())
+                counts[kind] = counts.get(kind, 0) + 1
+            except _BAD_INPUT:
+                counts["malformed"] = counts.get("malformed", 0) + 1
+    return events
 
 
 def _stored(wire: BlockStored) -> Stored:
