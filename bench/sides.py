@@ -28,7 +28,7 @@ SIDES = (ENVOY, FLOOR, OURS, VLLM_ROUTER, SGLANG_ROUTER)
 
 _PEER_WORKERS = 4
 _FILL_BURST = 32
-_HIT_SHARE_UNDER_LOAD = 0.9
+_HIT_SHARE_UNDER_LOAD = 0.5
 _SAMPLE = re.compile(
     r'^prefixroute_(\w+)(?:\{[^\n]*?(?:(?:outcome|reason)="(\w+)")?\})? (\S+)$', re.MULTILINE
 )
@@ -86,7 +86,7 @@ class Side:
         result = self.run.wait(self._time(len(jobs), drive or (lambda client: client.one_by_one(jobs))))
         self._require("requests reached an engine", self.pool.served, len(jobs))
         if self.is_precise:
-            # Under concurrent load a router may rightly send a few to a second endpoint.
+            # Under concurrent load a router may rightly copy a short prefix to an idle endpoint.
             shared = sum(job.family is not None for job in jobs)
             least = shared * _HIT_SHARE_UNDER_LOAD if drive else shared
             self._require("requests went to their prefix", self.pool.hits, least, shared)

@@ -15,11 +15,12 @@ from bench.sides import OURS, Side, started
 ROWS = ("p99-growing", "p99-beside")
 
 _SMALL = Work(2000, is_shared=True)
-_SMALL_PER_SECOND = 200
-_LARGE_PER_SECOND = 10
-_TURN = 4
+# The rates leave a slow core some idle time. A full one would show its queue, and hide a stall.
+_SMALL_PER_SECOND = 100
+_LARGE_PER_SECOND = 4
+_TURN = 5
 """Of the usual length: a p99 needs many requests."""
-_GROWING_BLOCKS_PER_SECOND = 250_000
+_GROWING_BLOCKS_PER_SECOND = 100_000
 _GROWING_STEP_BLOCKS = 64
 _MOST_GROWTHS = 3
 _ALONE = "alone"
