@@ -9,6 +9,7 @@ from bench.report import Samples, Target, ratios
 from bench.request_rows import interleave
 from bench.run import Run, in_turn
 from bench.sides import OURS, Side, started
+from extproc.audit import Sampler
 from extproc.config import Config
 
 ROWS = ("prompt-10x", "endpoints", "output")
@@ -17,6 +18,7 @@ _TABLE = "Router CPU as the work grows"
 _FLEETS = (8, 512)
 _SHORT, _LONG = 10, 10_000
 _STREAMS_PER_SECOND = 100
+_SAMPLED_REQUESTS = 1_000_000
 _NO_CHANGE = 1.1
 _AUDITED_TOKENS = 200
 _AUDITED_STREAMS = 4
@@ -73,12 +75,23 @@ def _output(run: Run) -> None:
     )
     share = Config.model_fields["audit_share"].default
     with_audits = {
-        f"{tokens:,} output tokens, {share:.0%} audited (computed)": [
-            plain + share * tokens * token for plain, token in zip(figure, per_token, strict=True)
+        f"{tokens:,} output tokens, default audits (computed)": [
+            plain + _audited_chunks(share, tokens) * token
+            for plain, token in zip(figure, per_token, strict=True)
         ]
         for tokens, figure in ((_SHORT, short), (_LONG, long))
     }
     _report(run, f"{what}, with the default audits (computed)", with_audits, _NO_CHANGE)
+
+
+def _audited_chunks(share: float, tokens: int) -> float:
+    """The mean for a request, from the router's own sampler."""
+    sampler, chunks = Sampler(share), 0
+    for _ in range(_SAMPLED_REQUESTS):
+        for _ in range(tokens if sampler.takes_next() else 0):
+            sampler.count_chunk()
+            chunks += 1
+    return chunks / _SAMPLED_REQUESTS
 
 
 def _streams(run: Run, side: Side, lengths: tuple[int, int], pause: float, requests: int) -> list[Samples]:

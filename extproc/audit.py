@@ -1,5 +1,7 @@
 """Holds our predictions against the usage that engines report."""
 
+import math
+import random
 import re
 from collections import deque
 from dataclasses import dataclass
@@ -14,6 +16,25 @@ _OVERLAP = 80
 _WINDOW = 32
 _MIN_AUDITS = 5
 _DRIFT_STARTS, _DRIFT_ENDS = 0.15, 0.05
+# At the default share of 1%, audits may read one chunk for each request routed.
+_CHUNKS_AN_AUDIT = 100
+_MOST_SAVED_CHUNKS = 20_000
+
+
+class Sampler:
+    """Chooses the responses to audit. Each chunk costs a message, so of long streams it takes fewer."""
+
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self._earned = _CHUNKS_AN_AUDIT * share / (1 - share) if share < 1 else math.inf
+        self._allowance: float = _MOST_SAVED_CHUNKS
+
+    def takes_next(self) -> bool:
+        self._allowance = min(self._allowance + self._earned, _MOST_SAVED_CHUNKS)
+        return self._allowance > 0 and random.random() < self._share
+
+    def count_chunk(self) -> None:
+        self._allowance -= 1
 
 
 class UsageReader:

@@ -1,6 +1,5 @@
 """One request's ext_proc stream, from its headers until Envoy ends it with the response."""
 
-import random
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -62,7 +61,7 @@ class Exchange:
         if headers.end_of_stream or self.request_mode in (NO_BODY, STREAMED):
             await self._route("request_headers", b"")
             return
-        self._is_sampled = random.random() < self._config.audit_share
+        self._is_sampled = self._processor.sampler.takes_next()
         if self.request_mode != FULL_DUPLEX:
             answer = protocol.AWAIT_BODY
             if self._is_sampled and self.response_mode == NO_BODY:
@@ -133,6 +132,7 @@ class Exchange:
         # Before we answer: Envoy resets the stream on our last answer, which may cancel the write.
         if self._usage:
             self._usage.feed(chunk)
+            self._processor.sampler.count_chunk()
             if body.end_of_stream:
                 self._finish_audit(is_whole=True)
         if self.response_mode == FULL_DUPLEX:

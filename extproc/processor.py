@@ -7,6 +7,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from extproc import protocol
+from extproc.audit import Sampler
 from extproc.config import Config
 from extproc.exchange import Exchange
 from extproc.logs import fields, log
@@ -29,6 +30,7 @@ class Processor:
         self.config = config
         self.preparer = preparer
         self.picker = picker
+        self.sampler = Sampler(config.audit_share)
         self._metrics = metrics
         self.streams: set[asyncio.Task[Any]] = set()
         self._is_closing = False

@@ -1,8 +1,9 @@
 import json
+import random
 
 import pytest
 
-from extproc.audit import Audits, Prediction, UsageReader
+from extproc.audit import Audits, Prediction, Sampler, UsageReader
 
 DECOY = json.dumps({"content": '"cached_tokens": 7, "prompt_tokens": 7,'})
 RESPONSES = {
@@ -47,3 +48,17 @@ def test_a_hit_on_booked_blocks_is_no_drift_but_another_prompt_length_is(usage, 
     for _ in range(10):
         audits.add(Prediction(100, 0, 64), usage, None)
     assert audits.is_drifting is drifts
+
+
+@pytest.mark.parametrize(
+    ("share", "chunks", "audits"), [(0.01, 20, 2000), (0.01, 5000, 44), (0, 20, 0), (1, 3, 200_000)]
+)
+def test_short_responses_are_sampled_at_the_share_and_long_ones_within_a_budget(share, chunks, audits):
+    random.seed(0)
+    sampler, taken = Sampler(share), 0
+    for _ in range(200_000):
+        if sampler.takes_next():
+            taken += 1
+            for _ in range(chunks):
+                sampler.count_chunk()
+    assert taken == pytest.approx(audits, rel=0.1)
