@@ -20,6 +20,7 @@ _EVENT_ROWS = {
     "events": (_LONG, 1),
     "events-one-hash": (Shape("chains of 512, one hash a removal", _CHAIN_BLOCKS, True), 0.25),
     "events-short": (Shape("chains of 4, one hash a removal", 4, True), 0.25),
+    "events-decode": (Shape("chains of 64, one block a batch", 64, True, step_blocks=1), 1 / 64),
 }
 ROWS = (*_EVENT_ROWS, "lookup", "index-10x")
 

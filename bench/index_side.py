@@ -30,6 +30,7 @@ class Shape:
     label: str
     chain_blocks: int
     one_hash_removals: bool
+    step_blocks: int = STEP_BLOCKS
 
 
 class IndexSide:
@@ -39,7 +40,7 @@ class IndexSide:
         self._run = run
         self._shape = shape
         self._recent: list[deque[TokenIds]] = [deque(maxlen=1) for _ in caches]
-        self._steps = [random_steps(shape.chain_blocks, STEP_BLOCKS, recent) for recent in self._recent]
+        self._steps = [random_steps(shape.chain_blocks, shape.step_blocks, recent) for recent in self._recent]
         path = str(stack.folder / "index.sock")
         python, kind = (sys.executable, "ours") if name == OURS else (run.peer(name), "dynamo")
         with socket.create_server(path, family=socket.AF_UNIX) as server:
@@ -68,11 +69,12 @@ class IndexSide:
 
     def turn_over(self, share: float) -> float:
         """Stores that share of each cache anew. Returns blocks stored and removed per CPU second."""
-        rounds = max(round(self.caches[0].capacity * share / STEP_BLOCKS), 1)
+        step_blocks = self._shape.step_blocks
+        rounds = max(round(self.caches[0].capacity * share / step_blocks), 1)
         held, started = self.blocks, self.meter.cpu_seconds()
         self._run.wait(self._publish(rounds))
         seconds = self.meter.cpu_seconds() - started
-        stored = rounds * STEP_BLOCKS * len(self.caches)
+        stored = rounds * step_blocks * len(self.caches)
         return (2 * stored - (self.blocks - held)) / seconds
 
     def latest_chains(self) -> dict[int, TokenIds]:
