@@ -15,7 +15,9 @@ import psutil
 import uvloop
 
 from bench.chaos_load import Failure, Tally, send_until
-from fleetsim.stack import Envoy, Fake, Process, RouterProcess, Stack, fetch
+from fleetsim.stack import MODEL, Envoy, Fake, Process, RouterProcess, Stack, fetch
+from fleetsim.tiny_model import words
+from scorer.prompts.encoder import Encoder
 
 _ENGINES = {"prefill_rate": 200_000, "step_s": 0.004, "num_blocks": 4096, "replay_batches": 500}
 # A new process would hide growth, so the second half keeps one router.
@@ -99,6 +101,7 @@ async def _load_and_havoc(
     # The last router gets time to fill its index and caches before its memory is judged.
     await havoc.run(FAULTS, 0.3 * seconds)
     if seconds:
+        await asyncio.to_thread(_fill_token_cache, router)
         rest = asyncio.create_task(havoc.run(FAULTS[len(_ROUTER_ENDS) :], ends_at - time.monotonic()))
         await asyncio.sleep(ends_at - seconds / 2 - time.monotonic())
         while not rest.done():
@@ -109,6 +112,18 @@ async def _load_and_havoc(
     done.set()
     result.tally = await load
     return result
+
+
+def _fill_token_cache(router: RouterProcess) -> None:
+    """The load alone would fill it only late in the run, which would look like a leak."""
+    rng = random.Random(0)
+    text = words(rng, 50_000).split(" ")
+    sent = 0
+    while sent < Encoder.cache_bytes:
+        rng.shuffle(text)
+        prompt = " ".join(text)
+        router.explain({"model": MODEL, "prompt": prompt}, "/v1/completions")
+        sent += len(prompt)
 
 
 def _counts(router: RouterProcess) -> dict[str, float]:

@@ -47,6 +47,14 @@ def test_a_warm_pod_keeps_its_prefix_while_a_few_requests_run_there():
     assert {pool.serve(PREFIX + pool.text(100)).holder for _ in range(3)} == {pool.holders[2]}
 
 
+def test_on_an_idle_fleet_a_short_prefix_outweighs_one_request():
+    pool = Pool(2)
+    warm = pool.holders[1]
+    pool.router.apply(warm, [stored(ids(64))], 0)
+    pool.router.report(warm, EngineReport(1, 0, 0.0), 0)
+    assert pool.decide(ids(200)).holder is warm
+
+
 def test_a_hot_prefix_spreads_to_every_pod_and_to_one_that_joins_cold():
     pool = Pool(4)
     pool.router.apply(pool.holders[0], [stored(PREFIX)], 0)
