@@ -124,6 +124,7 @@ def test_the_demo_doubles_the_hit_rate_and_its_curl_line_works():
             children = psutil.Process(demo.pid).children(recursive=True)
         finally:
             os.killpg(demo.pid, signal.SIGINT)
+            demo.communicate()
     assert (demo.returncode, len(children)) == (0, 6)
     assert not any(child.is_running() for child in children)
 

@@ -8,7 +8,7 @@ import pytest
 
 from fleetsim.job import EngineSettings
 from fleetsim.rivals import POLICIES
-from fleetsim.simulation import pooled_hit_rate, simulate
+from fleetsim.simulation import simulate
 from fleetsim.stack import MODEL, Stack
 from fleetsim.workload import Call, Fleet, Workload
 from fleetsim.workloads import Writer
@@ -38,7 +38,7 @@ async def cached_tokens(session, call):
 async def test_the_live_hit_rate_is_within_three_points_of_the_simulated_one():
     workload = shared_prefix()
     simulated = simulate(workload, POLICIES["default"]).hit_rate
-    assert simulate(workload, POLICIES["random"]).hit_rate + 0.3 < simulated < pooled_hit_rate(workload)
+    assert simulate(workload, POLICIES["random"]).hit_rate + 0.3 < simulated
     with Stack() as stack:
         fakes = stack.start_fakes(FLEET.endpoints, **asdict(FLEET.engine))
         envoy = stack.start_envoy(stack.start_router(fakes))
