@@ -1,7 +1,6 @@
 """`python -m bench.replicas`: one router against three behind one Envoy, and restarts under load."""
 
 import asyncio
-import json
 import math
 import random
 import signal
@@ -17,7 +16,8 @@ import aiohttp
 import click
 import uvloop
 
-from fleetsim.stack import MODEL, RouterProcess, Stack
+from fleetsim.chat_client import Reply, ask
+from fleetsim.stack import RouterProcess, Stack
 from fleetsim.tiny_model import words
 
 _REPLICAS = 3
@@ -49,6 +49,12 @@ class Outcome:
     cached_tokens: int = 0
     by_engine: Counter[str] = field(default_factory=Counter)
     failures: list[str] = field(default_factory=list)
+
+    def add(self, reply: Reply) -> None:
+        self.first_token_s.append(reply.first_token_s)
+        self.prompt_tokens += reply.prompt_tokens
+        self.cached_tokens += reply.cached_tokens
+        self.by_engine[reply.endpoint] += 1
 
     @property
     def hit_rate(self) -> float:
@@ -94,42 +100,17 @@ async def send_chats(url: str, chats: Sequence[Chat]) -> Outcome:
             await asyncio.sleep(turn.pause_s)
             messages.append({"role": "user", "content": turn.text})
             try:
-                answer = await _ask(session, messages, turn.output_tokens, outcome)
+                reply = await ask(session, messages, turn.output_tokens)
             except (aiohttp.ClientError, TimeoutError) as error:
                 outcome.failures.append(f"{type(error).__name__}: {error}")
                 return
-            messages.append({"role": "assistant", "content": answer})
+            outcome.add(reply)
+            messages.append({"role": "assistant", "content": reply.text})
 
     connector = aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(url, connector=connector, raise_for_status=True) as session:
         await asyncio.gather(*(talk(session, chat) for chat in chats))
     return outcome
-
-
-async def _ask(
-    session: aiohttp.ClientSession, messages: list[dict[str, str]], output_tokens: int, outcome: Outcome
-) -> str:
-    body = {
-        "model": MODEL,
-        "messages": messages,
-        "max_tokens": output_tokens,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    started = time.perf_counter()
-    async with session.post("/v1/chat/completions", json=body) as response:
-        first_line = await response.content.readline()
-        first_token_s = time.perf_counter() - started
-        lines = (first_line + await response.content.read()).split(b"\n\n")
-    if lines[-2:] != [b"data: [DONE]", b""]:
-        raise aiohttp.ClientPayloadError("the stream was cut short")
-    chunks = [json.loads(line.removeprefix(b"data: ")) for line in lines[:-2]]
-    usage = chunks[-1]["usage"]
-    outcome.first_token_s.append(first_token_s)
-    outcome.prompt_tokens += usage["prompt_tokens"]
-    outcome.cached_tokens += usage["prompt_tokens_details"]["cached_tokens"]
-    outcome.by_engine[response.headers["x-fake-endpoint"]] += 1
-    return "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
 
 
 async def restart_in_turn(routers: Sequence[RouterProcess]) -> None:

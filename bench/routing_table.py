@@ -36,10 +36,10 @@ class Result:
     outcomes: dict[float, dict[str, Outcome]]
 
 
-def mooncake(path: Path, requests: int | None = None) -> Workload:
+def mooncake(path: Path) -> Workload:
     trace = read_trace(path)
     engine = EngineSettings(trace.block_size, 1_000_000 // trace.block_size, prefill_rate=5500)
-    return Workload(trace.calls[:requests], Fleet(engine=engine))
+    return Workload(trace.calls, Fleet(engine=engine))
 
 
 def best_speed(workload: Workload) -> float:

@@ -1,18 +1,16 @@
 """The demo's multi-turn chats, sent as a streaming client would send them."""
 
 import asyncio
-import json
 import random
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import aiohttp
 import click
 
-from fleetsim.stack import MODEL
+from fleetsim.chat_client import Reply, ask
 from fleetsim.tiny_model import words
 
 CHATS = 24
@@ -37,13 +35,6 @@ class _Chat:
     servers: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Turn:
-    ttft: float
-    prompt_tokens: int
-    cached_tokens: int
-
-
 def run(label: str, url: str) -> Result:
     with click.progressbar(
         length=CHATS * TURNS, label=f"{label:<11}", show_eta=False, file=sys.stderr
@@ -64,17 +55,17 @@ async def _run(url: str, advance: Callable[[], None]) -> Result:
         for number in range(1, CHATS + 1)
     ]
     at_once = asyncio.Semaphore(_AT_ONCE)
-    turns: list[_Turn] = []
+    turns: list[Reply] = []
 
     async def take_turn(session: aiohttp.ClientSession, chat: _Chat) -> None:
         async with at_once:
-            turns.append(await _ask(session, chat))
+            turns.append(await _next_turn(session, chat))
             advance()
 
     async with aiohttp.ClientSession(url, raise_for_status=True) as session:
         for _ in range(TURNS):
             await asyncio.gather(*(take_turn(session, chat) for chat in rng.sample(chats, CHATS)))
-    times = [turn.ttft for turn in turns]
+    times = [turn.first_token_s for turn in turns]
     return Result(
         hit_rate=sum(turn.cached_tokens for turn in turns) / sum(turn.prompt_tokens for turn in turns),
         ttft_mean=statistics.mean(times),
@@ -85,26 +76,9 @@ async def _run(url: str, advance: Callable[[], None]) -> Result:
     )
 
 
-async def _ask(session: aiohttp.ClientSession, chat: _Chat) -> _Turn:
+async def _next_turn(session: aiohttp.ClientSession, chat: _Chat) -> Reply:
     chat.messages.append({"role": "user", "content": words(chat.rng, 40)})
-    body = {
-        "model": MODEL,
-        "messages": chat.messages,
-        "max_tokens": 8,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    started = time.perf_counter()
-    arrivals, chunks = [], []
-    async with session.post("/v1/chat/completions", json=body) as response:
-        chat.servers.append(response.headers["x-fake-endpoint"])
-        async for line in response.content:
-            if line.startswith(b"data: {"):
-                arrivals.append(time.perf_counter())
-                chunks.append(json.loads(line.removeprefix(b"data: ")))
-    answer = "".join(choice["delta"].get("content") or "" for chunk in chunks for choice in chunk["choices"])
-    chat.messages.append({"role": "assistant", "content": answer})
-    usage = chunks[-1]["usage"]
-    return _Turn(
-        arrivals[0] - started, usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
-    )
+    reply = await ask(session, chat.messages, output_tokens=8)
+    chat.servers.append(reply.endpoint)
+    chat.messages.append({"role": "assistant", "content": reply.text})
+    return reply

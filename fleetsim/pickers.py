@@ -42,7 +42,7 @@ class Picker:
     def first_token(self, sent: Sent) -> None:
         pass
 
-    def ended(self, sent: Sent, now: float) -> None:
+    def ended(self, sent: Sent) -> None:
         pass
 
     def events(self, endpoint: int, events: Sequence[Event], now: float) -> None:
@@ -72,7 +72,7 @@ class Production(Picker):
         self._bookings[sent] = self._router.book(decision, now)
         return decision.position
 
-    def ended(self, sent: Sent, now: float) -> None:
+    def ended(self, sent: Sent) -> None:
         self._router.release(self._bookings.pop(sent))
 
     def events(self, endpoint: int, events: Sequence[Event], now: float) -> None:

@@ -44,7 +44,7 @@ class Rival(Picker):
     def first_token(self, sent: Sent) -> None:
         self.queued[sent.endpoint] -= self._new_tokens.pop(sent)
 
-    def ended(self, sent: Sent, now: float) -> None:
+    def ended(self, sent: Sent) -> None:
         self.running[sent.endpoint] -= 1
 
     def events(self, endpoint: int, events: Sequence[Event], now: float) -> None:
@@ -138,8 +138,8 @@ class Dynamo(Rival):
         self._held[endpoint].update(sent.blocks)
         return endpoint
 
-    def ended(self, sent: Sent, now: float) -> None:
-        super().ended(sent, now)
+    def ended(self, sent: Sent) -> None:
+        super().ended(sent)
         held = self._held[sent.endpoint]
         for block in sent.blocks:
             if users := held.pop(block) - 1:

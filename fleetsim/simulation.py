@@ -169,7 +169,7 @@ class Simulation:
             self._end_to_end_s.append(now - flight.sent_at)
             self.answered_at.append(now)
             if flight.picker:
-                flight.picker.ended(flight.sent, now)
+                flight.picker.ended(flight.sent)
             if following := flight.call.next_turn:
                 self._at(now + following.at_s, self._arrive, following)
             if self._on_answer:

@@ -6,15 +6,15 @@ import time
 _SECONDS = 30
 
 
-def eventually(condition, seconds=_SECONDS):
+def eventually(condition, seconds=_SECONDS, what="the condition"):
     until = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < until, "the condition never came true"
+        assert time.monotonic() < until, f"waited {seconds} s in vain for {what}"
         time.sleep(0.05)
     return result
 
 
-async def until(condition):
-    async with asyncio.timeout(_SECONDS):
+async def until(condition, seconds=_SECONDS):
+    async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.01)

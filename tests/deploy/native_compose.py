@@ -9,10 +9,10 @@ import os
 import random
 import re
 import subprocess
-import time
 from pathlib import Path
 
 from fleetsim.stack import Process, envoy_binary
+from tests import waiting
 from tests.tools import ROOT, tool
 
 
@@ -25,11 +25,7 @@ def compose_config(*files):
 
 
 def eventually(read, what):
-    until = time.monotonic() + 90
-    while not (found := read()):
-        assert time.monotonic() < until, f"waited in vain for {what}"
-        time.sleep(0.2)
-    return found
+    return waiting.eventually(read, 90, what)
 
 
 class NativeCompose:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from functools import partial
 
 import aiohttp
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from bench.replicas import Chat, Turn, restart_in_turn, send_chats
 from fleetsim.stack import MODEL, Stack, fetch
 from fleetsim.tiny_model import words
+from tests import waiting
 
 rng = random.Random(0)
 
@@ -34,10 +36,7 @@ def envoy(stack, routers):
     return stack.start_envoy(*routers)
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.05)
+until = partial(waiting.until, seconds=60)
 
 
 def chats(count, turns, output_tokens):

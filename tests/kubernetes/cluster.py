@@ -5,10 +5,10 @@ import json
 import os
 import ssl
 import subprocess
-import time
 import urllib.error
 import urllib.request
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,6 +18,7 @@ import yaml
 from fleetsim.stack import Process, Stack, fetch
 from tests.kubernetes.network import Network
 from tests.tools import ROOT, tool
+from tests.waiting import eventually
 
 CHART = ROOT / "deploy/helm/prefixroute"
 API_HOST, API_PORT = "192.0.2.1", 6443
@@ -25,12 +26,7 @@ _ETCD = "http://127.0.0.1:2379"
 _ADMIN_TOKEN = "admin-of-the-test"
 
 
-def wait_until(condition, seconds=60):
-    until = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < until, f"still false after {seconds} s"
-        time.sleep(0.05)
-    return result
+wait_until = partial(eventually, seconds=60)
 
 
 @contextmanager
@@ -87,7 +83,7 @@ class Cluster:
             *flags,
         ]
         self.api = self.stack.spawn(Process, "kube-apiserver", argv, f"{API_HOST}:{API_PORT}").wait_ready()
-        wait_until(lambda: self._answers("/readyz"), 120)
+        wait_until(lambda: self._answers("/readyz"), seconds=120)
 
     def call(self, method, path, body=None):
         """PATCH is a server-side apply, which creates or replaces."""

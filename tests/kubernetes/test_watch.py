@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from extproc import kubernetes_api
 from extproc.config import KubernetesConfig
 from extproc.errors import ConfigError
 from extproc.kubernetes import open_watch
+from tests import waiting
 from tests.kubernetes.cluster import running_cluster
 from tests.kubernetes.sources import Pool, Slices
 from tests.kubernetes.values import EVERYTHING, MODES
@@ -42,10 +44,7 @@ def install(cluster, monkeypatch, tmp_path):
     return install
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.02)
+until = partial(waiting.until, seconds=60)
 
 
 @asynccontextmanager
