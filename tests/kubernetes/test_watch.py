@@ -1,6 +1,7 @@
 """The chart's objects and the watch alone, against a real API server."""
 
 import asyncio
+import logging
 import os
 import signal
 from contextlib import asynccontextmanager
@@ -112,31 +113,41 @@ async def test_the_watch_outlives_expiry_silence_and_a_rotated_token(
     monkeypatch.setattr(kubernetes_api, "_WATCH_SECONDS", 1)
     slices = install(Slices)
     slices.add(A)
+    caplog.set_level(logging.INFO, "prefixroute")
+
+    async def fails_with(cause):
+        await until(lambda: any(each.fields.get("cause", "").startswith(cause) for each in caplog.records))
+
+    async def recovers_to(*addresses):
+        await watch.reaches(*addresses)
+        # A failure before this would be part of the last outage, which is logged once.
+        await until(lambda: caplog.messages[-1] == "the Kubernetes watch is back")
+
     async with watching(service="vllm", port="api") as watch:
         await watch.reaches(A)
 
         cluster.expire_watches()
-        await until(lambda: watch.errors)
-        assert caplog.records[-1].fields["cause"].startswith("410 ")
+        await fails_with("410 ")
+        assert watch.errors
         slices.add(B)
-        await watch.reaches(A, B)
+        await recovers_to(A, B)
 
         account = f"/api/v1/namespaces/{slices.namespace}/serviceaccounts"
         cluster.call("DELETE", f"{account}/prefixroute")
         cluster.call("POST", account, {"metadata": {"name": "prefixroute"}})
         (tmp_path / "token").write_text(cluster.token(slices.namespace))
-        await until(lambda: caplog.records[-1].fields["cause"].startswith("401 "))
+        await fails_with("401 ")
         slices.add(C)
-        await watch.reaches(A, B, C)
+        await recovers_to(A, B, C)
 
         monkeypatch.setattr(kubernetes_api, "_ANSWER_SECONDS", 2)
         cluster.api.send(signal.SIGSTOP)
         try:
-            await until(lambda: caplog.records[-1].fields["cause"] == "TimeoutError")
+            await fails_with("TimeoutError")
         finally:
             cluster.api.send(signal.SIGCONT)
         slices.remove(C)
-        await watch.reaches(A, B)
+        await recovers_to(A, B)
     assert [len(each) for each in watch.lists] == [1, 2, 3, 2]
 
 
