@@ -7,7 +7,6 @@ lookups, and for each prompt the blocks that each endpoint has.
 """
 
 import asyncio
-import gc
 import json
 import sys
 import time
@@ -26,14 +25,12 @@ class Ours:
         import numpy as np
 
         import scorer
+        from extproc.collector import tune_collector
         from extproc.event_sockets import EventSockets
         from extproc.event_stream import EventStream
         from extproc.tally import Tally
 
-        # As `prefixroute serve` sets it.
-        gc.collect()
-        gc.freeze()
-        gc.set_threshold(10_000, 10, 100)
+        tune_collector()
         self._np, self._scorer = np, scorer
         self._router = router = scorer.Router()
         self._holders = [router.add_holder(url, _MODEL) for url in urls]

@@ -1,7 +1,6 @@
 """`prefixroute serve`: puts the parts together, turns ready, and drains on SIGTERM."""
 
 import asyncio
-import gc
 import resource
 import signal
 import sys
@@ -12,6 +11,7 @@ from importlib.metadata import version
 import uvloop
 
 from extproc import reload
+from extproc.collector import tune_collector
 from extproc.config import Config
 from extproc.config_file import ConfigSource
 from extproc.discovery import open_sources
@@ -37,10 +37,7 @@ def serve(config: Config, source: ConfigSource | None) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # How long the event loop waits for the interpreter while a pool thread runs a template.
     sys.setswitchinterval(0.0002)
-    # What is loaded now stays for good; spare every later collection the walk over it.
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(10_000, 10, 100)
+    tune_collector()
     uvloop.run(_run(config, source, models))
 
 

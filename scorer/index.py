@@ -128,7 +128,7 @@ class BlockIndex:
         tokens = prompt.tokens.data.cast("B")
         for block_size, masks in self._masks_of(request.model).items():
             if path := self._runs.walk(root, tokens, block_size):
-                _match_plain(path, masks.plain, block_size, match)
+                _match_plain(self._runs, path, masks.plain, block_size, match)
                 if masks.layered:
                     self._match_layered(path, masks.layered, block_size, match)
         return match
@@ -206,7 +206,7 @@ class BlockIndex:
         bitmaps: dict[Holding, int] = {}
         present = depth = 0
         for run, passed in path:
-            for holding in run.holdings:
+            for holding in self._runs.holdings_of(run):
                 if mask >> holding.slot & 1:
                     present |= 1 << holding.slot
                     bitmap = holding.held[run] & ((1 << passed) - 1)
@@ -223,18 +223,18 @@ class BlockIndex:
                 match.levels.append(Level(holders, block_size, blocks, weighted, _key_of(path, blocks - 1)))
 
 
-def _match_plain(path: Path, unbroken: int, block_size: int, match: Match) -> None:
+def _match_plain(runs: Runs, path: Path, unbroken: int, block_size: int, match: Match) -> None:
     depth = last_key = 0
     for run, passed in path:
         going_on = 0
-        for reach, holders in run.holders_by_reach():
+        for reach, holders in runs.holders_by_reach(run):
             if holders := holders & unbroken:
                 unbroken ^= holders
                 if reach >= passed:
                     going_on |= holders
                 else:
                     match.levels.append(
-                        Level(holders, block_size, depth + reach, depth + reach, run.keys[reach - 1])
+                        Level(holders, block_size, depth + reach, depth + reach, run.keys()[reach - 1])
                     )
         if unbroken and depth:
             match.levels.append(Level(unbroken, block_size, depth, depth, last_key))
@@ -242,14 +242,14 @@ def _match_plain(path: Path, unbroken: int, block_size: int, match: Match) -> No
             return
         unbroken = going_on
         depth += passed
-        last_key = run.keys[passed - 1]
+        last_key = run.keys()[passed - 1]
     match.levels.append(Level(unbroken, block_size, depth, depth, last_key))
 
 
 def _key_of(path: Path, block: int) -> int:
     for run, passed in path:
         if block < passed:
-            return run.keys[block]
+            return run.keys()[block]
         block -= passed
     raise IndexError(block)
 

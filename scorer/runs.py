@@ -11,6 +11,8 @@ from array import array
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from scorer.keys import TOKEN_BYTES, digest
 
 if TYPE_CHECKING:
@@ -26,30 +28,20 @@ def leading_blocks(bitmap: int) -> int:
     return (~bitmap & (bitmap + 1)).bit_length() - 1
 
 
-class Run:
-    __slots__ = ("checked_blocks", "checked_digest", "holdings", "keys", "number", "reach")
+class Run(msgspec.Struct, eq=False, gc=False):
+    """Holds only numbers and bytes, so that the garbage collector never walks the index."""
 
-    def __init__(self, number: int, keys: list[int]) -> None:
-        self.number = number
-        self.keys = array("Q", keys)
-        self.holdings: list[Holding] = []
-        self.reach: list[tuple[int, int]] | None = None
-        # One digest over the leading blocks that the last walk matched, to skip them next time.
-        self.checked_blocks = 0
-        self.checked_digest = 0
+    number: int
+    packed_keys: bytes
+    holdings: tuple[int, ...] = ()
+    """Their keys in `Runs.holdings`."""
+    reach: tuple[tuple[int, int], ...] | None = None
+    # One digest over the leading blocks that the last walk matched, to skip them next time.
+    checked_blocks: int = 0
+    checked_digest: int = 0
 
-    def holders_by_reach(self) -> list[tuple[int, int]]:
-        """(leading blocks held, mask of the holders that hold just so many), longest first."""
-        if self.reach is None:
-            bitmaps: dict[int, int] = {}
-            for holding in self.holdings:
-                bitmaps[holding.slot] = bitmaps.get(holding.slot, 0) | holding.held[self]
-            masks: dict[int, int] = {}
-            for slot, bitmap in bitmaps.items():
-                if blocks := leading_blocks(bitmap):
-                    masks[blocks] = masks.get(blocks, 0) | 1 << slot
-            self.reach = sorted(masks.items(), reverse=True)
-        return self.reach
+    def keys(self) -> memoryview:
+        return memoryview(self.packed_keys).cast("Q")
 
 
 Path = list[tuple[Run, int]]
@@ -60,13 +52,31 @@ class Runs:
     def __init__(self) -> None:
         self._by_first_key: dict[int, Run] = {}
         self.by_number: dict[int, Run] = {}
+        self.holdings: dict[int, Holding] = {}
+        """Those that hold any block, by `id`."""
         self._last_number = 0
 
     def __len__(self) -> int:
         return len(self.by_number)
 
     def key_at(self, place: int) -> int:
-        return self.by_number[place >> OFFSET_BITS].keys[place & OFFSET_MASK]
+        return self.by_number[place >> OFFSET_BITS].keys()[place & OFFSET_MASK]
+
+    def holders_by_reach(self, run: Run) -> tuple[tuple[int, int], ...]:
+        """(leading blocks held, mask of the holders that hold just so many), longest first."""
+        if run.reach is None:
+            bitmaps: dict[int, int] = {}
+            for holding in self.holdings_of(run):
+                bitmaps[holding.slot] = bitmaps.get(holding.slot, 0) | holding.held[run]
+            masks: dict[int, int] = {}
+            for slot, bitmap in bitmaps.items():
+                if blocks := leading_blocks(bitmap):
+                    masks[blocks] = masks.get(blocks, 0) | 1 << slot
+            run.reach = tuple(sorted(masks.items(), reverse=True))
+        return run.reach
+
+    def holdings_of(self, run: Run) -> Iterator["Holding"]:
+        return map(self.holdings.__getitem__, run.holdings)
 
     def walk(self, root: int, tokens: memoryview, block_size: int) -> Path:
         step = block_size * TOKEN_BYTES
@@ -75,7 +85,7 @@ class Runs:
         start = 0
         key = root
         while left and (run := self._by_first_key.get(digest(tokens[start : start + step], key))):
-            keys = run.keys
+            keys = run.keys()
             passed = run.checked_blocks
             if not 0 < passed <= left or (
                 digest(tokens[start : start + passed * step], key) != run.checked_digest
@@ -103,18 +113,20 @@ class Runs:
         """
         run = None if parent is None else self.by_number[parent >> OFFSET_BITS]
         offset = 0 if parent is None else (parent & OFFSET_MASK) + 1
+        placed = run.keys() if run else ()
         done = 0
         while done < len(keys):
-            if run is None or offset == len(run.keys) or run.keys[offset] != keys[done]:
+            if run is None or offset == len(placed) or placed[offset] != keys[done]:
                 if known := self._by_first_key.get(keys[done]):
                     run, offset = known, 0
-                elif run is not None and offset == len(run.keys) < RUN_BLOCKS:
-                    run.keys.fromlist(self._unplaced(keys[done : done + RUN_BLOCKS - offset]))
+                elif run is not None and offset == len(placed) < RUN_BLOCKS:
+                    run.packed_keys += _pack(self._unplaced(keys[done : done + RUN_BLOCKS - offset]))
                 else:
                     run, offset = self._open(self._unplaced(keys[done : done + RUN_BLOCKS])), 0
-            count = min(len(run.keys) - offset, len(keys) - done)
+                placed = run.keys()
+            count = min(len(placed) - offset, len(keys) - done)
             # Keys are chained: where the last ones are equal, so are all before them.
-            while run.keys[offset + count - 1] != keys[done + count - 1]:
+            while placed[offset + count - 1] != keys[done + count - 1]:
                 count -= 1
             yield run, offset, count
             offset += count
@@ -123,7 +135,7 @@ class Runs:
     def release(self, run: Run) -> None:
         """Drops the run if nobody holds any of it."""
         if not run.holdings and run.number in self.by_number:
-            del self._by_first_key[run.keys[0]], self.by_number[run.number]
+            del self._by_first_key[run.keys()[0]], self.by_number[run.number]
 
     def _unplaced(self, keys: list[int]) -> list[int]:
         """`keys` up to the first that starts a run, which can outlive the run before it."""
@@ -133,6 +145,10 @@ class Runs:
 
     def _open(self, keys: list[int]) -> Run:
         self._last_number += 1
-        run = Run(self._last_number, keys)
+        run = Run(self._last_number, _pack(keys))
         self._by_first_key[keys[0]] = self.by_number[run.number] = run
         return run
+
+
+def _pack(keys: list[int]) -> bytes:
+    return array("Q", keys).tobytes()

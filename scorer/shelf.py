@@ -19,6 +19,8 @@ class Holding:
         self._runs = runs
         self.slot = slot
         self.held: dict[Run, int] = {}
+        # Most runs have one holding, and so share this.
+        self._alone = (id(self),)
 
     def drop(self) -> None:
         for run in list(self.held):
@@ -28,11 +30,15 @@ class Holding:
         run.reach = None
         if bitmap:
             if run not in self.held:
-                run.holdings.append(self)
+                run.holdings += self._alone
+                self._runs.holdings[id(self)] = self
             self.held[run] = bitmap
         elif self.held.pop(run, 0):
-            run.holdings.remove(self)
+            at = run.holdings.index(id(self))
+            run.holdings = run.holdings[:at] + run.holdings[at + 1 :]
             self._runs.release(run)
+            if not self.held:
+                del self._runs.holdings[id(self)]
 
 
 class Shelf(Holding):

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import random
 from collections import Counter
@@ -198,6 +199,27 @@ def test_churn_leaves_nothing_behind(index):
         index.remove_holder(holder)
         index.apply(holder, [stored(TOKENS)])
     assert (index.blocks, index.runs, index.holders) == (0, 0, [None])
+
+
+def objects_the_collector_walks():
+    # Nested tuples of numbers leave its care one level at a time.
+    for _ in range(3):
+        gc.collect()
+    return len(gc.get_objects())
+
+
+def test_neither_blocks_nor_past_holders_give_the_collector_work(index):
+    holders = [index.add_holder(f"pod:{number}", MODEL) for number in range(2)]
+    before = objects_the_collector_walks()
+    for start in range(1000):
+        tokens = ids(48, start=start)
+        passing = index.add_holder("passing:1", MODEL)
+        for holder in (*holders, passing):
+            index.apply(holder, [stored(tokens)])
+        index.remove_holder(passing)
+        assert cached(index, holders[0], tokens) == 32
+    assert index.runs == 1000
+    assert objects_the_collector_walks() - before < 300
 
 
 @pytest.mark.parametrize("seed", range(6))
