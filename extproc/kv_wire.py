@@ -31,7 +31,7 @@ class BlockStored(msgspec.Struct, tag=True, gc=False):
     kind: ClassVar[str] = "stored"
     block_hashes: list[_Hash]
     parent_block_hash: _Hash | None = None
-    token_ids: list[int] | None = None
+    token_ids: tuple[int, ...] | None = None
     block_size: int = 0
     lora_id: int | None = None
     medium: str | None = None

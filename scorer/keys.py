@@ -4,6 +4,7 @@ The engine's hashes are never recomputed, so its seed and algorithm do not matte
 """
 
 import secrets
+import struct
 from collections.abc import Mapping
 
 from xxhash import xxh3_64_intdigest
@@ -27,11 +28,8 @@ def chain(
 ) -> list[int]:
     """One key for each full block of `tokens`."""
     step = block_size * TOKEN_BYTES
-    starts = range(0, len(tokens) - step + 1, step)
+    blocks = struct.iter_unpack(f"{step}s", tokens[: len(tokens) - len(tokens) % step])
     key = parent
     if not opaque:
-        return [key := digest(tokens[start : start + step], key) for start in starts]
-    return [
-        key := digest(bytes(tokens[start : start + step]) + opaque.get(position, b""), key)
-        for position, start in enumerate(starts)
-    ]
+        return [key := digest(block, key) for (block,) in blocks]
+    return [key := digest(block + opaque.get(at, b""), key) for at, (block,) in enumerate(blocks)]

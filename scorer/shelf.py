@@ -1,5 +1,6 @@
 """What one holder has in one cache group and tier, by engine hash and by place."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 from preshed.maps import PreshMap
@@ -79,28 +80,25 @@ class Shelf(Holding):
 
     def remove(self, hashes: Sequence[int]) -> None:
         """Takes one copy of each away. Unknown hashes are passed over."""
-        tables, more_copies, more_hashes = self._places, self._more_copies, self._more_hashes
-        number = gone = 0
-        for block_hash in hashes:
-            if more_copies and _count_down(more_copies, block_hash):
-                continue
-            place = tables[block_hash % _TABLES].pop(block_hash)
-            if place is None:
-                continue
-            if more_hashes and _count_down(more_hashes, place):
-                self.blocks -= 1
-                continue
-            if place >> OFFSET_BITS != number:
-                self._take(number, gone)
-                number, gone = place >> OFFSET_BITS, 0
-            gone |= _BIT[place & OFFSET_MASK]
-        self._take(number, gone)
-
-    def _take(self, number: int, gone: int) -> None:
-        if gone:
-            run = self._runs.by_number[number]
-            self.blocks -= gone.bit_count()
+        tables = self._places
+        if self._more_copies:
+            hashes = [each for each in hashes if not _count_down(self._more_copies, each)]
+        places: list[int] = sorted(filter(None, [tables[each % _TABLES].pop(each) for each in hashes]))
+        self.blocks -= len(places)
+        if self._more_hashes:
+            places = [each for each in places if not _count_down(self._more_hashes, each)]
+        start = 0
+        while start < len(places):
+            first = places[start]
+            end = bisect_right(places, first | OFFSET_MASK, start)
+            # An engine evicts a chain from its end, so most removals leave no block out.
+            if places[end - 1] - first == end - 1 - start:
+                gone = ((1 << (end - start)) - 1) << (first & OFFSET_MASK)
+            else:
+                gone = sum([_BIT[place & OFFSET_MASK] for place in places[start:end]])
+            run = self._runs.by_number[first >> OFFSET_BITS]
             self._hold(run, self.held[run] & ~gone)
+            start = end
 
 
 def _count_down(counts: dict[int, int], item: int) -> bool:

@@ -244,8 +244,9 @@ def test_agrees_with_a_plain_twin(seed):
             index.apply(holder, [Cleared()])
             copies.clear()
         elif rng.random() < 0.5:
-            index.apply(holder, [Removed(chain[first:end])])
-            copies -= Counter(chain[first:end])
+            gone = chain[first:end][:: rng.choice([1, -1, 3])]
+            index.apply(holder, [Removed(gone)])
+            copies -= Counter(gone)
         elif not first or copies[chain[first - 1]]:
             content = whole[which].tokens[first * 4 : end * 4]
             index.apply(holder, [Stored(chain[first:end], chain[first - 1] if first else None, content, 1)])
