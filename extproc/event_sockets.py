@@ -1,5 +1,8 @@
 """SUB sockets read on the event loop in short turns, so that a flood of events cannot starve requests.
 
+A long batch cannot be cut short, and a request needs a dozen passes of the loop. So a backlog waits while a
+request is being decided, but not for long.
+
 What we do not read in time waits in ZMQ's bounded queue. Past that the engine drops it, which shows as a gap.
 """
 
@@ -17,6 +20,10 @@ from extproc.logs import fields, log
 MAX_BATCH_BYTES = 64 << 20
 _MAX_QUEUED_BATCHES = 2000
 _TURN_SECONDS = 0.0003
+# A request that arrived during a turn takes about so many passes of the loop to reach its handler.
+_PASSES_BETWEEN_TURNS = 6
+_WAIT_SECONDS = 0.001
+_PATIENCE_SECONDS = 0.2
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 
 # TCP's keep-alive, since an idle engine is silent and a host that lost power sends no FIN.
@@ -52,7 +59,8 @@ class EventSockets:
         self.context.set(zmq.MAX_SOCKETS, 60_000)
         self._loop = asyncio.get_running_loop()
         self._readable: dict[EventSocket, None] = {}
-        self._turn_is_due = False
+        self._has_backlog = False
+        self.must_wait: Callable[[], bool] = lambda: False
 
     def open(self, url: str, receiver: Receiver, *, listen: bool) -> "EventSocket":
         return EventSocket(self.context, url, listen, receiver, self._wake)
@@ -62,23 +70,33 @@ class EventSockets:
 
     def _wake(self, socket: "EventSocket") -> None:
         self._readable[socket] = None
-        if not self._turn_is_due:
-            self._take_turn()
+        if not self._has_backlog:
+            self._has_backlog = True
+            self._take_turn(time.perf_counter() + _PATIENCE_SECONDS)
 
-    def _take_turn(self) -> None:
+    def _take_turn(self, patient_until: float) -> None:
         # ZMQ signals a socket only when it turns readable, so we keep it here until it is empty.
         readable = self._readable
         until = time.perf_counter() + _TURN_SECONDS
-        self._turn_is_due = True
         while readable:
             if time.perf_counter() > until:
-                self._loop.call_soon(self._take_turn)
+                self._loop.call_soon(self._await_turn, patient_until, _PASSES_BETWEEN_TURNS)
                 return
             socket = next(iter(readable))
             del readable[socket]
             if socket.read_one():
                 readable[socket] = None
-        self._turn_is_due = False
+        self._has_backlog = False
+
+    def _await_turn(self, patient_until: float, passes: int) -> None:
+        if time.perf_counter() > patient_until:
+            self._take_turn(patient_until)
+        elif passes:
+            self._loop.call_soon(self._await_turn, patient_until, passes - 1)
+        elif self.must_wait():
+            self._loop.call_later(_WAIT_SECONDS, self._await_turn, patient_until, 0)
+        else:
+            self._take_turn(patient_until)
 
 
 class EventSocket:

@@ -108,6 +108,7 @@ class Exchange:
             pick.decision = None
         picker.count(pick, decision, prepared, time.perf_counter() - started, head.request_id)
         await self._context.write(answer)
+        self._processor.undecided.pop(self, None)
         # We could not answer the response's messages in the right form; closing lets it pass untouched.
         self.is_over = self.response_mode is None
 

@@ -1,6 +1,8 @@
 """The ext_proc gRPC method: one stream per request."""
 
 import asyncio
+import math
+import time
 from typing import Any
 
 import grpc
@@ -23,6 +25,7 @@ _MAX_FALLBACKS = 8
 _BODY_WAIT_SECONDS = 0.1
 _WAITS_BEFORE_SURE = 3
 _MAX_PEERS = 4096
+_YOUNG_SECONDS = 0.01
 
 
 class Processor:
@@ -33,6 +36,8 @@ class Processor:
         self.sampler = Sampler(config.audit_share)
         self._metrics = metrics
         self.streams: set[asyncio.Task[Any]] = set()
+        self.undecided: dict[Exchange, float] = {}
+        """When each of the streams that have no pick yet was opened, oldest first."""
         self._is_closing = False
         # For proxies that do not state their body mode, by connection.
         self._duplex_peers: dict[str, None] = {}
@@ -49,6 +54,10 @@ class Processor:
                 return self.config.fallbacks or min(int(value[:2]), _MAX_FALLBACKS)
         return self.config.fallbacks
 
+    def is_deciding(self) -> bool:
+        """An older stream is waiting for its body or for the pool, and not for the loop."""
+        return time.perf_counter() - next(reversed(self.undecided.values()), -math.inf) < _YOUNG_SECONDS
+
     async def close_streams(self) -> None:
         """Ends them with an OK status, after which Envoy carries the response on without us."""
         self._is_closing = True
@@ -63,6 +72,7 @@ class Processor:
         assert task is not None
         self.streams.add(task)
         exchange = Exchange(self, context)
+        self.undecided[exchange] = time.perf_counter()
         try:
             raw = await context.read()
             if raw is not _EOF:
@@ -91,6 +101,7 @@ class Processor:
             await context.abort(grpc.StatusCode.INTERNAL, "see the router's log")
         finally:
             self.streams.discard(task)
+            self.undecided.pop(exchange, None)
             exchange.close()
 
     async def _open(self, exchange: Exchange, context: Any, first: Any) -> None:

@@ -54,6 +54,7 @@ class _Service:
         self._preparer = Preparer(self._fleet)
         self._picker = Picker(config, self._fleet, self._metrics)
         self._processor = Processor(config, self._preparer, self._picker, self._metrics)
+        self._fleet.sockets.must_wait = self._processor.is_deciding
         self._eds = EndpointDiscovery(self._roster.complete)
         self._fleet.on_targets = self._eds.set_targets
         self._metrics.open_streams.set_function(lambda: len(self._processor.streams))

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import math
 from contextlib import AsyncExitStack
 
 import aiohttp
 import pytest
 import zmq
 
+from extproc import event_sockets
 from extproc.config import Config, EndpointConfig
 from extproc.endpoint import Health
 from extproc.fleet import Fleet, load_models
@@ -262,6 +264,34 @@ async def test_a_flood_yields_to_other_work_and_cannot_refill_a_removed_endpoint
         await bench.roster.refresh()
     await until(lambda: bench.endpoint(fake).ranks[0].stream.is_connected)
     assert (bench.fleet.router.index.blocks, bench.fleet.router.index.runs) == (0, 0)
+
+
+async def test_a_backlog_waits_for_requests_but_not_for_ever(bench, publisher, monkeypatch):
+    fake = await subscribe_to(bench, publisher)
+    events = bench.endpoint(fake).tally.events
+    read_when_asked = []
+
+    def must_wait():
+        read_when_asked.append(events["stored"])
+        return True
+
+    def flood(sequences):
+        for sequence in sequences:
+            publish(publisher, sequence, ids(8000, start=sequence))
+
+    bench.fleet.sockets.must_wait = must_wait
+    with monkeypatch.context() as patch:
+        patch.setattr(event_sockets, "_PATIENCE_SECONDS", math.inf)
+        flood(range(20))
+        await until(lambda: len(read_when_asked) > 20)
+        assert events["stored"] == read_when_asked[0] < 20
+        bench.fleet.sockets.must_wait = lambda: False
+        await until(lambda: events["stored"] == 20)
+
+    await until(lambda: not bench.fleet.sockets._has_backlog)
+    bench.fleet.sockets.must_wait = must_wait
+    flood(range(20, 40))
+    await until(lambda: events["stored"] == 40)
 
 
 async def test_a_dead_endpoint_leaves_the_candidates_and_returns(bench):
