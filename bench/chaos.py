@@ -17,7 +17,7 @@ import uvloop
 from bench.chaos_load import Failure, Tally, send_until
 from fleetsim.stack import MODEL, Envoy, Fake, Process, RouterProcess, Stack, fetch
 from fleetsim.tiny_model import words
-from scorer.prompts.encoder import Encoder
+from scorer.prompts.id_cache import CACHE_BYTES
 
 _ENGINES = {"prefill_rate": 200_000, "step_s": 0.004, "num_blocks": 4096, "replay_batches": 500}
 # A new process would hide growth, so the second half keeps one router.
@@ -119,7 +119,7 @@ def _fill_token_cache(router: RouterProcess) -> None:
     rng = random.Random(0)
     text = words(rng, 50_000).split(" ")
     sent = 0
-    while sent < Encoder.cache_bytes:
+    while sent < CACHE_BYTES:
         rng.shuffle(text)
         prompt = " ".join(text)
         router.explain({"model": MODEL, "prompt": prompt}, "/v1/completions")

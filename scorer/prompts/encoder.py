@@ -1,12 +1,9 @@
 """Text to token ids, a piece at a time.
 
 Cutting a prompt into pieces (see `cuts`) bounds each call into the tokenizer, lets the caller stop between
-calls, and lets the pieces that requests share come from a cache. A cached piece costs one string hash.
+calls, and lets the pieces that requests share come from a cache.
 """
 
-import sys
-import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 
 import msgspec
@@ -16,13 +13,11 @@ import tokenizers
 from scorer.prompts import cuts
 from scorer.prompts.budget import Budget
 from scorer.prompts.classes import Json
+from scorer.prompts.id_cache import IdCache
 from scorer.request import Prompt
 
 CHARS_PER_TOKEN = 4
 """For estimates of text that is not tokenized."""
-_ENTRY_BYTES = 400  # the table's share, object headers and a salt
-
-_Key = str | tuple[str, str]
 
 
 class Encoder:
@@ -31,7 +26,7 @@ class Encoder:
     """A piece ends at the first word end after this many characters."""
     longest_piece = 1_000_000
     """Text that runs on for longer with no cut is not encoded: the tokenizer cannot be interrupted."""
-    cache_bytes = 64 << 20
+    shortest_span = 8192
 
     def __init__(self, definition: Json, chat_sample: str = "", splits_special_tokens: bool = False) -> None:
         # Its worker threads spin, which costs more CPU than they save.
@@ -42,9 +37,7 @@ class Encoder:
         self.turn_token = None if splits_special_tokens else cuts.turn_token(definition, chat_sample)
         self.cuts_at_word_ends = cuts.cuts_at_word_ends(definition)
         self._before, self._after = self._find_special_ids()
-        self._cache: OrderedDict[_Key, bytes] = OrderedDict()
-        self._cached_bytes = 0
-        self._lock = threading.Lock()
+        self.cache = IdCache()
 
     @property
     def special_counts(self) -> tuple[int, int]:
@@ -57,10 +50,17 @@ class Encoder:
         """With `known`, only that many characters are certain, and the ids stop where they still are."""
         size = len(text) if known is None else self._last_cut(text, known)
         parts = [self._before] if add_special_tokens else []
-        cache, turn_token, shortest = self._cache, self.turn_token, self.shortest_piece
+        cache, turn_token, shortest = self.cache, self.turn_token, self.shortest_piece
         start = turn_end = 0
+        # Where the latest stretch of cached pieces begins, in the text and among the parts.
+        seen_from, seen_part = 0, len(parts)
         while start < size:
-            if turn_end <= start:
+            if size - start > self.shortest_span and (span := cache.span(salt, text, start, size)):
+                parts.append(span[0])
+                start += span[2]
+                seen_from, seen_part = start, len(parts)
+                continue
+            if turn_end < start + shortest:
                 turn_end = text.find(turn_token, start + shortest, size) if turn_token else -1
                 if turn_end < 0:
                     turn_end = size
@@ -73,14 +73,15 @@ class Encoder:
                     if end <= start:
                         break
             piece = text[start:end]
-            # Per salt, so that the time taken tells a tenant nothing of another's prompts.
-            key = piece if salt is None else (salt, piece)
-            try:
-                cache.move_to_end(key)
-                parts.append(cache[key])
-            except KeyError:
-                budget.step()
-                parts.append(self._encode_and_keep(piece, key))
+            ids = cache.piece(salt, piece)
+            parts.append(self._encode_and_keep(piece, salt, budget) if ids is None else ids)
+            if ids is None:
+                seen_from, seen_part = end, len(parts)
+            elif end - seen_from >= self.shortest_span and end < size:
+                # The turn token or space after a span is what makes its end a cut.
+                with_cut = text[seen_from : end + len(turn_token or " ")]
+                cache.keep_span(salt, (b"".join(parts[seen_part:]), with_cut, end - seen_from))
+                seen_from, seen_part = end, len(parts)
             start = end
         unknown = 0
         if known is not None:
@@ -107,17 +108,13 @@ class Encoder:
                 return word.end()
         return cut
 
-    def _encode_and_keep(self, piece: str, key: _Key) -> bytes:
+    def _encode_and_keep(self, piece: str, salt: str | None, budget: Budget) -> bytes:
+        budget.step()
         encoding = self._tokenizer.encode(
             piece, add_special_tokens=False, encode_special_tokens=self._splits_special_tokens
         )
         ids = np.from_dlpack(encoding.ids_dlpack).astype(np.uint32).tobytes() if len(encoding) else b""
-        with self._lock:
-            if key not in self._cache:
-                self._cache[key] = ids
-                self._cached_bytes += _entry_bytes(key, ids)
-                while self._cached_bytes > self.cache_bytes:
-                    self._cached_bytes -= _entry_bytes(*self._cache.popitem(last=False))
+        self.cache.keep_piece(salt, piece, ids)
         return ids
 
     def _find_special_ids(self) -> tuple[bytes, bytes]:
@@ -126,8 +123,3 @@ class Encoder:
         start = next(at for at in range(len(full) + 1) if full[at : at + len(plain)] == plain)
         ids = np.array(full, np.uint32)
         return ids[:start].tobytes(), ids[start + len(plain) :].tobytes()
-
-
-def _entry_bytes(key: _Key, ids: bytes) -> int:
-    # The size includes the UTF-8 copy that Python keeps once the tokenizer has asked for it.
-    return sys.getsizeof(key if isinstance(key, str) else key[1]) + len(ids) + _ENTRY_BYTES

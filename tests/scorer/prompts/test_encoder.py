@@ -69,6 +69,22 @@ def test_pieces_give_the_ids_of_a_fresh_encode(tmp_path, tiny_pieces, kind, trap
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_a_span_holds_only_where_its_text_and_its_cut_come_again(tmp_path, tiny_pieces, kind):
+    ours, fresh = encoders(write_tokenizer(tmp_path, kind))
+    ours.shortest_span = 60
+    find, found = ours.cache.span, []
+    ours.cache.span = lambda *place: found.append(find(*place)) or found[-1]
+    rng = random.Random(kind)
+    for _ in range(4):
+        stem = "".join(random_text(rng) + rng.choice(["<|im_start|>", "the tide "]) for _ in range(4))[:400]
+        for text in (stem, stem, *(stem[:end] + rng.choice("sa <") for end in range(len(stem)))):
+            assert ours.encode(text, True, None, Budget()).tokens.tolist() == fresh.encode(text).ids, text
+            head = ours.encode(stem, True, None, Budget(), known=len(text) - 1)
+            assert head.tokens.tolist() == fresh.encode(text).ids[: len(head.tokens)], text
+    assert any(found)
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_cuts_are_used_where_they_are_safe(tmp_path, kind):
     encoder, _ = encoders(write_tokenizer(tmp_path, kind))
     assert encoder.turn_token == "<|im_start|>"
@@ -111,6 +127,7 @@ def test_a_shared_prefix_is_encoded_once_for_each_salt(folder):
     pieces = pieces_encoded(encoder, f"{document} first", None)
     assert pieces > 10
     assert pieces_encoded(encoder, f"{document} second", None) == 1
+    assert pieces_encoded(encoder, f"{document} third", None) == 1
     assert pieces_encoded(encoder, f"{document} first", "a") == pieces
     assert pieces_encoded(encoder, f"{document} first", "b") == pieces
     assert pieces_encoded(encoder, f"{document} first", "a") == 0
@@ -118,7 +135,7 @@ def test_a_shared_prefix_is_encoded_once_for_each_salt(folder):
 
 def test_the_cache_keeps_to_its_size_and_keeps_what_is_used(folder):
     encoder, _ = encoders(folder)
-    encoder.cache_bytes = 200_000
+    encoder.cache.max_bytes = 200_000
     encoder.encode("hot", False, None, Budget())
     tracemalloc.start()
     try:
@@ -128,12 +145,12 @@ def test_the_cache_keeps_to_its_size_and_keeps_what_is_used(folder):
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert held < 1.5 * encoder.cache_bytes
+    assert held < 1.5 * encoder.cache.max_bytes
 
 
 def test_threads_share_a_cache_that_is_always_evicting(folder, tiny_pieces):
     ours, fresh = encoders(folder)
-    ours.cache_bytes = 5000
+    ours.cache.max_bytes = 5000
     rng = random.Random(0)
     texts = [random_text(rng) for _ in range(50)] * 20
     with ThreadPoolExecutor(4) as pool:
