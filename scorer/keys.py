@@ -5,7 +5,7 @@ The engine's hashes are never recomputed, so its seed and algorithm do not matte
 
 import secrets
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from xxhash import xxh3_64_intdigest
 
@@ -23,12 +23,17 @@ def root_key(adapter: str | None, salt: str | None) -> int:
     return digest(ascii((adapter, salt)).encode(), _SEED)
 
 
+def blocks_of(tokens: bytes | memoryview, block_size: int) -> Iterator[tuple[bytes]]:
+    """The full blocks, faster than slices give them."""
+    step = block_size * TOKEN_BYTES
+    return struct.iter_unpack(f"{step}s", tokens[: len(tokens) - len(tokens) % step])
+
+
 def chain(
     parent: int, tokens: bytes | memoryview, block_size: int, opaque: Mapping[int, bytes] | None = None
 ) -> list[int]:
     """One key for each full block of `tokens`."""
-    step = block_size * TOKEN_BYTES
-    blocks = struct.iter_unpack(f"{step}s", tokens[: len(tokens) - len(tokens) % step])
+    blocks = blocks_of(tokens, block_size)
     key = parent
     if not opaque:
         return [key := digest(block, key) for (block,) in blocks]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from scorer.keys import TOKEN_BYTES, digest
+from scorer.keys import TOKEN_BYTES, blocks_of, digest
 
 if TYPE_CHECKING:
     from scorer.shelf import Holding
@@ -92,11 +92,14 @@ class Runs:
             ):
                 passed = 1
                 run.checked_blocks = 0
-            limit = min(left, len(keys))
+            if passed < (limit := min(left, len(keys))):
+                last = keys[passed - 1]
+                rest = blocks_of(tokens[start + passed * step : start + limit * step], block_size)
+                for (block,), known in zip(rest, keys[passed:], strict=False):
+                    if (last := digest(block, last)) != known:
+                        break
+                    passed += 1
             at = start + passed * step
-            while passed < limit and digest(tokens[at : at + step], keys[passed - 1]) == keys[passed]:
-                passed += 1
-                at += step
             if passed != run.checked_blocks:
                 run.checked_blocks = passed
                 run.checked_digest = digest(tokens[start:at], key)
