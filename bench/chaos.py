@@ -115,15 +115,20 @@ async def _load_and_havoc(
 
 
 def _fill_token_cache(router: RouterProcess) -> None:
-    """The load alone would fill it only late in the run, which would look like a leak."""
+    """The load alone would fill it only late in the run, which would look like a leak.
+
+    So would a change in the size of its pieces, as the allocator keeps what the old ones took. Hence the
+    load's own mix: short turns, and twice as much long text.
+    """
     rng = random.Random(0)
     text = words(rng, 50_000).split(" ")
     sent = 0
     while sent < CACHE_BYTES:
         rng.shuffle(text)
-        prompt = " ".join(text)
-        router.explain({"model": MODEL, "prompt": prompt}, "/v1/completions")
-        sent += len(prompt)
+        parts = [*(text[at : at + 100] for at in range(0, 16_000, 100)), text[16_000:]]
+        messages = [{"role": "user", "content": " ".join(part)} for part in parts]
+        router.explain({"model": MODEL, "messages": messages})
+        sent += sum(len(message["content"]) for message in messages)
 
 
 def _counts(router: RouterProcess) -> dict[str, float]:
