@@ -56,8 +56,9 @@ class Encoder:
         seen_from, seen_part = 0, len(parts)
         while start < size:
             if size - start > self.shortest_span and (span := cache.span(salt, text, start, size)):
-                parts.append(span[0])
-                start += span[2]
+                span_ids, _, length = span
+                parts.append(span_ids)
+                start += length
                 seen_from, seen_part = start, len(parts)
                 continue
             if turn_end < start + shortest:
@@ -73,16 +74,18 @@ class Encoder:
                     if end <= start:
                         break
             piece = text[start:end]
-            ids = cache.piece(salt, piece)
-            parts.append(self._encode_and_keep(piece, salt, budget) if ids is None else ids)
-            if ids is None:
+            start = end
+            if (ids := cache.piece(salt, piece)) is None:
+                budget.step()
+                parts.append(self._encode_and_keep(piece, salt))
                 seen_from, seen_part = end, len(parts)
-            elif end - seen_from >= self.shortest_span and end < size:
+                continue
+            parts.append(ids)
+            if end - seen_from >= self.shortest_span and end < size:
                 # The turn token or space after a span is what makes its end a cut.
                 with_cut = text[seen_from : end + len(turn_token or " ")]
                 cache.keep_span(salt, (b"".join(parts[seen_part:]), with_cut, end - seen_from))
                 seen_from, seen_part = end, len(parts)
-            start = end
         unknown = 0
         if known is not None:
             unknown = (len(text) - start) // CHARS_PER_TOKEN + 1
@@ -108,8 +111,7 @@ class Encoder:
                 return word.end()
         return cut
 
-    def _encode_and_keep(self, piece: str, salt: str | None, budget: Budget) -> bytes:
-        budget.step()
+    def _encode_and_keep(self, piece: str, salt: str | None) -> bytes:
         encoding = self._tokenizer.encode(
             piece, add_special_tokens=False, encode_special_tokens=self._splits_special_tokens
         )

@@ -3,6 +3,7 @@ import contextlib
 import hashlib
 import random
 import sys
+from functools import partial
 
 import aiohttp
 import msgspec
@@ -13,6 +14,7 @@ import zmq.asyncio
 
 from fleetsim.server import FakeSettings, FakeVllm
 from fleetsim.tiny_model import words
+from tests import waiting
 
 TEXT = words(random.Random(1), 100)
 CHAT = [{"role": "user", "content": TEXT}]
@@ -56,10 +58,7 @@ async def complete(fake, prompt, headers=None, **body):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.005)
+until = partial(waiting.until, seconds=20)
 
 
 async def subscribe(fake, open_socket):

@@ -115,8 +115,8 @@ async def test_the_watch_outlives_expiry_silence_and_a_rotated_token(
     slices.add(A)
     caplog.set_level(logging.INFO, "prefixroute")
 
-    async def fails_with(cause):
-        await until(lambda: any(each.fields.get("cause", "").startswith(cause) for each in caplog.records))
+    def last_cause():
+        return [each for each in caplog.records if each.levelno >= logging.WARNING][-1].fields["cause"]
 
     async def recovers_to(*addresses):
         await watch.reaches(*addresses)
@@ -127,8 +127,8 @@ async def test_the_watch_outlives_expiry_silence_and_a_rotated_token(
         await watch.reaches(A)
 
         cluster.expire_watches()
-        await fails_with("410 ")
-        assert watch.errors
+        await until(lambda: watch.errors)
+        assert last_cause().startswith("410 ")
         slices.add(B)
         await recovers_to(A, B)
 
@@ -136,14 +136,14 @@ async def test_the_watch_outlives_expiry_silence_and_a_rotated_token(
         cluster.call("DELETE", f"{account}/prefixroute")
         cluster.call("POST", account, {"metadata": {"name": "prefixroute"}})
         (tmp_path / "token").write_text(cluster.token(slices.namespace))
-        await fails_with("401 ")
+        await until(lambda: last_cause().startswith("401 "))
         slices.add(C)
         await recovers_to(A, B, C)
 
         monkeypatch.setattr(kubernetes_api, "_ANSWER_SECONDS", 2)
         cluster.api.send(signal.SIGSTOP)
         try:
-            await fails_with("TimeoutError")
+            await until(lambda: last_cause() == "TimeoutError")
         finally:
             cluster.api.send(signal.SIGCONT)
         slices.remove(C)
