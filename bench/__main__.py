@@ -12,14 +12,16 @@ from typing import Any
 
 import click
 
-from bench import index_rows, peers, request_rows, scale_rows, tail_rows
+from bench import peers
+from bench.index import index_rows
 from bench.report import Invalid, machine
+from bench.requests import cost_rows, scale_rows, tail_rows
+from bench.requests.sides import SIDES
 from bench.run import Options, Run
-from bench.sides import SIDES
 from extproc.errors import ConfigError
 from scorer.prompts import ModelError
 
-ROWS = (*request_rows.ROWS, *request_rows.GEMMA_ROWS, *index_rows.ROWS, *tail_rows.ROWS, *scale_rows.ROWS)
+ROWS = (*cost_rows.ROWS, *cost_rows.GEMMA_ROWS, *index_rows.ROWS, *tail_rows.ROWS, *scale_rows.ROWS)
 _SIDES = (*SIDES, peers.DYNAMO)
 
 
@@ -31,12 +33,12 @@ def _choose(patterns: str, known: tuple[str, ...]) -> list[str]:
 
 
 def _measure(run: Run, rows: list[str]) -> None:
-    if chosen := [row for row in rows if row in request_rows.ROWS]:
+    if chosen := [row for row in rows if row in cost_rows.ROWS]:
         with run.row("requests"):
-            request_rows.measure(run, chosen, run.jobs)
-    if chosen := [row for row in rows if row in request_rows.GEMMA_ROWS]:
+            cost_rows.measure(run, chosen, run.jobs)
+    if chosen := [row for row in rows if row in cost_rows.GEMMA_ROWS]:
         with run.row("Gemma-class tokenizer"):
-            request_rows.measure_gemma(run, chosen)
+            cost_rows.measure_gemma(run, chosen)
     for module in (index_rows, tail_rows, scale_rows):
         for row in rows:
             if row in module.ROWS:

@@ -16,8 +16,8 @@ import aiohttp
 import click
 import uvloop
 
-from fleetsim.chat_client import Reply, ask
 from fleetsim.stack import RouterProcess, Stack
+from fleetsim.stack.chat_client import Reply, ask
 from fleetsim.tiny_model import words
 
 _REPLICAS = 3

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import click
 
-from fleetsim.job import EngineSettings
-from fleetsim.plot import draw
-from fleetsim.rivals import POLICIES
-from fleetsim.simulation import Outcome, Simulation, pooled_hit_rate, simulate
-from fleetsim.traces import read_trace
-from fleetsim.workload import Fleet, Workload
-from fleetsim.workloads import RAMP_REQUESTS, REQUESTS, WORKLOADS, built_in
+from fleetsim.engine.job import EngineSettings
+from fleetsim.simulate.plot import draw
+from fleetsim.simulate.rivals import POLICIES
+from fleetsim.simulate.simulation import Outcome, Simulation, pooled_hit_rate, simulate
+from fleetsim.simulate.traces import read_trace
+from fleetsim.simulate.workload import Fleet, Workload
+from fleetsim.simulate.workloads import RAMP_REQUESTS, REQUESTS, WORKLOADS, built_in
 
 LOADS = (0.5, 0.8, 0.95)
 TIMES = ("ttft_mean_s", "ttft_p90_s", "e2e_mean_s")

@@ -19,8 +19,8 @@ from typing import Any, TypeVar
 import uvloop
 
 from bench import peers
-from bench.jobs import JobMaker
 from bench.report import Invalid, Report
+from bench.requests.jobs import JobMaker
 
 _STEP_SECONDS = 300
 

@@ -1,3 +1,3 @@
-from extproc.cli import main
+from extproc.cli.commands import main
 
 main(prog_name="prefixroute")

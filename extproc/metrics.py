@@ -9,9 +9,9 @@ from prometheus_client import disable_created_metrics as _disable_created_metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from extproc.endpoint import Endpoint, Health
-from extproc.fleet import Fleet
-from extproc.roster import Roster
+from extproc.discovery.endpoint_set import EndpointSet
+from extproc.fleet.endpoint import Endpoint, Health
+from extproc.fleet.fleet import Fleet
 from scorer import Reason, Router
 
 _PREFIX = "prefixroute_"
@@ -25,10 +25,10 @@ _Row = tuple[str, str, str | None, Callable[[Endpoint], _Reading]]
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, roster: Roster) -> None:
+    def __init__(self, fleet: Fleet, endpoint_set: EndpointSet) -> None:
         _disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
-        self.registry.register(_FleetCollector(fleet, roster))
+        self.registry.register(_FleetCollector(fleet, endpoint_set))
         ProcessCollector(namespace="prefixroute", registry=self.registry)
         Info(_PREFIX + "build", "The running release.", registry=self.registry).info(
             {"version": version("prefixroute"), "python": platform.python_version()}
@@ -78,12 +78,13 @@ def _rows(router: Router) -> list[_Row]:
     # fmt: off
     return [
         ("requests_total", "Requests routed: scored, or the reason why not.", "outcome",
-         lambda e: e.tally.requests),
-        ("prompt_tokens_total", "Prompt tokens of scored requests.", None, lambda e: e.tally.prompt_tokens),
+         lambda e: e.counters.requests),
+        ("prompt_tokens_total", "Prompt tokens of scored requests.", None,
+         lambda e: e.counters.prompt_tokens),
         ("cached_tokens_total", "Tokens predicted to be cached on the picked endpoint.", None,
-         lambda e: e.tally.cached_tokens),
+         lambda e: e.counters.cached_tokens),
         ("best_cached_tokens_total", "Tokens cached on the candidate with the longest match.", None,
-         lambda e: e.tally.best_cached_tokens),
+         lambda e: e.counters.best_cached_tokens),
         ("endpoint_up", "1 while the endpoint answers its health check.", None,
          lambda e: e.health is Health.UP),
         ("endpoint_blind", "1 while it gets requests and sends no events.", None, lambda e: e.is_blind),
@@ -98,16 +99,17 @@ def _rows(router: Router) -> list[_Row]:
         ("engine_waiting_requests", "The engine's own count of waiting requests.", None, _waiting),
         ("index_blocks", "Blocks in the index.", None, lambda e: sum(holder.blocks for holder in e.holders)),
         ("index_resets_total", "Times that the endpoint's blocks were forgotten.", "reason",
-         lambda e: e.tally.resets),
+         lambda e: e.counters.resets),
         ("index_dropped_blocks_total", "Announced blocks that were left out.", "reason",
-         lambda e: {"orphaned": e.tally.orphaned_blocks, "over_cap": e.tally.over_cap_blocks}),
+         lambda e: {"orphaned": e.counters.orphaned_blocks, "over_cap": e.counters.over_cap_blocks}),
         ("index_inferred_blocks_total", "Blocks proved cached by a later block.", None,
-         lambda e: e.tally.inferred_blocks),
-        ("events_total", "KV events received.", "type", lambda e: e.tally.events),
-        ("event_gaps_total", "Gaps in the sequence numbers.", "outcome", lambda e: e.tally.gaps),
+         lambda e: e.counters.inferred_blocks),
+        ("events_total", "KV events received.", "type", lambda e: e.counters.events),
+        ("event_gaps_total", "Gaps in the sequence numbers.", "outcome", lambda e: e.counters.gaps),
         ("event_lag_seconds", "Age of the last live batch, by the two clocks.", None,
-         lambda e: e.tally.event_lag),
-        ("replay_failures_total", "Replay requests with no answer.", None, lambda e: e.tally.replay_failures),
+         lambda e: e.counters.event_lag),
+        ("replay_failures_total", "Replay requests with no answer.", None,
+         lambda e: e.counters.replay_failures),
         ("audits_total", "Responses sampled for an audit.", "result", lambda e: e.audits.results),
         ("audit_predicted_prompt_tokens_total", "Prompt tokens of audited requests, by our count.", None,
          _audited(lambda e: e.audits.predicted_prompt)),
@@ -122,9 +124,9 @@ def _rows(router: Router) -> list[_Row]:
 
 
 class _FleetCollector(Collector):
-    def __init__(self, fleet: Fleet, roster: Roster) -> None:
+    def __init__(self, fleet: Fleet, endpoint_set: EndpointSet) -> None:
         self._fleet = fleet
-        self._roster = roster
+        self._endpoint_set = endpoint_set
         self._rows = _rows(fleet.router)
 
     def collect(self) -> Iterator[Metric]:
@@ -150,6 +152,6 @@ class _FleetCollector(Collector):
             self._fleet.senders.stray_batches,
         )
         errors = CounterMetricFamily(_PREFIX + "discovery_errors", "Failed look-ups.", labels=["source"])
-        for source, count in self._roster.errors.items():
+        for source, count in self._endpoint_set.errors.items():
             errors.add_metric([source], count)
         yield errors

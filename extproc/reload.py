@@ -3,17 +3,17 @@
 import asyncio
 from pathlib import Path
 
-from extproc.config import Config
-from extproc.config_file import ConfigSource, load_config, read_bytes
+from extproc.config.file import ConfigSource, load_config, read_bytes
+from extproc.config.schema import Config
+from extproc.discovery.endpoint_set import EndpointSet
 from extproc.errors import ConfigError
 from extproc.logs import fields, log
 from extproc.metrics import Metrics
-from extproc.roster import Roster
 
 _POLL_SECONDS = 0.25
 
 
-async def follow(source: ConfigSource, running: Config, roster: Roster, metrics: Metrics) -> None:
+async def follow(source: ConfigSource, running: Config, endpoint_set: EndpointSet, metrics: Metrics) -> None:
     # Polling the content also sees a ConfigMap's swapped link and an editor's rename.
     applied: bytes | str = source.data
     seen = applied
@@ -32,7 +32,7 @@ async def follow(source: ConfigSource, running: Config, roster: Roster, metrics:
             metrics.reloads.labels("failed").inc()
             log.error(f"the config file is broken, so the endpoints stay as they are: {error}")
             continue
-        roster.set_listed(config.endpoints)
+        endpoint_set.set_listed(config.endpoints)
         metrics.reloads.labels("ok").inc()
         log.info("reloaded the endpoint list", extra=fields(endpoints=len(config.endpoints)))
         if others := [key for key, value in config if key != "endpoints" and value != getattr(running, key)]:

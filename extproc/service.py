@@ -11,21 +11,21 @@ from importlib.metadata import version
 import uvloop
 
 from extproc import reload
+from extproc.admin.ports import admin_app, listen, metrics_app
 from extproc.collector import tune_collector
-from extproc.config import Config
-from extproc.config_file import ConfigSource
-from extproc.discovery import open_sources
-from extproc.eds import EndpointDiscovery
-from extproc.envoy_config import NOTICE_SECONDS
-from extproc.fleet import Fleet, load_models
-from extproc.grpc_port import GrpcPort
-from extproc.http_ports import admin_app, listen, metrics_app
+from extproc.config.file import ConfigSource
+from extproc.config.schema import Config
+from extproc.discovery.endpoint_set import EndpointSet
+from extproc.discovery.sources import open_sources
+from extproc.fleet.fleet import Fleet, load_models
 from extproc.logs import fields, log
 from extproc.metrics import Metrics
-from extproc.picker import Picker
-from extproc.prepare import Preparer
-from extproc.processor import Processor
-from extproc.roster import Roster
+from extproc.proxy.bootstrap import NOTICE_SECONDS
+from extproc.proxy.grpc_port import GrpcPort
+from extproc.proxy.processor import Processor
+from extproc.proxy.xds import EndpointDiscovery
+from extproc.routing.picker import Picker
+from extproc.routing.prepare import Preparer
 from scorer.prompts import Model
 
 
@@ -49,13 +49,13 @@ class _Service:
     def __init__(self, config: Config, models: Mapping[str, Model]) -> None:
         self._config = config
         self._fleet = Fleet(config, models)
-        self._roster = Roster(config, self._fleet.sync)
-        self._metrics = Metrics(self._fleet, self._roster)
+        self._endpoint_set = EndpointSet(config, self._fleet.sync)
+        self._metrics = Metrics(self._fleet, self._endpoint_set)
         self._preparer = Preparer(self._fleet)
         self._picker = Picker(config, self._fleet, self._metrics)
         self._processor = Processor(config, self._preparer, self._picker, self._metrics)
         self._fleet.sockets.must_wait = self._processor.is_deciding
-        self._eds = EndpointDiscovery(self._roster.complete)
+        self._eds = EndpointDiscovery(self._endpoint_set.complete)
         self._fleet.on_targets = self._eds.set_targets
         self._metrics.open_streams.set_function(lambda: len(self._processor.streams))
         self._is_ready = False
@@ -71,7 +71,7 @@ class _Service:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(fleet.close)
             stack.callback(self._preparer.close)
-            await self._roster.refresh()
+            await self._endpoint_set.refresh()
             fleet.listen()
             apps = {
                 "metrics": metrics_app(self._metrics, lambda: self._is_ready),
@@ -80,9 +80,9 @@ class _Service:
             for key, app in apps.items():
                 stack.push_async_callback((await listen(app, key, getattr(config, key))).cleanup)
             port = GrpcPort(config, [self._processor.handler(), self._eds.handler()])
-            jobs = await open_sources(config, self._roster)
+            jobs = await open_sources(config, self._endpoint_set)
             if source:
-                jobs.append(reload.follow(source, config, self._roster, self._metrics))
+                jobs.append(reload.follow(source, config, self._endpoint_set, self._metrics))
             await port.start()
             log.info(
                 f"prefixroute {version('prefixroute')} listens",
@@ -102,7 +102,7 @@ class _Service:
                 task.result()
 
     async def _turn_ready(self, port: GrpcPort) -> None:
-        await self._roster.complete.wait()
+        await self._endpoint_set.complete.wait()
         await self._fleet.warm_up()
         await port.set_ready(True)
         # So that whoever waits for /readyz finds Envoy using us already.

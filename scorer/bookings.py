@@ -11,8 +11,8 @@ from itertools import islice
 import numpy as np
 
 from scorer.events import Stored
-from scorer.holder import Holder
-from scorer.keys import TOKEN_BYTES, chain, digest, root_key
+from scorer.index.holder import Holder
+from scorer.index.keys import TOKEN_BYTES, chain, digest, root_key
 from scorer.load import Charge
 from scorer.match import Column, Match
 from scorer.request import Request, TokenIds

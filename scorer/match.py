@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from scorer.holder import Holder
+from scorer.index.holder import Holder
 
 Slots = NDArray[np.intp]
 Column = NDArray[np.float64]

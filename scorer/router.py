@@ -10,9 +10,9 @@ import numpy as np
 
 from scorer.bookings import Booking, Bookings
 from scorer.events import Event
-from scorer.holder import Holder
-from scorer.index import Applied, BlockIndex
-from scorer.keys import digest, root_key
+from scorer.index.block_index import Applied, BlockIndex
+from scorer.index.holder import Holder
+from scorer.index.keys import digest, root_key
 from scorer.load import EngineReport, Loads
 from scorer.match import Column, Match, slots_of
 from scorer.policy import costs

@@ -5,8 +5,8 @@ from enum import StrEnum
 
 import numpy as np
 
-from scorer.holder import Holder
-from scorer.index import BlockIndex
+from scorer.index.block_index import BlockIndex
+from scorer.index.holder import Holder
 from scorer.request import Request, TokenIds
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from scorer.prompts import Model, ModelError, ModelSettings
-from scorer.prompts.files import read_files
+from scorer.prompts.tokenizer.files import read_files
 
 FOLDER = Path(__file__).resolve().parents[2] / "shared" / "vllm-recordings"
 SCENARIOS = sorted(path.stem for path in FOLDER.glob("*.jsonl"))

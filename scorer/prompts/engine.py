@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from scorer.prompts.apis.options import Chat, Options
 from scorer.prompts.budget import Budget
-from scorer.prompts.encoder import CHARS_PER_TOKEN
-from scorer.prompts.messages import Message, media_items
-from scorer.prompts.options import Chat, Options
-from scorer.prompts.renderer import request_tools, request_variables
+from scorer.prompts.chat.messages import Message, media_items
+from scorer.prompts.chat.renderer import request_tools, request_variables
 from scorer.prompts.settings import ModelSettings
+from scorer.prompts.tokenizer.encoder import CHARS_PER_TOKEN
 from scorer.request import Reason, Unscorable
 
 TOKENS_PER_MEDIA_ITEM = 500

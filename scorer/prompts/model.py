@@ -9,17 +9,17 @@ import numpy as np
 from msgspec import ValidationError
 
 from scorer.prompts import engine
-from scorer.prompts.body import Api, Body
+from scorer.prompts.apis.body import Api, Body
+from scorer.prompts.apis.inputs import Input, inputs_of, token_ids
+from scorer.prompts.apis.options import Chat, Options
+from scorer.prompts.apis.truncation import truncate
 from scorer.prompts.budget import Budget
-from scorer.prompts.encoder import Encoder
-from scorer.prompts.files import read_files
-from scorer.prompts.inputs import Input, inputs_of, token_ids
-from scorer.prompts.options import Chat, Options
+from scorer.prompts.chat.renderer import Renderer
 from scorer.prompts.probes import chat_sample, choose_probes
-from scorer.prompts.renderer import Renderer
 from scorer.prompts.settings import ModelError, ModelSettings
-from scorer.prompts.truncation import truncate
-from scorer.prompts.variants import EXPORT_FIX, Variants
+from scorer.prompts.tokenizer.encoder import Encoder
+from scorer.prompts.tokenizer.files import read_files
+from scorer.prompts.tokenizer.variants import EXPORT_FIX, Variants
 from scorer.request import Prompt, Reason, Request, TokenIds, Unscorable
 
 _NO_SPECIALS = (0, 0)

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import convert
 
-from scorer.prompts.options import Chat
-from scorer.prompts.renderer import Renderer
+from scorer.prompts.apis.options import Chat
+from scorer.prompts.chat.renderer import Renderer
 
 # Plain prose hides the differences between variants: digits, runs of white space, marks and case show them.
 _AWKWARD = (

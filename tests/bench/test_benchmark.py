@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from bench.jobs import Work
 from bench.report import Invalid
+from bench.requests.jobs import Work
+from bench.requests.sides import OURS, started
 from bench.run import Options, Run
-from bench.sides import OURS, started
 from fleetsim.tiny_model import write_tiny_model
 from tests.tools import ROOT
 

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 import yaml
 
-from extproc.config_file import load_config
+from extproc.config.file import load_config
 from tests.kubernetes.values import EVERYTHING, MODES
 from tests.tools import ROOT, tool
 

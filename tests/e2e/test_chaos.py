@@ -1,6 +1,6 @@
-"""One round of every fault of bench/chaos.py, which also has the long run and the memory check."""
+"""One round of every fault of bench/chaos/__main__.py, which also has the long run and the memory check."""
 
-from bench.chaos import FAULTS, run
+from bench.chaos.__main__ import FAULTS, run
 
 
 def test_only_requests_on_a_killed_engine_fail_and_counts_end_at_zero():

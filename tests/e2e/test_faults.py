@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 
 from extproc import addresses
-from extproc.names import DESTINATION
+from extproc.proxy.names import DESTINATION
 from fleetsim.stack import Stack, free_port
 from tests.e2e.clients import CHAT, begin, chat, predicted, send, text
 from tests.waiting import eventually

@@ -12,8 +12,8 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from extproc import addresses
-from extproc.messages import ProcessingRequest, ProcessingResponse
-from extproc.names import DESTINATION, EXT_PROC_SERVICE, SCORES, SUBSET, SUBSET_NAMESPACE
+from extproc.proxy.messages import ProcessingRequest, ProcessingResponse
+from extproc.proxy.names import DESTINATION, EXT_PROC_SERVICE, SCORES, SUBSET, SUBSET_NAMESPACE
 from fleetsim.stack import Stack, free_port
 from tests.e2e.clients import CHAT, begin, chat, ext_proc_of, predicted, send
 from tests.waiting import eventually

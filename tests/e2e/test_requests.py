@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from extproc import addresses
-from extproc.names import DESTINATION
+from extproc.proxy.names import DESTINATION
 from fleetsim.stack import Stack
 from tests.e2e.clients import CHAT, begin, chat, predicted, send, text
 from tests.tools import ROOT

@@ -6,12 +6,12 @@ from dataclasses import asdict
 import aiohttp
 import pytest
 
-from fleetsim.job import EngineSettings
-from fleetsim.rivals import POLICIES
-from fleetsim.simulation import simulate
+from fleetsim.engine.job import EngineSettings
+from fleetsim.simulate.rivals import POLICIES
+from fleetsim.simulate.simulation import simulate
+from fleetsim.simulate.workload import Call, Fleet, Workload
+from fleetsim.simulate.workloads import Writer
 from fleetsim.stack import MODEL, Stack
-from fleetsim.workload import Call, Fleet, Workload
-from fleetsim.workloads import Writer
 
 FLEET = Fleet(endpoints=4, engine=EngineSettings(num_blocks=1024, prefill_rate=50_000, step_s=0.005))
 

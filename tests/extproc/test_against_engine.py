@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 import pytest
 
-from extproc.kv_wire import decode_batch
-from fleetsim.block_cache import block_hashes
-from fleetsim.engine import Engine
-from fleetsim.job import Job
-from fleetsim.publisher import encode_batch
-from fleetsim.server_settings import FakeSettings
+from extproc.engines.vllm.kv_wire import decode_batch
+from fleetsim.engine.block_cache import block_hashes
+from fleetsim.engine.job import Job
+from fleetsim.engine.scheduler import Engine
+from fleetsim.server.publisher import encode_batch
+from fleetsim.server.settings import FakeSettings
 from scorer import Candidates, Router, cached_tokens
 from tests.blocks import MODEL, request_of
 

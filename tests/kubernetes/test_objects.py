@@ -3,8 +3,14 @@ import json
 import msgspec
 import pytest
 
-from extproc.kubernetes_objects import EndpointSlice, InferencePool, PodObject, pods_of_pool, pods_of_slices
-from extproc.roster import Pod
+from extproc.discovery.endpoint_set import Pod
+from extproc.discovery.kubernetes.objects import (
+    EndpointSlice,
+    InferencePool,
+    PodObject,
+    pods_of_pool,
+    pods_of_slices,
+)
 
 HTTP = [{"name": "http", "port": 8000}]
 TWO_PORTS = [{"name": "api", "port": 8000}, {"name": "events", "port": 5557}]

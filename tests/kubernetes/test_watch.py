@@ -12,10 +12,10 @@ from types import SimpleNamespace
 import pytest
 import trustme
 
-from extproc import kubernetes_api
-from extproc.config import KubernetesConfig
+from extproc.config.schema import KubernetesConfig
+from extproc.discovery.kubernetes import api
+from extproc.discovery.kubernetes.watch import open_watch
 from extproc.errors import ConfigError
-from extproc.kubernetes import open_watch
 from tests import waiting
 from tests.kubernetes.cluster import running_cluster
 from tests.kubernetes.sources import Pool, Slices
@@ -97,7 +97,7 @@ async def test_a_pools_selector_and_ports_are_followed(cluster, install, caplog)
 
 
 async def test_a_list_of_many_pages_is_published_whole(install, monkeypatch):
-    monkeypatch.setattr(kubernetes_api, "_PAGE_SIZE", 2)
+    monkeypatch.setattr(api, "_PAGE_SIZE", 2)
     slices = install(Slices)
     ips = [f"192.0.2.{number}" for number in range(10, 20)]
     for ip in ips:
@@ -110,7 +110,7 @@ async def test_a_list_of_many_pages_is_published_whole(install, monkeypatch):
 async def test_the_watch_outlives_expiry_silence_and_a_rotated_token(
     cluster, install, monkeypatch, caplog, tmp_path
 ):
-    monkeypatch.setattr(kubernetes_api, "_WATCH_SECONDS", 1)
+    monkeypatch.setattr(api, "_WATCH_SECONDS", 1)
     slices = install(Slices)
     slices.add(A)
     caplog.set_level(logging.INFO, "prefixroute")
@@ -140,7 +140,7 @@ async def test_the_watch_outlives_expiry_silence_and_a_rotated_token(
         slices.add(C)
         await recovers_to(A, B, C)
 
-        monkeypatch.setattr(kubernetes_api, "_ANSWER_SECONDS", 2)
+        monkeypatch.setattr(api, "_ANSWER_SECONDS", 2)
         cluster.api.send(signal.SIGSTOP)
         try:
             await until(lambda: last_cause() == "TimeoutError")

@@ -1,4 +1,4 @@
-"""The pick. tests/fleetsim/test_simulation.py judges it on whole workloads."""
+"""The pick. tests/fleetsim/simulate/test_simulation.py judges it on whole workloads."""
 
 from collections import Counter
 

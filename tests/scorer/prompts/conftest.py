@@ -1,6 +1,6 @@
 import pytest
 
-from scorer.prompts.encoder import Encoder
+from scorer.prompts.tokenizer.encoder import Encoder
 from tests.scorer.prompts.small_models import CHATML, load, write_tokenizer
 
 

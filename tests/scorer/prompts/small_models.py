@@ -8,7 +8,7 @@ from functools import cache
 from itertools import pairwise
 
 from scorer.prompts import Model, ModelSettings, parse_body
-from scorer.prompts.cuts import WORD_PATTERNS
+from scorer.prompts.tokenizer.split_points import WORD_PATTERNS
 
 BITS = [
     *("the", "tide", "harbour", "Pilot", "camelCase", "I'LL", "don't", "we've", "a", "é", "e\u0301", "ﬁ"),

@@ -1,0 +1,1 @@
+"""Measures what faults do to requests."""

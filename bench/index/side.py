@@ -1,0 +1,136 @@
+"""Feeds one index over ZMQ, and asks it what it holds."""
+
+import json
+import socket
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from bench.kv_events import BLOCK_SIZE, Cache, chain_steps, new_context, new_hashes, random_steps
+from bench.meter import Meter
+from bench.peers import DYNAMO
+from bench.report import Invalid
+from bench.requests.sides import OURS
+from bench.run import Run
+from fleetsim.stack import Process, Stack
+from scorer.request import TokenIds
+
+STEP_BLOCKS = 64
+LABELS = {OURS: "prefixroute", DYNAMO: "Dynamo SelectionService"}
+
+# Few enough that queued messages do not pass for the index's memory.
+_BURST_BATCHES = 256
+_CHECKED_ENDPOINTS = 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    label: str
+    chain_blocks: int
+    one_hash_removals: bool
+    step_blocks: int = STEP_BLOCKS
+
+
+class IndexSide:
+    def __init__(self, run: Run, name: str, shape: Shape, caches: list[Cache], stack: Stack) -> None:
+        self.label = LABELS[name]
+        self.caches = caches
+        self._run = run
+        self._shape = shape
+        self._recent: list[deque[TokenIds]] = [deque(maxlen=1) for _ in caches]
+        self._steps = [random_steps(shape.chain_blocks, shape.step_blocks, recent) for recent in self._recent]
+        path = str(stack.folder / "index.sock")
+        python, kind = (sys.executable, "ours") if name == OURS else (run.peer(name), "dynamo")
+        with socket.create_server(path, family=socket.AF_UNIX) as server:
+            argv = [python, "-m", "bench.index.worker", kind, path, *(cache.url for cache in caches)]
+            self._process = stack.spawn(Process, "index", argv, "")
+            server.settimeout(60)
+            try:
+                connection = server.accept()[0]
+            except TimeoutError:
+                raise Invalid(f"{self.label} did not start: {self._process.log()[-500:]}") from None
+        connection.settimeout(60)
+        with connection:
+            self.channel = connection.makefile("rwb")
+        for cache in caches:
+            cache.wait_for_subscriber()
+        self.meter = Meter(self._process.pid)
+        run.wait(self.meter.idle())
+        self._empty_bytes = self.meter.resident_bytes()
+
+    @property
+    def blocks(self) -> int:
+        return sum(cache.blocks for cache in self.caches)
+
+    def grown_bytes(self) -> int:
+        return self.meter.resident_bytes() - self._empty_bytes
+
+    def turn_over(self, share: float) -> float:
+        """Stores that share of each cache anew. Returns blocks stored and removed per CPU second."""
+        step_blocks = self._shape.step_blocks
+        rounds = max(round(self.caches[0].capacity * share / step_blocks), 1)
+        held, started = self.blocks, self.meter.cpu_seconds()
+        self._run.wait(self._publish(rounds))
+        seconds = self.meter.cpu_seconds() - started
+        stored = rounds * step_blocks * len(self.caches)
+        return (2 * stored - (self.blocks - held)) / seconds
+
+    def latest_chains(self) -> dict[int, TokenIds]:
+        """The last whole chain of a few endpoints."""
+        spaced = range(0, len(self.caches), max(len(self.caches) // _CHECKED_ENDPOINTS, 1))
+        return {endpoint: self._recent[endpoint][0] for endpoint in spaced if self._recent[endpoint]}
+
+    def check(self, evicted: dict[int, TokenIds]) -> None:
+        latest = self.latest_chains()
+        if not latest:
+            raise Invalid("no endpoint holds a whole chain; raise --blocks")
+        self.look_up([(chain, [endpoint]) for endpoint, chain in latest.items()])
+        self.look_up([(chain, []) for chain in evicted.values()])
+
+    def share(self, chains: Sequence[tuple[TokenIds, Sequence[int]]]) -> None:
+        """Stores each chain on the endpoints named with it."""
+        for tokens, endpoints in chains:
+            steps = chain_steps(tokens, new_hashes(len(tokens) // BLOCK_SIZE), None, STEP_BLOCKS)
+            for endpoint in endpoints:
+                for step in steps:
+                    self.caches[endpoint].store(step)
+            self._run.wait(self.meter.idle())
+
+    def look_up(self, chains: Sequence[tuple[TokenIds, Sequence[int]]]) -> float:
+        """CPU seconds for one lookup. Each chain must be on the endpoints named with it, and no others."""
+        self.channel.write(json.dumps([tokens.tolist() for tokens, _ in chains]).encode() + b"\n")
+        self.channel.flush()
+        if not (line := self.channel.readline()):
+            raise Invalid(f"{self.label} stopped: {self._process.log()[-500:]}")
+        answer = json.loads(line)
+        for (tokens, endpoints), found in zip(chains, answer["blocks"], strict=True):
+            wanted = [len(tokens) // BLOCK_SIZE * (each in endpoints) for each in range(len(self.caches))]
+            if found != wanted:
+                raise Invalid(f"{self.label} found {sum(found)} blocks of a chain, not {sum(wanted)}")
+        return float(answer["cpu_seconds"]) / max(len(chains), 1)
+
+    async def _publish(self, rounds: int) -> None:
+        sent = 0
+        for _ in range(rounds):
+            for cache, steps in zip(self.caches, self._steps, strict=True):
+                cache.store(next(steps))
+                sent += 1
+                if sent % _BURST_BATCHES == 0:
+                    await self.meter.idle()
+        await self.meter.idle()
+
+
+@contextmanager
+def started_index(run: Run, name: str, shape: Shape, blocks: int) -> Iterator[IndexSide]:
+    endpoints = run.options.endpoints
+    context = new_context()
+    try:
+        with Stack() as stack:
+            caches = [Cache(context, blocks // endpoints, shape.one_hash_removals) for _ in range(endpoints)]
+            side = IndexSide(run, name, shape, caches, stack)
+            with side.channel:
+                yield side
+    finally:
+        context.destroy(linger=0)

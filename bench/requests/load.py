@@ -1,0 +1,108 @@
+"""The load generator: prepared bytes over keep-alive connections."""
+
+import asyncio
+import re
+import time
+from collections.abc import Sequence
+from typing import cast
+
+from bench.meter import Meter
+from bench.report import Invalid
+from bench.requests.jobs import Job
+from bench.requests.stubs import Pool
+from extproc import addresses
+
+_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
+_LAST_CHUNK = b"\r\n0\r\n\r\n"
+_MANY_BLOCKS = 64
+
+
+class Client:
+    def __init__(self, address: str, pool: Pool, meters: Sequence[Meter]) -> None:
+        self._address = addresses.split(address)
+        self._pool = pool
+        self._meters = meters
+        self._idle: list[_Connection] = []
+
+    async def one_by_one(self, jobs: Sequence[Job]) -> list[float]:
+        """Latencies. A flood of events is left to be read first, so that it costs CPU and not latency."""
+        latencies = []
+        for job in jobs:
+            latencies.append(await self._send(job))
+            if await self._pool.announce() >= _MANY_BLOCKS:
+                await self.settle()
+        return latencies
+
+    async def at_rate(self, jobs: Sequence[Job], per_second: float) -> list[float]:
+        """Latencies. Requests leave on time whatever became of earlier ones, so a stall delays many."""
+
+        async def send(job: Job) -> float:
+            latency = await self._send(job)
+            await self._pool.announce()
+            return latency
+
+        started = time.perf_counter()
+        tasks = []
+        for turn, job in enumerate(jobs):
+            await asyncio.sleep(started + turn / per_second - time.perf_counter())
+            tasks.append(asyncio.create_task(send(job)))
+        return await asyncio.gather(*tasks)
+
+    async def settle(self) -> None:
+        for meter in self._meters:
+            await meter.idle()
+
+    async def close(self) -> None:
+        while self._idle:
+            self._idle.pop().transport.close()
+
+    async def _send(self, job: Job) -> float:
+        if self._idle:
+            connection = self._idle.pop()
+        else:
+            _, connection = await asyncio.get_running_loop().create_connection(_Connection, *self._address)
+        latency = await connection.send(job.request)
+        self._idle.append(connection)
+        return latency
+
+
+class _Connection(asyncio.Protocol):
+    _latency: asyncio.Future[float] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._fail("the connection closed before the response ended")
+
+    def send(self, request: bytes) -> asyncio.Future[float]:
+        self._latency = asyncio.get_running_loop().create_future()
+        self._head: bytes | None = b""
+        self._missing: int | None = None
+        self._tail = b""
+        self._started = time.perf_counter()
+        self.transport.write(request)
+        return self._latency
+
+    def data_received(self, data: bytes) -> None:
+        now = time.perf_counter()
+        if self._head is not None:
+            data = self._head = self._head + data
+            if (end := data.find(b"\r\n\r\n")) < 0:
+                return
+            if not data.startswith(b"HTTP/1.1 200"):
+                self._fail(f"a request failed: {data[:400]!r}")
+                return
+            if length := _LENGTH.search(data, 0, end):
+                self._missing = end + 4 + int(length[1])
+            self._head = None
+        if self._missing is None:
+            self._tail = (self._tail + data[-len(_LAST_CHUNK) :])[-len(_LAST_CHUNK) :]
+        else:
+            self._missing -= len(data)
+        if self._latency and not self._latency.done() and (self._missing == 0 or self._tail == _LAST_CHUNK):
+            self._latency.set_result(now - self._started)
+
+    def _fail(self, why: str) -> None:
+        if self._latency and not self._latency.done():
+            self._latency.set_exception(Invalid(why))

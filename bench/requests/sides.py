@@ -1,0 +1,262 @@
+"""The sides that requests go through, each with its own stub engines and its own checks."""
+
+import asyncio
+import re
+import sys
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from bench.kv_events import BLOCK_SIZE, PREFILL_BLOCKS, random_steps
+from bench.meter import Meter
+from bench.peers import SGLANG_ROUTER, VLLM_ROUTER
+from bench.report import Invalid
+from bench.requests.jobs import MODEL, Family, Job
+from bench.requests.load import Client
+from bench.requests.stubs import Pool
+from bench.run import Run
+from extproc.proxy.bootstrap import NOTICE_SECONDS
+from fleetsim.stack import Envoy, Process, RouterProcess, Stack, free_port, plain_envoy
+
+ENVOY, FLOOR, OURS = "envoy", "floor", "prefixroute"
+SIDES = (ENVOY, FLOOR, OURS, VLLM_ROUTER, SGLANG_ROUTER)
+
+_PEER_WORKERS = 4
+_FILL_BURST = 32
+_HIT_SHARE_UNDER_LOAD = 0.5
+_SAMPLE = re.compile(
+    r'^prefixroute_(\w+)(?:\{[^\n]*?(?:(?:outcome|reason)="(\w+)")?\})? (\S+)$', re.MULTILINE
+)
+
+Drive = Callable[[Client], Awaitable[list[float]]]
+
+
+@dataclass
+class Slice:
+    """One side's turn. CPU seconds are per request."""
+
+    router_cpu: float
+    envoy_cpu: float
+    latencies: list[float]
+    resident_bytes: int
+
+    @property
+    def cpu(self) -> float:
+        return self.router_cpu + self.envoy_cpu
+
+
+class Side:
+    label = "Envoy alone"
+    is_precise = False
+    router: Meter | None = None
+    envoy: Meter | None = None
+    address: str
+
+    def __init__(self, run: Run, stack: Stack, endpoints: int, blocks: int) -> None:
+        self.run = run
+        self.stack = stack
+        self.pool = Pool(endpoints, blocks, sends_events=self.is_precise)
+        run.wait(self.pool.open())
+        self.addresses = [engine.address for engine in self.pool.engines]
+
+    @property
+    def pid(self) -> int | None:
+        return self.router.pid if self.router else None
+
+    def start(self) -> None:
+        self._behind(self.stack.start_envoy_with(plain_envoy(self.addresses)))
+
+    def fill(self) -> None:
+        """Fills every engine's cache, and so the index."""
+        if self.is_precise:
+            self.run.wait(self._fill())
+
+    def hold(self, families: Sequence[Family]) -> None:
+        """Spreads the prefixes by events alone, so a side that hits has tokenized and read the events."""
+        if self.is_precise:
+            self.run.wait(self._hold(families))
+
+    def measure(self, jobs: Sequence[Job], drive: Drive | None = None) -> Slice:
+        self.pool.expect(jobs)
+        result = self.run.wait(self._time(len(jobs), drive or (lambda client: client.one_by_one(jobs))))
+        self._require("requests reached an engine", self.pool.served, len(jobs))
+        if self.is_precise:
+            # Under concurrent load a router may rightly copy a short prefix to an idle endpoint.
+            shared = sum(job.family is not None for job in jobs)
+            least = shared * _HIT_SHARE_UNDER_LOAD if drive else shared
+            self._require("requests went to their prefix", self.pool.hits, least, shared)
+        self._check(jobs, is_concurrent=drive is not None)
+        return result
+
+    def _check(self, jobs: Sequence[Job], is_concurrent: bool) -> None:
+        """What only this kind of side can be held to."""
+
+    def _require(self, what: str, found: float, least: float, most: float | None = None) -> None:
+        if not least <= found <= (least if most is None else most):
+            raise Invalid(f"{self.label}: {found:,.0f} {what}, not {least:,.0f}")
+
+    def _behind(self, envoy: Envoy) -> None:
+        self.envoy, self.address = Meter(envoy.pid), envoy.address
+
+    async def _time(self, requests: int, drive: Drive) -> Slice:
+        meters = (self.router, self.envoy)
+        client = Client(self.address, self.pool, [self.router] if self.router else [])
+        try:
+            await client.settle()
+            before = [meter.cpu_seconds() if meter else 0 for meter in meters]
+            latencies = await drive(client)
+            await client.settle()
+            after = [meter.cpu_seconds() if meter else 0 for meter in meters]
+        finally:
+            await client.close()
+        router, envoy = ((end - start) / requests for start, end in zip(before, after, strict=True))
+        return Slice(router, envoy, latencies, sum(meter.resident_bytes() for meter in meters if meter))
+
+    async def _fill(self) -> None:
+        assert self.router
+        steps = random_steps(PREFILL_BLOCKS, PREFILL_BLOCKS)
+        sent = 0
+        for engine in self.pool.engines:
+            while engine.cache.blocks < engine.cache.capacity:
+                engine.cache.store(next(steps))
+                sent += 1
+                if sent % _FILL_BURST == 0:
+                    await self.router.idle()
+        await self.router.idle()
+
+    async def _hold(self, families: Sequence[Family]) -> None:
+        assert self.router
+        engines = self.pool.engines
+        for turn, family in enumerate(families):
+            engines[turn % len(engines)].hold(family)
+            await self.router.idle()
+        await asyncio.sleep(0.1)
+
+    def _await_subscriber(self) -> None:
+        for engine in self.pool.engines:
+            engine.cache.wait_for_subscriber()
+
+
+class Floor(Side):
+    label = "Envoy + floor"
+
+    def start(self) -> None:
+        settings = {"grpc": f"127.0.0.1:{free_port()}", "models": MODEL, "endpoints": self.addresses}
+        path = self.stack.folder / "floor.yaml"
+        path.write_text(yaml.safe_dump(settings))
+        argv = [sys.executable, "-m", "bench.requests.floor", path]
+        floor = self.stack.spawn(RouterProcess, "floor", argv, str(settings["grpc"])).wait_ready()
+        floor.config_path, floor.settings = path, settings
+        self.router = Meter(floor.pid)
+        self._behind(self.stack.start_envoy(floor))
+        time.sleep(2 * NOTICE_SECONDS)
+
+    def _check(self, jobs: Sequence[Job], is_concurrent: bool) -> None:
+        self._require("requests followed the constant pick", self.pool.engines[-1].served, len(jobs))
+
+
+class Ours(Side):
+    label = "Envoy + prefixroute"
+    is_precise = True
+    tokenizer: str | None = None
+    audit_share: float | None = None
+
+    def start(self) -> None:
+        endpoints = [{"address": each.address, "events": each.cache.url} for each in self.pool.engines]
+        models = [{"name": MODEL, "tokenizer": self.tokenizer or self.run.options.tokenizer}]
+        audit = {} if self.audit_share is None else {"audit_share": self.audit_share}
+        self._process = self.stack.start_router(endpoints, True, models=models, **audit)
+        self.router = Meter(self._process.pid)
+        self._behind(self.stack.start_envoy(self._process))
+        self._await_subscriber()
+        time.sleep(2 * NOTICE_SECONDS)
+
+    def measure(self, jobs: Sequence[Job], drive: Drive | None = None) -> Slice:
+        self._before = self._counts()
+        return super().measure(jobs, drive)
+
+    def _check(self, jobs: Sequence[Job], is_concurrent: bool) -> None:
+        counts = self._counts()
+        rise = counts - self._before
+        self._require("requests were scored", rise["requests_total scored"], len(jobs))
+        self._require("prompt tokens", rise["prompt_tokens_total"], sum(job.prompt_tokens for job in jobs))
+        # Two questions may share a block by chance, which the stubs do not notice.
+        cached = self.pool.cached_tokens
+        least = cached * _HIT_SHARE_UNDER_LOAD if is_concurrent else cached
+        self._require("cached tokens", rise["cached_tokens_total"], least, cached + BLOCK_SIZE * len(jobs))
+        self._require("blocks are in the index", counts["index_blocks"], self.pool.blocks)
+
+    def _counts(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for name, label, value in _SAMPLE.findall(self._process.metrics()):
+            if name.endswith(("_total", "_blocks")):
+                counts[f"{name} {label}".strip()] += int(float(value))
+        return counts
+
+
+class _Peer(Side):
+    python: Path
+
+    def _launch(self, module: str, *flags: str) -> None:
+        port = free_port()
+        argv = [
+            *(self.python, "-m", f"{module}.launch_router", "--host", "127.0.0.1", "--port", port),
+            *("--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()),
+            *("--worker-startup-check-interval", 1, *flags),
+            *("--worker-urls", *(f"http://{address}" for address in self.addresses)),
+        ]
+        self.address = f"127.0.0.1:{port}"
+        ready_at = f"http://{self.address}/readiness"
+        self.router = Meter(self.stack.spawn(Process, module, argv, ready_at).wait_ready().pid)
+
+
+class VllmRouter(_Peer):
+    label = "vllm-router kv_aware"
+    is_precise = True
+
+    def start(self) -> None:
+        sources = [f"--kv-event-source=http://{each.address}={each.cache.url}" for each in self.pool.engines]
+        flags = ("--policy", "kv_aware", "--log-level", "warning", "--kv-event-model", MODEL)
+        self._launch("vllm_router", *flags, *sources)
+        self._await_subscriber()
+
+    def _check(self, jobs: Sequence[Job], is_concurrent: bool) -> None:
+        self._require("requests were tokenized", self.pool.renders, len(jobs), _PEER_WORKERS * len(jobs))
+
+
+class SglangRouter(_Peer):
+    label = "sglang-router cache_aware"
+
+    def start(self) -> None:
+        self._launch("sglang_router", "--policy", "cache_aware", "--log-level", "warn")
+
+
+@contextmanager
+def started(
+    run: Run,
+    name: str,
+    endpoints: int | None = None,
+    blocks: int | None = None,
+    fill: bool = True,
+    **settings: object,
+) -> Iterator[Side]:
+    """`settings` are attributes of the side."""
+    kind = dict(zip(SIDES, (Side, Floor, Ours, VllmRouter, SglangRouter), strict=True))[name]
+    if issubclass(kind, _Peer):
+        endpoints, settings = _PEER_WORKERS, {"python": run.peer(name)}
+    run.say(f"starting {kind.label}")
+    with Stack() as stack:
+        side = kind(run, stack, endpoints or run.options.endpoints, blocks or run.options.blocks)
+        vars(side).update(settings)
+        try:
+            side.start()
+            if fill:
+                side.fill()
+            yield side
+        finally:
+            run.wait(side.pool.close())

@@ -1,0 +1,205 @@
+"""Engines that answer at once from prepared data. They share one event loop with the load generator."""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, cast
+
+import msgspec
+import zmq
+
+from bench.kv_events import BLOCK_SIZE, Cache, new_context
+from bench.requests.jobs import MARK, MODEL, NUMBER_DIGITS, PATH, Family, Job
+
+_LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
+_USAGE = (
+    b'"usage":{"prompt_tokens":%d,"completion_tokens":1,"total_tokens":1,'
+    b'"prompt_tokens_details":{"cached_tokens":%d}}'
+)
+_HEAD = b'"id":"chatcmpl-8f14e45fceea167a5a36dedd4bea2543","created":1760000000,"model":"bench"'
+_ANSWER = (
+    b'{%b,"object":"chat.completion","choices":[{"index":0,"finish_reason":"stop",'
+    b'"message":{"role":"assistant","content":"Yes."}}],%b}' % (_HEAD, _USAGE)
+)
+_STREAM_START = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+
+
+def _response(body: bytes, status: bytes = b"200 OK") -> bytes:
+    head = b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n" % (
+        status,
+        len(body),
+    )
+    return head + body
+
+
+def _chunk(fields: bytes) -> bytes:
+    event = b'data: {%b,"object":"chat.completion.chunk",%b}\n\n' % (_HEAD, fields)
+    return b"%x\r\n%b\r\n" % (len(event), event)
+
+
+_TOKEN = _chunk(b'"choices":[{"index":0,"delta":{"content":" word"},"finish_reason":null}]')
+_NOT_FOUND = _response(b"{}", b"404 Not Found")
+
+
+@cache
+def _tokens(count: int) -> bytes:
+    return _TOKEN * count
+
+
+@cache
+def _pages(capacity: int) -> dict[bytes, bytes]:
+    labels = f'engine="0",model_name="{MODEL}"'
+    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    # As long as a real vLLM's page, since the router reads all of it at every poll.
+    lines = [
+        *(f'vllm:time_per_output_token_seconds_bucket{{{labels},le="{edge}.0"}} 0.0' for edge in range(700)),
+        *(f"vllm:{name}{{{labels}}} 0.0" for name in gauges),
+        f'vllm:cache_config_info{{block_size="{BLOCK_SIZE}",engine="0",num_gpu_blocks="{capacity}"}} 1.0\n',
+    ]
+    models = {"object": "list", "data": [{"id": MODEL, "object": "model", "max_model_len": 1_000_000}]}
+    return {
+        b"/health": _response(b""),
+        b"/v1/models": _response(msgspec.json.encode(models)),
+        b"/metrics": _response("\n".join(lines).encode()),
+    }
+
+
+class Engine:
+    address: str
+
+    def __init__(self, context: zmq.Context[Any], capacity: int) -> None:
+        self.cache = Cache(context, capacity)
+        self.pages = _pages(capacity)
+        self.families: set[Family] = set()
+        self.served = 0
+
+    def hold(self, family: Family) -> None:
+        """For good, as an LRU cache holds a prefix that is in steady use."""
+        if family not in self.families:
+            self.families.add(family)
+            for step in family.steps:
+                self.cache.store(step, evictable=False)
+
+
+class Pool:
+    """One side's engines."""
+
+    def __init__(self, endpoints: int, blocks: int, sends_events: bool) -> None:
+        self._context = new_context()
+        self._servers: list[asyncio.Server] = []
+        self._unannounced: deque[tuple[Engine, Job]] = deque()
+        self.engines = [Engine(self._context, blocks // endpoints) for _ in range(endpoints)]
+        self.sends_events = sends_events
+        self.jobs: dict[int, Job] = {}
+        self.renders = self.hits = self.cached_tokens = 0
+
+    @property
+    def served(self) -> int:
+        return sum(engine.served for engine in self.engines)
+
+    @property
+    def blocks(self) -> int:
+        return sum(engine.cache.blocks for engine in self.engines)
+
+    async def open(self) -> None:
+        for engine in self.engines:
+            await self._listen(engine)
+
+    async def close(self) -> None:
+        for server in self._servers:
+            server.close()
+        self._context.destroy(linger=0)
+
+    def expect(self, jobs: Iterable[Job]) -> None:
+        self.jobs = {job.number: job for job in jobs}
+        self.renders = self.hits = self.cached_tokens = 0
+        for engine in self.engines:
+            engine.served = 0
+
+    def serve(self, engine: Engine, job: Job) -> int:
+        """Returns the cached tokens."""
+        cached = len(job.family.tokens) if job.family and job.family in engine.families else 0
+        engine.served += 1
+        self.hits += bool(cached)
+        self.cached_tokens += cached
+        if self.sends_events:
+            self._unannounced.append((engine, job))
+        return cached
+
+    async def announce(self) -> int:
+        """Publishes the events of the jobs served so far, and returns their blocks."""
+        blocks = 0
+        while self._unannounced:
+            engine, job = self._unannounced.popleft()
+            if job.family:
+                engine.hold(job.family)
+            for step in job.steps:
+                if blocks:
+                    await asyncio.sleep(0)
+                engine.cache.store(step)
+                blocks += step.blocks
+        return blocks
+
+    async def _listen(self, engine: Engine) -> None:
+        loop = asyncio.get_running_loop()
+        server = await loop.create_server(lambda: _Connection(self, engine), "127.0.0.1", 0)
+        self._servers.append(server)
+        engine.address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, pool: Pool, engine: Engine) -> None:
+        self._pool = pool
+        self._engine = engine
+        self._parts: list[bytes] = []
+        self._missing: int | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._parts.append(data)
+        if self._missing is None:
+            data = b"".join(self._parts)
+            if (end := data.find(b"\r\n\r\n")) < 0:
+                return
+            length = _LENGTH.search(data, 0, end)
+            self._parts, self._missing = [data], end + 4 + (int(length[1]) if length else 0)
+        self._missing -= len(data)
+        if self._missing <= 0:
+            parts, self._parts, self._missing = self._parts, [], None
+            self._answer(parts)
+
+    def _answer(self, parts: list[bytes]) -> None:
+        path = parts[0][:200].split(b" ", 2)[1]
+        if not path.startswith(PATH.encode()):
+            self._transport.write(self._engine.pages.get(path, _NOT_FOUND))
+            return
+        job = self._pool.jobs[_job_number(parts)]
+        if path.endswith(b"/render"):
+            self._pool.renders += 1
+            self._transport.write(_response(job.rendered))
+            return
+        usage = job.prompt_tokens, self._pool.serve(self._engine, job)
+        work = job.work
+        if work.output_tokens:
+            self._transport.write(_STREAM_START)
+            end = _chunk(b'"choices":[],' + _USAGE % usage) + b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
+            self._stream(work.output_tokens, work.token_seconds, end)
+        else:
+            self._transport.write(_response(_ANSWER % usage))
+
+    def _stream(self, tokens: int, pause: float, end: bytes) -> None:
+        if pause and tokens:
+            self._transport.write(_TOKEN)
+            asyncio.get_running_loop().call_later(pause, self._stream, tokens - 1, pause, end)
+        else:
+            self._transport.writelines([_tokens(tokens), end])
+
+
+def _job_number(parts: list[bytes]) -> int:
+    text = parts[-1] if MARK in parts[-1][-2000:] else b"".join(parts)
+    start = text.rindex(MARK) + len(MARK)
+    return int(text[start : start + NUMBER_DIGITS])

@@ -1,0 +1,119 @@
+"""What other work does to the slowest of the small requests."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from bench.kv_events import PREFILL_BLOCKS, Step, random_steps
+from bench.report import Samples, Target, percentile, ratios
+from bench.requests.jobs import Job, Work
+from bench.requests.load import Client
+from bench.requests.sides import OURS, Side, started
+from bench.run import Run, in_turn
+
+ROWS = ("p99-growing", "p99-beside")
+
+_SMALL = Work(2000, is_shared=True)
+# The rates leave a slow core some idle time. A full one would show its queue, and hide a stall.
+_SMALL_PER_SECOND = 100
+_LARGE_PER_SECOND = 4
+_TURN = 5
+"""Of the usual length: a p99 needs many requests."""
+_GROWING_BLOCKS_PER_SECOND = 100_000
+_GROWING_STEP_BLOCKS = 64
+_MOST_GROWTHS = 3
+_ALONE = "alone"
+
+_Latencies = dict[str, list[list[float]]]
+
+
+def measure(run: Run, row: str) -> None:
+    with run.row(row):
+        latencies = _while_growing(run) if row == "p99-growing" else _beside_large(run)
+        p99 = {name: _milliseconds(each, 0.99) for name, each in latencies.items()}
+        for name, each in latencies.items():
+            cells: dict[str, str | Samples | None] = {
+                "When": name,
+                "p50, ms": _milliseconds(each, 0.5),
+                "p99, ms": p99[name],
+                "Slowest, ms": _milliseconds(each, 1),
+            }
+            run.report.add_row(f"Latency of 2 kB requests, {_SMALL_PER_SECOND} a second", cells)
+        alone, *others = p99
+        for name in others:
+            what = f"p99 of 2 kB requests over their p99 alone: {name}"
+            run.report.targets.append(Target(what, ratios(p99[name], p99[alone]), 3))
+
+
+def _milliseconds(turns: list[list[float]], share: float) -> Samples:
+    return [percentile(latencies, share) * 1000 for latencies in turns]
+
+
+def _small_requests(
+    run: Run,
+    side: Side,
+    seconds: float,
+    beside: Callable[[Client], Awaitable[object]] | None = None,
+    other_jobs: Sequence[Job] = (),
+) -> list[float]:
+    jobs = run.jobs.make(_SMALL, max(round(seconds * _SMALL_PER_SECOND), 8))
+
+    async def drive(client: Client) -> list[float]:
+        small = client.at_rate(jobs, _SMALL_PER_SECOND)
+        return (await asyncio.gather(small, beside(client)))[0] if beside else await small
+
+    return side.measure([*jobs, *other_jobs], drive).latencies
+
+
+def _while_growing(run: Run) -> _Latencies:
+    """A new router each time, since a table that has grown does not grow again."""
+    options = run.options
+    blocks = 2 * options.blocks
+    alone: list[list[float]] = []
+    growing: list[list[float]] = []
+    source = random_steps(PREFILL_BLOCKS, _GROWING_STEP_BLOCKS)
+    # Whole chains, one endpoint after the other.
+    chains = [
+        [next(source) for _ in range(PREFILL_BLOCKS // _GROWING_STEP_BLOCKS)]
+        for _ in range(blocks // PREFILL_BLOCKS)
+    ]
+    for _ in range(min(options.repeats, _MOST_GROWTHS)):
+        with started(run, OURS, blocks=blocks, fill=False) as side:
+            side.hold(run.jobs.families(_SMALL))
+            _small_requests(run, side, options.seconds)
+            alone.append(_small_requests(run, side, _TURN * options.seconds))
+            with run.profiled("p99-growing", side.pid):
+                seconds = blocks / _GROWING_BLOCKS_PER_SECOND
+                growing.append(_small_requests(run, side, seconds, partial(_grow, side, chains)))
+    name = f"while the index grows to {blocks:,} blocks, {_GROWING_BLOCKS_PER_SECOND:,} a second"
+    return {f"{_ALONE}, before the index grows": alone, name: growing}
+
+
+async def _grow(side: Side, chains: list[list[Step]], _: Client) -> None:
+    engines = side.pool.engines
+    due = time.perf_counter()
+    for turn, chain in enumerate(chains):
+        for step in chain:
+            engines[turn % len(engines)].cache.store(step)
+            due += step.blocks / _GROWING_BLOCKS_PER_SECOND
+            await asyncio.sleep(due - time.perf_counter())
+
+
+def _beside_large(run: Run) -> _Latencies:
+    seconds = _TURN * run.options.seconds
+    works = [Work(400_000, is_shared) for is_shared in (True, False)]
+    cases = {_ALONE: None} | {f"beside {_LARGE_PER_SECOND} a second of {work}": work for work in works}
+    latencies: _Latencies = {name: [] for name in cases}
+    with started(run, OURS) as side:
+        for each in (_SMALL, *works):
+            side.hold(run.jobs.families(each))
+            side.measure(run.jobs.make(each, 8))
+        with run.profiled("p99-beside", side.pid):
+            for repeat in range(run.options.repeats):
+                for name in in_turn(list(cases), repeat):
+                    work = cases[name]
+                    large = run.jobs.make(work, max(round(seconds * _LARGE_PER_SECOND), 1)) if work else []
+                    beside = partial(Client.at_rate, jobs=large, per_second=_LARGE_PER_SECOND)
+                    latencies[name].append(_small_requests(run, side, seconds, beside, large))
+    return latencies

@@ -1,0 +1,1 @@
+"""The HTTP ports for operators: metrics, health, `explain` and `status`."""

@@ -1,0 +1,114 @@
+"""The admin port's answers: why a request would go where, where two prompts part, and the fleet's state."""
+
+from typing import Any
+
+from extproc.fleet.counters import SCORED
+from extproc.fleet.fleet import Fleet
+from scorer import Holder, Request, Scale, cached_tokens, score
+from scorer.router import Decision
+from scorer.scores import common_tokens
+
+_SHOWN_TOKENS = 24
+
+
+def explain(
+    fleet: Fleet, request: Request, decision: Decision | None, scale: Scale, with_tokens: bool
+) -> dict[str, Any]:
+    """One row per endpoint. Of several ranks it shows the picked one, or else the longest match."""
+    router = fleet.router
+    holders = list(fleet.catalog.endpoint_of)
+    cached = cached_tokens(router.index, request, holders)
+    scores = score(router.index, request, holders, scale)
+    positions = {holder: at for at, holder in enumerate(decision.candidates.holders)} if decision else {}
+    picked = decision.holder if decision else None
+
+    def describe(holder: Holder) -> dict[str, Any]:
+        at = positions.get(holder)
+        return {
+            "rank": holder.rank,
+            "cached_tokens": cached[holder] if holder.model == request.model else 0,
+            "score": scores[holder],
+            "expected_tokens": int(decision.expected[at]) if decision and at is not None else None,
+            "in_flight": router.running(holder),
+            "queued_tokens": int(router.loads.queued_tokens[holder.slot]),
+            "cost": float(decision.costs[at]) if decision and at is not None else None,
+        }
+
+    rows = []
+    for endpoint in fleet.endpoints.values():
+        shown = max(endpoint.holders, key=lambda holder: (holder is picked, cached[holder]))
+        rows.append({"address": endpoint.address, **describe(shown)})
+    answer: dict[str, Any] = {"prompt_tokens": request.prompt_tokens}
+    if with_tokens:
+        token_ids = [prompt.tokens.tolist() for prompt in request.prompts]
+        answer["token_ids"] = token_ids if len(token_ids) > 1 else token_ids[0]
+    return answer | {"picked": picked.endpoint if picked else None, "why": _why(decision), "endpoints": rows}
+
+
+def _why(decision: Decision | None) -> str:
+    if decision is None:
+        return "no endpoint can take this request now"
+    if len(decision.costs) == 1:
+        return "it is the only endpoint that can take this request"
+    expected, most = int(decision.expected[decision.position]), int(decision.expected.max())
+    if expected < most:
+        return f"another endpoint holds {most - expected} more tokens, but its load costs more than they save"
+    if most > decision.expected.min() and (decision.expected == most).sum() == 1:
+        return f"it holds the longest prefix, {most} of {decision.prompt_tokens} tokens"
+    holding = f"among those that hold {most} tokens" if most else "and none holds the prefix"
+    if (decision.costs == decision.costs[decision.position]).sum() > 1:
+        return f"it is next in turn of the least loaded, {holding}"
+    return f"it is the least loaded, {holding}"
+
+
+def compare(fleet: Fleet, first: Request, second: Request) -> dict[str, Any]:
+    """Where the second request stops being able to reuse the first one's blocks."""
+    one, other = first.prompts[-1], second.prompts[-1]
+    apart = [name for name in ("model", "adapter", "salt") if getattr(first, name) != getattr(second, name)]
+    shared = 0 if apart else common_tokens(one.tokens, other.tokens)
+    model = fleet.models[second.model]
+
+    def text(tokens: Any) -> str | None:
+        return None if apart or model.settings.tokenize == "engine" else model.decode(tokens.tolist())
+
+    return {
+        "differs_in": apart,
+        "shared_tokens": shared,
+        "first_tokens": one.length,
+        "second_tokens": other.length,
+        "before": text(one.tokens[max(shared - _SHOWN_TOKENS, 0) : shared]),
+        "first": text(one.tokens[shared : shared + _SHOWN_TOKENS]),
+        "second": text(other.tokens[shared : shared + _SHOWN_TOKENS]),
+    }
+
+
+def status(fleet: Fleet) -> dict[str, Any]:
+    rows = []
+    for endpoint in fleet.endpoints.values():
+        counters = endpoint.counters
+        problems = {
+            "blind": endpoint.is_blind,
+            "drifting": endpoint.audits.is_drifting,
+            "tokenizer mismatch": endpoint.tokenizer_differs,
+            "unknown model": endpoint.model is None and endpoint.names is not None,
+        }
+        rows.append(
+            {
+                "address": endpoint.address,
+                "health": endpoint.health.value,
+                "drain": endpoint.spec.drain,
+                "models": [name.id for name in endpoint.names or ()],
+                "ranks": len(endpoint.ranks),
+                "events_connected": all(rank.stream.is_connected for rank in endpoint.ranks.values()),
+                "block_size": max(holder.block_size for holder in endpoint.holders) or None,
+                "blocks": sum(holder.blocks for holder in endpoint.holders),
+                "in_flight": sum(map(fleet.router.running, endpoint.holders)),
+                "requests": sum(counters.requests.values()),
+                "scored_requests": counters.requests[SCORED],
+                "hit_rate": counters.cached_tokens / counters.prompt_tokens
+                if counters.prompt_tokens
+                else None,
+                "problems": [name for name, holds in problems.items() if holds],
+            }
+        )
+    return {"endpoints": rows}

@@ -1,0 +1,262 @@
+"""The `prefixroute` command. Each subcommand imports what it needs when it runs, so that all start fast."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from extproc import addresses
+from extproc.errors import ConfigError
+
+if TYPE_CHECKING:
+    from extproc.config.file import ConfigSource
+    from extproc.config.schema import Config
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_IN_DEMO_EXTRA = {"demo": "fleetsim.demo.command", "simulate": "fleetsim.simulate.command"}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted([*super().list_commands(ctx), *_IN_DEMO_EXTRA])
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _IN_DEMO_EXTRA:
+            command: click.Command = getattr(importlib.import_module(_IN_DEMO_EXTRA[cmd_name]), cmd_name)
+            return command
+        return super().get_command(ctx, cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ConfigError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="prefixroute", prog_name="prefixroute")
+def main() -> None:
+    """Sends each request through Envoy to the vLLM server that holds its prefix."""
+    # We do no linear algebra, and gRPC's own log would repeat our errors in another format.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+
+def _pool_options(command: _F) -> _F:
+    options = [
+        click.option(
+            "--config", "path", type=click.Path(path_type=Path), help="YAML file. Flags win over it."
+        ),
+        click.option("--model", help="The model's name, as clients send it."),
+        click.option("--tokenizer", help="Hub id or folder, where it is not the model's name."),
+        click.option("--chat-template", help="As vLLM's --chat-template."),
+        click.option(
+            "--endpoint",
+            "endpoints",
+            multiple=True,
+            metavar="HOST:PORT[,EVENTS[,REPLAY]]",
+            help="A vLLM server, with its ZMQ addresses if it cannot tell them. Repeat for each.",
+        ),
+        click.option("--grpc", metavar="HOST:PORT", help="For Envoy.  [default: 127.0.0.1:9002]"),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _load(path: Path | None, **given: Any) -> tuple["Config", "ConfigSource | None"]:
+    from extproc.config.file import ConfigSource, load_config, read_bytes
+
+    flags = {name: value for name, value in given.items() if value}
+    model = {key: flags.pop(key) for key in ("tokenizer", "chat_template") if key in flags}
+    if "model" in flags:
+        flags["models"] = [{"name": flags.pop("model"), **model}]
+    elif model:
+        raise click.UsageError("--tokenizer and --chat-template need --model")
+    if "endpoints" in flags:
+        if any(each.count(",") > 2 for each in flags["endpoints"]):
+            raise click.UsageError("--endpoint takes one server; repeat the flag for each")
+        flags["endpoints"] = [
+            dict(zip(("address", "events", "replay"), each.split(","), strict=False))
+            for each in flags["endpoints"]
+        ]
+        for each in flags["endpoints"]:
+            if "://" not in each.get("events", "://"):
+                raise click.UsageError(
+                    "--endpoint takes one server, then tcp:// addresses; repeat the flag for each"
+                )
+    if path is None:
+        if not {"models", "endpoints"} <= flags.keys():
+            raise click.UsageError("give --config FILE, or --model NAME and --endpoint HOST:PORT")
+        return load_config(None, flags), None
+    source = ConfigSource(path, flags, read_bytes(path))
+    return load_config(path, flags, source.data), source
+
+
+def _parsed_by(parse: Callable[[str], str]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    def callback(ctx: click.Context, parameter: click.Parameter, value: Any) -> Any:
+        try:
+            return tuple(map(parse, value)) if isinstance(value, tuple) else value and parse(value)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+def _parse_ip_listen(text: str) -> str:
+    host, port = addresses.split(addresses.parse_listen(text))
+    if host != "localhost" and not addresses.is_ip(host):
+        raise ValueError(f"Envoy listens on an IP address, not on {host!r}; try 0.0.0.0:{port}")
+    return addresses.join(host.replace("localhost", "127.0.0.1"), port)
+
+
+@main.command()
+@_pool_options
+@click.option(
+    "--metrics", metavar="HOST:PORT", help="/metrics, /healthz, /readyz.  [default: 127.0.0.1:9090]"
+)
+@click.option("--admin", metavar="HOST:PORT", help="/explain and /status.  [default: 127.0.0.1:9091]")
+@click.option("--log-format", type=click.Choice(["text", "json"]))
+@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]))
+def serve(**options: Any) -> None:
+    """Run the router."""
+    config, source = _load(**options)
+    from extproc import logs, service
+
+    logs.set_up(config.log_format, config.log_level)
+    service.serve(config, source)
+
+
+@main.command("check-config")
+@_pool_options
+def check_config(**options: Any) -> None:
+    """Check the config, and load its tokenizers, templates and certificates."""
+    config, _ = _load(**options)
+    from extproc.config.tls import read_tls
+    from extproc.fleet.fleet import load_models
+
+    load_models(config)
+    if config.tls:
+        read_tls(config.tls)
+    click.echo(f"ok: grpc {config.grpc}, metrics {config.metrics}, admin {config.admin}")
+    for model in config.models:
+        click.echo(f"model {model.name}")
+    for endpoint in config.endpoints:
+        details = (f" {key}={value}" for key, value in endpoint if value and key != "address")
+        click.echo(f"endpoint {endpoint.address}{''.join(details)}")
+
+
+@main.command("envoy-config")
+@_pool_options
+@click.option(
+    "--listen",
+    default="127.0.0.1:8080",
+    show_default=True,
+    callback=_parsed_by(_parse_ip_listen),
+    help="For clients.",
+)
+@click.option(
+    "--router",
+    "routers",
+    multiple=True,
+    metavar="HOST:PORT",
+    callback=_parsed_by(addresses.parse_address),
+    help="Where Envoy finds the router, if not at `grpc`. Repeat for replicas.",
+)
+@click.option(
+    "--envoy-admin",
+    metavar="HOST:PORT",
+    callback=_parsed_by(_parse_ip_listen),
+    help="Open Envoy's admin port.",
+)
+@click.option("--access-log", is_flag=True, help="Log each request and its decision as JSON.")
+@click.option("--router-ca", metavar="FILE", help="The CA of the router's certificate, for `tls`.")
+@click.option("--client-cert", metavar="FILE", help="Envoy's certificate, for `tls.client_ca`.")
+@click.option("--client-key", metavar="FILE", help="Its key.")
+def envoy_config(
+    listen: str,
+    routers: tuple[str, ...],
+    envoy_admin: str | None,
+    access_log: bool,
+    router_ca: str | None,
+    client_cert: str | None,
+    client_key: str | None,
+    **options: Any,
+) -> None:
+    """Print a complete Envoy bootstrap for the config."""
+    config, _ = _load(**options)
+    from extproc.proxy.bootstrap import EnvoyOptions, render
+
+    if config.tls and not router_ca:
+        raise click.UsageError("the config has tls, so Envoy needs --router-ca")
+    if (client_cert or client_key or (config.tls and config.tls.client_ca)) and not (
+        client_cert and client_key
+    ):
+        raise click.UsageError("for mutual TLS, Envoy needs both --client-cert and --client-key")
+    if len(config.models) > 1:
+        click.echo(
+            "Warning: the config has several models. While no router answers, Envoy balances over all "
+            "endpoints, so a request may reach one that lacks its model. Run replicas, or a pool per model.",
+            err=True,
+        )
+    envoy = EnvoyOptions(listen, routers, envoy_admin, access_log, router_ca, client_cert, client_key)
+    click.echo(render(config, envoy), nl=False)
+
+
+@main.command()
+@_pool_options
+def doctor(**options: Any) -> None:
+    """Check that each endpoint can be routed to exactly. Sends each two short prompts."""
+    config, _ = _load(**options)
+    from extproc.cli.doctor import examine
+    from extproc.cli.reports import print_findings
+
+    findings = examine(config)
+    print_findings(findings)
+    sys.exit(any(finding.fix for finding in findings))
+
+
+def _admin_options(command: _F) -> _F:
+    command = click.option("--config", "path", type=_FILE, help="Take the admin address and token from it.")(
+        command
+    )
+    return click.option(
+        "--admin",
+        metavar="HOST:PORT",
+        callback=_parsed_by(addresses.parse_address),
+        help="The running router's admin port.  [default: 127.0.0.1:9091]",
+    )(command)
+
+
+@main.command()
+@click.argument("request", type=_FILE)
+@click.argument("second_request", type=_FILE, required=False)
+@click.option("--path", "api_path", help="Such as /v1/messages. By default it follows from the body.")
+@_admin_options
+def explain(
+    request: Path, second_request: Path | None, api_path: str | None, path: Path | None, admin: str | None
+) -> None:
+    """Show where a request would go and why; or, given two, where their prompts part."""
+    from extproc.cli import reports
+    from extproc.cli.admin_client import AdminClient
+
+    client = AdminClient.find(path, admin)
+    if second_request:
+        reports.print_comparison(client.compare(request, second_request, api_path))
+    else:
+        reports.print_explanation(client.explain(request, api_path))
+
+
+@main.command()
+@_admin_options
+def status(path: Path | None, admin: str | None) -> None:
+    """Show the running router's fleet."""
+    from extproc.cli import reports
+    from extproc.cli.admin_client import AdminClient
+
+    reports.print_status(AdminClient.find(path, admin).status())

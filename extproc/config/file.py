@@ -1,0 +1,189 @@
+"""Reads the YAML file into a `Config`, and says where it is wrong."""
+
+import codecs
+import difflib
+import re
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from extproc.config.schema import Config
+from extproc.errors import ConfigError
+
+_MAX_BYTES = 4 << 20
+_MAX_NODES = 200_000
+_TAG = "tag:yaml.org,2002:"
+# To YAML this is a list and then a stray colon.
+_BARE_IPV6 = re.compile(r"(?<=[ ,])\[[0-9a-fA-F:.]{2,45}\]:\d{1,5}/?")
+_ODD_SPACES = re.compile("[\u00a0\u2007\u202f\u3000]")
+_PATH_KEYS = {"models": ("tokenizer", "chat_template"), "tls": ("cert", "key", "client_ca")}
+
+Place = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class ConfigSource:
+    path: Path
+    flags: Mapping[str, Any]
+    data: bytes
+    """What the running config was read from."""
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read ({error.strerror}); check the --config path") from None
+    if len(data) > _MAX_BYTES:
+        raise ConfigError(f"{path}: is larger than 4 MiB; check the --config path")
+    return data
+
+
+def load_config(
+    path: Path | None, flags: Mapping[str, Any] | None = None, data: bytes | None = None
+) -> Config:
+    """`flags` win over the file. `data` is the file's content, where the caller has read it."""
+    lines: dict[Place, int] = {}
+    settings: dict[str, Any] = {}
+    if path:
+        settings = _parse(path, read_bytes(path) if data is None else data, lines)
+        _anchor_paths(settings, path.parent)
+    flags = flags or {}
+    try:
+        return Config.model_validate({**settings, **flags})
+    except ValidationError as error:
+        found = error.errors()
+        # A misspelt key also shows as a missing one; the first says it all.
+        found = [each for each in found if each["type"] == "extra_forbidden"] or found
+        messages = []
+        for each in found[:10]:
+            in_file = path and not (each["loc"] and each["loc"][0] in flags)
+            messages.append(_describe(each, str(path) if in_file else "flags", lines if in_file else {}))
+        raise ConfigError("\n".join(messages)) from None
+
+
+def _parse(path: Path, data: bytes, lines: dict[Place, int]) -> dict[str, Any]:
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}:{line}: is not UTF-8; save the file as UTF-8") from None
+    try:
+        try:
+            node = yaml.compose(text, yaml.SafeLoader)
+        except yaml.MarkedYAMLError:
+            node = yaml.compose(_BARE_IPV6.sub(r'"\g<0>"', text), yaml.SafeLoader)
+        if node is not None:
+            _index(path, node, (), lines)
+        settings = None if node is None else yaml.SafeLoader("").construct_document(node)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}:{line}: is not valid YAML: {error.problem}; {_advice(text)}") from None
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise ConfigError(
+            f"{path}: is not plain YAML ({type(error).__name__}); save it as UTF-8 text, without tags"
+        ) from None
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{path}: holds no settings; it needs at least `models:` and `endpoints:`")
+    # A key with nothing after it, as when all its entries are commented out, is not set.
+    return {
+        key: value for key, value in settings.items() if value is not None or key not in Config.model_fields
+    }
+
+
+def _advice(text: str) -> str:
+    if "\t" in text:
+        return "use spaces, not tabs"
+    if _ODD_SPACES.search(text):
+        return "replace its no-break spaces with plain ones"
+    return "check the indentation, and put quotes round a value that starts with [, { or *"
+
+
+def _index(path: Path, node: yaml.Node, place: Place, lines: dict[Place, int]) -> None:
+    """Notes each setting's line, and refuses repeated keys, of which YAML would keep the last."""
+    lines.setdefault(place, node.start_mark.line + 1)
+    if len(lines) > _MAX_NODES or len(place) > 32:
+        raise ConfigError(f"{path}: is too large or too deep once its aliases are expanded; simplify it")
+    if node.tag == _TAG + "timestamp" or (
+        node.tag in (_TAG + "int", _TAG + "float") and "default_chat_template_kwargs" not in place
+    ):
+        # Each setting knows its own type. YAML's guess would read 010 as 8, and the revision 1.10 as 1.1.
+        node.tag = _TAG + "str"
+    elif isinstance(node, yaml.SequenceNode):
+        for position, item in enumerate(node.value):
+            _index(path, item, (*place, position), lines)
+    elif isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise ConfigError(f"{path}:{line}: has a list or map as a key; put quotes round the value")
+            inner = (*place, key.value)
+            if inner in lines:
+                raise ConfigError(f"{path}:{line}: {_name(inner)} repeats line {lines[inner]}; keep one")
+            lines[inner] = line
+            _index(path, value, inner, lines)
+
+
+def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
+    """A relative path means the one beside the config file, where there is such."""
+    for section, keys in _PATH_KEYS.items():
+        entries = settings.get(section)
+        for entry in entries if isinstance(entries, list) else [entries]:
+            if not isinstance(entry, dict):
+                continue
+            for key in keys:
+                value = entry.get(key)
+                try:
+                    if (
+                        isinstance(value, str)
+                        and value
+                        and (near := folder / Path(value).expanduser()).exists()
+                    ):
+                        entry[key] = str(near)
+                except (OSError, RuntimeError):
+                    pass  # Too long for a path: a literal template.
+
+
+def _describe(error: ErrorDetails, source: str, lines: dict[Place, int]) -> str:
+    place = error["loc"]
+    line = next((lines[place[:end]] for end in range(len(place), 0, -1) if place[:end] in lines), None)
+    if error["type"] == "extra_forbidden":
+        valid = _keys_at(place[:-1])
+        nearest = difflib.get_close_matches(str(place[-1]).lower(), valid, 1, 0.5)
+        hint = f"did you mean {nearest[0]!r}?" if nearest else f"valid keys are {', '.join(valid)}"
+        problem = f"is not a setting; {hint}"
+    elif error["type"] == "missing":
+        problem = "is missing; add it"
+    elif error["type"] == "value_error":
+        problem = error["msg"].removeprefix("Value error, ")
+    else:
+        is_plain = isinstance(error["input"], str | int | float) and place[0] not in (
+            "api_key",
+            "admin_token",
+        )
+        found = f", found {error['input']!r:.80}" if is_plain else ""
+        expected = "input should be keys and values" if error["type"] == "model_type" else error["msg"]
+        problem = f"{expected[0].lower()}{expected[1:]}{found}"
+    return ": ".join(filter(None, (f"{source}:{line}" if line else source, _name(place), problem)))
+
+
+def _name(place: Place) -> str:
+    parts = (f"[{part}]" if isinstance(part, int) else f".{repr(part)[1:-1]}" for part in place)
+    return "".join(parts).removeprefix(".")
+
+
+def _keys_at(place: Place) -> list[str]:
+    section: type[BaseModel] = Config
+    for part in place:
+        if isinstance(part, str):
+            annotation = section.model_fields[part].annotation
+            section = next(kind for kind in typing.get_args(annotation) if hasattr(kind, "model_fields"))
+    return list(section.model_fields)

@@ -1,0 +1,156 @@
+"""Every setting, with its default and its bounds. `docs/configuration.md` describes them."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    ByteSize,
+    Field,
+    StringConstraints,
+    field_validator,
+    model_validator,
+)
+
+from extproc import addresses
+from extproc.config.models import ModelConfig
+from extproc.config.values import (
+    Address,
+    Count,
+    Listen,
+    Many,
+    Number,
+    Port,
+    Ranks,
+    Secret,
+    Section,
+    Share,
+    Socket,
+    Text,
+    from_environment,
+)
+from scorer.index.block_index import MAX_BLOCKS
+from scorer.scores import Scale
+
+
+class EndpointConfig(Section):
+    address: Address
+    events: Socket | None = None
+    events_listen: Socket | None = None
+    replay: Socket | None = None
+    ranks: Ranks | None = None
+    drain: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _address_alone(cls, value: object) -> object:
+        return {"address": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_direction(self) -> Self:
+        if self.events and self.events_listen:
+            raise ValueError("has both events (we connect) and events_listen (the engine connects); keep one")
+        return self
+
+
+class KubernetesConfig(Section):
+    namespace: Text | None = None
+    service: Text | None = None
+    port: Text | None = None
+    inference_pool: Text | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.service) == bool(self.inference_pool):
+            raise ValueError("needs either service or inference_pool, and not both")
+        return self
+
+
+class DiscoveryConfig(Section):
+    dns: Annotated[list[Address], Many] = []
+    kubernetes: KubernetesConfig | None = None
+    events_port: Port | None = None
+    replay_port: Port | None = None
+    ranks: Ranks | None = None
+
+    @model_validator(mode="after")
+    def _some_source(self) -> Self:
+        if not self.dns and not self.kubernetes:
+            raise ValueError("needs dns or kubernetes")
+        return self
+
+
+class TlsConfig(Section):
+    cert: Text
+    key: Text
+    client_ca: Text | None = None
+
+
+class Config(Section):
+    grpc: Listen = "127.0.0.1:9002"
+    metrics: Listen = "127.0.0.1:9090"
+    admin: Listen = "127.0.0.1:9091"
+    admin_token: Secret | None = from_environment("PREFIXROUTE_ADMIN_TOKEN")
+    api_key: Secret | None = from_environment("PREFIXROUTE_API_KEY")
+    tls: TlsConfig | None = None
+
+    models: Annotated[list[ModelConfig], Many, Field(min_length=1)]
+    endpoints: Annotated[list[EndpointConfig], Many] = []
+    discovery: DiscoveryConfig | None = None
+    events_listen: Annotated[list[Socket], Many] = []
+
+    score: Scale = Scale.SHARE
+    tier_weights: dict[Annotated[str, StringConstraints(to_lower=True)], Share] = {}
+    fallbacks: Annotated[Count, Field(ge=0, le=8)] = 0
+    max_waiting: Annotated[Count, Field(ge=0)] | None = None
+    audit_share: Share = 0.01
+    response_headers: bool = False
+    score_metadata: bool = False
+
+    max_body_bytes: Annotated[ByteSize, Field(ge=1024, le=1 << 30)] = ByteSize(32 << 20)
+    max_index_blocks: Annotated[Count, Field(ge=1)] = MAX_BLOCKS
+    deadline_seconds: Annotated[Number, Field(ge=0.001, le=60)] = 0.5
+    grace_seconds: Annotated[Number, Field(ge=0, le=86400)] = 25
+
+    log_format: Literal["text", "json"] = "text"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @field_validator("log_level", "log_format", mode="before")
+    @classmethod
+    def _any_case(cls, value: object) -> object:
+        return value.lower() if isinstance(value, str) else value
+
+    @field_validator("models")
+    @classmethod
+    def _distinct_names(cls, models: list[ModelConfig]) -> list[ModelConfig]:
+        _refuse_repeats([name for model in models for name in (model.name, *model.aliases)])
+        return models
+
+    @field_validator("endpoints")
+    @classmethod
+    def _distinct_endpoints(cls, endpoints: list[EndpointConfig]) -> list[EndpointConfig]:
+        _refuse_repeats([endpoint.address for endpoint in endpoints])
+        # One socket on two endpoints would credit one engine's blocks to both.
+        sockets = [url for each in endpoints for url in (each.events, each.replay) if url]
+        own = [url for url in sockets if not addresses.is_wildcard(addresses.socket_host(url) or "")]
+        _refuse_repeats(own + [each.events_listen for each in endpoints if each.events_listen])
+        return endpoints
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if "endpoints" not in self.model_fields_set and not self.discovery:
+            raise ValueError("names no engines; add endpoints or discovery")
+        if not self.admin_token and not addresses.is_loopback(addresses.split(self.admin)[0]):
+            raise ValueError(
+                f"admin: {self.admin} would show other machines what is cached; "
+                "keep it on 127.0.0.1, or set admin_token or PREFIXROUTE_ADMIN_TOKEN"
+            )
+        if len({self.grpc, self.metrics, self.admin}) < 3:
+            raise ValueError("grpc, metrics and admin share an address; give each a port of its own")
+        return self
+
+
+def _refuse_repeats(values: list[str]) -> None:
+    seen = set()
+    for value in values:
+        if value in seen:
+            raise ValueError(f"{value!r} appears twice; keep one")
+        seen.add(value)

@@ -1,0 +1,1 @@
+"""Finds out which endpoints are in the pool."""

@@ -1,0 +1,147 @@
+"""Who is in the pool: the config's list, DNS and Kubernetes, merged and resolved to IP addresses."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from extproc import addresses
+from extproc.config.schema import Config, EndpointConfig
+from extproc.logs import fields, log
+
+_RESOLVE_EVERY_SECONDS = 1.0
+_RESOLVE_WAIT_SECONDS = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    """One port of one pod."""
+
+    address: str
+    uid: str
+    ready: bool
+
+
+@dataclass(frozen=True, slots=True)
+class EndpointSpec:
+    """Two specs are equal if they are the same engine with the same settings."""
+
+    address: str
+    """As the operator wrote it."""
+    target: str | None
+    """`ip:port`, since Envoy takes no names. None while the name does not resolve."""
+    events: str | None = None
+    events_listen: str | None = None
+    replay: str | None = None
+    ranks: int | None = None
+    uid: str | None = None
+    drain: bool = field(default=False, compare=False)
+
+
+class EndpointSet:
+    def __init__(self, config: Config, publish: Callable[[list[EndpointSpec]], None]) -> None:
+        self._discovery = config.discovery
+        self._publish = publish
+        self._listed = config.endpoints
+        self._pods: list[Pod] | None = None if config.discovery and config.discovery.kubernetes else []
+        self._ips: dict[str, list[str]] = {}
+        self._lookups: dict[str, asyncio.Task[None]] = {}
+        self._failing: set[str] = set()
+        self._changed = asyncio.Event()
+        self.complete = asyncio.Event()
+        """Set once every source has been heard."""
+        self.errors = {"dns": 0, "kubernetes": 0}
+
+    def set_listed(self, endpoints: list[EndpointConfig]) -> None:
+        self._listed = endpoints
+        self._changed.set()
+
+    def set_pods(self, pods: list[Pod]) -> None:
+        self._pods = pods
+        self._changed.set()
+
+    def count_kubernetes_error(self) -> None:
+        self.errors["kubernetes"] += 1
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._changed.clear()
+                await self.refresh()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), _RESOLVE_EVERY_SECONDS)
+        finally:
+            for lookup in self._lookups.values():
+                lookup.cancel()
+
+    async def refresh(self) -> None:
+        written = [each.address for each in self._listed] + (self._discovery.dns if self._discovery else [])
+        names = {host for host, _ in map(addresses.split, written) if not addresses.is_ip(host)}
+        self._ips = {name: ips for name, ips in self._ips.items() if name in names}
+        self._failing &= names
+        self._lookups = {name: lookup for name, lookup in self._lookups.items() if not lookup.done()}
+        started = {name: asyncio.create_task(self._resolve(name)) for name in names - self._lookups.keys()}
+        self._lookups |= started
+        if started:
+            # A slow name must not hold up the others; its answer counts in a later round.
+            await asyncio.wait(started.values(), timeout=_RESOLVE_WAIT_SECONDS)
+        self._publish(self._specs())
+        if self._pods is not None and names <= self._ips.keys() | self._failing:
+            self.complete.set()
+
+    async def _resolve(self, name: str) -> None:
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            self.errors["dns"] += 1
+            if name not in self._failing:
+                self._failing.add(name)
+                log.warning(
+                    "a name does not resolve, so its last addresses stay",
+                    extra=fields(name=name, error=error),
+                )
+            return
+        self._failing.discard(name)
+        ips = {str(each[4][0]) for each in found}
+        # A dual-stack engine has two addresses and one cache.
+        ips = {ip for ip in ips if ":" not in ip} or ips
+        kept = [ip for ip in self._ips.get(name, ()) if ip in ips]
+        self._ips[name] = kept + sorted(ips.difference(kept))
+
+    def _targets(self, address: str) -> list[str]:
+        host, port = addresses.split(address)
+        return (
+            [address]
+            if addresses.is_ip(host)
+            else [addresses.join(ip, port) for ip in self._ips.get(host, ())]
+        )
+
+    def _specs(self) -> list[EndpointSpec]:
+        specs = [
+            EndpointSpec(target=next(iter(self._targets(each.address)), None), **each.model_dump())
+            for each in self._listed
+        ]
+        if discovery := self._discovery:
+            found = [Pod(target, "", True) for name in discovery.dns for target in self._targets(name)]
+            specs += [
+                EndpointSpec(
+                    pod.address,
+                    pod.address,
+                    events=_on_own_host(discovery.events_port),
+                    replay=_on_own_host(discovery.replay_port),
+                    ranks=discovery.ranks,
+                    uid=pod.uid,
+                    drain=not pod.ready,
+                )
+                # A new pod may have the address of one that is still shutting down.
+                for pod in sorted(self._pods or [], key=lambda pod: not pod.ready) + found
+            ]
+        distinct: dict[str, EndpointSpec] = {}
+        for spec in specs:
+            distinct.setdefault(spec.target or spec.address, spec)
+        return list(distinct.values())
+
+
+def _on_own_host(port: int | None) -> str | None:
+    return f"tcp://0.0.0.0:{port}" if port else None

@@ -1,0 +1,1 @@
+"""Discovery through the Kubernetes API. It needs the `kubernetes` extra."""

@@ -1,0 +1,162 @@
+"""The few fields that we read of Kubernetes objects, and the pods that they name."""
+
+import ipaddress
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+
+from msgspec import Struct
+
+from extproc import addresses
+from extproc.discovery.endpoint_set import Pod
+
+
+class _Fields(Struct, frozen=True, rename="camel", gc=False):
+    pass
+
+
+class Metadata(_Fields, frozen=True):
+    name: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    deletion_timestamp: str | None = None
+
+
+class Object(_Fields, frozen=True):
+    metadata: Metadata
+
+
+class _Conditions(_Fields, frozen=True):
+    ready: bool | None = None
+    serving: bool | None = None
+    terminating: bool | None = None
+
+
+class _SliceEndpoint(_Fields, frozen=True):
+    addresses: tuple[str, ...] = ()
+    conditions: _Conditions = _Conditions()
+    target_ref: Metadata = Metadata()
+
+
+class _SlicePort(_Fields, frozen=True):
+    name: str | None = None
+    port: int | None = None
+    protocol: str | None = None
+
+
+class EndpointSlice(Object, frozen=True):
+    address_type: str = ""
+    endpoints: tuple[_SliceEndpoint, ...] | None = None
+    ports: tuple[_SlicePort, ...] | None = None
+
+
+class _Selector(_Fields, frozen=True):
+    match_labels: dict[str, str] = {}
+
+
+class _PoolPort(_Fields, frozen=True):
+    number: int
+
+
+class _PoolSpec(_Fields, frozen=True):
+    selector: _Selector = _Selector()
+    target_ports: tuple[_PoolPort, ...] = ()
+
+
+class InferencePool(Object, frozen=True):
+    spec: _PoolSpec = _PoolSpec()
+
+    @property
+    def label_selector(self) -> str:
+        return ",".join(f"{key}={value}" for key, value in sorted(self.spec.selector.match_labels.items()))
+
+
+class _PodCondition(_Fields, frozen=True):
+    type: str = ""
+    status: str = ""
+
+
+class _PodIp(_Fields, frozen=True):
+    ip: str = ""
+
+
+class _PodStatus(Struct, frozen=True, gc=False, rename={"ips": "podIPs"}):
+    phase: str = ""
+    conditions: tuple[_PodCondition, ...] | None = None
+    ips: tuple[_PodIp, ...] | None = None
+
+
+class PodObject(Object, frozen=True):
+    status: _PodStatus = _PodStatus()
+
+
+def pods_of_slices(slices: Collection[EndpointSlice], port: str | None) -> tuple[list[Pod], str | None]:
+    """Also says what is wrong, if the list may be short by a mistake."""
+    problem = None if slices else "the Service has no EndpointSlice; check its name and namespace"
+    pods: dict[tuple[str, int], Pod] = {}
+    has_ipv4 = any(each.address_type == "IPv4" and each.endpoints for each in slices)
+    # A dual-stack pod has two addresses and one cache. IPv4 sorts first, and stays.
+    for each in sorted((each for each in slices if each.endpoints), key=lambda each: each.address_type):
+        if each.address_type not in ("IPv4", "IPv6"):
+            problem = "an EndpointSlice holds names, not IP addresses; list those under discovery.dns"
+            continue
+        number = _port_number(each.ports or (), port)
+        if number is None:
+            offered = ", ".join(f"{one.name or 'unnamed'} {one.port}" for one in each.ports or ())
+            problem = (
+                f"set discovery.kubernetes.port to the engines' HTTP port; the pods have: {offered or 'none'}"
+            )
+            continue
+        for endpoint in each.endpoints or ():
+            uid = endpoint.target_ref.uid or endpoint.target_ref.name
+            # With nothing to pair them by, IPv6 addresses count as twins of the IPv4 ones.
+            if not uid and has_ipv4 and each.address_type == "IPv6":
+                continue
+            if address := _address(next(iter(endpoint.addresses), ""), number):
+                state = endpoint.conditions
+                # With publishNotReadyAddresses, `ready` is always true and `serving` tells.
+                ready = state.ready is not False and state.serving is not False and not state.terminating
+                known = pods.setdefault((uid or address, number), Pod(address, uid, ready))
+                # A pod that moves between slices is in both for a moment.
+                if ready and not known.ready and known.address == address:
+                    pods[uid or address, number] = Pod(address, uid, ready)
+    return _in_order(pods.values()), problem
+
+
+def pods_of_pool(pool: InferencePool, selected: Iterable[PodObject]) -> list[Pod]:
+    pods = []
+    for each in selected:
+        status = each.status
+        # A pod that has ended still shows its address, which another may have by now.
+        if not status.ips or status.phase in ("Succeeded", "Failed"):
+            continue
+        ip = min((one.ip for one in status.ips), key=lambda ip: ":" in ip)
+        ready = _READY in (status.conditions or ()) and not each.metadata.deletion_timestamp
+        for port in pool.spec.target_ports:
+            if address := _address(ip, port.number):
+                pods.append(Pod(address, each.metadata.uid, ready))
+    return _in_order(pods)
+
+
+_READY = _PodCondition("Ready", "True")
+
+
+def _port_number(ports: Iterable[_SlicePort], wanted: str | None) -> int | None:
+    by_name = {each.name or "": each.port for each in ports if each.port and each.protocol in (None, "TCP")}
+    if wanted is None:
+        return next(iter(by_name.values())) if len(by_name) == 1 else by_name.get("http")
+    if wanted.isascii() and wanted.isdigit():
+        # A headless Service need not list any port.
+        return int(wanted) if int(wanted) in by_name.values() or not by_name else None
+    return by_name.get(wanted)
+
+
+@lru_cache(maxsize=16_384)
+def _address(ip: str, port: int) -> str | None:
+    try:
+        return addresses.parse_address(addresses.join(str(ipaddress.ip_address(ip)), port))
+    except ValueError:
+        return None
+
+
+def _in_order(pods: Iterable[Pod]) -> list[Pod]:
+    return sorted(pods, key=lambda pod: (pod.address, pod.uid))

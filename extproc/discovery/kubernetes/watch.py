@@ -1,0 +1,140 @@
+"""Follows the pods of a Service or of an InferencePool."""
+
+import asyncio
+import ssl
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from extproc.config.schema import KubernetesConfig
+from extproc.discovery.endpoint_set import Pod
+from extproc.discovery.kubernetes.api import ApiError, Mirror, Query, load_credentials, try_once
+from extproc.discovery.kubernetes.objects import (
+    EndpointSlice,
+    InferencePool,
+    PodObject,
+    pods_of_pool,
+    pods_of_slices,
+)
+from extproc.errors import ConfigError
+from extproc.logs import fields, log
+
+# A rollout changes many pods at once; this joins its changes.
+_BETWEEN_LISTS_SECONDS = 0.05
+
+
+async def open_watch(
+    settings: KubernetesConfig, publish: Callable[[list[Pod]], None], count_error: Callable[[], None]
+) -> Coroutine[Any, Any, None]:
+    """The result runs until it is cancelled, and publishes the whole list after each change."""
+    _, own_namespace = await load_credentials()
+    watch = _Watch(settings, settings.namespace or own_namespace, publish, count_error)
+    if settings.service:
+        await _check_access(watch.slices())
+        return watch.follow_service()
+    await _check_access(watch.pool(), watch.pods(""))
+    return watch.follow_pool()
+
+
+async def _check_access(*queries: Query[Any]) -> None:
+    """Stops start-up for what waiting will not cure. An API server that is down is waited for."""
+    for query in queries:
+        try:
+            await try_once(query)
+        except ApiError as error:
+            fixes = {
+                400: "check the name in discovery.kubernetes",
+                401: "renew the credentials",
+                403: f"let this account list and watch {query.plural} in namespace {query.namespace}",
+                404: f"install the CRD of {query.plural} ({query.api.removeprefix('apis/')})",
+            }
+            if error.status not in fixes:
+                return
+            raise ConfigError(
+                f"discovery.kubernetes: the API server answered {error}; {fixes[error.status]}"
+            ) from None
+        except (ssl.SSLCertVerificationError, aiohttp.InvalidURL) as error:
+            raise ConfigError(
+                f"discovery.kubernetes: {error}; check the API server's address and CA in the credentials"
+            ) from None
+        except (aiohttp.ClientError, OSError, msgspec.MsgspecError):
+            return
+
+
+class _Watch:
+    def __init__(
+        self,
+        settings: KubernetesConfig,
+        namespace: str,
+        publish: Callable[[list[Pod]], None],
+        count_error: Callable[[], None],
+    ) -> None:
+        self._settings = settings
+        self._namespace = namespace
+        self._publish = publish
+        self._count_error = count_error
+        self._changed = asyncio.Event()
+        self._published: list[Pod] | None = None
+        self._problem: str | None = None
+
+    def slices(self) -> Query[EndpointSlice]:
+        selectors = {"labelSelector": f"kubernetes.io/service-name={self._settings.service}"}
+        return Query("apis/discovery.k8s.io/v1", self._namespace, "endpointslices", EndpointSlice, selectors)
+
+    def pool(self) -> Query[InferencePool]:
+        # Selecting by name lets a Role grant this one pool.
+        selectors = {"fieldSelector": f"metadata.name={self._settings.inference_pool}"}
+        api = "apis/inference.networking.k8s.io/v1"
+        return Query(api, self._namespace, "inferencepools", InferencePool, selectors)
+
+    def pods(self, selector: str) -> Query[PodObject]:
+        return Query("api/v1", self._namespace, "pods", PodObject, {"labelSelector": selector})
+
+    async def follow_service(self) -> None:
+        slices = Mirror(self.slices(), self._changed.set, self._count_error)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(slices.run())
+            while True:
+                await self._next_change()
+                self._tell(*pods_of_slices((slices.objects or {}).values(), self._settings.port))
+
+    async def follow_pool(self) -> None:
+        pools = Mirror(self.pool(), self._changed.set, self._count_error)
+        selector = ""
+        pods: Mirror[PodObject] | None = None
+        following: asyncio.Task[None] | None = None
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(pools.run())
+            while True:
+                await self._next_change()
+                pool = next(iter((pools.objects or {}).values()), None)
+                if (wanted := pool.label_selector if pool else "") != selector:
+                    if following:
+                        following.cancel()
+                    selector = wanted
+                    pods = Mirror(self.pods(selector), self._changed.set, self._count_error)
+                    following = tasks.create_task(pods.run()) if selector else None
+                if not (pool and pods and selector):
+                    # The picker protocol has us stay unready until the pool has been seen.
+                    self._tell(
+                        None if self._published is None else [],
+                        "the InferencePool is missing or has no selector; check its name and namespace",
+                    )
+                elif pods.objects is not None:
+                    self._tell(pods_of_pool(pool, pods.objects.values()), None)
+
+    async def _next_change(self) -> None:
+        await asyncio.sleep(_BETWEEN_LISTS_SECONDS)
+        await self._changed.wait()
+        self._changed.clear()
+
+    def _tell(self, pods: list[Pod] | None, problem: str | None) -> None:
+        if problem and problem != self._problem:
+            name = self._settings.service or self._settings.inference_pool
+            log.warning(problem, extra=fields(namespace=self._namespace, name=name))
+        self._problem = problem
+        if pods is not None and pods != self._published:
+            self._published = pods
+            self._publish(pods)

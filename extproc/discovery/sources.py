@@ -1,0 +1,22 @@
+"""Starts the sources that feed a endpoint_set."""
+
+from collections.abc import Coroutine
+from typing import Any
+
+from extproc.config.schema import Config
+from extproc.discovery.endpoint_set import EndpointSet
+from extproc.errors import ConfigError
+
+
+async def open_sources(config: Config, endpoint_set: EndpointSet) -> list[Coroutine[Any, Any, None]]:
+    """Each runs until it is cancelled."""
+    if not (config.discovery and config.discovery.kubernetes):
+        return [endpoint_set.run()]
+    try:
+        from extproc.discovery.kubernetes.watch import open_watch
+    except ModuleNotFoundError:
+        raise ConfigError("discovery.kubernetes needs an extra; install prefixroute[kubernetes]") from None
+    watch = await open_watch(
+        config.discovery.kubernetes, endpoint_set.set_pods, endpoint_set.count_kubernetes_error
+    )
+    return [endpoint_set.run(), watch]

@@ -1,0 +1,1 @@
+"""Receives KV events over ZMQ, and puts them in order."""

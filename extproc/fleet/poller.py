@@ -1,0 +1,164 @@
+"""Keeps one endpoint's health, models, event sockets, tokenizer check and load up to date."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from extproc.engines.vllm.api import EngineError
+from extproc.fleet.endpoint import Endpoint, Health
+from extproc.logs import fields, log
+
+if TYPE_CHECKING:
+    from extproc.fleet.fleet import Fleet
+
+_HEALTH_SECONDS = 1.0
+_NAMES_SECONDS = 3.0
+_METRICS_SECONDS = 0.25
+_RETRY_SECONDS = 0.25
+# A poll costs a few hundred microseconds, so in a large fleet each endpoint is polled less often.
+_POLLS_PER_SECOND = 64
+_BLIND_AFTER_REQUESTS = 3
+_TICK_SECONDS = 0.05
+
+
+def _on_tick(seconds: float) -> float:
+    """Waking up costs more than a poll, so the polls that are due at about the same time go together."""
+    return seconds + -(time.monotonic() + seconds) % _TICK_SECONDS if seconds > _TICK_SECONDS else seconds
+
+
+class Poller:
+    def __init__(self, fleet: "Fleet", endpoint: Endpoint) -> None:
+        self._fleet = fleet
+        self._api = fleet.api
+        self._endpoint = endpoint
+        self._timeouts = 0
+        self._names_at = 0.0
+        self._sources_unanswered = False
+        self._tokenizer_unchecked = False
+        self._tokenizer_is_due = asyncio.Event()
+        self._unannounced_before = 0
+        self._complaint: str | None = None
+        self._was_asked = endpoint.spec.target is None
+        self._tasks = [
+            asyncio.create_task(self._repeat(step))
+            for step in (self._check, self._check_tokenizer, self._poll_metrics)
+            if endpoint.spec.target
+        ]
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the engine was asked all that we ask at the start, or is not there to ask."""
+        return self._was_asked and not (self._tokenizer_unchecked and self._endpoint.health is Health.UP)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _repeat(self, step: Callable[[], Awaitable[float]]) -> None:
+        while True:
+            try:
+                pause = await step()
+            except Exception:
+                log.exception(
+                    "an endpoint could not be checked", extra=fields(endpoint=self._endpoint.address)
+                )
+                pause = _NAMES_SECONDS
+            await asyncio.sleep(_on_tick(pause * random.uniform(0.9, 1.1)))
+
+    def _paced(self, seconds: float, polls_per_second: float) -> float:
+        return max(seconds, len(self._fleet.endpoints) / polls_per_second)
+
+    async def _check(self) -> float:
+        endpoint = self._endpoint
+        try:
+            await self._api.call(endpoint.target, "/health")
+        except EngineError as error:
+            self._was_asked = True
+            self._timeouts = self._timeouts + 1 if error.timed_out else 0
+            if self._timeouts != 1:
+                endpoint.set_health(Health.SILENT if error.timed_out else Health.DOWN, str(error))
+                endpoint.may_have_restarted = True
+            return self._paced(_RETRY_SECONDS, 2 * _POLLS_PER_SECOND)
+        self._timeouts = 0
+        is_new, endpoint.may_have_restarted = endpoint.may_have_restarted, False
+        if is_new or time.monotonic() - self._names_at > self._paced(_NAMES_SECONDS, _POLLS_PER_SECOND / 2):
+            self._names_at = time.monotonic()
+            await self._learn_names()
+            if (
+                is_new
+                or self._sources_unanswered
+                or not all(r.stream.is_connected for r in endpoint.ranks.values())
+            ):
+                await self._learn_sources()
+        self._tokenizer_unchecked |= is_new
+        self._was_asked = True
+        endpoint.set_health(Health.UP)
+        if self._tokenizer_unchecked:
+            self._tokenizer_is_due.set()
+        self._check_events()
+        return self._paced(_HEALTH_SECONDS, 2 * _POLLS_PER_SECOND)
+
+    async def _learn_names(self) -> None:
+        endpoint = self._endpoint
+        complaint = None
+        try:
+            names = await self._api.names(endpoint.target)
+        except EngineError as error:
+            fix = "; set api_key or PREFIXROUTE_API_KEY" if error.status in (401, 403) else ""
+            complaint = f"the endpoint's models are unknown: {error}{fix}"
+        else:
+            model = self._fleet.model_of(names)
+            self._tokenizer_unchecked |= model is not endpoint.model
+            endpoint.set_names(names, model)
+            if model is None:
+                served = ", ".join(name.id for name in names[:5])[:300]
+                complaint = f"the endpoint serves {served or 'nothing'}; add that under `models:` to score it"
+            elif model.settings.max_model_len is None:
+                model.max_model_len = next((name.max_model_len for name in names if name.max_model_len), None)
+        if complaint and complaint != self._complaint:
+            log.warning(complaint, extra=fields(endpoint=endpoint.address))
+        self._complaint = complaint
+
+    async def _learn_sources(self) -> None:
+        try:
+            self._endpoint.event_sources = await self._api.event_sources(self._endpoint.target)
+            self._sources_unanswered = False
+        except EngineError as error:
+            self._sources_unanswered = error.status is None
+        self._endpoint.subscribe()
+
+    def _check_events(self) -> None:
+        endpoint, counters = self._endpoint, self._endpoint.counters
+        # An event may trail its response, so the count must have stood since the last check.
+        is_blind = min(counters.unannounced, self._unannounced_before) >= _BLIND_AFTER_REQUESTS
+        if is_blind and not endpoint.is_blind:
+            log.warning(
+                "endpoint is blind: it gets requests and sends no KV events; run `prefixroute doctor`",
+                extra=fields(endpoint=endpoint.address),
+            )
+        endpoint.is_blind, self._unannounced_before = is_blind, counters.unannounced
+        for rank in endpoint.ranks.values():
+            rank.stream.settle()
+
+    async def _check_tokenizer(self) -> float:
+        endpoint = self._endpoint
+        await self._tokenizer_is_due.wait()
+        try:
+            await self._fleet.tokenizer_check.run(endpoint)
+        finally:
+            self._tokenizer_is_due.clear()
+            self._tokenizer_unchecked = False
+        return _RETRY_SECONDS
+
+    async def _poll_metrics(self) -> float:
+        endpoint = self._endpoint
+        if endpoint.health is Health.UP:
+            with suppress(EngineError):
+                metrics = await self._api.metrics(endpoint.target)
+                endpoint.set_reports(metrics.reports, time.monotonic())
+                return self._paced(_METRICS_SECONDS, _POLLS_PER_SECOND)
+            return self._paced(_HEALTH_SECONDS, _POLLS_PER_SECOND)
+        return _RETRY_SECONDS

@@ -1,0 +1,74 @@
+"""A socket that many engines connect to, as vLLM does when its `endpoint` is a plain host and port."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import zmq
+
+from extproc import addresses
+from extproc.engines.vllm.kv_wire import rank_of
+from extproc.fleet.endpoint import Endpoint
+from extproc.logs import fields, log
+
+
+class Senders:
+    """Tells whose batch it is: by a topic `kv@HOST[:PORT]@MODEL`, or else by the IP address it came from."""
+
+    def __init__(self, endpoints: Mapping[str, Endpoint]) -> None:
+        self.endpoints = endpoints
+        self.stray_batches = 0
+        self._by_name: dict[str, Endpoint | None] = {}
+
+    def refresh(self) -> None:
+        self._by_name = {}
+        for endpoint in self.endpoints.values():
+            places = (endpoint.address, endpoint.target)
+            for name in {*places, *(addresses.split(place)[0] for place in places)}:
+                # A host with two endpoints names neither.
+                self._by_name[name] = None if name in self._by_name else endpoint
+
+    def find(self, topic: bytes, peer: str) -> Endpoint | None:
+        named = topic.decode(errors="replace").split("@")[1:2]
+        endpoint = self._by_name.get(named[0]) if named else None
+        # A topic with a port names one engine for certain, even one that is not in the pool.
+        if endpoint is None and not (named and named[0].rpartition(":")[2].isdigit() and ":" in named[0]):
+            endpoint = self._by_name.get(peer.removeprefix("::ffff:"))
+        if endpoint is None:
+            if not self.stray_batches:
+                log.warning(
+                    "events came from outside the pool; an engine's topic should be kv@HOST:PORT@MODEL",
+                    extra=fields(topic=topic[:200].decode(errors="replace"), peer=peer),
+                )
+            self.stray_batches += 1
+        return endpoint
+
+
+class SharedListener:
+    def __init__(self, senders: Senders) -> None:
+        self._senders = senders
+
+    def connected(self) -> None:
+        """Who it is shows with its first batch."""
+
+    def receive(self, frames: list[zmq.Frame]) -> None:
+        peer, descriptor = "", None
+        with suppress(zmq.ZMQError):
+            descriptor = int(frames[0].get(zmq.SRCFD))
+            peer = str(frames[0].get("Peer-Address"))
+        endpoint = self._senders.find(frames[0].bytes, peer)
+        if endpoint is None:
+            return
+        ranks = endpoint.ranks
+        rank = next(iter(ranks.values())) if len(ranks) == 1 else ranks.get(rank_of(frames[-1].buffer))
+        if rank is None:
+            self._senders.stray_batches += 1
+        elif rank.socket is None:
+            rank.stream.descriptor = descriptor
+            rank.stream.receive(frames)
+
+    def disconnected(self, descriptor: int) -> None:
+        for endpoint in self._senders.endpoints.values():
+            for rank in endpoint.ranks.values():
+                if rank.stream.descriptor == descriptor:
+                    rank.stream.descriptor = None
+                    rank.stream.disconnected(descriptor)

@@ -1,0 +1,1 @@
+"""All that talks to Envoy. No other package imports gRPC."""

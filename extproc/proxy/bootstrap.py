@@ -1,0 +1,333 @@
+"""A complete Envoy bootstrap for a router config. `docs/envoy.md` gives the reason for each setting."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from extproc import addresses
+from extproc.config.schema import Config
+from extproc.proxy.names import (
+    DECISION_NAMESPACE,
+    DESTINATION,
+    ENGINES_CLUSTER,
+    EXT_PROC_SERVICE,
+    FALLBACKS_METADATA,
+    LB_NAMESPACE,
+    LIVE_LIST_KEY,
+    RUNTIME_LAYER,
+    SERVED,
+    SUBSET_NAMESPACE,
+)
+
+Node = dict[str, Any]
+
+NOTICE_SECONDS = 0.4
+"""Long enough for this Envoy to notice a change in the router's health."""
+_ROUTER_CHECK_SECONDS = 0.25
+_FALLBACKS = 2
+_AT_START = "engines_at_start"
+_MAX_OPEN = 100_000
+
+
+@dataclass(frozen=True)
+class EnvoyOptions:
+    listen: str
+    routers: tuple[str, ...] = ()
+    admin: str | None = None
+    access_log: bool = False
+    router_ca: str | None = None
+    client_cert: str | None = None
+    client_key: str | None = None
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+def render(config: Config, options: EnvoyOptions) -> str:
+    text = yaml.dump(bootstrap(config, options), Dumper=_Dumper, sort_keys=False, width=160)
+    return f"# Written by `prefixroute envoy-config`.\n{text}"
+
+
+def bootstrap(config: Config, options: EnvoyOptions) -> Node:
+    listed = [endpoint.address for endpoint in config.endpoints if not endpoint.drain]
+    listed += config.discovery.dns if config.discovery else []
+    listener = {
+        "name": "inference",
+        "address": _socket(options.listen),
+        "filter_chains": [{"filters": [_connection_manager(config, options, bool(listed))]}],
+    }
+    clusters = [*_pool_clusters(listed), *_router_clusters(config, options)]
+    reconnect = {"retry_back_off": {"base_interval": "0.1s", "max_interval": "0.25s"}}
+    document: Node = {
+        "node": {"id": "prefixroute-envoy", "cluster": "prefixroute"},
+        "static_resources": {"listeners": [listener], "clusters": clusters},
+        "dynamic_resources": {
+            "ads_config": {
+                "api_type": "GRPC",
+                "transport_api_version": "V3",
+                "set_node_on_first_message_only": True,
+                "grpc_services": [
+                    {"envoy_grpc": {"cluster_name": "prefixroute_xds", "retry_policy": reconnect}}
+                ],
+            }
+        },
+        "layered_runtime": {
+            "layers": [
+                {
+                    "name": RUNTIME_LAYER,
+                    "rtds_layer": {"name": RUNTIME_LAYER, "rtds_config": _from_router("0.01s")},
+                }
+            ]
+        },
+        "overload_manager": {
+            "resource_monitors": [
+                _extension(
+                    "resource_monitors.global_downstream_max_connections",
+                    "resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig",
+                    max_active_downstream_connections=_MAX_OPEN,
+                )
+            ]
+        },
+    }
+    if options.admin:
+        document["admin"] = {"address": _socket(options.admin)}
+    return document
+
+
+def load_assignment(cluster: str, members: list[str]) -> Node:
+    endpoints = [{"endpoint": {"address": _socket(member)}} for member in members]
+    return {"cluster_name": cluster, "endpoints": [{"lb_endpoints": endpoints}]}
+
+
+def _socket(address: str) -> Node:
+    host, port = addresses.split(address)
+    return {"socket_address": {"address": host, "port_value": port}}
+
+
+def _any(message: str, **values: object) -> Node:
+    return {"@type": f"type.googleapis.com/envoy.extensions.{message}", **values}
+
+
+def _extension(name: str, message: str, **values: object) -> Node:
+    return {"name": f"envoy.{name}", "typed_config": _any(message, **values)}
+
+
+def _seconds(seconds: float) -> str:
+    return f"{round(seconds, 3):g}s"
+
+
+def _route(config: Config, cluster: str, **match: object) -> Node:
+    return {
+        "match": {"prefix": "/", **match},
+        "request_body_buffer_limit": int(config.max_body_bytes),
+        "route": {
+            "cluster": cluster,
+            "timeout": "0s",
+            "retry_policy": {
+                # Only where no engine can have seen the request.
+                "retry_on": "connect-failure,reset-before-request",
+                "num_retries": _FALLBACKS + 2,
+                "retry_host_predicate": [
+                    _extension(
+                        "retry_host_predicates.previous_hosts",
+                        "retry.host.previous_hosts.v3.PreviousHostsPredicate",
+                    )
+                ],
+                "host_selection_retry_max_attempts": 16,
+            },
+        },
+    }
+
+
+def _connection_manager(config: Config, options: EnvoyOptions, has_list: bool) -> Node:
+    routes = [_route(config, ENGINES_CLUSTER)]
+    if has_list:
+        once_sent = {"default_value": {"numerator": 0}, "runtime_key": LIVE_LIST_KEY}
+        routes = [_route(config, ENGINES_CLUSTER, runtime_fraction=once_sent), _route(config, _AT_START)]
+    strip_destination = _extension(
+        "http.early_header_mutation.header_mutation",
+        "http.early_header_mutation.header_mutation.v3.HeaderMutation",
+        mutations=[{"remove": DESTINATION}],
+    )
+    return _extension(
+        "filters.network.http_connection_manager",
+        "filters.network.http_connection_manager.v3.HttpConnectionManager",
+        stat_prefix="inference",
+        # Every client counts as outside, so its x-envoy-* headers cannot set retries or timeouts.
+        use_remote_address=True,
+        preserve_external_request_id=True,
+        request_headers_timeout="60s",
+        stream_idle_timeout="86400s",
+        early_header_mutation_extensions=[strip_destination],
+        route_config={"virtual_hosts": [{"name": "inference", "domains": ["*"], "routes": routes}]},
+        http_filters=[_ext_proc(config), _extension("filters.http.router", "filters.http.router.v3.Router")],
+        **({"access_log": [_access_log()]} if options.access_log else {}),
+    )
+
+
+def _ext_proc(config: Config) -> Node:
+    return _extension(
+        "filters.http.ext_proc",
+        "filters.http.ext_proc.v3.ExternalProcessor",
+        grpc_service={
+            "envoy_grpc": {"cluster_name": "prefixroute"},
+            "initial_metadata": [{"key": FALLBACKS_METADATA, "value": str(_FALLBACKS)}],
+        },
+        failure_mode_allow=True,
+        message_timeout=_seconds(config.deadline_seconds + 0.5),
+        allow_mode_override=True,
+        processing_mode={
+            "request_header_mode": "SEND",
+            "request_body_mode": "BUFFERED",
+            "response_header_mode": "SEND" if config.response_headers else "SKIP",
+            # Keeps the stream open until the response ends, which is how we learn that it has.
+            "response_trailer_mode": "SEND",
+        },
+        metadata_options={
+            "forwarding_namespaces": {"untyped": [LB_NAMESPACE, SUBSET_NAMESPACE]},
+            "receiving_namespaces": {"untyped": [LB_NAMESPACE, DECISION_NAMESPACE]},
+        },
+    )
+
+
+def _access_log() -> Node:
+    line = {
+        "time": "%START_TIME%",
+        "request_id": "%REQ(X-REQUEST-ID)%",
+        "path": "%PATH(NQ)%",
+        "status": "%RESPONSE_CODE%",
+        "duration_ms": "%DURATION%",
+        "upstream": "%UPSTREAM_HOST%",
+        "decision": f"%DYNAMIC_METADATA({DECISION_NAMESPACE})%",
+    }
+    return _extension(
+        "access_loggers.stdout", "access_loggers.stream.v3.StdoutAccessLog", log_format={"json_format": line}
+    )
+
+
+def _cluster(name: str, **values: object) -> Node:
+    limits = dict.fromkeys(
+        ("max_connections", "max_pending_requests", "max_requests", "max_retries"), _MAX_OPEN
+    )
+    return {"name": name, "connect_timeout": "1s", **values, "circuit_breakers": {"thresholds": [limits]}}
+
+
+def _members(name: str, members: list[str]) -> Node:
+    if all(addresses.is_ip(addresses.split(member)[0]) for member in members):
+        return {"type": "STATIC", "load_assignment": load_assignment(name, members)}
+    return {
+        "type": "STRICT_DNS",
+        "dns_lookup_family": "V4_PREFERRED",
+        "dns_refresh_rate": "1s",
+        "ignore_health_on_host_removal": True,
+        "load_assignment": load_assignment(name, members),
+    }
+
+
+def _http_options(**values: object) -> Node:
+    message = "upstreams.http.v3.HttpProtocolOptions"
+    return {f"envoy.extensions.{message}": _any(message, **values)}
+
+
+def _health_check(seconds: float, timeout: str, **check: object) -> Node:
+    interval = _seconds(seconds)
+    return {
+        "interval": interval,
+        "no_traffic_interval": interval,
+        "timeout": timeout,
+        "unhealthy_threshold": 2,
+        "healthy_threshold": 1,
+        **check,
+    }
+
+
+def _pool_clusters(listed: list[str]) -> list[Node]:
+    """The router's live list, and behind it the one written here, for an Envoy that starts without it."""
+
+    def policy(name: str, message: str, **values: object) -> Node:
+        extension = _extension(
+            f"load_balancing_policies.{name}", f"load_balancing_policies.{name}.v3.{message}", **values
+        )
+        return {"policies": [{"typed_extension_config": extension}]}
+
+    engines: Node = {
+        "load_balancing_policy": policy(
+            "override_host",
+            "OverrideHost",
+            # Metadata, unlike a header, can only come from the router.
+            override_host_sources=[{"metadata": {"key": LB_NAMESPACE, "path": [{"key": DESTINATION}]}}],
+            selected_host_key={"key": LB_NAMESPACE, "path": [{"key": SERVED}]},
+            fallback_policy=policy("least_request", "LeastRequest"),
+        ),
+        "typed_extension_protocol_options": _http_options(
+            # vLLM closes a connection after 5 idle seconds; a request that races that would fail.
+            common_http_protocol_options={"idle_timeout": "4s"},
+            explicit_http_config={"http_protocol_options": {}},
+        ),
+    }
+    live = _cluster(
+        ENGINES_CLUSTER,
+        type="EDS",
+        eds_cluster_config={"eds_config": _from_router("1s")},
+        ignore_health_on_host_removal=True,
+        # These steer only Envoy's own balancing. A pick of ours is followed whatever they say.
+        health_checks=[_health_check(2, "2s", http_health_check={"path": "/health"})],
+        **engines,
+    )
+    return [live, _cluster(_AT_START, **_members(_AT_START, listed), **engines)] if listed else [live]
+
+
+def _from_router(wait: str) -> Node:
+    return {"ads": {}, "resource_api_version": "V3", "initial_fetch_timeout": wait}
+
+
+def _router_clusters(config: Config, options: EnvoyOptions) -> list[Node]:
+    routers = list(options.routers or [addresses.reachable(config.grpc)])
+    # Finds a router whose machine is gone, which would else keep the endpoint list's stream for ever.
+    keepalive = {"connection_keepalive": {"interval": "10s", "timeout": "10s"}}
+    common: Node = {
+        "typed_extension_protocol_options": _http_options(
+            explicit_http_config={"http2_protocol_options": keepalive}
+        )
+    }
+    if options.router_ca:
+        common["transport_socket"] = _tls(options, routers)
+    check = _health_check(_ROUTER_CHECK_SECONDS, "1s", grpc_health_check={"service_name": EXT_PROC_SERVICE})
+    return [
+        _cluster(
+            "prefixroute",
+            **_members("prefixroute", routers),
+            health_checks=[check],
+            # With no healthy router, fail at once rather than wait for a frozen one.
+            common_lb_config={"healthy_panic_threshold": {"value": 0}},
+            **common,
+        ),
+        _cluster("prefixroute_xds", **_members("prefixroute_xds", routers), **common),
+    ]
+
+
+def _tls(options: EnvoyOptions, routers: list[str]) -> Node:
+    names = [
+        {"san_type": "IP_ADDRESS" if addresses.is_ip(host) else "DNS", "matcher": {"exact": host}}
+        for host in dict.fromkeys(addresses.split(router)[0] for router in routers)
+    ]
+    context: Node = {
+        "alpn_protocols": ["h2"],
+        "validation_context": {
+            "trusted_ca": {"filename": options.router_ca},
+            "match_typed_subject_alt_names": names,
+        },
+    }
+    if options.client_cert:
+        context["tls_certificates"] = [
+            {
+                "certificate_chain": {"filename": options.client_cert},
+                "private_key": {"filename": options.client_key},
+            }
+        ]
+    return _extension(
+        "transport_sockets.tls", "transport_sockets.tls.v3.UpstreamTlsContext", common_tls_context=context
+    )

@@ -1,0 +1,191 @@
+"""The endpoint-picker protocol: what we read from ext_proc messages, and our answers as bytes.
+
+Serialized messages merge when they are joined, so an answer is a sum of parts that are built once.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from envoy_data_plane.envoy.config.core.v3 import HeaderValueOptionHeaderAppendAction as Append
+from envoy_data_plane.envoy.extensions.filters.http.ext_proc.v3 import (
+    ProcessingModeBodySendMode,
+    ProcessingModeHeaderSendMode,
+)
+
+from extproc.proxy.messages import ProcessingResponse
+from extproc.proxy.names import (
+    DECISION_NAMESPACE,
+    DESTINATION,
+    LB_NAMESPACE,
+    RANK_HEADER,
+    SCORES,
+    SERVED,
+    SUBSET,
+    SUBSET_NAMESPACE,
+)
+
+NO_BODY = int(ProcessingModeBodySendMode.NONE)
+STREAMED = int(ProcessingModeBodySendMode.STREAMED)
+BUFFERED = int(ProcessingModeBodySendMode.BUFFERED)
+FULL_DUPLEX = int(ProcessingModeBodySendMode.FULL_DUPLEX_STREAMED)
+
+# Some Envoy builds refuse a streamed piece above 64 KiB.
+_PIECE_BYTES = 62_000
+
+
+@dataclass(slots=True)
+class RequestHead:
+    path: str = ""
+    request_id: str | None = None
+    content_length: int = 0
+    compressed: bool = False
+
+
+def read_head(headers: Any) -> RequestHead:
+    head = RequestHead()
+    for header in headers.headers.headers:
+        key = header.key
+        if key == ":path":
+            head.path = _text(header)
+        elif key == "x-request-id":
+            head.request_id = _text(header)
+        elif key == "content-length":
+            length = _text(header)
+            head.content_length = int(length) if length.isdecimal() and len(length) < 20 else 0
+        elif key == "content-encoding":
+            head.compressed = _text(header).lower() not in ("", "identity")
+    return head
+
+
+def read_status(headers: Any) -> str:
+    return next((_text(header) for header in headers.headers.headers if header.key == ":status"), "")
+
+
+def read_subset(message: Any) -> frozenset[str] | None:
+    value = _metadata(message, SUBSET_NAMESPACE, SUBSET)
+    if value is None:
+        return None
+    listed = [each.string_value for each in value.list_value.values] or value.string_value.split(",")
+    return frozenset(filter(None, map(str.strip, listed)))
+
+
+def read_served(message: Any) -> str | None:
+    value = _metadata(message, LB_NAMESPACE, SERVED)
+    return None if value is None else value.string_value or None
+
+
+def _metadata(message: Any, namespace: str, key: str) -> Any:
+    namespaces = message.metadata_context.filter_metadata
+    return namespaces[namespace].fields.get(key) if namespace in namespaces else None
+
+
+def _text(header: Any) -> str:
+    text: str = header.raw_value.decode("latin-1") or header.value
+    return text
+
+
+def _bytes(answer: Any) -> bytes:
+    serialized: bytes = answer.SerializeToString()
+    return serialized
+
+
+def _set_headers(mutation: Any, headers: Mapping[str, str]) -> None:
+    for key, value in headers.items():
+        option = mutation.set_headers.add(append_action=int(Append.OVERWRITE_IF_EXISTS_OR_ADD))
+        option.header.key, option.header.raw_value = key, value.encode()
+
+
+@lru_cache
+def go_on(phase: str) -> bytes:
+    """Answers a message of that phase in kind, changing nothing."""
+    answer = ProcessingResponse()
+    getattr(answer, phase).SetInParent()
+    return _bytes(answer)
+
+
+def _await_body() -> bytes:
+    answer = ProcessingResponse()
+    answer.request_headers.response.header_mutation.remove_headers.append(DESTINATION)
+    return _bytes(answer)
+
+
+AWAIT_BODY = _await_body()
+"""Drops the client's own choice, so that none is left should we fail before the pick."""
+
+
+@lru_cache(maxsize=8192)
+def destination(phase: str, targets: str, rank: int | None) -> bytes:
+    answer = ProcessingResponse()
+    headers = {DESTINATION: targets} if rank is None else {DESTINATION: targets, RANK_HEADER: str(rank)}
+    _set_headers(getattr(answer, phase).response.header_mutation, headers)
+    answer.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields[DESTINATION].string_value = targets
+    return _bytes(answer)
+
+
+def scores(targets: str, by_target: Mapping[str, float]) -> bytes:
+    """Goes after `destination`, whose `envoy.lb` entry it replaces."""
+    answer = ProcessingResponse()
+    entries = answer.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields
+    entries[DESTINATION].string_value = targets
+    for target, score in by_target.items():
+        entries[SCORES].struct_value.fields[target].number_value = score
+    return _bytes(answer)
+
+
+@lru_cache(maxsize=8192)
+def decision(endpoint: str, cached_tokens: int, reason: str) -> bytes:
+    answer = ProcessingResponse()
+    entries = answer.dynamic_metadata.fields[DECISION_NAMESPACE].struct_value.fields
+    entries["endpoint"].string_value = endpoint
+    entries["cached_tokens"].number_value = cached_tokens
+    entries["reason"].string_value = reason
+    return _bytes(answer)
+
+
+def decision_headers(endpoint: str, cached_tokens: int, reason: str) -> bytes:
+    answer = ProcessingResponse()
+    _set_headers(
+        answer.response_headers.response.header_mutation,
+        {
+            "x-prefixroute-endpoint": endpoint,
+            "x-prefixroute-cached-tokens": str(cached_tokens),
+            "x-prefixroute-reason": reason,
+        },
+    )
+    return _bytes(answer)
+
+
+@lru_cache
+def show_response(request_body_mode: int, response_body_mode: int) -> bytes:
+    """Asks for the response's headers, and its body in that mode. Envoy replaces the whole mode."""
+    answer = ProcessingResponse()
+    mode = answer.mode_override
+    mode.request_body_mode, mode.response_body_mode = request_body_mode, response_body_mode
+    mode.response_header_mode = mode.response_trailer_mode = int(ProcessingModeHeaderSendMode.SEND)
+    return _bytes(answer)
+
+
+def echo(phase: str, body: bytes, ends_stream: bool) -> Iterator[bytes]:
+    """In full duplex mode Envoy keeps no copy of a body, so every byte must go back."""
+    for start in range(0, len(body) or 1, _PIECE_BYTES):
+        answer = ProcessingResponse()
+        piece = getattr(answer, phase).response.body_mutation.streamed_response
+        piece.body = body[start : start + _PIECE_BYTES]
+        piece.end_of_stream = ends_stream and start + _PIECE_BYTES >= len(body)
+        yield _bytes(answer)
+
+
+def refusal(status: int, code: str, message: str) -> bytes:
+    """An answer to the client, in the form of OpenAI's errors."""
+    answer = ProcessingResponse()
+    response = answer.immediate_response
+    response.status.code, response.details = status, f"prefixroute_{code}"
+    kind = {413: "invalid_request_error", 429: "rate_limit_error"}.get(status, "server_error")
+    response.body = json.dumps(
+        {"error": {"message": message, "type": kind, "param": None, "code": code}}
+    ).encode()
+    _set_headers(response.headers, {"content-type": "application/json"})
+    return _bytes(answer) + decision("", 0, code)

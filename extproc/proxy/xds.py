@@ -1,0 +1,122 @@
+"""Serves our endpoint list to Envoy, which silently drops a pick that is not on its own list.
+
+Envoy starts on the list in its bootstrap, so it works with no router. Once it has accepted ours (EDS), a
+runtime key (RTDS) switches its route over. It keeps both when we are gone.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from envoy_data_plane.envoy.config.endpoint.v3 import ClusterLoadAssignment
+from envoy_data_plane.envoy.service.discovery.v3 import DiscoveryRequest, DiscoveryResponse
+from envoy_data_plane.envoy.service.runtime.v3 import Runtime
+from envoy_data_plane.google.protobuf import Any as AnyMessage
+
+from extproc.logs import fields, log
+from extproc.proxy.bootstrap import load_assignment
+from extproc.proxy.names import ENGINES_CLUSTER, LIVE_LIST_KEY, RUNTIME_LAYER
+
+_ENDPOINTS = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment"
+_RUNTIME = "type.googleapis.com/envoy.service.runtime.v3.Runtime"
+
+
+class EndpointDiscovery:
+    def __init__(self, complete: asyncio.Event) -> None:
+        self._complete = complete
+        self._targets: list[str] = []
+        self._version = 0
+        self._answer: asyncio.Task[bytes] | None = None
+        self._wakers: set[asyncio.Event] = set()
+        self._is_closing = False
+
+    def handler(self) -> Any:
+        method = grpc.stream_stream_rpc_method_handler(self._stream)
+        return grpc.method_handlers_generic_handler(
+            "envoy.service.discovery.v3.AggregatedDiscoveryService", {"StreamAggregatedResources": method}
+        )
+
+    def set_targets(self, targets: list[str]) -> None:
+        if sorted(targets) != self._targets:
+            self._targets = sorted(targets)
+            self._version += 1
+            self._answer = None
+            self._wake()
+
+    def close(self) -> None:
+        """Envoy keeps the last list, and asks another replica."""
+        self._is_closing = True
+        self._wake()
+
+    def _wake(self) -> None:
+        for waker in self._wakers:
+            waker.set()
+
+    async def _stream(self, _: AsyncIterator[bytes], context: Any) -> None:
+        proxy = _Proxy()
+        reading = asyncio.create_task(proxy.read(context))
+        self._wakers.add(proxy.changed)
+        sent_version, is_switched = None, False
+        try:
+            # Half a list would take endpoints away from an Envoy that has them all.
+            await self._complete.wait()
+            while not self._is_closing and not reading.done():
+                proxy.changed.clear()
+                if _ENDPOINTS in proxy.wants and sent_version != self._version:
+                    sent_version = self._version
+                    if self._answer is None:
+                        self._answer = asyncio.create_task(
+                            asyncio.to_thread(_endpoints, self._targets, self._version)
+                        )
+                    await context.write(await asyncio.shield(self._answer))
+                if _RUNTIME in proxy.wants and proxy.has_our_list and not is_switched:
+                    is_switched = True
+                    await context.write(_switch())
+                await proxy.changed.wait()
+        finally:
+            self._wakers.discard(proxy.changed)
+            reading.cancel()
+
+
+class _Proxy:
+    def __init__(self) -> None:
+        self.wants: set[str] = set()
+        self.has_our_list = False
+        self.changed = asyncio.Event()
+
+    async def read(self, context: Any) -> None:
+        try:
+            while (raw := await context.read()) is not grpc.aio.EOF:
+                # Envoy lists all its extensions in a request, which takes this codec a while.
+                request = await asyncio.to_thread(DiscoveryRequest.parse, raw)
+                self.wants |= {request.type_url} & {_ENDPOINTS, _RUNTIME}
+                if request.error_detail:
+                    log.error(
+                        "Envoy refused our endpoint list", extra=fields(cause=request.error_detail.message)
+                    )
+                elif request.type_url == _ENDPOINTS and request.response_nonce:
+                    self.has_our_list = True
+                self.changed.set()
+        finally:
+            self.changed.set()
+
+
+def _response(type_url: str, resource: bytes, version: int) -> bytes:
+    resources = [AnyMessage(type_url=type_url, value=resource)]
+    return bytes(
+        DiscoveryResponse(
+            version_info=str(version), nonce=str(version), type_url=type_url, resources=resources
+        )
+    )
+
+
+def _endpoints(targets: list[str], version: int) -> bytes:
+    assignment = ClusterLoadAssignment.from_dict(load_assignment(ENGINES_CLUSTER, targets))
+    return _response(_ENDPOINTS, bytes(assignment), version)
+
+
+def _switch() -> bytes:
+    return _response(
+        _RUNTIME, bytes(Runtime.from_dict({"name": RUNTIME_LAYER, "layer": {LIVE_LIST_KEY: 100}})), 1
+    )

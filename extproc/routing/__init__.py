@@ -1,0 +1,1 @@
+"""The steps of one request, free of any transport. Start at `route.py`."""

@@ -1,0 +1,1 @@
+"""`prefixroute demo`."""

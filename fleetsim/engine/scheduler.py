@@ -1,0 +1,226 @@
+"""vLLM's scheduler: continuous batching, chunked prefill and preemption over one block cache.
+
+No I/O and no clock. The caller submits jobs, and calls `finish_step` when its own clock reaches `due`.
+
+Decoding jobs all gain one token a step, so none is visited on each step. A heap says at which step a job
+next fills a block, needs one, or ends, and the steps in between pass as one run.
+"""
+
+import itertools
+import math
+from bisect import bisect_left
+from collections import deque
+from heapq import heappop, heappush
+
+from fleetsim.engine.block_cache import BlockCache
+from fleetsim.engine.job import EngineSettings, Job, Step
+from scorer.events import Cleared, Event, Removed, Stored
+
+
+class Engine:
+    def __init__(self, settings: EngineSettings, longest_run_s: float = math.inf) -> None:
+        """`longest_run_s` is for a caller that streams tokens. It changes no outcome."""
+        self.settings = settings
+        self.cache = BlockCache(settings.num_blocks)
+        self.due = math.inf
+        """When the present step ends. Infinite while idle."""
+        self.waiting: deque[Job] = deque()
+        self.running: dict[Job, None] = {}
+        self.prompt_tokens = self.cached_tokens = self.output_tokens = self.preemptions = 0
+        self._longest_run_s = longest_run_s
+        self._prefilling: list[Job] = []
+        self._decoding = 0
+        self._origins = 0  # Summed over decoding jobs, to give their context in O(1).
+        self._block_edges: list[tuple[int, int, Job]] = []
+        self._ends: list[tuple[int, int, Job]] = []
+        self._turns = itertools.count()
+        self._events: list[Event] = []
+        self._steps = 0
+        self._run_start = self._first_step_s = self._growth_s = 0.0
+        self._run_steps = 0
+
+    @property
+    def kv_usage(self) -> float:
+        return 1 - self.cache.free / self.cache.capacity
+
+    @property
+    def longest_job(self) -> int:
+        return self.cache.capacity * self.settings.block_size
+
+    def generated(self, job: Job) -> int:
+        return job.generated if job.turn < 0 else self._steps - job.origin + 1 - job.prompt_length
+
+    def submit(self, job: Job, now: float) -> None:
+        if len(job.tokens) > self.longest_job:
+            raise ValueError(f"{len(job.tokens)} tokens do not fit in a cache of {self.longest_job}")
+        self.waiting.append(job)
+        if self.due == math.inf:
+            self._schedule(now)
+        else:
+            self._cut_run(now)
+
+    def abort(self, job: Job, now: float) -> None:
+        """Does nothing to a job that has finished."""
+        if job in self.running:
+            self._stop(job)
+        elif job in self.waiting:
+            self.waiting.remove(job)
+        else:
+            return
+        self._cut_run(now)
+
+    def reset_cache(self) -> bool:
+        """As in vLLM, the event waits for the next step."""
+        if not self.cache.reset():
+            return False
+        self._events.append(Cleared())
+        return True
+
+    def finish_step(self) -> Step:
+        """Move to the time `due`, and begin the next step there."""
+        self._steps += self._run_steps
+        self.output_tokens += self._run_steps * self._decoding
+        step = Step(self._events, [], [])
+        self._events = []
+        for job in [job for job in self._prefilling if job.computed == job.prompt_length + job.generated]:
+            if not job.generated:
+                step.started.append(job)
+            self._begin_decoding(job)
+        while self._ends and self._ends[0][0] <= self._steps:
+            _, turn, job = heappop(self._ends)
+            if job.turn == turn:
+                self._stop(job)
+                step.finished.append(job)
+        self._schedule(self.due)
+        return step
+
+    def _schedule(self, now: float) -> None:
+        settings = self.settings
+        preemptions = self.preemptions
+        self._cross_block_edges()
+        room = budget = settings.max_step_tokens - self._decoding
+        for job in list(self._prefilling):
+            if budget > 0 and job in self.running:
+                budget -= self._prefill(job, budget)
+        # vLLM admits nothing in a step that had to preempt.
+        while self.waiting and budget > 0 and preemptions == self.preemptions and self._admit():
+            budget -= self._prefill(self._prefilling[-1], budget)
+        if not self.running and not self.waiting:
+            self.due = math.inf
+            return
+
+        context = self._decoding * self._steps - self._origins
+        step_tokens = room - budget + self._decoding
+        self._run_start = now
+        self._first_step_s = (
+            settings.step_s + step_tokens / settings.prefill_rate + context * settings.context_s
+        )
+        self._growth_s = self._decoding * settings.context_s
+        self._run_steps = 1
+        if self._decoding and not (self._prefilling or self._events or preemptions < self.preemptions):
+            self._run_steps = min(self._block_edges[0][0], self._ends[0][0]) - self._steps
+            if self._run_steps * self._first_step_s > self._longest_run_s:
+                self._run_steps = max(1, int(self._longest_run_s / self._first_step_s))
+        self.due = self._time_after(self._run_steps)
+
+    def _time_after(self, steps: int) -> float:
+        return self._run_start + steps * (self._first_step_s + self._growth_s * (steps - 1) / 2)
+
+    def _cut_run(self, now: float) -> None:
+        """End a run of decode steps with the step that is under way."""
+        self._run_steps = 1 + bisect_left(range(1, self._run_steps), now, key=self._time_after)
+        self.due = self._time_after(self._run_steps)
+
+    def _admit(self) -> bool:
+        """Start the first waiting job, if the whole of its prompt fits."""
+        if len(self.running) >= self.settings.max_running:
+            return False
+        job, size = self.waiting[0], self.settings.block_size
+        length = job.prompt_length + job.generated
+        # The last token is always computed, as its logits give the next.
+        hit = self.cache.find(job.hashes[: (length - 1) // size]) if job.reads_cache else []
+        if -(-length // size) - sum(block.users > 0 for block in hit) > self.cache.free:
+            return False
+        self.cache.hold(hit)
+        job.blocks, job.computed = hit, len(hit) * size
+        if job.cached_tokens is None:
+            job.cached_tokens = job.computed
+            self.prompt_tokens += job.prompt_length
+            self.cached_tokens += job.computed
+        if job.reannounces and hit:
+            self._announce(job, 0, len(hit))
+        self.running[self.waiting.popleft()] = None
+        self._prefilling.append(job)
+        return True
+
+    def _prefill(self, job: Job, budget: int) -> int:
+        chunk = min(budget, job.prompt_length + job.generated - job.computed)
+        if not self._extend(job, job.computed + chunk):
+            return 0
+        job.computed += chunk
+        return chunk
+
+    def _extend(self, job: Job, length: int) -> bool:
+        """Give the job blocks for `length` tokens. False if it was itself preempted to make room."""
+        size = self.settings.block_size
+        sealed = len(job.blocks)
+        needed = -(-length // size) - sealed - job.unsealed
+        while needed > self.cache.free:
+            youngest = next(reversed(self.running))
+            self._stop(youngest)
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+            if youngest is job:
+                return False
+        if needed and (evicted := self.cache.take(needed)):
+            self._events.append(Removed(evicted))
+        full = length // size
+        job.unsealed += needed - (full - sealed)
+        if full > sealed:
+            job.blocks += self.cache.seal(job.hashes[sealed:full])
+            self._announce(job, sealed, full)
+        return True
+
+    def _announce(self, job: Job, first: int, end: int) -> None:
+        size = self.settings.block_size
+        parent, salt = (job.hashes[first - 1], None) if first else (None, job.salt)
+        tokens = job.tokens[first * size : end * size].tobytes()
+        self._events.append(Stored(job.hashes[first:end], parent, tokens, size, job.adapter, salt))
+
+    def _begin_decoding(self, job: Job) -> None:
+        self._prefilling.remove(job)
+        self.output_tokens += 1
+        job.origin, job.turn = self._steps - job.computed, next(self._turns)
+        self._decoding += 1
+        self._origins += job.origin
+        # The last token of the output is never fed back.
+        heappush(self._ends, (job.origin + len(job.tokens) - 1, job.turn, job))
+        self._note_next_edge(job, job.computed)
+
+    def _note_next_edge(self, job: Job, position: int) -> None:
+        """The next token, from `position` on, that is the first or the last of its block."""
+        size = self.settings.block_size
+        if position % size:
+            position += size - 1 - position % size
+        heappush(self._block_edges, (job.origin + position, job.turn, job))
+
+    def _cross_block_edges(self) -> None:
+        edges = self._block_edges
+        while edges and (edges[0][0] <= self._steps or edges[0][1] != edges[0][2].turn):
+            _, turn, job = heappop(edges)
+            length = self._steps - job.origin + 1
+            if job.turn == turn and self._extend(job, length):
+                self._note_next_edge(job, length)
+        while self._ends and self._ends[0][1] != self._ends[0][2].turn:
+            heappop(self._ends)
+
+    def _stop(self, job: Job) -> None:
+        del self.running[job]
+        if job.turn < 0:
+            self._prefilling.remove(job)
+        else:
+            job.generated, job.turn = self.generated(job), -1
+            self._decoding -= 1
+            self._origins -= job.origin
+        self.cache.release(job.blocks, job.unsealed)
+        job.blocks, job.unsealed = [], 0

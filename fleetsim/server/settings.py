@@ -1,0 +1,85 @@
+"""Everything that can be set on a fake vLLM. Each field is also a flag of `python -m fleetsim.server`."""
+
+from dataclasses import dataclass
+
+from fleetsim.engine.job import EngineSettings
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FakeSettings:
+    host: str = "127.0.0.1"
+    port: int = 0
+    """For all three ports, 0 takes a free one."""
+    api_key: str | None = None
+
+    model: str = "tiny"
+    aliases: tuple[str, ...] = ()
+    """More names for the same model."""
+    adapters: tuple[str, ...] = ()
+    tokenizer: str | None = None
+    """A folder or a hub id. Default: the tiny model."""
+    chat_template: str | None = None
+    max_model_len: int | None = None
+    """Default: as much as the cache holds."""
+    output_tokens: int = 16
+    """The length of an answer when the request sets no limit. One that does gets its limit."""
+    prompt_tokens_details: bool = True
+
+    ranks: int = 1
+    """Data-parallel engines behind the one HTTP port. Rank r adds r to both event ports."""
+    block_size: int = 16
+    num_blocks: int = 4096
+    max_running: int = 256
+    max_step_tokens: int = 8192
+    # A step takes step_s + its tokens / prefill_rate + context_s x the tokens that it attends to.
+    # These defaults are near-instant. A GPU has about 15,000, 0.015 and 40e-9.
+    prefill_rate: float = 1e8
+    step_s: float = 1e-5
+    context_s: float = 0.0
+
+    events: bool = True
+    events_port: int = 0
+    events_connect: str | None = None
+    """`tcp://host:port` of a subscriber to connect to, in place of binding `events_port`."""
+    event_delay_s: float = 0.0
+    topic: str = ""
+    hash_seed: int = 0
+    byte_hashes: bool = False
+    array_events: bool = False
+    """The encoding of vLLM 0.23 and older."""
+    replay: bool = True
+    replay_port: int = 0
+    replay_batches: int = 10_000
+    old_replay_framing: bool = False
+    """No topic frame, as in vLLM 0.25 and older."""
+    event_sources: bool = True
+    """Whether `/kv_event_sources` answers. As in vLLM, it gives a fixed port as `tcp://*:port`, and one
+    that was 0 with its host."""
+
+    def __post_init__(self) -> None:
+        for name in ("ranks", "block_size", "max_running", "prefill_rate", "output_tokens", "replay_batches"):
+            if getattr(self, name) <= 0:
+                raise ValueError(f"{name} is {getattr(self, name)}: it must be above 0")
+        if self.max_step_tokens < self.max_running:
+            raise ValueError("max_step_tokens is below max_running: each running job needs a token a step")
+        if not 2 <= self.context_length <= (self.num_blocks - 1) * self.block_size:
+            raise ValueError(
+                f"{self.num_blocks} blocks of {self.block_size} tokens, less the reserved one, cannot hold a "
+                "request of max_model_len: raise num_blocks"
+            )
+
+    @property
+    def context_length(self) -> int:
+        return self.max_model_len or (self.num_blocks - 1) * self.block_size
+
+    @property
+    def engine(self) -> EngineSettings:
+        return EngineSettings(
+            block_size=self.block_size,
+            num_blocks=self.num_blocks,
+            prefill_rate=self.prefill_rate,
+            step_s=self.step_s,
+            context_s=self.context_s,
+            max_step_tokens=self.max_step_tokens,
+            max_running=self.max_running,
+        )

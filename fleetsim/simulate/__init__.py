@@ -1,0 +1,1 @@
+"""`prefixroute simulate`: routing policies in virtual time."""

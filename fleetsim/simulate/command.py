@@ -1,0 +1,169 @@
+"""`prefixroute simulate`."""
+
+import importlib.util
+import json
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from fleetsim.simulate.simulation import Outcome
+    from fleetsim.simulate.workload import Workload
+
+_COUNT = click.IntRange(1)
+_PLOTTED_LOADS = (0.5, 0.75, 1.0, 1.25, 1.5)
+
+
+class _Positive(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+_POSITIVE = _Positive(0, min_open=True)
+
+
+@click.command()
+@click.argument("trace")
+@click.option("--endpoints", type=click.IntRange(1, 4096), default=8, show_default=True)
+@click.option("--cache-tokens", type=_COUNT, help="Of each engine.  [default: 1000000; built-in: 307328]")
+@click.option(
+    "--prefill-rate", type=_POSITIVE, default=15_000, show_default=True, help="Tokens a second, each engine."
+)
+@click.option("--block-size", type=_COUNT, help="Coarser is faster.  [default: by the trace]")
+@click.option("--replicas", type=click.IntRange(1, 64), default=1, show_default=True, help="Of the router.")
+@click.option("--rate", type=_POSITIVE, help="Requests a second.  [default: the trace's own]")
+@click.option("--requests", type=_COUNT, help="Stop after about so many.")
+@click.option("--policy", "policies", multiple=True, help="Repeat for each.  [default: all]")
+@click.option("--tokenizer", help="Hub id or folder, for a trace of OpenAI requests.")
+@click.option("--seed", type=int, default=0, show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also run at 0.5 to 1.5 times the rate, and draw first-token time into this PNG, SVG or PDF.",
+)
+def simulate(
+    trace: str, rate: float | None, policies: tuple[str, ...], as_json: bool, plot: Path | None, **setup: Any
+) -> None:
+    """Replay a trace in virtual time, with our policy and its rivals.
+
+    TRACE is a JSONL file of Mooncake records or OpenAI requests, or one of: shared-prefix,
+    shared-prefix-ramp, hot-prefix, agents, burst, no-sharing, chats, joining-engine, slow-engine.
+    """
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from fleetsim.simulate.comparison import Trial, compare
+    from fleetsim.simulate.plot import draw
+    from fleetsim.simulate.rivals import POLICIES
+    from fleetsim.simulate.simulation import pooled_hit_rate
+
+    policies = tuple(dict.fromkeys(policies or POLICIES))
+    if unknown := [name for name in policies if name not in POLICIES]:
+        raise click.UsageError(f"there is no policy {unknown[0]!r}; choose from {', '.join(POLICIES)}")
+    if plot:
+        _check_plot(plot)
+    workload = _workload(trace, **setup)
+    own_rate = workload.rate or 0.0
+    if (rate or plot) and not own_rate:
+        raise click.UsageError("all the trace's requests come at once, so --rate and --plot have no meaning")
+    speed = rate / own_rate if rate else 1.0
+    loads = _PLOTTED_LOADS if plot else (1.0,)
+    trials = [Trial(name, speed * load, setup["seed"]) for name in policies for load in loads]
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        click.echo(f"Simulating {len(trials)} runs of {workload.requests:,} requests.", err=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("Simulating", total=len(trials) * workload.requests)
+        outcomes = compare(workload, trials, lambda answers: progress.update(bar, completed=answers))
+        ceiling = pooled_hit_rate(workload)
+
+    at_rate = {trial.policy: outcome for trial, outcome in outcomes.items() if trial.speed == speed}
+    if as_json:
+        summary = {"requests": workload.requests, "rate": own_rate * speed, "pooled_hit_rate": ceiling}
+        by_policy = {name: asdict(outcome) for name, outcome in at_rate.items()}
+        click.echo(json.dumps({**summary, "policies": by_policy}, indent=2))
+    else:
+        _print_table(at_rate, workload, own_rate * speed, ceiling)
+    if plot:
+        curves: dict[str, dict[float, float]] = {name: {} for name in policies}
+        for trial, outcome in outcomes.items():
+            curves[trial.policy][own_rate * trial.speed] = outcome.ttft_mean_s
+        draw(plot, {Path(trace).name: curves})
+
+
+def _check_plot(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise click.UsageError("--plot takes a file that ends in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise click.UsageError(f"--plot: there is no folder {path.parent}")
+    if not importlib.util.find_spec("matplotlib"):
+        raise click.ClickException("--plot needs matplotlib: install prefixroute with its `demo` extra")
+
+
+def _workload(
+    trace: str,
+    endpoints: int,
+    cache_tokens: int | None,
+    prefill_rate: float,
+    block_size: int | None,
+    replicas: int,
+    requests: int | None,
+    tokenizer: str | None,
+    seed: int,
+) -> "Workload":
+    from fleetsim.engine.job import EngineSettings
+    from fleetsim.simulate.traces import BadTrace, read_trace
+    from fleetsim.simulate.workload import Fleet, Workload
+    from fleetsim.simulate.workloads import REQUESTS, WORKLOADS, built_in
+    from scorer.prompts import ModelError
+
+    if trace in WORKLOADS and not Path(trace).is_file():
+        workload = built_in(trace, seed, requests or REQUESTS)
+    elif not Path(trace).exists():
+        raise click.UsageError(f"{trace} is neither a file nor one of {', '.join(WORKLOADS)}")
+    else:
+        try:
+            read = read_trace(Path(trace), tokenizer, seed)
+        except (BadTrace, ModelError) as error:
+            raise click.ClickException(str(error)) from None
+        for note in read.notes:
+            click.echo(note, err=True)
+        engine = EngineSettings(read.block_size, 1_000_000 // read.block_size)
+        workload = Workload(read.calls[:requests], Fleet(engine=engine))
+
+    engine = workload.fleet.engine
+    size = block_size or engine.block_size
+    blocks = (cache_tokens or engine.block_size * engine.num_blocks) // size
+    # The engine reserves a block, and refuses a request that could never fit.
+    calls = [call for call in workload.calls if call.longest_turn <= (blocks - 1) * size]
+    if len(calls) < len(workload.calls):
+        needed = max(call.longest_turn for call in workload.calls) + 2 * size
+        fix = f"do not fit in an engine. With --cache-tokens {needed} all would."
+        if not calls:
+            raise click.ClickException(f"The requests {fix}")
+        click.echo(f"Leaving out {len(workload.calls) - len(calls):,} requests that {fix}", err=True)
+    engine = replace(engine, block_size=size, num_blocks=blocks, prefill_rate=prefill_rate)
+    return Workload(calls, replace(workload.fleet, endpoints=endpoints, engine=engine, routers=replicas))
+
+
+def _print_table(outcomes: dict[str, "Outcome"], workload: "Workload", rate: float, ceiling: float) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    engines = workload.fleet.endpoints
+    click.echo(f"Simulated: {workload.requests:,} requests, {rate:.3g} a second, on {engines} engines.")
+    names = ("hit rate", "first token", "its p90", "end to end", "tokens/s out")
+    table = Table("policy", *(Column(name, justify="right") for name in names), box=None, pad_edge=False)
+    for name, each in outcomes.items():
+        times = (f"{seconds:.3f} s" for seconds in (each.ttft_mean_s, each.ttft_p90_s, each.e2e_mean_s))
+        table.add_row(name, f"{each.hit_rate:.1%}", *times, f"{each.output_tokens_per_s:,.0f}")
+    table.add_row("one pooled cache", f"{ceiling:.1%}")
+    Console().print(table)

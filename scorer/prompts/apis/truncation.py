@@ -1,0 +1,28 @@
+"""`truncate_prompt_tokens`."""
+
+import numpy as np
+
+from scorer.prompts.apis.options import Options
+from scorer.request import Prompt
+
+
+def truncate(
+    prompt: Prompt, options: Options, pooling: bool, max_model_len: int | None, specials: tuple[int, int]
+) -> Prompt:
+    """`specials` counts the ids that the tokenizer put before and after the text."""
+    keep = options.truncate_prompt_tokens
+    if keep == -1:
+        keep = max_model_len and max_model_len - options.leaves_room_for_output
+    if keep is None or prompt.length <= keep:
+        return prompt
+    # With no side given the tokenizer truncates, and spares its own tokens. With one, vLLM slices.
+    before, after = (0, 0) if options.truncation_side or keep < sum(specials) else specials
+    tokens = prompt.tokens
+    if (options.truncation_side or ("right" if pooling else "left")) == "left":
+        if prompt.unknown_tokens:
+            return Prompt(tokens[:before], keep - before)
+        return Prompt(np.concatenate((tokens[:before], tokens[len(tokens) - keep + before :])))
+    if prompt.unknown_tokens:
+        head = tokens[: keep - after]
+        return Prompt(head, keep - len(head))
+    return Prompt(np.concatenate((tokens[: keep - after], tokens[len(tokens) - after :])))

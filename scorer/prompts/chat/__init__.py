@@ -1,0 +1,1 @@
+"""Renders a chat as the engine does."""

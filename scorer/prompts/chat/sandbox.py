@@ -1,0 +1,233 @@
+"""Jinja, set up as `transformers` sets it up, and made stoppable.
+
+Each loop pass and macro call takes a step of the request's budget, and the text built on the way is counted.
+"""
+
+from collections.abc import Callable, Sized
+from datetime import datetime
+from types import BuiltinMethodType
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes, pass_context
+from jinja2.compiler import CodeGenerator, Frame
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
+
+from scorer.prompts.budget import Budget
+from scorer.prompts.chat import size_limits
+from scorer.prompts.chat.json_filter import to_json
+
+# No template or request can spell these names.
+_BUDGET = " budget"
+_STEP, _BUILT, _BUFFERED = " step", " built", " buffered"
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "length", "previtem", "nextitem"))
+_READING_METHODS = frozenset(("startswith", "endswith", "strip", "lstrip", "rstrip", "split", "get", "items"))
+_JINJA_KWARGS = frozenset(("_loop_vars", "_block_vars"))
+_UNCOUNTED_SIZE = 256  # values this short are bounded by the count of steps
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_body"), [], [], body).set_lineno(line)
+
+    def _body(self, caller: Callable[[], str]) -> str:
+        return caller()
+
+
+class _Compiler(CodeGenerator):
+    """Compiles `message.role` and `message["role"]` to a plain lookup, and `loop.first` likewise.
+
+    The sandbox allows just that, but takes a Python call to say so, and templates do little else.
+    """
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        if isinstance(node.node, nodes.Name) and node.node.name == "loop" and node.attr in _LOOP_ATTRIBUTES:
+            name = frame.symbols.ref("loop")
+            self.write(f"({name}.{node.attr} if type({name}) is LoopContext else ")
+            is_open = True
+        else:
+            is_open = node.attr not in _DICT_ATTRIBUTES and self._open_lookup(node.node, node.attr, frame)
+        super().visit_Getattr(node, frame)
+        self.write(")" if is_open else "")
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        key = node.arg.value if isinstance(node.arg, nodes.Const) else None
+        is_key = isinstance(key, str) and self._open_lookup(node.node, key, frame)
+        super().visit_Getitem(node, frame)
+        self.write(")" if is_key else "")
+
+    def _open_lookup(self, owner: nodes.Node, key: str, frame: Frame) -> bool:
+        if not isinstance(owner, nodes.Name):
+            return False
+        name = frame.symbols.ref(owner.name)
+        self.write(f"({name}[{key!r}] if type({name}) is dict and {key!r} in {name} else ")
+        return True
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = _Compiler
+    intercepted_binops = frozenset(("*", "**", "%"))
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Short cuts for what templates do all the time, where the sandbox's checks cannot fail.
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is dict or kind is str:
+            if attribute in _READING_METHODS and hasattr(kind, attribute):
+                return getattr(obj, attribute)
+        elif kind is Namespace and attribute[0] != "_":
+            value = getattr(obj, attribute, self)
+            if type(value) in (bool, int, str):
+                return value
+        return super().getattr(obj, attribute)
+
+    def call(__self, __context: Context, __obj: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(__obj) is BuiltinMethodType and type(__obj.__self__) in (str, dict):
+            if __obj.__name__ in _READING_METHODS and kwargs.keys() <= _JINJA_KWARGS:
+                return __obj(*args)
+            args = size_limits.check(__obj.__name__, __obj.__self__, args)
+        elif type(__obj) is Macro and kwargs.keys() <= _JINJA_KWARGS:
+            return __obj(__context.eval_ctx, *args)
+        return super().call(__context, __obj, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        size_limits.check_operator(operator, left, right)
+        return super().call_binop(context, operator, left, right)
+
+
+class _Metering(NodeTransformer):
+    """Adds the calls that spend the budget to a template's syntax tree."""
+
+    def __init__(self) -> None:
+        self._buffered = False
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self._visit_children(node, buffered=node.recursive)
+        node.body.insert(0, nodes.ExprStmt(_call(_STEP, nodes.Const(None))))
+        if node.test is not None:
+            node.test = nodes.And(_call(_STEP, nodes.Const(True)), node.test)
+        return node
+
+    def visit_Macro(self, node: nodes.Macro | nodes.CallBlock) -> nodes.Node:
+        self._visit_block(node)
+        node.body.insert(0, nodes.ExprStmt(_call(_STEP, nodes.Const(None))))
+        return node
+
+    def _visit_block(self, node: Any) -> nodes.Node:
+        """Jinja gathers the output of these in a list, out of sight of `render`."""
+        outer, self._buffered = self._buffered, True
+        node.body = [self.visit(statement) for statement in node.body]
+        self._buffered = outer
+        return node  # type: ignore[no-any-return]
+
+    visit_CallBlock = visit_Macro
+    visit_AssignBlock = visit_FilterBlock = visit_Block = _visit_block
+
+    def visit_Output(self, node: nodes.Output) -> nodes.Node:
+        inner: list[Any] = [self._visit_operands(child) for child in node.nodes]
+        node.nodes = [_call(_BUFFERED, child) for child in inner] if self._buffered else inner
+        return node
+
+    def _visit_builder(self, node: nodes.Expr) -> nodes.Node:
+        return _call(_BUILT, self._visit_operands(node))
+
+    visit_Add = visit_Concat = visit_Mul = visit_Call = visit_Filter = _visit_builder
+
+    def _visit_operands(self, node: nodes.Expr) -> Any:
+        """A sum is counted once, however many terms it has."""
+        if isinstance(node, nodes.Add):
+            node.left, node.right = self._visit_operands(node.left), self._visit_operands(node.right)
+            return node
+        return self.generic_visit(node)
+
+    def _visit_children(self, node: nodes.Node, buffered: bool) -> None:
+        outer = self._buffered
+        self._buffered |= buffered
+        self.generic_visit(node)
+        self._buffered = outer
+
+
+def _call(name: str, value: nodes.Expr) -> nodes.Filter:
+    # A filter is the cheapest call that Jinja compiles, and one that takes the context is never folded.
+    return nodes.Filter(value, name, [], [], None, None)
+
+
+@pass_context
+def _step(context: Context, value: Any) -> Any:
+    context.parent[_BUDGET].step()
+    return value
+
+
+@pass_context
+def _built(context: Context, value: Any) -> Any:
+    if isinstance(value, (str, list, tuple)) and len(value) > _UNCOUNTED_SIZE:
+        context.parent[_BUDGET].build(size_limits.size_of(value))
+    return value
+
+
+@pass_context
+def _buffered(context: Context, value: Any) -> Any:
+    # Counted four times, since a buffer is all held at once and then copied.
+    text: Sized = value if isinstance(value, str) else str(value)
+    context.parent[_BUDGET].build(4 * len(text))
+    return text
+
+
+@pass_context
+def _tojson(context: Context, value: Any, *args: Any, **kwargs: Any) -> str:
+    return to_json(context.parent[_BUDGET], value, *args, **kwargs)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
+
+
+def _environment() -> _Sandbox:
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+    sandbox.filters |= {_STEP: _step, _BUILT: _built, _BUFFERED: _buffered, "tojson": _tojson}
+    sandbox.filters |= {name: size_limits.checked_filter(name) for name in size_limits.FILTERS}
+    sandbox.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
+    del sandbox.globals["lipsum"]
+    return sandbox
+
+
+_SANDBOX = _environment()
+_GLOBALS = dict(_SANDBOX.globals)
+
+
+def parse(source: str) -> nodes.Template:
+    return _SANDBOX.parse(source)
+
+
+def compile_template(source: str) -> Template:
+    tree = _Metering().visit(parse(source))
+    return _SANDBOX.from_string(tree.set_lineno(1).set_environment(_SANDBOX))
+
+
+def render(template: Template, variables: dict[str, Any], budget: Budget) -> str:
+    # `Template.render` would copy the variables twice more, and gives no way to stop at a size.
+    context = Context(_SANDBOX, {**_GLOBALS, **variables, _BUDGET: budget}, None, template.blocks)
+    chunks = []
+    size = 0
+    for chunk in template.root_render_func(context):
+        size += len(chunk)
+        if size > size_limits.MAX_CHARS:
+            size_limits.refuse()
+        chunks.append(chunk)
+    return "".join(chunks)

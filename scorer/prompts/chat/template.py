@@ -1,0 +1,77 @@
+"""One chat template, and what vLLM and `transformers` do around rendering it."""
+
+import re
+from typing import Any
+
+from jinja2 import Undefined
+
+from scorer.prompts.budget import Budget
+from scorer.prompts.chat import sandbox
+from scorer.prompts.chat.content_format import loops_over_content
+from scorer.prompts.chat.messages import Message, without_developer
+from scorer.request import Reason, Unscorable
+
+SAMPLE_STEPS = 50_000
+"""For the small chats that are rendered at start-up, so that an endless template cannot hold it up."""
+# transformers' own marker, since a template may change its case or escape it.
+_END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\b")
+
+
+class ChatTemplate:
+    def __init__(self, source: str, content_format: str) -> None:
+        self._source = source
+        self._template = sandbox.compile_template(source)
+        self._knows_developer = '"developer"' in source or "'developer'" in source
+        self.takes_parts = content_format == "openai" or (
+            content_format == "auto" and loops_over_content(sandbox.parse(source))
+        )
+
+    def render(
+        self, messages: list[Message], variables: dict[str, Any], has_developer: bool, budget: Budget
+    ) -> str:
+        if has_developer and not self._knows_developer:
+            messages = without_developer(messages)
+        if not variables.pop("continue_final_message", False):
+            return self._render(messages, variables, budget)
+        if variables.get("add_generation_prompt"):
+            raise Unscorable(Reason.BAD_REQUEST, "continue_final_message needs add_generation_prompt: false")
+        final, final_text = _with_end_mark(messages[-1])
+        text = self._render([*messages[:-1], final], variables, budget)
+        head, mark, tail = text.rpartition(_END_MARK)
+        if not mark or final_text.strip() not in text:
+            raise Unscorable(Reason.TEMPLATE_ERROR, "the chat template leaves out the message to continue")
+        # A template that trimmed the space after the mark would have trimmed the message too.
+        return head if tail.startswith(" ") else head.rstrip()
+
+    def accepts_late_system_message(self) -> bool:
+        """vLLM tries this in plain Jinja, so a template that needs more than that counts as refusing."""
+        messages = [{"role": role, "content": "t"} for role in ("system", "user", "system", "user")]
+        variables = {"add_generation_prompt": False, "strftime_now": Undefined()}
+        try:
+            self._render(messages, variables, Budget(steps=SAMPLE_STEPS))
+        except Unscorable:
+            return False
+        return not _GENERATION_TAG.search(self._source)
+
+    def _render(self, messages: list[Message], variables: dict[str, Any], budget: Budget) -> str:
+        variables["messages"] = messages
+        try:
+            return sandbox.render(self._template, variables, budget)
+        except Unscorable:
+            raise
+        except Exception as error:
+            raise Unscorable(Reason.TEMPLATE_ERROR, f"the chat template failed: {error!r:.300}") from None
+
+
+def _with_end_mark(message: Message) -> tuple[Message, str]:
+    """A copy with the mark after its last text, and that text."""
+    content = message["content"]
+    if isinstance(content, str):
+        return message | {"content": f"{content}{_END_MARK} "}, content
+    for at in reversed(range(len(content))):
+        if "text" in content[at]:
+            text = content[at]["text"]
+            marked = content[at] | {"text": f"{text}{_END_MARK} "}
+            return message | {"content": [*content[:at], marked, *content[at + 1 :]]}, text
+    raise Unscorable(Reason.BAD_REQUEST, "the final message has no text to continue")

@@ -1,0 +1,149 @@
+"""Places where a text can be cut, so that encoding the pieces gives the ids of the whole.
+
+There are two kinds, each used only where the tokenizer's definition proves it:
+- before the *turn token*, an added token that the chat template writes in every turn;
+- between a letter and a space.
+"""
+
+import re
+from collections.abc import Iterator
+
+from scorer.prompts.tokenizer.hf_classes import QWEN_WORDS, Json
+
+# Letters in every Unicode version, which NFC leaves alone.
+_LETTER = "[a-zA-Zà-öø-ÿα-ωа-яא-תا-غぁ-ゖァ-ヺ一-龥가-힣]"  # fmt: skip
+WORD_END = re.compile(f" (?<={_LETTER} )")
+"""Matches at the space."""
+LAST_WORD_END = re.compile(f".*{_LETTER}(?=[ \n])", re.DOTALL)
+"""Also before a line break. That is safe only for the text before it, as the rest may gain a prefix."""
+_SPANS_WORD_END = re.compile(f"[ ▁\n](?<={_LETTER}.)", re.DOTALL)
+_ENDS_IN_LETTER = re.compile(f"{_LETTER}\\Z")
+
+_MAX_JOINING_CHARACTERS = 40  # with more of them before a space in some token, few words would be split off
+
+_CASED_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+SUFFIX"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*SUFFIX"
+    r"|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# In each of these every character is part of a match, none runs from a letter into white space, and
+# none looks behind.
+WORD_PATTERNS = {
+    **QWEN_WORDS,
+    "gpt2": r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",
+    "llama3": QWEN_WORDS["qwen2"].replace(r"|\p{N}|", r"|\p{N}{1,3}|"),
+    "tekken": _CASED_WORDS.replace("SUFFIX", "").replace("DIGITS", r"\p{N}"),
+    "o200k": _CASED_WORDS.replace("SUFFIX", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?").replace("DIGITS", r"\p{N}{1,3}"),
+}
+
+
+def turn_token(definition: Json, sample: str) -> str | None:
+    """The most frequent added token of a rendered chat that is matched wherever its text stands."""
+    added = definition["added_tokens"]
+    present = [token for token in added if token["content"] in sample]
+    for token in sorted(present, key=lambda token: -sample.count(token["content"])):
+        text: str = token["content"]
+        if token["normalized"] or token["lstrip"] or token["single_word"] or text[0] not in "<[":
+            continue
+        starts = tuple(text[:length] for length in range(1, len(text)))
+        others = (other["content"] for other in added)
+        if not any((text in other and text != other) or other.endswith(starts) for other in others):
+            return text
+    return None
+
+
+def cuts_at_word_ends(definition: Json) -> bool:
+    for token in definition["added_tokens"]:
+        text = token["content"]
+        if token["single_word"] or _SPANS_WORD_END.search(text):
+            return False
+        if token["rstrip"] and _ENDS_IN_LETTER.search(text):
+            return False
+        # Normalizing can turn such a token into one that spans a word end.
+        if token["normalized"] and not text.isascii() and re.search(r"\S\s", text):
+            return False
+    if definition.get("piece_normalizer") or definition["model"].get("dropout"):
+        return False
+    normalizers = list(_steps(definition.get("normalizer"), "normalizers"))
+    splitters = list(_steps(definition.get("pre_tokenizer"), "pretokenizers"))
+    if all(step["type"] == "NFC" for step in normalizers) and _splits_words(splitters):
+        return True
+    return _marks_spaces(normalizers, splitters) and _never_merges_words(definition["model"])
+
+
+def with_words_split(definition: Json) -> Json:
+    """An equal tokenizer that is faster on new text, if this one is of SentencePiece's kind.
+
+    Those merge a whole text as one word. Split where no token could span, words are short and repeat,
+    so the tokenizer's own word cache serves them.
+    """
+    model = definition["model"]
+    splitters = list(_steps(definition.get("pre_tokenizer"), "pretokenizers"))
+    if definition.get("version", "1.0") != "1.0" or not _merges_show_in_vocabulary(model):
+        return definition
+    if any(step["type"] not in ("Metaspace", "Split") for step in splitters):
+        return definition
+    joining = {
+        char for token in model["vocab"] if "▁" in token[1:] for char in re.findall("(?s)[^▁](?=▁)", token)
+    }
+    if len(joining) > _MAX_JOINING_CHARACTERS:
+        return definition
+    listed = "".join(f"\\x{{{ord(char):x}}}" for char in sorted(joining))
+    word = f"▁*(?:[{listed}]▁*|[^▁])+" if joining else "▁*[^▁]+"
+    split = {"type": "Split", "pattern": {"Regex": word}, "behavior": "Isolated", "invert": False}
+    return definition | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splitters, split]}}
+
+
+def _steps(step: Json | None, key: str) -> Iterator[Json]:
+    if step and step["type"] == "Sequence":
+        for inner in step[key]:
+            yield from _steps(inner, key)
+    elif step:
+        yield step
+
+
+def _splits_words(splitters: list[Json]) -> bool:
+    """Whether the text is first split at every word end. Later steps see one word at a time."""
+    if any(step["type"] not in ("Digits", "ByteLevel", "Split") for step in splitters):
+        return False
+    first = next((step for step in splitters if step["type"] != "Digits"), None)
+    if first is None:
+        return False
+    if first["type"] == "ByteLevel":
+        return bool(first.get("use_regex", True))
+    isolates = first.get("behavior") == "Isolated" and not first.get("invert")
+    return isolates and first["pattern"].get("Regex") in WORD_PATTERNS.values()
+
+
+def _marks_spaces(normalizers: list[Json], splitters: list[Json]) -> bool:
+    """Whether spaces become the SentencePiece mark, and a piece that starts with one gains nothing."""
+    if not normalizers:
+        return [(step["type"], step.get("replacement")) for step in splitters] == [("Metaspace", "▁")]
+    space = {"String": " "}
+    return normalizers == [{"type": "Replace", "pattern": space, "content": "▁"}] and all(
+        step["type"] == "Split" and step["pattern"] == space and not step.get("invert") for step in splitters
+    )
+
+
+def _never_merges_words(model: Json) -> bool:
+    if not _merges_show_in_vocabulary(model):
+        return False
+    vocab = model["vocab"]
+    return ("\n" in vocab or "<0x0A>" in vocab) and not _SPANS_WORD_END.search("\0".join(vocab))
+
+
+def _merges_show_in_vocabulary(model: Json) -> bool:
+    """Whether two characters can end up in one token only if some token spells them side by side."""
+    if model.get("type") != "BPE" or not model.get("byte_fallback") or "▁" not in model["vocab"]:
+        return False
+    if any(
+        model.get(key)
+        for key in ("ignore_merges", "dropout", "continuing_subword_prefix", "end_of_word_suffix")
+    ):
+        return False
+    # A merge with a byte token or the unknown token could hide any character.
+    unknown = model.get("unk_token") or "<unk>"
+    return not any(
+        ("<0x" in token and len(token) > len("<0x00>")) or (unknown in token and token != unknown)
+        for token in model["vocab"]
+    )

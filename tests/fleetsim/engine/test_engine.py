@@ -1,0 +1,169 @@
+import base64
+import json
+import math
+import random
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+
+from fleetsim.engine.block_cache import block_hashes
+from fleetsim.engine.job import EngineSettings, Job
+from fleetsim.engine.scheduler import Engine
+from scorer.events import Cleared, Removed, Stored
+
+RECORDINGS = Path(__file__).parents[4] / "shared" / "vllm-recordings"
+
+
+def make_job(engine, prompt, output, **options):
+    tokens = np.array([*prompt, *output], dtype=np.uint32)
+    hashes = block_hashes(tokens, engine.settings.block_size, 7, options.get("adapter"), options.get("salt"))
+    return Job(tokens, len(prompt), hashes, **options)
+
+
+def run(engine, arrivals):
+    """Submit each (time, job), and return every (time, step) in which something showed."""
+    steps = []
+    for time, job in [*arrivals, (math.inf, None)]:
+        while engine.due < time:
+            steps.append((engine.due, engine.finish_step()))
+        if job:
+            engine.submit(job, time)
+    return [(time, step) for time, step in steps if step.events or step.started or step.finished]
+
+
+def events_of(steps):
+    return [event for _, step in steps for event in step.events]
+
+
+def recorded_requests(scenario):
+    """The meta record, and each request or reset with the events that followed it."""
+    path = RECORDINGS / f"{scenario}.jsonl"
+    if not path.exists():
+        pytest.skip("the recordings of a real vLLM are not in ../shared")
+    meta, *records = map(json.loads, path.read_text().splitlines())
+    requests = []
+    for record in records:
+        if record["kind"] != "event":
+            requests.append({**record, "events": []})
+        elif requests:
+            requests[-1]["events"] += msgspec.msgpack.decode(base64.b64decode(record["frames"][2]))[1]
+    return meta, requests
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        *("chats", "completions", "eviction", "block-edges", "parts-block-edges", "duplicates"),
+        *("output-blocks", "cache-salt", "lora", "reset", "report-full", "tools"),
+    ],
+)
+def test_hits_stores_and_evicts_as_a_real_vllm_did(scenario):
+    meta, requests = recorded_requests(scenario)
+    engine = Engine(EngineSettings(block_size=meta["block_size"], num_blocks=meta["num_gpu_blocks"]))
+    ours_by_theirs = {}
+    for record in requests:
+        if record["kind"] == "reset":
+            assert engine.reset_cache()
+            continue
+        body = record["body"]
+        job = make_job(
+            engine,
+            record["prompt_token_ids"],
+            record["output_token_ids"],
+            adapter=None if body.get("model", meta["model"]) == meta["model"] else body["model"],
+            salt=body.get("cache_salt"),
+            reannounces="vllm_xargs" in body,
+        )
+        events = events_of(run(engine, [(0, job)]))
+        assert job.cached_tokens == record["cached_tokens"]
+
+        def hashes(kind, recorded_kind, events=events, record=record):
+            ours = [h for event in events if isinstance(event, kind) for h in event.hashes]
+            return ours, [
+                h for e in record["events"] if e["type"] == recorded_kind for h in e["block_hashes"]
+            ]
+
+        for ours, theirs in zip(*hashes(Stored, "BlockStored"), strict=True):
+            assert ours_by_theirs.setdefault(theirs, ours) == ours
+        removed, recorded = hashes(Removed, "BlockRemoved")
+        assert removed == [ours_by_theirs[theirs] for theirs in recorded]
+
+
+def test_prompts_of_one_list_hit_each_other_as_in_a_real_vllm():
+    meta, requests = recorded_requests("batches")
+    engine = Engine(EngineSettings(block_size=meta["block_size"], num_blocks=meta["num_gpu_blocks"]))
+    for record in requests:
+        prompts = record["prompt_token_ids"]
+        prompts = prompts if isinstance(prompts[0], list) else [prompts] * record["body"].get("n", 1)
+        jobs = [make_job(engine, prompt, record["output_token_ids"]) for prompt in prompts]
+        run(engine, [(0, job) for job in jobs])
+        assert jobs[-1].cached_tokens == record["cached_tokens"]
+        assert sum(job.cached_tokens for job in jobs) == record["hit_counter_delta"]
+
+
+def crowded_run(seed, longest_run_s):
+    rng = random.Random(seed)
+    settings = EngineSettings(block_size=8, num_blocks=60, max_step_tokens=64, max_running=6, context_s=1e-5)
+    engine = Engine(settings, longest_run_s)
+    arrivals, time = [], 0.0
+    for number in range(80):
+        time += rng.expovariate(4)
+        prompt = [rng.randrange(4)] * rng.randrange(1, 150) + [100 + number] * rng.randrange(20)
+        arrivals.append((time, make_job(engine, prompt, [9] * rng.randrange(1, 120))))
+    return engine, [job for _, job in arrivals], run(engine, arrivals)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_skipping_decode_steps_changes_nothing(seed):
+    _, _, skipped = crowded_run(seed, math.inf)
+    _, _, stepped = crowded_run(seed, 0)
+    assert [time for time, _ in skipped] == pytest.approx([time for time, _ in stepped])
+    assert events_of(skipped) == events_of(stepped)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_crowded_engine_preempts_finishes_everything_and_announces_what_it_holds(seed):
+    engine, jobs, steps = crowded_run(seed, math.inf)
+    assert engine.preemptions > 0
+    assert Counter(job for _, step in steps for job in step.started) == Counter(jobs)
+    assert Counter(job for _, step in steps for job in step.finished) == Counter(jobs)
+    assert engine.output_tokens == sum(len(job.tokens) - job.prompt_length for job in jobs)
+    assert engine.kv_usage == 0
+    copies = Counter()
+    for event in events_of(steps):
+        (copies.update if isinstance(event, Stored) else copies.subtract)(event.hashes)
+    assert copies.total() == engine.cache.count_cached()
+    assert all(bool(engine.cache.find([h])) == (count > 0) for h, count in copies.items())
+
+
+def test_first_token_waits_for_uncached_and_queued_tokens():
+    engine = Engine(EngineSettings(prefill_rate=1000, step_s=0, context_s=0, max_step_tokens=500))
+    jobs = [make_job(engine, [token] * 1000, [0]) for token in (1, 2, 1)]
+    steps = run(engine, zip((0, 0, 10), jobs, strict=True))
+    assert [time for time, step in steps if step.started] == pytest.approx([1, 2, 10.008])
+
+
+def test_decoding_slows_with_the_batch():
+    def duration(batch):
+        engine = Engine(EngineSettings(prefill_rate=1000, step_s=0.01, context_s=0))
+        return run(engine, [(0, make_job(engine, [1], [0] * 1000)) for _ in range(batch)])[-1][0]
+
+    assert duration(1) == pytest.approx(11)
+    assert duration(10) == pytest.approx(20, rel=0.01)
+
+
+def test_reset_is_refused_while_busy_and_announced_with_the_next_step():
+    engine = Engine(EngineSettings())
+    job = make_job(engine, [1] * 40, [0] * 1000)
+    engine.submit(job, 0)
+    engine.finish_step()
+    assert not engine.reset_cache()
+    engine.abort(job, 0.02)
+    run(engine, [])
+    assert engine.reset_cache()
+    again = make_job(engine, [1] * 40, [0])
+    assert [type(event) for event in events_of(run(engine, [(5, again)]))] == [Cleared, Stored]
+    assert again.cached_tokens == 0

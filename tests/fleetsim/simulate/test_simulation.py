@@ -1,0 +1,74 @@
+"""The policies in virtual time, on short workloads. bench/routing_table.py runs the full ones."""
+
+from dataclasses import replace
+
+import pytest
+
+from fleetsim.simulate.rivals import POLICIES
+from fleetsim.simulate.simulation import Simulation, pooled_hit_rate, simulate
+from fleetsim.simulate.workload import Call, Workload
+from fleetsim.simulate.workloads import FLEET, WORKLOADS, built_in
+
+
+def run(name, policy, speed=1.0, requests=600, **fleet):
+    workload = built_in(name, 7, requests)
+    return simulate(Workload(workload.calls, replace(workload.fleet, **fleet)), POLICIES[policy], speed)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_every_request_is_answered_once(name):
+    workload = built_in(name, requests=120)
+    simulation = Simulation(workload, POLICIES["default"])
+    simulation.run()
+    assert len(simulation.answered_at) == len(simulation.first_token_s) == workload.requests
+    assert sum(engine.output_tokens for engine in simulation.engines) == sum(
+        call.output_length for _, call in workload.turns()
+    )
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_the_same_seed_gives_the_same_result(policy):
+    first, again, other = (simulate(built_in("chats", seed, 100), POLICIES[policy]) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("policy", ["default", "prefix-only", "weighted", "sticky", "lmetric", "sglang"])
+def test_cache_aware_policies_reach_the_pooled_rate_on_a_quiet_fleet(policy):
+    calls = [Call.of(10 * at, [(at % 3, 1280), (100 + at, 128)], (99, 5)) for at in range(12)]
+    workload = Workload(calls, FLEET)
+    assert pooled_hit_rate(workload) == pytest.approx(9 * 1280 / (12 * 1408))
+    assert simulate(workload, POLICIES[policy]).hit_rate == pooled_hit_rate(workload)
+    assert simulate(workload, POLICIES["round-robin"]).hit_rate == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "speed", "requests", "rivals"),
+    [
+        ("hot-prefix", 1.2, 2400, ["least-request", "weighted", "sticky"]),
+        ("agents", 1.7, 1200, ["weighted", "sticky", "lmetric"]),
+        ("burst", 1.5, 1200, ["dynamo", "sticky", "lmetric"]),
+        ("no-sharing", 1.3, 1200, ["least-request", "dynamo", "lmetric"]),
+        ("slow-engine", 1.0, 1200, ["weighted", "dynamo", "lmetric"]),
+    ],
+)
+def test_the_default_is_close_to_the_best_rival(name, speed, requests, rivals):
+    ours, *theirs = (run(name, policy, speed, requests) for policy in ("default", *rivals))
+    for time in ("ttft_mean_s", "e2e_mean_s"):
+        best = min(getattr(each, time) for each in theirs)
+        assert getattr(ours, time) <= max(1.05 * best, best + 0.01)
+
+
+def test_deep_overload_does_not_make_it_copy_every_prefix():
+    assert run("shared-prefix", "default", speed=20, requests=3000).hit_rate > 0.85
+
+
+def test_engine_metrics_steer_away_from_traffic_that_bypasses_the_router():
+    ours, unaware = (run("no-sharing", policy, unrouted=0.15) for policy in ("default", "lmetric"))
+    assert ours.e2e_mean_s < 0.95 * unaware.e2e_mean_s
+
+
+@pytest.mark.parametrize("fleet", [{"unscored": 1.0}, {"silent": 8}])
+def test_with_no_scores_it_is_no_worse_than_round_robin(fleet):
+    ours, plain = (run("no-sharing", policy, 1.3, **fleet) for policy in ("default", "round-robin"))
+    assert ours.ttft_mean_s <= plain.ttft_mean_s
+    assert ours.e2e_mean_s <= plain.e2e_mean_s
