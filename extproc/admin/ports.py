@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from extproc import addresses
 from extproc.admin import explain
 from extproc.config.schema import Config
-from extproc.errors import ConfigError
+from extproc.errors import cannot_listen
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
 from extproc.routing.picker import Picker, Refused
@@ -34,10 +34,6 @@ async def listen(app: web.Application, key: str, address: str) -> web.AppRunner:
         await runner.cleanup()
         raise cannot_listen(key, address, error.strerror) from None
     return runner
-
-
-def cannot_listen(key: str, address: str, cause: str | None) -> ConfigError:
-    return ConfigError(f"{key}: cannot listen on {address} ({cause}); free that port or choose another")
 
 
 @dataclass

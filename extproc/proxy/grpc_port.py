@@ -5,9 +5,9 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from extproc.admin.ports import cannot_listen
 from extproc.config.schema import Config
 from extproc.config.tls import read_tls
+from extproc.errors import cannot_listen
 from extproc.proxy.names import EXT_PROC_SERVICE
 
 _MAX_STREAMS = 100_000
