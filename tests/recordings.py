@@ -5,18 +5,19 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-import pytest
-
 from scorer.prompts import Model, ModelError, ModelSettings
 from scorer.prompts.tokenizer.files import read_files
+from tests.tools import missing
 
-FOLDER = Path(__file__).resolve().parents[2] / "shared" / "vllm-recordings"
+DATA = Path(__file__).resolve().parent / "data"
+FOLDER = DATA / "vllm-recordings"
 SCENARIOS = sorted(path.stem for path in FOLDER.glob("*.jsonl"))
+assert SCENARIOS, f"{FOLDER} has no recordings"
 
 
-def records(name):
-    """In time order. The first is the `meta` record."""
-    return [json.loads(line) for line in (FOLDER / f"{name}.jsonl").read_bytes().splitlines()]
+def records(name, folder=FOLDER):
+    """Return a scenario's records in time order. The first is the `meta` record."""
+    return [json.loads(line) for line in (folder / f"{name}.jsonl").read_bytes().splitlines()]
 
 
 def model_for(meta):
@@ -42,7 +43,7 @@ def _hub_files(hub_id):
 def _model(name, hub_id, template, first_token, max_model_len):
     files = _hub_files(hub_id)
     if isinstance(files, ModelError):
-        pytest.skip(f"the recorded model's tokenizer cannot be had: {files}")
+        missing(f"the recorded model's tokenizer could not be downloaded: {files}")
     if first_token is not None:
         files = files | {"tokenizer.json": _with_first_token(files["tokenizer.json"], first_token)}
     with tempfile.TemporaryDirectory() as folder:

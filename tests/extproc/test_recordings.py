@@ -11,8 +11,6 @@ from scorer import Candidates, Router, cached_tokens
 from scorer.prompts import parse_body
 from tests.recordings import FOLDER, SCENARIOS, model_for, records
 
-pytestmark = pytest.mark.skipif(not SCENARIOS, reason="../shared is absent")
-
 
 @pytest.mark.parametrize("scenario", [name for name in SCENARIOS if name != "rejected"])
 def test_cached_tokens_equal_vllms(scenario):

@@ -9,11 +9,9 @@ from fleetsim.tiny_model import words
 from scorer import BlockIndex, Removed, Scale, Unscorable, score
 from scorer.prompts import Model, ModelSettings, parse_body
 from tests.blocks import hashes_of, stored
-from tests.recordings import FOLDER
+from tests.recordings import DATA
 
-FILE = FOLDER.parent / "scorer-cases.json"
-TABLE = json.loads(FILE.read_text()) if FILE.exists() else {}
-pytestmark = pytest.mark.skipif(not TABLE, reason="../shared is absent")
+TABLE = json.loads((DATA / "scorer-cases.json").read_bytes())
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +48,7 @@ def by_pod(scores):
     return {holder.endpoint: value for holder, value in scores.items()}
 
 
-@pytest.mark.parametrize("case", TABLE.get("cases", []), ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", TABLE["cases"], ids=lambda case: case["name"])
 def test_case(model, case):
     request = None
     if case["prompt"] == "no_body":
@@ -78,7 +76,7 @@ def test_min_max(model):
     assert by_pod(score(index, request, holders, Scale.MIN_MAX)) == case["min_max"]
 
 
-@pytest.mark.parametrize("case", TABLE.get("tiers", {}).get("cases", []), ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", TABLE["tiers"]["cases"], ids=lambda case: case["name"])
 def test_tiers(model, case):
     index = BlockIndex(tier_weights=TABLE["tiers"]["weights"])
     request = read(model, "completion", TABLE["tiers"]["prompt_blocks"])

@@ -1,9 +1,7 @@
 import base64
-import json
 import math
 import random
 from collections import Counter
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -13,8 +11,7 @@ from fleetsim.engine.block_cache import block_hashes
 from fleetsim.engine.job import EngineSettings, Job
 from fleetsim.engine.scheduler import Engine
 from scorer.events import Cleared, Removed, Stored
-
-RECORDINGS = Path(__file__).parents[4] / "shared" / "vllm-recordings"
+from tests import recordings
 
 
 def make_job(engine, prompt, output, **options):
@@ -40,10 +37,7 @@ def events_of(steps):
 
 def recorded_requests(scenario):
     """The meta record, and each request or reset with the events that followed it."""
-    path = RECORDINGS / f"{scenario}.jsonl"
-    if not path.exists():
-        pytest.skip("the recordings of a real vLLM are not in ../shared")
-    meta, *records = map(json.loads, path.read_text().splitlines())
+    meta, *records = recordings.records(scenario)
     requests = []
     for record in records:
         if record["kind"] != "event":

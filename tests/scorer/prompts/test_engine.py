@@ -4,7 +4,7 @@ import pytest
 
 from scorer.prompts import Model, ModelSettings
 from scorer.request import Reason, Unscorable
-from tests.recordings import SCENARIOS, model_for, records
+from tests.recordings import model_for, records
 from tests.scorer.prompts.small_models import body, ids, user
 
 TOKENIZE_FIELDS = {
@@ -18,7 +18,6 @@ def remote():
     return Model.load(ModelSettings(name="no such tokenizer", tokenize="engine", max_model_len=1024))
 
 
-@pytest.mark.skipif(not SCENARIOS, reason="the vLLM recordings are absent")
 @pytest.mark.parametrize("scenario", ["tools", "tools-message-shapes", "other-apis-tools", "completions"])
 def test_the_query_asks_for_the_recorded_prompt(remote, scenario):
     meta, *rest = records(scenario)

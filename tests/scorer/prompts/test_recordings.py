@@ -5,8 +5,6 @@ import pytest
 from scorer.prompts import parse_body
 from tests.recordings import SCENARIOS, model_for, records
 
-pytestmark = pytest.mark.skipif(not SCENARIOS, reason="the vLLM recordings are absent")
-
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_token_ids_equal_those_of_vllm(scenario):
