@@ -1,17 +1,26 @@
 """Prefix-cache scores for vLLM requests, with no server. The names here are the whole public surface."""
 
-from scorer.events import Cleared, Removed, Stored
-from scorer.index.block_index import BlockIndex
+from scorer.bookings import Booking
+from scorer.events import Attention, Cleared, Removed, Stored
+from scorer.index.block_index import Applied, BlockIndex
 from scorer.index.holder import Holder
+from scorer.load import EngineReport
+from scorer.match import Match
 from scorer.request import Prompt, Reason, Request, Unscorable
-from scorer.router import Candidates, Router
+from scorer.router import Candidates, Decision, Router
 from scorer.scores import Scale, cached_tokens, score
 
 __all__ = [
+    "Applied",
+    "Attention",
     "BlockIndex",
+    "Booking",
     "Candidates",
     "Cleared",
+    "Decision",
+    "EngineReport",
     "Holder",
+    "Match",
     "Prompt",
     "Reason",
     "Removed",

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from scorer.bookings import Booking
+from scorer.match import Slots
 from scorer.pace import Pace, observe
 
 # A report counts for three of its holder's report intervals, within these bounds.
@@ -34,15 +36,8 @@ class EngineReport:
     kv_capacity_tokens: int | None = None
 
 
-@dataclass(slots=True, eq=False)
-class Charge:
-    """What one booking adds to a holder's load."""
-
-    slot: int
-    prompt_tokens: int
-    queued_tokens: int
-    done_by: float
-    """When it is taken to be prefilled, if the engine then has no queue."""
+Charge = Booking
+"""The older name for what one request adds to a holder's load."""
 
 
 @dataclass(slots=True)
@@ -55,27 +50,33 @@ class _Others:
 
 
 @dataclass(slots=True)
-class _Books:
-    """One holder's."""
+class _HolderLoad:
+    """What we know of one holder's load, apart from the columns."""
 
-    running: int = 0
-    queue: dict[Charge, None] = field(default_factory=dict)
+    queue: dict[Booking, None] = field(default_factory=dict)
+    """Our requests whose prefill is not over."""
     busy_since: float = 0.0
     pace: Pace = field(default_factory=Pace)
     slowness: float = 1.0
     others: _Others = field(default_factory=_Others)
+    report: EngineReport | None = None
     reported_at: float = -math.inf
     stale_at: float = math.inf
 
 
 class Loads:
+    """The load of every holder, by slot."""
+
     def __init__(self) -> None:
-        self._books: list[_Books] = []
+        self._holders: list[_HolderLoad] = []
         self._pace = Pace()
-        self._charges = 0
+        self._booked = 0
         self._check_at = -math.inf
         self.usual_new_tokens = 0.0
         self.usual_prompt_tokens = 0.0
+        self.running = np.zeros(0, np.int64)
+        """The requests that this router has open."""
+        self._last_turn = np.zeros(0, np.int64)
         self.table = np.zeros((5, 0))
         """The columns below as the rows of one array, so that one call gathers them."""
         self._name_rows()
@@ -94,95 +95,105 @@ class Loads:
         no more picks could never show that it has recovered."""
 
     def open(self, slot: int) -> None:
-        """Starts a holder with no load. Charges of the slot's last holder are never released."""
-        if (more := slot + 1 - len(self._books)) > 0:
+        """Starts a holder with no load. Bookings of the slot's last holder must not be released here."""
+        if (more := slot + 1 - len(self._holders)) > 0:
             self.table = np.pad(self.table, ((0, 0), (0, more)))
             self._name_rows()
-            self._books += (_Books() for _ in range(more))
+            self.running = np.pad(self.running, (0, more))
+            self._last_turn = np.pad(self._last_turn, (0, more))
+            self._holders += (_HolderLoad() for _ in range(more))
         self.table[:, slot] = 0, 0, 0, _UNKNOWN_ROOM, 1
-        self._books[slot] = _Books()
+        self.running[slot] = self._last_turn[slot] = 0
+        self._holders[slot] = _HolderLoad()
 
     def own_queued_tokens(self, slot: int) -> int:
-        return int(self.queued_tokens[slot]) - self._books[slot].others.queued_tokens
+        return int(self.queued_tokens[slot]) - self._holders[slot].others.queued_tokens
 
-    def charge(
-        self, slot: int, prompt_tokens: int, new_tokens: int, expects_events: bool, now: float
-    ) -> Charge:
-        seconds = _UNANNOUNCED_SECONDS if expects_events else new_tokens / _GUESSED_RATE
-        charge = Charge(slot, prompt_tokens, new_tokens, now + seconds)
-        books = self._books[slot]
-        books.running += 1
-        if books.running == 1:
-            self.slowness[slot] = books.slowness
-        if not books.queue:
-            books.busy_since = now
-        books.queue[charge] = None
+    def next_in_turn(self, slots: Slots) -> int:
+        """The position in `slots` with the fewest of our requests, and then the longest wait for one."""
+        return int(np.lexsort((self._last_turn[slots], self.running[slots]))[0])
+
+    def add(self, booking: Booking, expects_events: bool, now: float) -> None:
+        slot, prompt_tokens, new_tokens = booking.holder.slot, booking.prompt_tokens, booking.queued_tokens
+        booking.done_by = now + (_UNANNOUNCED_SECONDS if expects_events else new_tokens / _GUESSED_RATE)
+        load = self._holders[slot]
+        self.running[slot] += 1
+        self.slowness[slot] = load.slowness
+        if not load.queue:
+            load.busy_since = now
+        load.queue[booking] = None
         self.requests[slot] += 1
         self.context_tokens[slot] += prompt_tokens
         self.queued_tokens[slot] += new_tokens
-        if self._charges < _RECENT_REQUESTS:
-            self._charges += 1
-        self.usual_new_tokens += (new_tokens - self.usual_new_tokens) / self._charges
-        self.usual_prompt_tokens += (prompt_tokens - self.usual_prompt_tokens) / self._charges
-        return charge
+        self._last_turn[slot] = self._booked = self._booked + 1
+        recent = min(self._booked, _RECENT_REQUESTS)
+        self.usual_new_tokens += (new_tokens - self.usual_new_tokens) / recent
+        self.usual_prompt_tokens += (prompt_tokens - self.usual_prompt_tokens) / recent
 
-    def prefilled(self, charge: Charge, tokens_left: int, now: float) -> None:
+    def prefilled(self, booking: Booking, tokens_left: int, now: float) -> None:
         """The request's blocks were announced, but for `tokens_left`."""
-        if (done := charge.queued_tokens - tokens_left) <= 0:
+        if (done := booking.queued_tokens - tokens_left) <= 0:
             return
-        slot, books = charge.slot, self._books[charge.slot]
+        slot = booking.holder.slot
+        load = self._holders[slot]
         self.queued_tokens[slot] -= done
         self.room_tokens[slot] -= done
-        self.slowness[slot] = books.slowness = observe(books.pace, self._pace, done, now - books.busy_since)
-        charge.queued_tokens = tokens_left
-        charge.done_by, books.busy_since = now + _UNANNOUNCED_SECONDS, now
+        self.slowness[slot] = load.slowness = observe(load.pace, self._pace, done, now - load.busy_since)
+        booking.queued_tokens = tokens_left
+        booking.done_by, load.busy_since = now + _UNANNOUNCED_SECONDS, now
         if not tokens_left:
-            del books.queue[charge]
+            del load.queue[booking]
 
-    def release(self, charge: Charge) -> None:
-        self._dequeue(charge)
-        books = self._books[charge.slot]
-        books.running -= 1
-        if not books.running:
-            self.slowness[charge.slot] = 1
-        self.requests[charge.slot] -= 1
-        self.context_tokens[charge.slot] -= charge.prompt_tokens
+    def dequeue(self, booking: Booking) -> None:
+        """Takes the request's prefill to be over, and learns nothing of the holder's pace from it."""
+        slot = booking.holder.slot
+        self._holders[slot].queue.pop(booking, None)
+        if booking.queued_tokens:
+            self.queued_tokens[slot] -= booking.queued_tokens
+            booking.queued_tokens = 0
+
+    def release(self, booking: Booking) -> None:
+        self.dequeue(booking)
+        slot = booking.holder.slot
+        self.running[slot] = running = self.running[slot] - 1
+        if not running:
+            self.slowness[slot] = 1
+        self.requests[slot] -= 1
+        self.context_tokens[slot] -= booking.prompt_tokens
+
+    def last_report(self, slot: int, now: float) -> EngineReport | None:
+        load = self._holders[slot]
+        return load.report if now <= load.stale_at else None
 
     def report(self, slot: int, report: EngineReport, now: float) -> None:
-        books = self._books[slot]
+        load = self._holders[slot]
         if not report.waiting:
-            for charge in [each for each in books.queue if each.done_by < now]:
-                self._dequeue(charge)
-        requests = max(0, report.running + report.waiting - books.running)
-        waiting = min(requests, max(0, report.waiting - len(books.queue)))
+            for booking in [each for each in load.queue if each.done_by < now]:
+                self.dequeue(booking)
+        requests = max(0, report.running + report.waiting - int(self.running[slot]))
+        waiting = min(requests, max(0, report.waiting - len(load.queue)))
         context, queued = requests * round(self.usual_prompt_tokens), waiting * round(self.usual_new_tokens)
         self._set_others(slot, _Others(requests, context, queued))
         capacity = report.kv_capacity_tokens
         self.room_tokens[slot] = (1 - _KV_RESERVE - report.kv_use) * capacity if capacity else _UNKNOWN_ROOM
-        interval = now - books.reported_at if books.reported_at > -math.inf else 0
-        books.reported_at = now
-        books.stale_at = now + min(max(3 * interval, _LEAST_FRESH_SECONDS), _MOST_FRESH_SECONDS)
+        interval = now - load.reported_at if load.reported_at > -math.inf else 0
+        load.report, load.reported_at = report, now
+        load.stale_at = now + min(max(3 * interval, _LEAST_FRESH_SECONDS), _MOST_FRESH_SECONDS)
 
     def drop_stale_reports(self, now: float) -> None:
         if now < self._check_at:
             return
         self._check_at = now + _EXPIRY_CHECK_SECONDS
-        for slot, books in enumerate(self._books):
-            if books.stale_at < now:
-                books.stale_at = math.inf
+        for slot, load in enumerate(self._holders):
+            if load.stale_at < now:
+                load.report, load.stale_at = None, math.inf
                 self._set_others(slot, _Others())
                 self.room_tokens[slot] = _UNKNOWN_ROOM
 
-    def _dequeue(self, charge: Charge) -> None:
-        self._books[charge.slot].queue.pop(charge, None)
-        if charge.queued_tokens:
-            self.queued_tokens[charge.slot] -= charge.queued_tokens
-            charge.queued_tokens = 0
-
     def _set_others(self, slot: int, others: _Others) -> None:
-        books = self._books[slot]
-        if others != books.others:
-            self.requests[slot] += others.requests - books.others.requests
-            self.context_tokens[slot] += others.context_tokens - books.others.context_tokens
-            self.queued_tokens[slot] += others.queued_tokens - books.others.queued_tokens
-            books.others = others
+        load = self._holders[slot]
+        if others != load.others:
+            self.requests[slot] += others.requests - load.others.requests
+            self.context_tokens[slot] += others.context_tokens - load.others.context_tokens
+            self.queued_tokens[slot] += others.queued_tokens - load.others.queued_tokens
+            load.others = others

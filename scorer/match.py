@@ -23,6 +23,7 @@ class Level:
     """The holders that match equally far."""
 
     mask: int
+    """One bit for each holder, by slot."""
     block_size: int
     blocks: int
     weighted_blocks: float
@@ -33,6 +34,8 @@ class Level:
 
 @dataclass(slots=True)
 class Match:
+    """The answer of `BlockIndex.match`, for all holders at once."""
+
     prompt_tokens: int
     levels: list[Level] = field(default_factory=list)
     """Holders that match nothing are left out."""
@@ -44,7 +47,8 @@ class Match:
     def level(self, holder: Holder) -> Level | None:
         for level in self.levels:
             if level.mask >> holder.slot & 1:
-                return level
+                # Another holder may have taken the slot of one that was removed.
+                return None if holder.is_removed else level
         return None
 
     def blocks(self, holder: Holder) -> int:

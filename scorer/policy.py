@@ -11,10 +11,11 @@ _QUEUE = 2.0
 _INTERFERENCE = 0.8
 # A token that is computed a second time also takes cache room from others.
 _AFFINITY = 8.0
-# Each running request on a prefix makes one more copy of it cheaper. Less so while the first is computed.
-_HEAT = 1.0
-_BOOKED_HEAT = 0.1
-# For each usual request in the mean queue. An overloaded fleet cannot afford copies.
+# Each running request on a prefix lowers the affinity, since a popular prefix is worth another copy.
+_PER_PREFIX_REQUEST = 1.0
+# Until the prefix is announced they lower it less, so a burst goes to one engine, which computes it once.
+_PER_BOOKED_PREFIX_REQUEST = 0.1
+# An overloaded fleet cannot afford copies, so each usual request in the mean queue raises the affinity.
 _BACKLOG = 0.03
 # The weights of a holder's share of the fleet's requests, and of its context tokens.
 _REQUESTS = 3.0
@@ -29,12 +30,12 @@ _OVERFLOW = 0.3
 
 
 def costs(
-    loads: Loads, slots: Slots, prompt_tokens: int, cached: Column, heat: int, is_booked_only: bool
+    loads: Loads, slots: Slots, prompt_tokens: int, cached: Column, prefix_requests: int, is_booked_only: bool
 ) -> Column:
     """One cost for each of `slots`, where `cached` tokens are expected.
 
-    `heat` is how many running requests share this one's prefix. `is_booked_only` says that no holder has
-    announced that prefix yet.
+    `prefix_requests` is how many running requests share this one's prefix. `is_booked_only` says that
+    no holder has announced that prefix yet.
     """
     table = loads.table.take(slots, 1)
     requests, context, queued, room, slowness = table[0], table[1], table[2], table[3], table[4]
@@ -46,7 +47,8 @@ def costs(
     per_request = 1 / (mean_requests + _QUIET_REQUESTS)
     per_context_token = 1 / (all_context / len(slots) + _QUIET_REQUESTS * usual_prompt + 1)
     overload = 1 + _BACKLOG * all_queued / len(slots) / (loads.usual_new_tokens + 1)
-    affinity = _AFFINITY * overload / (1 + heat * (_BOOKED_HEAT if is_booked_only else _HEAT) / overload)
+    popularity = prefix_requests * (_PER_BOOKED_PREFIX_REQUEST if is_booked_only else _PER_PREFIX_REQUEST)
+    affinity = _AFFINITY * overload / (1 + popularity / overload)
 
     new = prompt_tokens - cached
     total: Column = slowness * (queued * _QUEUE + new + new * requests * (_INTERFERENCE * per_request))

@@ -12,18 +12,11 @@ from scorer.bookings import Booking, Bookings
 from scorer.events import Event
 from scorer.index.block_index import Applied, BlockIndex
 from scorer.index.holder import Holder
-from scorer.index.keys import digest, root_key
+from scorer.index.keys import prefix_name
 from scorer.load import EngineReport, Loads
-from scorer.match import Column, Match, slots_of
+from scorer.match import Column, Match
 from scorer.policy import costs
 from scorer.request import Request
-
-# Bounds the pick's time. Earlier prompts of a longer list count as not cached.
-_MAX_PROMPTS_MATCHED = 32
-# In the tie-break, one running request outweighs any difference in turns.
-_RUNNING = 1 << 40
-# With its length, so many last tokens name a prefix well enough to count its users.
-_PREFIX_NAME_TOKENS = 256
 
 
 class Candidates:
@@ -37,10 +30,12 @@ class Candidates:
 
 @dataclass(slots=True)
 class Decision:
+    """A pick, with the figures behind it. It keeps the token ids alive, so drop it after `Router.book`."""
+
     request: Request | None
     candidates: Candidates
     position: int
-    """Of the picked holder among the candidates."""
+    """The picked holder's place among the candidates."""
     prompt_tokens: int
     matches: list[Match]
     expected: Column
@@ -74,122 +69,105 @@ class Decision:
 
 
 class Router:
+    """Picks a holder for each request, from the index, its own open bookings and the engines' reports.
+
+    A method that is given a removed holder changes nothing.
+    """
+
     def __init__(self, index: BlockIndex | None = None) -> None:
         self.index = index or BlockIndex()
         self.loads = Loads()
-        self._heat: dict[int | None, int] = {}
-        self._bookings = Bookings()
-        self._block_sizes: set[int] = set()
-        self._turn = 0
-        self._tie_break = np.zeros(0, np.int64)
+        self._bookings = Bookings(self.index)
+        self.index.watch(lambda holder: self.loads.open(holder.slot), self._bookings.drop_holder)
 
     def add_holder(self, endpoint: str, model: str | None, rank: int = 0) -> Holder:
-        holder = self.index.add_holder(endpoint, model, rank)
-        self.loads.open(holder.slot)
-        if holder.slot >= len(self._tie_break):
-            self._tie_break = np.pad(self._tie_break, (0, holder.slot + 1 - len(self._tie_break)))
-        self._tie_break[holder.slot] = 0
-        self._block_sizes.add(0)
-        return holder
+        return self.index.add_holder(endpoint, model, rank)
 
     def remove_holder(self, holder: Holder) -> None:
-        self._bookings.drop_holder(holder)
         self.index.remove_holder(holder)
+
+    def set_model(self, holder: Holder, model: str | None) -> None:
+        """Names the holder's model. A change from one model to another forgets its blocks."""
+        self.index.set_model(holder, model)
+
+    def clear(self, holder: Holder) -> None:
+        """Forgets the holder's blocks, as after a restart or lost events. Its bookings stay open."""
+        self.index.clear(holder)
 
     def running(self, holder: Holder) -> int:
         """Requests booked on the holder that have not ended."""
-        return int(self._tie_break[holder.slot]) // _RUNNING
+        return 0 if holder.is_removed else int(self.loads.running[holder.slot])
 
     def apply(self, holder: Holder, events: Sequence[Event], now: float) -> Applied:
         """Applies one batch of a holder's events, and confirms the bookings that it announces."""
-        block_size = holder.block_size
-        applied = self.index.apply(holder, events, self._bookings)
-        touched = self._bookings.touched
-        if holder.block_size != block_size:
-            self._block_sizes = {each.block_size for each in self.index.holders if each}
-            touched.update(dict.fromkeys(self._bookings.unannounced(holder)))
-        while touched:
-            booking, _ = touched.popitem()
-            request = booking.request
-            if request is None or booking.charge is None:
-                self._bookings.forget(booking)
-                continue
-            self._bookings.wait(booking, request, self.index.match(request))
-            last = request.prompts[-1]
-            left = last.length - booking.confirmed_tokens if booking.request else last.unknown_tokens
-            self.loads.prefilled(booking.charge, left, now)
+        applied, progress = self._bookings.apply(holder, events)
+        for booking, tokens_left in progress:
+            if tokens_left is None:
+                self.loads.dequeue(booking)
+            else:
+                self.loads.prefilled(booking, tokens_left, now)
         return applied
 
     def report(self, holder: Holder, report: EngineReport, now: float) -> None:
-        self.loads.report(holder.slot, report, now)
+        """Takes in the engine's own metrics, which also show the work that others sent."""
+        if not holder.is_removed:
+            self.loads.report(holder.slot, report, now)
+
+    def last_report(self, holder: Holder, now: float) -> EngineReport | None:
+        """The engine's last report, or None once it is stale."""
+        return None if holder.is_removed else self.loads.last_report(holder.slot, now)
 
     def decide(
         self, request: Request | None, candidates: Candidates, now: float, unscored_tokens: int = 0
     ) -> Decision:
         """Picks one of at least one candidate, by load alone if there is no request. Books nothing."""
         self.loads.drop_stale_reports(now)
-        expected = np.zeros(len(self._tie_break))
-        matches = []
-        if request and request.reads_cache:
-            matches = [self.index.match(request, each) for each in request.prompts[-_MAX_PROMPTS_MATCHED:]]
-            _add_confirmed(matches[-1], expected)
-            self._bookings.add_expected(request, matches[-1], self._block_sizes, expected)
-            for match in matches[:-1]:
-                _add_confirmed(match, expected)
         slots = candidates.slots
+        matches, expected = self._bookings.expect(request)
         expected = expected[slots]
         prompt_tokens = request.prompt_tokens if request else unscored_tokens
         longest = int(expected[expected.argmax()])
-        prefix = _prefix_name(request, longest) if request and longest else None
-        heat = self._heat.get(prefix, 0)
-        is_booked_only = heat > 0 and longest > sum([match.longest_tokens for match in matches])
-        cost = costs(self.loads, slots, prompt_tokens, expected, heat, is_booked_only)
+        prefix = prefix_name(request, longest) if request and longest else None
+        prefix_requests = self._bookings.requests_on(prefix)
+        is_booked_only = prefix_requests > 0 and longest > sum([match.longest_tokens for match in matches])
+        cost = costs(self.loads, slots, prompt_tokens, expected, prefix_requests, is_booked_only)
         cheapest = (cost == cost[cost.argmin()]).nonzero()[0]
-        position = cheapest[self._tie_break[slots[cheapest]].argmin() if len(cheapest) > 1 else 0]
+        position = cheapest[self.loads.next_in_turn(slots[cheapest]) if len(cheapest) > 1 else 0]
         return Decision(request, candidates, int(position), prompt_tokens, matches, expected, cost, prefix)
 
     def book(self, decision: Decision, now: float, holder: Holder | None = None) -> Booking:
         """Call it with no `await` after `decide`. `holder` is for a request that went elsewhere."""
-        request = decision.request
         if holder is None:
             holder, expected = decision.holder, int(decision.expected[decision.position])
         else:
             expected = decision.cached_tokens(holder)
-        tokens, expects_events = decision.prompt_tokens, bool(request and holder.block_size)
-        charge = self.loads.charge(holder.slot, tokens, tokens - expected, expects_events, now)
-        self._turn += 1
-        self._tie_break[holder.slot] = (self.running(holder) + 1) * _RUNNING + self._turn
-        booking = Booking(holder, charge, decision.prefix)
-        if booking.prefix is not None:
-            self._heat[booking.prefix] = self._heat.get(booking.prefix, 0) + 1
-        if request:
-            match = decision.matches[-1] if decision.matches else self.index.match(request)
-            self._bookings.open(booking, request, match)
-        return booking
+        booking = Booking(holder, decision.prompt_tokens, decision.prompt_tokens - expected, decision.prefix)
+        return self._open(booking, decision.request, decision.matches[-1] if decision.matches else None, now)
+
+    def move(self, booking: Booking, holder: Holder, now: float) -> Booking:
+        """Ends an open booking and returns its successor on `holder`, for a request that was retried there.
+
+        If the booking no longer has its token ids, the whole prompt counts as uncached on `holder`.
+        """
+        if not booking.is_open:
+            return booking
+        request = booking.request
+        match = self.index.match(request) if request else None
+        cached = match.cached_tokens(holder) if request and match and request.reads_cache else 0
+        moved = Booking(holder, booking.prompt_tokens, booking.prompt_tokens - cached, booking.prefix)
+        self._bookings.hand_over(booking, moved)
+        self.release(booking)
+        return self._open(moved, request, match, now)
 
     def release(self, booking: Booking) -> None:
         """Ends a booking. Harmless a second time, and after its holder is gone."""
-        charge, booking.charge = booking.charge, None
-        holder = booking.holder
-        if charge is None:
-            return
-        if booking.prefix is not None and (heat := self._heat.pop(booking.prefix) - 1):
-            self._heat[booking.prefix] = heat
-        if self.index.holders[holder.slot] is holder:
+        if booking.is_open:
             self._bookings.end(booking)
-            self.loads.release(charge)
-            self._tie_break[holder.slot] -= _RUNNING
+            if not booking.holder.is_removed:
+                self.loads.release(booking)
 
-
-def _prefix_name(request: Request, length: int) -> int:
-    end = request.prompts[-1].tokens[max(0, length - _PREFIX_NAME_TOKENS) : length]
-    return digest(end.data, root_key(request.adapter, request.salt) ^ length)
-
-
-def _add_confirmed(match: Match, expected: Column) -> None:
-    for level in match.levels:
-        tokens = match.reusable(level.blocks, level.block_size) * level.weighted_blocks / level.blocks
-        if level.mask & (level.mask - 1):
-            expected[slots_of(level.mask)] += tokens
-        else:
-            expected[level.mask.bit_length() - 1] += tokens
+    def _open(self, booking: Booking, request: Request | None, match: Match | None, now: float) -> Booking:
+        self._bookings.open(booking, request, match)
+        if not booking.holder.is_removed:
+            self.loads.add(booking, bool(request and booking.holder.block_size), now)
+        return booking

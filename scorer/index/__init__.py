@@ -1,5 +1,6 @@
 """The block index: which KV cache holds which prompt blocks."""
 
-from scorer.index.block_index import Applied, BlockIndex
+from scorer.index.block_index import MAX_BLOCKS, TIER_WEIGHTS, Applied, BlockIndex
+from scorer.index.hints import RequestHints, Witness
 
-__all__ = ["Applied", "BlockIndex"]
+__all__ = ["MAX_BLOCKS", "TIER_WEIGHTS", "Applied", "BlockIndex", "RequestHints", "Witness"]

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from scorer.events import GPU, Attention, Stored
-from scorer.index.inferred import Inferred
-from scorer.index.segments import Runs, leading_blocks
-from scorer.index.tier_blocks import Holding, Shelf
+from scorer.index.inferred import InferredPrefixes
+from scorer.index.segments import HeldSegments, Segments, leading_blocks
+from scorer.index.tier_blocks import TierBlocks
 
-MAX_SHELVES = 256
+MAX_TIERS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,16 +25,19 @@ class _Group:
 
 
 class Holder:
-    def __init__(self, runs: Runs, slot: int, endpoint: str, rank: int, model: str | None) -> None:
-        self._runs = runs
+    """One KV cache. Callers may read `endpoint`, `rank`, `model`, `slot`, `block_size` and `blocks`."""
+
+    def __init__(self, segments: Segments, slot: int, endpoint: str, rank: int, model: str | None) -> None:
+        self._segments = segments
         self.slot = slot
         self.endpoint = endpoint
         self.rank = rank
         self.model = model
+        self.is_removed = False
         self.block_size = 0
         """0 until an event tells."""
-        self.shelves: dict[tuple[int, str], Shelf] = {}
-        self.inferred = Inferred(runs, slot)
+        self.tiers: dict[tuple[int, str], TierBlocks] = {}
+        self.inferred = InferredPrefixes(segments, slot)
         self._groups: dict[int, _Group] = {}
         self.needed_groups: dict[int, _Group] = {}
         """The groups whose blocks line up with ours. The others cannot be checked."""
@@ -45,7 +48,7 @@ class Holder:
 
     @property
     def blocks(self) -> int:
-        return sum(shelf.blocks for shelf in self.shelves.values())
+        return sum(tier_blocks.blocks for tier_blocks in self.tiers.values())
 
     @property
     def is_plain(self) -> bool:
@@ -53,7 +56,7 @@ class Holder:
         return (
             self.has_full_group
             and len(self.needed_groups) == 1
-            and all(tier == GPU and group in self.needed_groups for group, tier in self.shelves)
+            and all(tier == GPU and group in self.needed_groups for group, tier in self.tiers)
         )
 
     def forget(self) -> None:
@@ -71,7 +74,7 @@ class Holder:
         group = _Group(event.attention, event.block_size, event.window, event.tier == GPU)
         if not event.block_size or event.attention is Attention.UNRELATED:
             return False
-        if known.authority >= group.authority if known else len(self._groups) >= MAX_SHELVES:
+        if known.authority >= group.authority if known else len(self._groups) >= MAX_TIERS:
             return False
         self._groups[event.group] = group
         block_size = max(self._groups.values(), key=lambda each: each.authority).block_size
@@ -84,30 +87,30 @@ class Holder:
         self.has_full_group = any(each.attention is Attention.FULL for each in self.needed_groups.values())
         return True
 
-    def open_shelf(self, group: int, tier: str) -> Shelf | None:
-        if len(self.shelves) >= MAX_SHELVES:
+    def open_tier(self, group: int, tier: str) -> TierBlocks | None:
+        if len(self.tiers) >= MAX_TIERS:
             return None
-        shelf = self.shelves[group, tier] = Shelf(self._runs, self.slot)
-        return shelf
+        tier_blocks = self.tiers[group, tier] = TierBlocks(self._segments, self.slot)
+        return tier_blocks
 
-    def place_of(self, block_hash: int) -> int | None:
-        for shelf in self.shelves.values():
-            if place := shelf.place_of(block_hash):
-                return place
-        return self.inferred.place_of(block_hash)
+    def position_of(self, block_hash: int) -> int | None:
+        for tier_blocks in self.tiers.values():
+            if position := tier_blocks.position_of(block_hash):
+                return position
+        return self.inferred.position_of(block_hash)
 
     def match(
-        self, bitmaps: Mapping[Holding, int], most_reusable: int, tier_weights: Mapping[str, float]
+        self, bitmaps: Mapping[HeldSegments, int], most_reusable: int, tier_weights: Mapping[str, float]
     ) -> tuple[int, float]:
-        """Matched blocks, plain and weighted by tier, given which of a prompt's blocks each shelf has."""
+        """Matched blocks, plain and weighted by tier, given which of a prompt's blocks each tier has."""
         inferred = bitmaps.get(self.inferred, 0)
         by_group = dict.fromkeys(self.needed_groups, 0)
         by_tier = {GPU: inferred}
-        for (number, tier), shelf in self.shelves.items():
+        for (number, tier), tier_blocks in self.tiers.items():
             if number in by_group:
-                by_group[number] |= bitmaps.get(shelf, 0)
+                by_group[number] |= bitmaps.get(tier_blocks, 0)
                 if self.needed_groups[number].attention is Attention.FULL:
-                    by_tier[tier] = by_tier.get(tier, 0) | bitmaps.get(shelf, 0)
+                    by_tier[tier] = by_tier.get(tier, 0) | bitmaps.get(tier_blocks, 0)
 
         limits, windows = [], []
         for number, group in self.needed_groups.items():
@@ -130,10 +133,10 @@ class Holder:
         return blocks, blocks - lost
 
     def _drop_blocks(self) -> None:
-        for holding in (*self.shelves.values(), self.inferred):
-            holding.drop()
-        self.shelves = {}
-        self.inferred = Inferred(self._runs, self.slot)
+        for held in (*self.tiers.values(), self.inferred):
+            held.drop()
+        self.tiers = {}
+        self.inferred = InferredPrefixes(self._segments, self.slot)
 
 
 def _longest_with_windows(blocks: int, windows: list[tuple[int, int]]) -> int:

@@ -1,26 +1,32 @@
-"""The tree of block keys, cut into runs of up to 256 consecutive blocks.
+"""The tree of block keys that all holders share, cut into segments of up to 256 consecutive blocks.
 
-Only a run's first key is in a table. Keys are chained, so a branch in the middle of a run is just another
-run, and no run is ever split. Every key has one place: `run.number * RUN_BLOCKS + offset`.
+Theory of operation
 
-    walk     one table look-up and one hash per run that was walked before; else one hash per block
-    extend   one table look-up per block
+Only a segment's first key is in a table. Keys are chained, so a branch in the middle of a segment is just
+another segment, and no segment is ever split. A block's position is `segment.number * 256 + offset`; it is
+one integer so that it fits a C hash table. What a holder has of a segment is a bitmap, bit 0 first.
+
+    walk     one look-up and one hash for each segment that was walked before, else one hash for each block
+    extend   one look-up for each block
+
+Invariants
+
+- A position never changes its key, and a segment's number is never used again.
+- A segment exists only while somebody holds a block of it. It can outlive the segment before it.
+- `segment.held_by` lists exactly the `HeldSegments` that have a bitmap for the segment, and no bitmap is 0.
+- `segment.held_prefixes` is None or current: every change of a bitmap resets it.
 """
 
 from array import array
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import msgspec
 
-from scorer.index.keys import TOKEN_BYTES, blocks_of, digest
-
-if TYPE_CHECKING:
-    from scorer.index.tier_blocks import Holding
+from scorer.index.keys import TOKEN_BYTES, count_equal, key_of
 
 OFFSET_BITS = 8
-RUN_BLOCKS = 1 << OFFSET_BITS
-OFFSET_MASK = RUN_BLOCKS - 1
+SEGMENT_BLOCKS = 1 << OFFSET_BITS
+OFFSET_MASK = SEGMENT_BLOCKS - 1
 
 
 def leading_blocks(bitmap: int) -> int:
@@ -28,129 +34,164 @@ def leading_blocks(bitmap: int) -> int:
     return (~bitmap & (bitmap + 1)).bit_length() - 1
 
 
-class Run(msgspec.Struct, eq=False, gc=False):
-    """Holds only numbers and bytes, so that the garbage collector never walks the index."""
+class Segment(msgspec.Struct, eq=False, gc=False):
+    """The keys of consecutive blocks. It holds only numbers and bytes, so the garbage collector skips it."""
 
     number: int
     packed_keys: bytes
-    holdings: tuple[int, ...] = ()
-    """Their keys in `Runs.holdings`."""
-    reach: tuple[tuple[int, int], ...] | None = None
-    # One digest over the leading blocks that the last walk matched, to skip them next time.
+    held_by: tuple[int, ...] = ()
+    """Keys of `Segments.held_by_id`."""
+    held_prefixes: tuple[tuple[int, int], ...] | None = None
+    # One hash over the leading blocks that the last walk matched lets the next walk skip them.
     checked_blocks: int = 0
     checked_digest: int = 0
 
     def keys(self) -> memoryview:
         return memoryview(self.packed_keys).cast("Q")
 
+    def position(self, offset: int) -> int:
+        return (self.number << OFFSET_BITS) + offset
 
-Path = list[tuple[Run, int]]
-"""The runs that a prompt passes from block 0, each with the number of its leading blocks passed."""
+
+Path = list[tuple[Segment, int]]
+"""The segments that a prompt passes from block 0, each with the number of its leading blocks passed."""
 
 
-class Runs:
+class Segments:
+    """The tree itself. Its nodes know who holds them, but not under which engine hashes."""
+
     def __init__(self) -> None:
-        self._by_first_key: dict[int, Run] = {}
-        self.by_number: dict[int, Run] = {}
-        self.holdings: dict[int, Holding] = {}
-        """Those that hold any block, by `id`."""
+        self._by_first_key: dict[int, Segment] = {}
+        self.by_number: dict[int, Segment] = {}
+        self.held_by_id: dict[int, HeldSegments] = {}
+        """Every `HeldSegments` that holds a block, by its `id`."""
         self._last_number = 0
 
     def __len__(self) -> int:
         return len(self.by_number)
 
-    def key_at(self, place: int) -> int:
-        return self.by_number[place >> OFFSET_BITS].keys()[place & OFFSET_MASK]
+    def locate(self, position: int) -> tuple[Segment, int]:
+        """The position's segment, and its offset there."""
+        return self.by_number[position >> OFFSET_BITS], position & OFFSET_MASK
 
-    def holders_by_reach(self, run: Run) -> tuple[tuple[int, int], ...]:
-        """(leading blocks held, mask of the holders that hold just so many), longest first."""
-        if run.reach is None:
+    def key_at(self, position: int) -> int:
+        return self.by_number[position >> OFFSET_BITS].keys()[position & OFFSET_MASK]
+
+    def held_prefixes(self, segment: Segment) -> tuple[tuple[int, int], ...]:
+        """Pairs of (leading blocks, mask of the holders that have just so many), longest first."""
+        if segment.held_prefixes is None:
             bitmaps: dict[int, int] = {}
-            for holding in self.holdings_of(run):
-                bitmaps[holding.slot] = bitmaps.get(holding.slot, 0) | holding.held[run]
+            for held in self.held_by(segment):
+                bitmaps[held.slot] = bitmaps.get(held.slot, 0) | held.bitmaps[segment]
             masks: dict[int, int] = {}
             for slot, bitmap in bitmaps.items():
                 if blocks := leading_blocks(bitmap):
                     masks[blocks] = masks.get(blocks, 0) | 1 << slot
-            run.reach = tuple(sorted(masks.items(), reverse=True))
-        return run.reach
+            segment.held_prefixes = tuple(sorted(masks.items(), reverse=True))
+        return segment.held_prefixes
 
-    def holdings_of(self, run: Run) -> Iterator["Holding"]:
-        return map(self.holdings.__getitem__, run.holdings)
+    def held_by(self, segment: Segment) -> Iterator["HeldSegments"]:
+        return map(self.held_by_id.__getitem__, segment.held_by)
 
     def walk(self, root: int, tokens: memoryview, block_size: int) -> Path:
+        """Follows the tokens from `root` for as long as the tree has their keys."""
         step = block_size * TOKEN_BYTES
         left = len(tokens) // step
         path: Path = []
         start = 0
         key = root
-        while left and (run := self._by_first_key.get(digest(tokens[start : start + step], key))):
-            keys = run.keys()
-            passed = run.checked_blocks
+        while left and (segment := self._by_first_key.get(key_of(tokens[start : start + step], key))):
+            keys = segment.keys()
+            passed = segment.checked_blocks
             if not 0 < passed <= left or (
-                digest(tokens[start : start + passed * step], key) != run.checked_digest
+                key_of(tokens[start : start + passed * step], key) != segment.checked_digest
             ):
                 passed = 1
-                run.checked_blocks = 0
+                segment.checked_blocks = 0
             if passed < (limit := min(left, len(keys))):
-                last = keys[passed - 1]
-                rest = blocks_of(tokens[start + passed * step : start + limit * step], block_size)
-                for (block,), known in zip(rest, keys[passed:], strict=False):
-                    if (last := digest(block, last)) != known:
-                        break
-                    passed += 1
-            at = start + passed * step
-            if passed != run.checked_blocks:
-                run.checked_blocks = passed
-                run.checked_digest = digest(tokens[start:at], key)
-            path.append((run, passed))
+                rest = tokens[start + passed * step : start + limit * step]
+                passed += count_equal(keys[passed - 1], rest, block_size, keys[passed:])
+            end = start + passed * step
+            if passed != segment.checked_blocks:
+                segment.checked_blocks = passed
+                segment.checked_digest = key_of(tokens[start:end], key)
+            path.append((segment, passed))
             key = keys[passed - 1]
             left -= passed
-            start = at
+            start = end
         return path
 
-    def extend(self, parent: int | None, keys: list[int]) -> Iterator[tuple[Run, int, int]]:
-        """Gives `keys` their places after the place `parent`, as (run, first offset, count) in order.
+    def extend(self, parent: int | None, keys: list[int]) -> Iterator[tuple[Segment, int, int]]:
+        """Gives `keys` their positions after the position `parent`, as (segment, first offset, count).
 
-        The caller must hold something in each run, or `release` it.
+        The caller must hold something in each segment, or `release` it.
         """
-        run = None if parent is None else self.by_number[parent >> OFFSET_BITS]
+        segment = None if parent is None else self.by_number[parent >> OFFSET_BITS]
         offset = 0 if parent is None else (parent & OFFSET_MASK) + 1
-        placed = run.keys() if run else ()
+        placed = segment.keys() if segment else ()
         done = 0
         while done < len(keys):
-            if run is None or offset == len(placed) or placed[offset] != keys[done]:
+            if segment is None or offset == len(placed) or placed[offset] != keys[done]:
                 if known := self._by_first_key.get(keys[done]):
-                    run, offset = known, 0
-                elif run is not None and offset == len(placed) < RUN_BLOCKS:
-                    run.packed_keys += _pack(self._unplaced(keys[done : done + RUN_BLOCKS - offset]))
+                    segment, offset = known, 0
+                elif segment is not None and offset == len(placed) < SEGMENT_BLOCKS:
+                    segment.packed_keys += _pack(self._unplaced(keys[done : done + SEGMENT_BLOCKS - offset]))
                 else:
-                    run, offset = self._open(self._unplaced(keys[done : done + RUN_BLOCKS])), 0
-                placed = run.keys()
+                    segment, offset = self._open(self._unplaced(keys[done : done + SEGMENT_BLOCKS])), 0
+                placed = segment.keys()
             count = min(len(placed) - offset, len(keys) - done)
             # Keys are chained: where the last ones are equal, so are all before them.
             while placed[offset + count - 1] != keys[done + count - 1]:
                 count -= 1
-            yield run, offset, count
+            yield segment, offset, count
             offset += count
             done += count
 
-    def release(self, run: Run) -> None:
-        """Drops the run if nobody holds any of it."""
-        if not run.holdings and run.number in self.by_number:
-            del self._by_first_key[run.keys()[0]], self.by_number[run.number]
+    def release(self, segment: Segment) -> None:
+        """Drops the segment if nobody holds any of it."""
+        if not segment.held_by and segment.number in self.by_number:
+            del self._by_first_key[segment.keys()[0]], self.by_number[segment.number]
 
     def _unplaced(self, keys: list[int]) -> list[int]:
-        """`keys` up to the first that starts a run, which can outlive the run before it."""
+        """`keys` up to the first one that already starts a segment."""
         if self._by_first_key.keys().isdisjoint(keys):
             return keys
         return keys[: next(at for at, key in enumerate(keys) if key in self._by_first_key)]
 
-    def _open(self, keys: list[int]) -> Run:
+    def _open(self, keys: list[int]) -> Segment:
         self._last_number += 1
-        run = Run(self._last_number, _pack(keys))
-        self._by_first_key[keys[0]] = self.by_number[run.number] = run
-        return run
+        segment = Segment(self._last_number, _pack(keys))
+        self._by_first_key[keys[0]] = self.by_number[segment.number] = segment
+        return segment
+
+
+class HeldSegments:
+    """Blocks that count for the holder in `slot`, as one bitmap for each segment."""
+
+    def __init__(self, segments: Segments, slot: int) -> None:
+        self._segments = segments
+        self.slot = slot
+        self.bitmaps: dict[Segment, int] = {}
+        # Most segments have one holder, and all of those share this tuple as their `held_by`.
+        self._alone = (id(self),)
+
+    def drop(self) -> None:
+        for segment in list(self.bitmaps):
+            self._hold(segment, 0)
+
+    def _hold(self, segment: Segment, bitmap: int) -> None:
+        segment.held_prefixes = None
+        if bitmap:
+            if segment not in self.bitmaps:
+                segment.held_by += self._alone
+                self._segments.held_by_id[id(self)] = self
+            self.bitmaps[segment] = bitmap
+        elif self.bitmaps.pop(segment, 0):
+            at = segment.held_by.index(id(self))
+            segment.held_by = segment.held_by[:at] + segment.held_by[at + 1 :]
+            self._segments.release(segment)
+            if not self.bitmaps:
+                del self._segments.held_by_id[id(self)]
 
 
 def _pack(keys: list[int]) -> bytes:

@@ -1,8 +1,12 @@
 """Bookings, and what they let the router infer. The policy's own choices are in test_policy.py."""
 
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
-from scorer import Candidates, Removed, Router, cached_tokens
+from scorer import BlockIndex, Candidates, EngineReport, Prompt, Removed, Request, Router, cached_tokens
 from tests.blocks import MODEL, hashes_of, ids, request_of, stored
 
 SYSTEM = ids(160)
@@ -119,3 +123,90 @@ def test_blocks_announced_again_for_a_full_report_are_not_a_second_copy(router, 
     send(router, [holder], FIRST, reannounces=True)
     router.apply(holder, [stored(FIRST), Removed(hashes_of(FIRST))], 0)
     assert confirmed(router, holder, FIRST) == 0
+
+
+def test_a_removed_holder_never_touches_the_heir_of_its_slot(router, holders):
+    old = holders[0]
+    late = router.decide(request_of(FIRST), Candidates([old]), 0)
+    router.remove_holder(old)
+    heir = router.add_holder("pod:9", MODEL)
+    router.apply(heir, [stored(FIRST)], 0)
+    send(router, [heir], SECOND)
+
+    for remove in (router.remove_holder, router.index.remove_holder, router.clear):
+        remove(old)
+    router.set_model(old, "other")
+    router.report(old, EngineReport(5, 5, 0.5), 0)
+    router.release(router.book(late, 0))
+    assert (heir.slot, confirmed(router, heir, FIRST)) == (old.slot, 224)
+    assert (router.running(heir), router.loads.requests[heir.slot], router.running(old)) == (1, 1, 0)
+    assert router.last_report(heir, 0) is None
+    assert router.index.match(request_of(FIRST)).blocks(old) == 0
+
+
+def test_a_router_follows_the_holders_of_an_index_that_it_is_given():
+    index = BlockIndex()
+    before = index.add_holder("pod:1", MODEL)
+    index.apply(before, [stored(FIRST)])
+    router = Router(index)
+    after = index.add_holder("pod:2", MODEL)
+    index.apply(after, [stored(SECOND)])
+    assert [send(router, [before, after], tokens).holder for tokens in (FIRST, SECOND)] == [before, after]
+    index.remove_holder(before)
+    assert router.running(index.add_holder("pod:3", MODEL)) == 0
+
+
+def test_a_report_is_kept_until_it_is_stale(router, holders):
+    report = EngineReport(1, 2, 0.5)
+    router.report(holders[0], report, 10)
+    assert [router.last_report(holders[0], now) for now in (11, 13)] == [report, None]
+    router.decide(None, Candidates(holders), 13)
+    assert router.last_report(holders[0], 13) is None
+
+
+def test_a_moved_booking_takes_its_load_and_its_expected_blocks_along(router, holders):
+    first, second, _ = holders
+    router.apply(second, [stored(FIRST, end=4)], 0)
+    booking = send(router, [first], FIRST)
+    moved = router.move(booking, second, 0)
+    assert router.loads.queued_tokens.tolist() == [0, len(FIRST) - 64, 0]
+    assert expected(router, holders, FIRST) == [0, 224, 0]
+    assert (booking.request, moved.is_unannounced) == (None, True)
+    router.apply(second, [stored(FIRST, 4)], 0)
+    assert (moved.request, moved.is_unannounced) == (None, False)
+
+    back = router.move(moved, first, 0)
+    assert router.loads.queued_tokens.tolist() == [len(FIRST), 0, 0]
+    router.release(back)
+    router.move(back, second, 0)
+    assert not router.loads.table[:3].any()
+
+
+@pytest.mark.parametrize(("ended", "reannounces"), [(False, False), (True, False), (True, True)])
+def test_the_token_ids_that_bookings_keep_are_bounded_in_bytes(router, holders, ended, reannounces):
+    router.apply(holders[0], [stored(SYSTEM)], 0)
+    arrays, bookings = [], []
+    for number in range(256):
+        tokens = np.full(200_000, number, np.uint32)
+        arrays.append(weakref.ref(tokens))
+        request = Request(MODEL, (Prompt(tokens),), reannounces=reannounces)
+        bookings.append(router.book(router.decide(request, Candidates(holders[:1]), 0), 0))
+        if ended:
+            router.release(bookings[-1])
+    assert sum(each().nbytes for each in arrays if each() is not None) <= 64 << 20
+    if not ended:
+        # The oldest has lost its ids, and still knows its first block.
+        assert (bookings[0].request, bookings[0].is_unannounced) == (None, True)
+        router.apply(holders[0], [stored([0] * 32)], 0)
+        assert (bookings[0].is_unannounced, router.loads.queued_tokens[0]) == (False, 255 * 200_000)
+
+
+def test_the_older_witness_argument_still_gives_hints():
+    index = BlockIndex()
+    holder = index.add_holder("pod:1", MODEL)
+    seen = []
+    witness = SimpleNamespace(
+        prefix_before=lambda *_: None, is_echo=lambda *_: True, saw=lambda _, keys: seen.extend(keys)
+    )
+    index.apply(holder, [stored(SYSTEM), stored(SYSTEM), Removed(hashes_of(SYSTEM))], witness=witness)
+    assert (index.blocks, len(seen)) == (0, 20)
