@@ -2,41 +2,41 @@
 
 In process: `async with FakeVllm(FakeSettings()) as fake`. As a process: `python -m fleetsim.server --help`.
 
-For tests, every response names who answered (`x-fake-endpoint`, `x-fake-rank`) and what arrived
-(`x-fake-body-sha256`). `GET /fake/stats` gives totals. `POST /fake/drop_events?batches=N` keeps the next
-N batches of each rank off the socket; they still reach the replay buffer.
+For tests, every response names the server and rank that answered (`x-fake-endpoint`, `x-fake-rank`) and
+the body that arrived (`x-fake-body-sha256`). `GET /fake/stats` gives totals. `POST
+/fake/drop_events?batches=N` keeps the next N batches of each rank off the event socket; they still reach
+the replay buffer. `faults.py` has the routes that make the engine fail, hang or sleep.
 """
 
 import asyncio
-import contextlib
 import hashlib
 from collections.abc import Sequence
-from http import HTTPStatus
 from typing import Self
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
-from fleetsim.engine.job import Job
+from fleetsim.server.audio import UPLOAD_PATHS, Audio
 from fleetsim.server.exposition import MetricsCollector
+from fleetsim.server.faults import Faults
+from fleetsim.server.inference import GENERATION_PATHS, RANK, Inference
 from fleetsim.server.live_engine import LiveEngine
 from fleetsim.server.publisher import Publisher, join_host, open_publishers
-from fleetsim.server.replies import REPLIES, Embedding, Reply, Usage
 from fleetsim.server.served_model import RequestError, ServedModel
 from fleetsim.server.settings import FakeSettings
 
 _LARGEST_BODY = 64 * 2**20
-_RANK = web.RequestKey("rank", int)
 _DIGEST = web.RequestKey("digest", str)
 
 
 class FakeVllm:
     address: str
-    """`host:port`. This and the ports are known once started."""
+    """`host:port`. The addresses, the ports and `faults` are set when the server starts."""
     port: int
+    faults: Faults
     events_address: str | None = None
-    """`tcp://host:port` of rank 0, or None when events are off. Likewise for replay."""
+    """`tcp://host:port` of rank 0, or None when events are off. The replay address has the same form."""
     events_port: int | None = None
     replay_address: str | None = None
     replay_port: int | None = None
@@ -46,7 +46,6 @@ class FakeVllm:
         self._ranks: list[LiveEngine] = []
         self._publishers: list[Publisher] = []
         self._runner: web.AppRunner | None = None
-        self._requests = 0
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -59,7 +58,6 @@ class FakeVllm:
         """Starting again after `stop` is an engine restart: the same ports, an empty cache, sequence 0."""
         settings = self.settings
         self._model = await asyncio.to_thread(ServedModel, settings)
-        self._requests = 0
         if settings.events:
             ports = (self.events_port or settings.events_port, self.replay_port or settings.replay_port)
             self._publishers = open_publishers(settings, *ports)
@@ -67,7 +65,10 @@ class FakeVllm:
             self.events_address, self.events_port = first.events_address, first.events_port
             self.replay_address, self.replay_port = first.replay_address, first.replay_port
         publishers: Sequence[Publisher | None] = self._publishers or [None] * settings.ranks
-        self._ranks = [LiveEngine(settings.engine, publisher) for publisher in publishers]
+        self._ranks = [LiveEngine(settings, publisher) for publisher in publishers]
+        self.faults = Faults(self._ranks)
+        self._inference = Inference(settings, self._model, self._ranks, self.faults)
+        self._collector = MetricsCollector(settings, self._ranks, self.faults, self._inference)
         self._runner = web.AppRunner(
             self._app(),
             access_log=None,
@@ -90,19 +91,22 @@ class FakeVllm:
         if self._runner:
             runner, self._runner = self._runner, None
             await runner.cleanup()
+            self._inference.store.close()
             for rank in self._ranks:
                 rank.close()
             self._publishers = []
 
     def stats(self) -> dict[str, int]:
-        """Totals over the ranks. `subscribed` counts those whose event socket has a subscriber."""
+        """Totals over the ranks. `subscribed` counts the ranks whose event socket has a subscriber."""
         engines = [rank.engine for rank in self._ranks]
         return {
-            "requests": self._requests,
+            "requests": self._inference.admitted,
+            "rejected": self._inference.rejected,
+            "waited_for_slot": sum(rank.slots.waited for rank in self._ranks),
             "prompt_tokens": sum(engine.prompt_tokens for engine in engines),
             "cached_tokens": sum(engine.cached_tokens for engine in engines),
             "running": sum(len(engine.running) for engine in engines),
-            "waiting": sum(len(engine.waiting) for engine in engines),
+            "waiting": sum(rank.waiting for rank in self._ranks),
             "blocks": sum(engine.cache.count_cached() for engine in engines),
             "subscribed": sum(publisher.has_subscriber() for publisher in self._publishers),
         }
@@ -112,10 +116,12 @@ class FakeVllm:
             publisher.drop = batches
 
     def _app(self) -> web.Application:
-        app = web.Application(client_max_size=_LARGEST_BODY + 1, middlewares=[self._guard])
+        app = web.Application(
+            client_max_size=_LARGEST_BODY + 1, middlewares=[self._authenticate, self._answer]
+        )
         app.on_response_prepare.append(self._sign)
-        app.add_routes([web.post(path, self._generate) for path in REPLIES])
-        app.add_routes([web.post("/tokenize", self._tokenize), web.post("/reset_prefix_cache", self._reset)])
+        app.add_routes([*self._inference.routes(), *Audio(self._model).routes(), *self.faults.routes()])
+        app.router.add_post("/reset_prefix_cache", self._reset)
         app.add_routes([web.get("/health", self._health), web.get("/version", self._version)])
         app.add_routes([web.get("/v1/models", self._models), web.get("/metrics", self._metrics)])
         app.add_routes(
@@ -126,80 +132,40 @@ class FakeVllm:
         return app
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """As in vLLM, a 401 is sent before the request is counted, so it shows in no metric."""
         request[_DIGEST] = hashlib.sha256(await request.read()).hexdigest()
         key = self.settings.api_key
-        if key and request.path.startswith("/v1") and request.headers.get("authorization") != f"Bearer {key}":
+        wrong_key = key and request.headers.get("authorization") != f"Bearer {key}"
+        if (wrong_key and request.path.startswith("/v1")) or self._forced_status(request) == 401:
             return web.json_response({"error": "Unauthorized"}, status=401)
+        return await handler(request)
+
+    @web.middleware
+    async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        status = 200  # vLLM also counts a request whose client left as a 200.
         try:
-            return await handler(request)
+            if forced := self._forced_status(request):
+                raise RequestError(forced, "The fake engine was told to fail.")
+            response = await handler(request)
+            status = response.status
+            return response
         except RequestError as error:
-            kind = HTTPStatus(error.status).phrase.replace(" ", "") + "Error"
-            detail = {"message": str(error), "type": kind, "param": None, "code": error.status}
-            return web.json_response({"error": detail}, status=error.status)
+            status = error.status
+            return web.json_response(error.body(), status=status)
+        except web.HTTPException as error:
+            status = error.status
+            raise
+        finally:
+            self._collector.count_response(request, status)
+
+    def _forced_status(self, request: web.Request) -> int | None:
+        return self.faults.status if request.path in (*GENERATION_PATHS, *UPLOAD_PATHS) else None
 
     async def _sign(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers["x-fake-endpoint"] = self.address
-        response.headers["x-fake-rank"] = str(request.get(_RANK, 0))
+        response.headers["x-fake-rank"] = str(request.get(RANK, 0))
         response.headers["x-fake-body-sha256"] = request.get(_DIGEST, "")
-
-    def _choose_rank(self, request: web.Request) -> int:
-        named = request.headers.get("x-data-parallel-rank")
-        if named is None:
-            loads = [4 * len(rank.engine.waiting) + len(rank.engine.running) for rank in self._ranks]
-            return loads.index(min(loads))
-        if named not in map(str, range(len(self._ranks))):
-            raise RequestError(400, f"data_parallel_rank {named} is out of range [0, {len(self._ranks)}).")
-        return int(named)
-
-    async def _generate(self, request: web.Request) -> web.StreamResponse:
-        request[_RANK] = self._choose_rank(request)
-        body, read = self._model.read(request.path, await request.read())
-        reply = REPLIES[request.path](body.get("model") or self.settings.model, body)
-        generates = not isinstance(reply, Embedding)
-        jobs = self._model.jobs(read, generates)
-        self._requests += 1
-        if generates and body.get("stream"):
-            return await self._stream(request, reply, jobs, read.prompt_tokens)
-        async with contextlib.aclosing(self._ranks[request[_RANK]].generate(jobs, stream=False)) as progress:
-            async for _ in progress:
-                pass
-        return web.json_response(reply.whole(self._texts(jobs), self._usage(jobs, read.prompt_tokens)))
-
-    async def _stream(
-        self, request: web.Request, reply: Reply, jobs: list[Job], prompt_tokens: int
-    ) -> web.StreamResponse:
-        response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
-        sent = [0] * len(jobs)
-        # Like vLLM, send the headers at once and the opening chunk with the first token.
-        chunks = [reply.opening(len(jobs), self._usage(jobs, prompt_tokens))]
-        with contextlib.suppress(ConnectionError):
-            await response.prepare(request)
-            async with contextlib.aclosing(
-                self._ranks[request[_RANK]].generate(jobs, stream=True)
-            ) as progress:
-                async for generated in progress:
-                    for index, job in enumerate(jobs):
-                        last = len(job.tokens) - job.prompt_length - 1
-                        texts = enumerate(self._model.texts(job, sent[index], generated[index]), sent[index])
-                        chunks += (reply.token(index, text, position == last) for position, text in texts)
-                    await response.write(b"".join(chunks))
-                    sent, chunks = generated, []
-            await response.write_eof(reply.closing(self._texts(jobs), self._usage(jobs, prompt_tokens)))
-        return response
-
-    def _texts(self, jobs: list[Job]) -> list[str]:
-        return ["".join(self._model.texts(job)) for job in jobs]
-
-    def _usage(self, jobs: list[Job], prompt_tokens: int) -> Usage:
-        # vLLM reports the hit of the last prompt, not the sum.
-        cached = jobs[-1].cached_tokens if self.settings.prompt_tokens_details else None
-        return Usage(prompt_tokens, sum(len(job.tokens) - job.prompt_length for job in jobs), cached)
-
-    async def _tokenize(self, request: web.Request) -> web.Response:
-        tokens = self._model.read(request.path, await request.read())[1].prompts[0].tokens.tolist()
-        limit = self.settings.context_length
-        return web.json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
 
     async def _reset(self, _: web.Request) -> web.Response:
         outcomes = [rank.engine.reset_cache() for rank in self._ranks]
@@ -215,7 +181,7 @@ class FakeVllm:
         return web.json_response({"object": "list", "data": self._model.cards()})
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        text = generate_latest(MetricsCollector(self.settings.model, [rank.engine for rank in self._ranks]))
+        text = generate_latest(self._collector)
         return web.Response(body=text, headers={"content-type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def _event_sources(self, _: web.Request) -> web.Response:

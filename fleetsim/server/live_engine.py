@@ -1,60 +1,107 @@
-"""The engine model, driven by the event loop's clock."""
+"""The engine model of one rank, driven by the event loop's clock."""
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 
-from fleetsim.engine.job import EngineSettings, Job
+from fleetsim.engine.job import Job
 from fleetsim.engine.scheduler import Engine
+from fleetsim.server.adapter_slots import AdapterSlots
 from fleetsim.server.publisher import Publisher
+from fleetsim.server.settings import FakeSettings
 
 _STREAM_INTERVAL_S = 0.005
 
 
 class LiveEngine:
-    def __init__(self, settings: EngineSettings, publisher: Publisher | None) -> None:
-        self.engine = Engine(settings, longest_run_s=_STREAM_INTERVAL_S)
+    def __init__(self, settings: FakeSettings, publisher: Publisher | None) -> None:
+        self.engine = Engine(settings.engine, longest_run_s=_STREAM_INTERVAL_S)
         self.publisher = publisher
+        self.slots = AdapterSlots(settings.max_loras)
+        self.finished: Counter[str] = Counter()
+        """Jobs by finish reason. As in vLLM, one whose client left is not counted."""
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._wake_at_end: dict[Job, asyncio.Event] = {}
         self._wake_each_step: set[asyncio.Event] = set()
+        self._stepping = asyncio.Event()
+        self._stepping.set()
+        self._frozen_at = 0.0
+        self._frozen_s = 0.0  # The engine's clock is behind the loop's by the time that it has been frozen.
+        self._abandoned: list[Job] = []
+
+    @property
+    def waiting(self) -> int:
+        return len(self.engine.waiting) + self.slots.waiting
 
     async def generate(self, jobs: Sequence[Job], stream: bool) -> AsyncGenerator[list[int]]:
-        """Run the jobs, and yield how many tokens each has so far. Closing it early aborts them."""
-        wake = asyncio.Event()
-        now = self._catch_up()
-        lengths = [len(job.tokens) - job.prompt_length for job in jobs]
-        generated = [0] * len(jobs)
-        try:
-            for job in jobs:
-                self._wake_at_end[job] = wake
-                self.engine.submit(job, now)
-            if stream:
-                self._wake_each_step.add(wake)
+        """Run the jobs, and yield how many tokens each has so far. Closing the generator aborts them."""
+        await self._stepping.wait()
+        async with self.slots.hold(jobs[0].adapter):
+            await self._stepping.wait()
+            wake = asyncio.Event()
+            now = self._catch_up()
+            generated = [0] * len(jobs)
+            try:
+                for job in jobs:
+                    self._wake_at_end[job] = wake
+                    self.engine.submit(job, now)
+                if stream:
+                    self._wake_each_step.add(wake)
+                self._set_timer()
+                unfinished = True
+                while unfinished:
+                    await wake.wait()
+                    wake.clear()
+                    unfinished = any(job in self._wake_at_end for job in jobs)
+                    before, generated = generated, [self.engine.generated(job) for job in jobs]
+                    if generated != before:
+                        yield generated
+            finally:
+                self._wake_each_step.discard(wake)
+                self._abandoned += [job for job in jobs if self._wake_at_end.pop(job, None)]
+                if self._abandoned and self._stepping.is_set():
+                    self._abort_abandoned()
+
+    def freeze(self) -> None:
+        """Take no more steps. Requests hang, and the engine does not notice new ones or those that leave."""
+        if self._stepping.is_set():
+            self._stepping.clear()
+            self._frozen_at = self._loop.time()
             self._set_timer()
-            while generated != lengths:
-                await wake.wait()
-                wake.clear()
-                before, generated = generated, [self.engine.generated(job) for job in jobs]
-                if generated != before:
-                    yield generated
-        finally:
-            self._wake_each_step.discard(wake)
-            for job in jobs:
-                if self._wake_at_end.pop(job, None):
-                    self.engine.abort(job, self._loop.time())
-                    self._set_timer()
+
+    def thaw(self) -> None:
+        if not self._stepping.is_set():
+            self._frozen_s += self._loop.time() - self._frozen_at
+            self._stepping.set()
+            self._abort_abandoned()
+
+    def abort_all(self) -> None:
+        """End every job with the tokens that it has so far."""
+        for job, wake in self._wake_at_end.items():
+            self._abandoned.append(job)
+            self.finished["abort"] += 1
+            wake.set()
+        self._wake_at_end.clear()
+        self._abort_abandoned()
 
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        self.freeze()
         if self.publisher:
             self.publisher.close()
 
+    def _now(self) -> float:
+        return (self._loop.time() if self._stepping.is_set() else self._frozen_at) - self._frozen_s
+
+    def _abort_abandoned(self) -> None:
+        while self._abandoned:
+            self.engine.abort(self._abandoned.pop(), self._now())
+        self._set_timer()
+
     def _catch_up(self, due: float = 0.0) -> float:
-        """Steps follow each other in the model's time, so a busy machine does not slow the engine."""
-        now = max(self._loop.time(), due)
+        """Finish every step that is due, so that a busy machine does not slow the engine. Return the time."""
+        now = max(self._now(), due)
         if self.engine.due > now:
             return now
         while self.engine.due <= now:
@@ -62,6 +109,7 @@ class LiveEngine:
             if step.events and self.publisher:
                 self.publisher.publish(step.events)
             for job in step.finished:
+                self.finished["length"] += 1
                 self._wake_at_end.pop(job).set()
         for wake in self._wake_each_step:
             wake.set()
@@ -72,5 +120,6 @@ class LiveEngine:
         if self._timer:
             self._timer.cancel()
         due = self.engine.due
-        # The timer may fire a little early, so it says which time it stands for.
-        self._timer = None if due == math.inf else self._loop.call_at(due, self._catch_up, due)
+        if due < math.inf and self._stepping.is_set():
+            # A timer may fire a little early, so the callback is told the time that it was set for.
+            self._timer = self._loop.call_at(due + self._frozen_s, self._catch_up, due)

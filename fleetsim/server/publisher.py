@@ -32,15 +32,15 @@ class Publisher:
         self._delayed: deque[bytes] = deque()
         self._buffer: deque[tuple[bytes, bytes]] = deque(maxlen=settings.replay_batches)
         self._replaying: asyncio.Task[None] | None = None
-        # A context of its own, as ending it is the only way to know that the ports are free again.
+        # Each publisher has its own context, because only ending one waits until its ports are free.
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.SNDHWM, HIGH_WATER_MARK)
         self._context.setsockopt(zmq.IPV6, ":" in settings.host)
-        # To a subscriber XPUB is a PUB. It also tells us when one is there.
+        # An XPUB socket looks like PUB to a subscriber, and also reports subscriptions to us.
         self._socket = self._context.socket(zmq.XPUB)
         self._router = zmq.asyncio.Socket(self._context, zmq.ROUTER)
-        # Only the context's own `socket` passes its options on.
+        # A socket that is not made by `context.socket` does not inherit the context's options.
         for option, value in self._context.sockopts.items():
             self._router.setsockopt(option, value)
         try:
@@ -115,7 +115,7 @@ class Publisher:
         if self.drop:
             self.drop -= 1
         else:
-            # Reading takes in a new subscription now. A send alone may put that off, and lose the batch.
+            # Reading makes ZMQ apply a new subscription now. Without it, the send could miss the subscriber.
             self.has_subscriber()
             self._socket.send_multipart([self._settings.topic.encode(), *batch])
 
@@ -138,7 +138,7 @@ def join_host(host: str, port: int) -> str:
 
 
 def open_publishers(settings: FakeSettings, events_port: int, replay_port: int) -> list[Publisher]:
-    """One for each rank, on consecutive ports. Where a port is 0, try until such a row is free."""
+    """Open a publisher for each rank, on consecutive ports. For a port of 0, look for a free range."""
     attempts = 1 if events_port and replay_port else _PORT_ATTEMPTS
     for _ in range(attempts):
         publishers: list[Publisher] = []

@@ -16,7 +16,7 @@ class Usage:
     prompt: int
     output: int
     cached: int | None
-    """None on a server without `--enable-prompt-tokens-details`."""
+    """It is None on a server without `--enable-prompt-tokens-details`."""
 
 
 def _data(payload: Json) -> bytes:
@@ -31,6 +31,7 @@ class Reply:
     """`whole` is an answer that is not streamed. A stream is `opening`, each `token`, then `closing`."""
 
     id_prefix = ""
+    finish_reason = "length"
 
     def __init__(self, model: str, body: Json) -> None:
         self.body = body
@@ -48,6 +49,10 @@ class Reply:
 
     def closing(self, texts: Sequence[str], usage: Usage) -> bytes:
         return b""
+
+    def failure(self, error: Json) -> bytes:
+        """The end of a stream that fails after its headers were sent."""
+        return _named("error", **error)
 
 
 class Completion(Reply):
@@ -67,6 +72,9 @@ class Completion(Reply):
         chunk = _data({**self._frame(self.chunk_kind, []), "usage": self._usage(usage)}) if wanted else b""
         return chunk + b"data: [DONE]\n\n"
 
+    def failure(self, error: Json) -> bytes:
+        return _data(error) + b"data: [DONE]\n\n"
+
     def _text(self, text: str) -> Json:
         return {"text": text}
 
@@ -76,9 +84,9 @@ class Completion(Reply):
     def _frame(self, kind: str, choices: list[Json]) -> Json:
         return {**self.head, "object": kind, "created": self.created, "choices": choices}
 
-    @staticmethod
-    def _choice(index: int, content: Json, last: bool) -> Json:
-        return {"index": index, **content, "logprobs": None, "finish_reason": "length" if last else None}
+    def _choice(self, index: int, content: Json, last: bool) -> Json:
+        reason = self.finish_reason if last else None
+        return {"index": index, **content, "logprobs": None, "finish_reason": reason}
 
     @staticmethod
     def _usage(usage: Usage) -> Json:
@@ -108,6 +116,14 @@ class Chat(Completion):
 
 class Response(Reply):
     id_prefix = "resp_"
+
+    def __init__(self, model: str, body: Json) -> None:
+        super().__init__(model, body)
+        # vLLM takes the body's `request_id` as it is. The `X-Request-Id` header has no effect on this API.
+        self.head["id"] = str(body.get("request_id", self.head["id"]))
+
+    def queued(self) -> Json:
+        return {**self._frame("queued", []), "usage": None}
 
     def whole(self, texts: Sequence[str], usage: Usage) -> Json:
         content = [{"type": "output_text", "text": texts[0], "annotations": []}]

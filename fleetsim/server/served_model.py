@@ -3,6 +3,7 @@
 import random
 import tempfile
 import zlib
+from http import HTTPStatus
 from pathlib import Path
 
 import msgspec
@@ -21,13 +22,26 @@ _MOST_JOBS = 4096
 
 
 class RequestError(Exception):
-    def __init__(self, status: int, message: str) -> None:
+    """A request that the server refuses. `kind` is the error's type, where the status does not imply it."""
+
+    def __init__(self, status: int, message: str, kind: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self._kind = kind or HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+
+    def body(self) -> Json:
+        return {"error": {"message": str(self), "type": self._kind, "param": None, "code": self.status}}
+
+
+def decode_body(raw: bytes) -> Json:
+    try:
+        return msgspec.json.decode(raw, type=dict)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(400, f"The body is not a JSON object: {error}") from None
 
 
 def load_model(name: str, tokenizer: str | None, chat_template: str | None = None) -> Model:
-    """With no tokenizer, the tiny model."""
+    """Load the named tokenizer, or the tiny model's when none is named."""
     with tempfile.TemporaryDirectory() as folder:
         source = tokenizer or str(write_tiny_model(Path(folder)))
         return Model.load(ModelSettings(name=name, tokenizer=source, chat_template=chat_template))
@@ -37,9 +51,10 @@ class ServedModel:
     def __init__(self, settings: FakeSettings) -> None:
         self._settings = settings
         self._model = load_model(settings.model, settings.tokenizer, settings.chat_template)
-        # Answers are stretches of one text, so that sending one back gives the same tokens again.
+        self._loaded_adapters = dict.fromkeys(() if settings.adapters_on_demand else settings.adapters)
+        # Every answer is a stretch of one fixed text, so an answer that is sent back gives the same tokens.
         script = {"prompt": " " + words(random.Random(0), _SCRIPT_WORDS), "add_special_tokens": False}
-        self._script = self.read("/v1/completions", msgspec.json.encode(script))[1].prompts[0].tokens
+        self._script = self.read("/v1/completions", script).prompts[0].tokens
         self._texts = {token: self._model.decode([token]) for token in set(self._script.tolist())}
 
     def cards(self) -> list[Json]:
@@ -49,22 +64,23 @@ class ServedModel:
         base = {**common, "root": settings.model, "parent": None, "max_model_len": settings.context_length}
         adapter = {**common, "parent": settings.model, "max_model_len": None}
         return [{"id": name, **base} for name in (settings.model, *settings.aliases)] + [
-            {"id": name, "root": f"adapters/{name}", **adapter} for name in settings.adapters
+            {"id": name, "root": f"adapters/{name}", **adapter} for name in self._loaded_adapters
         ]
 
-    def read(self, path: str, raw: bytes) -> tuple[Json, Request]:
+    def adapter_of(self, name: str | None) -> str | None:
+        """The adapter that a request's `model` names, which this loads, or None for the base model."""
         settings = self._settings
-        try:
-            body = msgspec.json.decode(raw, type=dict)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(400, f"The body is not a JSON object: {error}") from None
-        name = body.get("model") or settings.model
-        if name not in (settings.model, *settings.aliases, *settings.adapters):
+        if name and name in settings.adapters:
+            self._loaded_adapters[name] = None
+            return name
+        if name and name not in (settings.model, *settings.aliases):
             raise RequestError(404, f"The model `{name}` does not exist.")
-        if path == "/tokenize":
-            path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        return None
+
+    def read(self, path: str, body: Json) -> Request:
+        adapter = self.adapter_of(body.get("model"))
         try:
-            return body, self._model.read(parse_body(path, raw), name if name in settings.adapters else None)
+            return self._model.read(parse_body(path, msgspec.json.encode(body)), adapter)
         except Unscorable as error:
             raise RequestError(400, str(error)) from None
 
@@ -96,7 +112,7 @@ class ServedModel:
                 f"This model's maximum context length is {settings.context_length} tokens, but the request "
                 f"has {prompt.length} input tokens and asks for {output_length} more.",
             )
-        # Tokens that the reader cannot know, such as an image's, are stood in for by ones that never hit.
+        # Random tokens, which never hit the cache, stand in for unknown ones such as an image's.
         unknown = np.full(prompt.unknown_tokens, random.getrandbits(31), dtype=np.uint32)
         start = zlib.crc32(prompt.tokens.data) + sample
         output = self._script[np.arange(start, start + output_length) % len(self._script)]

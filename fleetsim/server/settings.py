@@ -16,14 +16,24 @@ class FakeSettings:
     aliases: tuple[str, ...] = ()
     """More names for the same model."""
     adapters: tuple[str, ...] = ()
+    adapters_on_demand: bool = False
+    """Load each adapter on its first use, and list it only from then on, as a LoRA resolver does."""
+    max_loras: int | None = None
+    """How many adapters a rank runs at once. Setting it also exports `vllm:lora_requests_info`."""
     tokenizer: str | None = None
     """A folder or a hub id. Default: the tiny model."""
     chat_template: str | None = None
     max_model_len: int | None = None
     """Default: as much as the cache holds."""
     output_tokens: int = 16
-    """The length of an answer when the request sets no limit. One that does gets its limit."""
+    """The length of an answer when the request sets no limit. Otherwise an answer runs to that limit."""
     prompt_tokens_details: bool = True
+    responses_store: bool = False
+    """Keep Responses, as vLLM does with `VLLM_ENABLE_RESPONSES_API_STORE=1`."""
+    enable_scale_out: bool = False
+    """Serve the `/render` routes, which otherwise answer 403."""
+    max_num_queued_reqs: int | None = None
+    """Answer 503 when this many requests are already running or waiting."""
 
     ranks: int = 1
     """Data-parallel engines behind the one HTTP port. Rank r adds r to both event ports."""
@@ -46,20 +56,22 @@ class FakeSettings:
     hash_seed: int = 0
     byte_hashes: bool = False
     array_events: bool = False
-    """The encoding of vLLM 0.23 and older."""
+    """Encode events as arrays, as vLLM 0.23 and older do."""
     replay: bool = True
     replay_port: int = 0
     replay_batches: int = 10_000
     old_replay_framing: bool = False
-    """No topic frame, as in vLLM 0.25 and older."""
+    """Send no topic frame in a replay, as in vLLM 0.25 and older."""
     event_sources: bool = True
-    """Whether `/kv_event_sources` answers. As in vLLM, it gives a fixed port as `tcp://*:port`, and one
-    that was 0 with its host."""
+    """Whether `/kv_event_sources` answers. As in vLLM, it reports a fixed port as `tcp://*:port`, and a
+    port that was given as 0 with the host's address."""
 
     def __post_init__(self) -> None:
         for name in ("ranks", "block_size", "max_running", "prefill_rate", "output_tokens", "replay_batches"):
             if getattr(self, name) <= 0:
                 raise ValueError(f"{name} is {getattr(self, name)}: it must be above 0")
+        if self.max_loras is not None and self.max_loras <= 0:
+            raise ValueError(f"max_loras is {self.max_loras}: it must be above 0")
         if self.max_step_tokens < self.max_running:
             raise ValueError("max_step_tokens is below max_running: each running job needs a token a step")
         if not 2 <= self.context_length <= (self.num_blocks - 1) * self.block_size:
