@@ -1,0 +1,3 @@
+image: {repository: my-image}
+config: {models: [my-model]}
+engines: {service: my-engines}
