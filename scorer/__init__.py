@@ -6,7 +6,7 @@ from scorer.index.block_index import Applied, BlockIndex
 from scorer.index.holder import Holder
 from scorer.load import EngineReport
 from scorer.match import Match
-from scorer.request import Prompt, Reason, Request, Unscorable
+from scorer.request import MediaItem, Prompt, Reason, Request, Unscorable
 from scorer.router import Candidates, Decision, Router
 from scorer.scores import Scale, cached_tokens, score
 
@@ -21,6 +21,7 @@ __all__ = [
     "EngineReport",
     "Holder",
     "Match",
+    "MediaItem",
     "Prompt",
     "Reason",
     "Removed",

@@ -38,11 +38,23 @@ class Unscorable(Exception):
 
 
 @dataclass(slots=True)
+class MediaItem:
+    """An image, a sound or a video. The engine replaces its marker with ids that we must learn."""
+
+    fingerprint: int
+    """A 64-bit hash of all that the request says about the item. Equal items have equal fingerprints."""
+    following: TokenIds
+    """The ids after the item's marker, up to the next marker or the end of the prompt."""
+
+
+@dataclass(slots=True)
 class Prompt:
     tokens: TokenIds
     """The leading ids that are known exactly."""
     unknown_tokens: int = 0
     """An estimate of the rest: what follows the first media item, or the tokenized head."""
+    media: tuple[MediaItem, ...] = ()
+    """The items from the end of `tokens` on, in order. Empty unless all the text around them is known."""
 
     @property
     def length(self) -> int:
@@ -65,6 +77,8 @@ class Request:
     """The engine will announce the reused blocks again (`kv_cache_report_mode: full`)."""
     reports_usage: bool = False
     """The response will carry usage with a place for cached tokens."""
+    session_id: str | None = None
+    """The engine repeats this in the request's events, which tells requests with the same text apart."""
 
     @property
     def prompt_tokens(self) -> int:

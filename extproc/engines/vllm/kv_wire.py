@@ -86,14 +86,14 @@ _decode_map_batch = msgspec.msgpack.Decoder(_MapBatch).decode
 _decode_envelope = msgspec.msgpack.Decoder(_Envelope).decode
 _decode_map = msgspec.msgpack.Decoder(BlockStored | BlockRemoved | AllBlocksCleared).decode
 _decode_array = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
-_kind_and_shelf = attrgetter("kind", "medium", "locality", "group_idx")
+_kind_and_tier = attrgetter("kind", "medium", "locality", "group_idx")
 _block_hashes = attrgetter("block_hashes")
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _BAD_INPUT = (msgspec.MsgspecError, struct.error, ValueError, TypeError, OverflowError, RecursionError)
 
 
 class MalformedBatch(Exception):
-    pass
+    """The payload cannot be read at all. It may have removed blocks, so treat it as a lost batch."""
 
 
 @dataclass(slots=True)
@@ -104,6 +104,8 @@ class Batch:
     events: list[Event]
     counts: dict[str, int]
     """Events by type: stored, removed, cleared, unknown or malformed."""
+    lost_removal: bool = False
+    """Whether an unreadable event may have removed blocks. Treat such a batch as lost."""
 
 
 def decode_batch(payload: bytes) -> Batch:
@@ -118,15 +120,18 @@ def decode_batch(payload: bytes) -> Batch:
     except _BAD_INPUT as error:
         raise MalformedBatch from error
     wires = []
+    lost_removal = False
     for raw in envelope.events:
         try:
             first_byte = memoryview(raw)[0]
             is_array = first_byte >> 4 == 0x9 or first_byte in (0xDC, 0xDD)
             wires.append(_decode_array(raw) if is_array else _decode_map(raw))
         except _BAD_INPUT:
-            kind = "unknown" if _has_unknown_type(raw) else "malformed"
+            name = _type_of(raw)
+            kind = "malformed" if name is None or name in _KNOWN_TYPES else "unknown"
+            lost_removal |= kind == "malformed" and name != "BlockStored"
             counts[kind] = counts.get(kind, 0) + 1
-    return Batch(envelope.ts, envelope.rank, _events(wires, counts), counts)
+    return Batch(envelope.ts, envelope.rank, _events(wires, counts), counts, lost_removal)
 
 
 def _events(
@@ -134,7 +139,7 @@ def _events(
 ) -> list[Event]:
     events: list[Event] = []
     # vLLM sends one hash a removal; the index is faster with many.
-    for (kind, medium, locality, group), alike in groupby(wires, _kind_and_shelf):
+    for (kind, medium, locality, group), alike in groupby(wires, _kind_and_tier):
         members: list[Any] = list(alike)
         if kind == "removed":
             hashes = list(chain.from_iterable(map(_block_hashes, members)))
@@ -215,13 +220,13 @@ def _packer(count: int) -> struct.Struct:
     return struct.Struct(f"={count}I")
 
 
-def _has_unknown_type(raw: msgspec.Raw) -> bool:
+def _type_of(raw: msgspec.Raw) -> str | None:
     try:
         event = msgspec.msgpack.decode(raw)
         name = event["type" if isinstance(event, dict) else 0]
     except (*_BAD_INPUT, LookupError):
-        return False
-    return isinstance(event, dict | list) and isinstance(name, str) and name not in _KNOWN_TYPES
+        return None
+    return name if isinstance(event, dict | list) and isinstance(name, str) else None
 
 
 def rank_of(payload: bytes | memoryview) -> int:

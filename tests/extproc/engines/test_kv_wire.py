@@ -139,3 +139,20 @@ def test_damaged_bytes_give_a_batch_or_one_error(data):
     except MalformedBatch:
         return
     assert len(batch.events) <= sum(batch.counts.values())
+
+
+@pytest.mark.parametrize(
+    ("event", "is_lost"),
+    [
+        ({"type": "BlockRemoved", "block_hashes": "x"}, True),
+        ({"type": "BlockRemoved", "block_hashes": [12], "medium": 5}, True),
+        (["BlockRemoved", [1.5]], True),
+        ({"block_hashes": [12]}, True),
+        (7, True),
+        (STORE | {"block_hashes": "x"}, False),
+        ({"type": "BlockPinned"}, False),
+        ({"type": "BlockRemoved", "block_hashes": [12]}, False),
+    ],
+)
+def test_a_batch_says_when_an_unreadable_event_may_have_been_a_removal(event, is_lost):
+    assert decode(STORE, event).lost_removal is is_lost
