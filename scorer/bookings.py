@@ -20,7 +20,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Self
 
 import numpy as np
 
@@ -28,6 +27,7 @@ from scorer.events import Event, Stored
 from scorer.index.block_index import Applied, BlockIndex
 from scorer.index.holder import Holder
 from scorer.index.keys import TOKEN_BYTES, chain, key_at, root_key
+from scorer.load import Charge
 from scorer.match import Column, Match, slots_of
 from scorer.request import Request, TokenIds
 from scorer.scores import common_tokens
@@ -51,14 +51,10 @@ class Booking:
     """One request on one holder, from `Router.book` until `Router.release`."""
 
     holder: Holder
-    prompt_tokens: int
-    queued_tokens: int
-    """The uncached tokens that the engine has not computed yet."""
+    charge: Charge | None
+    """What it adds to the holder's load. None once it has ended."""
     prefix: int | None = None
     """The `Decision.prefix` that it was booked with."""
-    is_open: bool = True
-    done_by: float = 0.0
-    """When its prefill is taken to be over, if the engine then has no queue."""
     request: Request | None = None
     """Kept only while blocks are still to be announced, and while there is room."""
     awaited_key: int | None = None
@@ -70,17 +66,12 @@ class Booking:
         return self.awaited_key is not None
 
     @property
-    def slot(self) -> int:
-        return self.holder.slot
-
-    @property
-    def charge(self) -> Self | None:
-        """The older way to read `is_open` and the token counts."""
-        return self if self.is_open else None
+    def is_open(self) -> bool:
+        return self.charge is not None
 
 
-Progress = tuple[Booking, int | None]
-"""A booking whose blocks were announced, and the tokens still to compute. None means that we cannot tell."""
+Progress = tuple[Charge, int | None]
+"""The charge of a booking whose blocks were announced, and its tokens still to compute, if we can tell."""
 
 
 class Bookings:
@@ -123,17 +114,20 @@ class Bookings:
             return applied, progress
         is_resized = holder.block_size != block_size
         for booking in list(unannounced) if is_resized else self._confirmed_by(holder, applied):
-            if booking.is_open and (request := booking.request):
+            if booking.charge and (request := booking.request):
                 self._wait(booking, request, self._index.match(request))
                 last = request.prompts[-1]
                 is_done = not booking.is_unannounced
                 progress.append(
-                    (booking, last.unknown_tokens if is_done else last.length - booking.confirmed_tokens)
+                    (
+                        booking.charge,
+                        last.unknown_tokens if is_done else last.length - booking.confirmed_tokens,
+                    )
                 )
             else:
                 self._forget(booking)
-                if booking.is_open:
-                    progress.append((booking, None))
+                if booking.charge:
+                    progress.append((booking.charge, None))
         return applied, progress
 
     def open(self, booking: Booking, request: Request | None, match: Match | None) -> None:
@@ -178,7 +172,7 @@ class Bookings:
         if booking.prefix is not None and (others := self._requests_by_prefix.pop(booking.prefix) - 1):
             self._requests_by_prefix[booking.prefix] = others
         self._stop_waiting(booking)
-        booking.is_open = False
+        booking.charge = None
         if booking.request is None:
             self._forget(booking)
         else:
@@ -253,8 +247,7 @@ class Bookings:
         if not self._reannouncing or event.parent is not None or not holder.position_of(event.hashes[-1]):
             return False
         for booking, head in self._reannouncing.items():
-            fits = len(event.tokens) <= booking.prompt_tokens * TOKEN_BYTES
-            if booking.holder is holder and fits and head.startswith(event.tokens[:_HEAD_BYTES]):
+            if booking.holder is holder and head.startswith(event.tokens[:_HEAD_BYTES]):
                 del self._reannouncing[booking]
                 return True
         return False

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from scorer.bookings import Booking
 from scorer.match import Slots
 from scorer.pace import Pace, observe
 
@@ -36,8 +35,16 @@ class EngineReport:
     kv_capacity_tokens: int | None = None
 
 
-Charge = Booking
-"""The older name for what one request adds to a holder's load."""
+@dataclass(slots=True, eq=False)
+class Charge:
+    """What one open booking adds to its holder's load."""
+
+    slot: int
+    prompt_tokens: int
+    queued_tokens: int
+    """The uncached tokens that the engine has not computed yet."""
+    done_by: float
+    """When its prefill is taken to be over, if the engine then has no queue."""
 
 
 @dataclass(slots=True)
@@ -53,7 +60,7 @@ class _Others:
 class _HolderLoad:
     """What we know of one holder's load, apart from the columns."""
 
-    queue: dict[Booking, None] = field(default_factory=dict)
+    queue: dict[Charge, None] = field(default_factory=dict)
     """Our requests whose prefill is not over."""
     busy_since: float = 0.0
     pace: Pace = field(default_factory=Pace)
@@ -95,7 +102,7 @@ class Loads:
         no more picks could never show that it has recovered."""
 
     def open(self, slot: int) -> None:
-        """Starts a holder with no load. Bookings of the slot's last holder must not be released here."""
+        """Starts a holder with no load. Charges of the slot's last holder must not be released here."""
         if (more := slot + 1 - len(self._holders)) > 0:
             self.table = np.pad(self.table, ((0, 0), (0, more)))
             self._name_rows()
@@ -113,15 +120,17 @@ class Loads:
         """The position in `slots` with the fewest of our requests, and then the longest wait for one."""
         return int(np.lexsort((self._last_turn[slots], self.running[slots]))[0])
 
-    def add(self, booking: Booking, expects_events: bool, now: float) -> None:
-        slot, prompt_tokens, new_tokens = booking.holder.slot, booking.prompt_tokens, booking.queued_tokens
-        booking.done_by = now + (_UNANNOUNCED_SECONDS if expects_events else new_tokens / _GUESSED_RATE)
+    def charge(
+        self, slot: int, prompt_tokens: int, new_tokens: int, expects_events: bool, now: float
+    ) -> Charge:
+        seconds = _UNANNOUNCED_SECONDS if expects_events else new_tokens / _GUESSED_RATE
+        charge = Charge(slot, prompt_tokens, new_tokens, now + seconds)
         load = self._holders[slot]
         self.running[slot] += 1
         self.slowness[slot] = load.slowness
         if not load.queue:
             load.busy_since = now
-        load.queue[booking] = None
+        load.queue[charge] = None
         self.requests[slot] += 1
         self.context_tokens[slot] += prompt_tokens
         self.queued_tokens[slot] += new_tokens
@@ -129,37 +138,38 @@ class Loads:
         recent = min(self._booked, _RECENT_REQUESTS)
         self.usual_new_tokens += (new_tokens - self.usual_new_tokens) / recent
         self.usual_prompt_tokens += (prompt_tokens - self.usual_prompt_tokens) / recent
+        return charge
 
-    def prefilled(self, booking: Booking, tokens_left: int, now: float) -> None:
+    def prefilled(self, charge: Charge, tokens_left: int, now: float) -> None:
         """The request's blocks were announced, but for `tokens_left`."""
-        if (done := booking.queued_tokens - tokens_left) <= 0:
+        if (done := charge.queued_tokens - tokens_left) <= 0:
             return
-        slot = booking.holder.slot
+        slot = charge.slot
         load = self._holders[slot]
         self.queued_tokens[slot] -= done
         self.room_tokens[slot] -= done
         self.slowness[slot] = load.slowness = observe(load.pace, self._pace, done, now - load.busy_since)
-        booking.queued_tokens = tokens_left
-        booking.done_by, load.busy_since = now + _UNANNOUNCED_SECONDS, now
+        charge.queued_tokens = tokens_left
+        charge.done_by, load.busy_since = now + _UNANNOUNCED_SECONDS, now
         if not tokens_left:
-            del load.queue[booking]
+            del load.queue[charge]
 
-    def dequeue(self, booking: Booking) -> None:
+    def dequeue(self, charge: Charge) -> None:
         """Takes the request's prefill to be over, and learns nothing of the holder's pace from it."""
-        slot = booking.holder.slot
-        self._holders[slot].queue.pop(booking, None)
-        if booking.queued_tokens:
-            self.queued_tokens[slot] -= booking.queued_tokens
-            booking.queued_tokens = 0
+        slot = charge.slot
+        self._holders[slot].queue.pop(charge, None)
+        if charge.queued_tokens:
+            self.queued_tokens[slot] -= charge.queued_tokens
+            charge.queued_tokens = 0
 
-    def release(self, booking: Booking) -> None:
-        self.dequeue(booking)
-        slot = booking.holder.slot
+    def release(self, charge: Charge) -> None:
+        self.dequeue(charge)
+        slot = charge.slot
         self.running[slot] = running = self.running[slot] - 1
         if not running:
             self.slowness[slot] = 1
         self.requests[slot] -= 1
-        self.context_tokens[slot] -= booking.prompt_tokens
+        self.context_tokens[slot] -= charge.prompt_tokens
 
     def last_report(self, slot: int, now: float) -> EngineReport | None:
         load = self._holders[slot]
@@ -168,8 +178,8 @@ class Loads:
     def report(self, slot: int, report: EngineReport, now: float) -> None:
         load = self._holders[slot]
         if not report.waiting:
-            for booking in [each for each in load.queue if each.done_by < now]:
-                self.dequeue(booking)
+            for charge in [each for each in load.queue if each.done_by < now]:
+                self.dequeue(charge)
         requests = max(0, report.running + report.waiting - int(self.running[slot]))
         waiting = min(requests, max(0, report.waiting - len(load.queue)))
         context, queued = requests * round(self.usual_prompt_tokens), waiting * round(self.usual_new_tokens)

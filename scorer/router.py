@@ -13,7 +13,7 @@ from scorer.events import Event
 from scorer.index.block_index import Applied, BlockIndex
 from scorer.index.holder import Holder
 from scorer.index.keys import prefix_name
-from scorer.load import EngineReport, Loads
+from scorer.load import Charge, EngineReport, Loads
 from scorer.match import Column, Match
 from scorer.policy import costs
 from scorer.request import Request
@@ -101,11 +101,11 @@ class Router:
     def apply(self, holder: Holder, events: Sequence[Event], now: float) -> Applied:
         """Applies one batch of a holder's events, and confirms the bookings that it announces."""
         applied, progress = self._bookings.apply(holder, events)
-        for booking, tokens_left in progress:
+        for charge, tokens_left in progress:
             if tokens_left is None:
-                self.loads.dequeue(booking)
+                self.loads.dequeue(charge)
             else:
-                self.loads.prefilled(booking, tokens_left, now)
+                self.loads.prefilled(charge, tokens_left, now)
         return applied
 
     def report(self, holder: Holder, report: EngineReport, now: float) -> None:
@@ -141,33 +141,41 @@ class Router:
             holder, expected = decision.holder, int(decision.expected[decision.position])
         else:
             expected = decision.cached_tokens(holder)
-        booking = Booking(holder, decision.prompt_tokens, decision.prompt_tokens - expected, decision.prefix)
-        return self._open(booking, decision.request, decision.matches[-1] if decision.matches else None, now)
+        request = decision.request
+        booking = Booking(
+            holder, self._charge(holder, request, decision.prompt_tokens, expected, now), decision.prefix
+        )
+        self._bookings.open(booking, request, decision.matches[-1] if decision.matches else None)
+        return booking
 
     def move(self, booking: Booking, holder: Holder, now: float) -> Booking:
         """Ends an open booking and returns its successor on `holder`, for a request that was retried there.
 
         If the booking no longer has its token ids, the whole prompt counts as uncached on `holder`.
         """
-        if not booking.is_open:
+        if booking.charge is None:
             return booking
-        request = booking.request
+        request, tokens = booking.request, booking.charge.prompt_tokens
         match = self.index.match(request) if request else None
         cached = match.cached_tokens(holder) if request and match and request.reads_cache else 0
-        moved = Booking(holder, booking.prompt_tokens, booking.prompt_tokens - cached, booking.prefix)
+        moved = Booking(holder, self._charge(holder, request, tokens, cached, now), booking.prefix)
         self._bookings.hand_over(booking, moved)
         self.release(booking)
-        return self._open(moved, request, match, now)
+        self._bookings.open(moved, request, match)
+        return moved
 
     def release(self, booking: Booking) -> None:
         """Ends a booking. Harmless a second time, and after its holder is gone."""
-        if booking.is_open:
+        if charge := booking.charge:
             self._bookings.end(booking)
             if not booking.holder.is_removed:
-                self.loads.release(booking)
+                self.loads.release(charge)
 
-    def _open(self, booking: Booking, request: Request | None, match: Match | None, now: float) -> Booking:
-        self._bookings.open(booking, request, match)
-        if not booking.holder.is_removed:
-            self.loads.add(booking, bool(request and booking.holder.block_size), now)
-        return booking
+    def _charge(
+        self, holder: Holder, request: Request | None, tokens: int, cached: int, now: float
+    ) -> Charge:
+        if holder.is_removed:
+            return Charge(holder.slot, tokens, 0, now)
+        return self.loads.charge(
+            holder.slot, tokens, tokens - cached, bool(request and holder.block_size), now
+        )

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pytest
 
 from scorer import BlockIndex, Candidates, Cleared, Prompt, Removed, Request, Router, Stored
 from scorer.bookings import Booking
@@ -74,7 +73,6 @@ def test_a_booking_is_load_until_it_is_released():
     assert (booking.charge, router.running(warm), loads.requests[slot]) == (None, 0, 0)
 
 
-@pytest.mark.xfail(strict=True, reason="Loads.charge and Charge must be restored")
 def test_loads_work_without_a_router():
     loads = Loads()
     loads.open(0)

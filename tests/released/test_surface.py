@@ -10,7 +10,6 @@ from tests.released.compare import RELEASES, losses, recorded
 for_each_release = pytest.mark.parametrize("release", RELEASES)
 
 
-@pytest.mark.xfail(strict=True, reason="Loads.charge and Charge must be restored")
 @for_each_release
 def test_library(release):
     found = []
