@@ -6,6 +6,9 @@ For tests, every response names the server and rank that answered (`x-fake-endpo
 the body that arrived (`x-fake-body-sha256`). `GET /fake/stats` gives totals. `POST
 /fake/drop_events?batches=N` keeps the next N batches of each rank off the event socket; they still reach
 the replay buffer. `faults.py` has the routes that make the engine fail, hang or sleep.
+
+With the header `x-fake-prompt-characters: N`, only the first N characters of a completion's prompt are
+read. A benchmark can then overload the router without overloading the engines beside it.
 """
 
 import asyncio

@@ -15,13 +15,15 @@ class Faults:
     """The present faults of one server, and the routes that switch them.
 
     `POST /fake/fault?kind=status&status=N` answers every inference request at once with that status.
-    `kind=hung` stops the engine core, and `kind=none` ends both. The other routes are vLLM's own.
+    `kind=full` lowers the queue limit to one request, `kind=hung` stops the engine core, and `kind=none`
+    ends any of these. The other routes are vLLM's own.
     """
 
     def __init__(self, ranks: Sequence[LiveEngine]) -> None:
         self.status: int | None = None
         self.sleep_level: int | None = None
         self.paused = False
+        self.full = False
         self._hung = False
         self._ranks = ranks
 
@@ -36,10 +38,11 @@ class Faults:
         ]
 
     def switch(self, kind: str, status: int = 500) -> None:
-        """Replace the present fault with `status`, `hung` or `none`."""
-        if kind not in ("status", "hung", "none"):
-            raise RequestError(400, "kind must be status, hung or none.")
+        """Replace the present fault with `status`, `full`, `hung` or `none`."""
+        if kind not in ("status", "full", "hung", "none"):
+            raise RequestError(400, "kind must be status, full, hung or none.")
         self.status = status if kind == "status" else None
+        self.full = kind == "full"
         self._hung = kind == "hung"
         self._set_stepping()
 

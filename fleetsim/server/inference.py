@@ -58,6 +58,8 @@ class Inference:
         request[RANK] = self._choose_rank(request)
         body = decode_body(await request.read())
         path = request.path if request.path in REPLIES else _api_of(body)
+        if characters := request.headers.get("x-fake-prompt-characters"):
+            body["prompt"] = body["prompt"][: int(characters)]
         if path == "/v1/responses":
             body = self.store.with_history(body)
         call = self._admit(self._ranks[request[RANK]], path, body)
@@ -83,7 +85,7 @@ class Inference:
         read = self._model.read(path, body)
         reply = REPLIES[path](body.get("model") or self._settings.model, body)
         jobs = self._model.jobs(read, generates=not isinstance(reply, Embedding))
-        limit = self._settings.max_num_queued_reqs
+        limit = 1 if self._faults.full else self._settings.max_num_queued_reqs
         if limit is not None and self._unfinished_jobs + len(jobs) > limit:
             self.rejected += 1
             raise RequestError(

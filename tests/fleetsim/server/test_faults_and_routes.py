@@ -195,3 +195,19 @@ async def test_the_render_routes_need_their_setting(start):
     assert (await server.post("/v1/chat/completions/render", chat))[1]["token_ids"] == tokens
     rendered = (await server.post("/v1/completions/render", {"prompt": [[1, 2], [3]]}))[1]
     assert [each["token_ids"] for each in rendered] == [[1, 2], [3]]
+
+
+async def test_the_queue_limit_can_be_lowered_at_run_time(start):
+    server = await start(step_s=0.01)
+    await server.post("/fake/fault?kind=full")
+    streams = [await server.open_stream() for _ in range(2)]
+    await server.post("/fake/fault?kind=none")
+    assert [stream.status for stream in (*streams, await server.open_stream())] == [200, 503, 200]
+
+
+async def test_a_header_shortens_the_prompt_that_is_read(start):
+    server = await start()
+    short = (await server.post("/v1/completions", {"prompt": "why why"}))[1]
+    headers = {"x-fake-prompt-characters": "7"}
+    long = await server.session.post("/v1/completions", json={"prompt": "why " * 1000}, headers=headers)
+    assert (await long.json())["usage"]["prompt_tokens"] == short["usage"]["prompt_tokens"]
