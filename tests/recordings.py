@@ -1,11 +1,14 @@
 """Requests and events recorded from a real vLLM, and the model that each scenario ran."""
 
+import base64
 import json
 import tempfile
 from functools import cache
 from pathlib import Path
 
-from scorer.prompts import Model, ModelError, ModelSettings
+from extproc.engines.vllm.kv_wire import decode_batch
+from scorer import Candidates, Router, cached_tokens
+from scorer.prompts import Model, ModelError, ModelSettings, parse_body
 from scorer.prompts.tokenizer.files import read_files
 from tests.tools import missing
 
@@ -18,6 +21,32 @@ assert SCENARIOS, f"{FOLDER} has no recordings"
 def records(name, folder=FOLDER):
     """Return a scenario's records in time order. The first is the `meta` record."""
     return [json.loads(line) for line in (folder / f"{name}.jsonl").read_bytes().splitlines()]
+
+
+def predictions(meta, steps):
+    """Play the steps to a router. Return the cached tokens that it predicted, and those of vLLM."""
+    model = model_for(meta)
+    router = Router()
+    holder = router.add_holder("engine:8000", model.name)
+    predicted, actual = [], []
+    is_after_silent_reset = False
+    for step in steps:
+        if step["kind"] == "event":
+            batch = decode_batch(base64.b64decode(step["frames"][2]))
+            assert batch.counts.keys() <= {"stored", "removed", "cleared"}
+            assert router.apply(holder, batch.events, 0).orphaned == 0
+            is_after_silent_reset = False
+        elif step["kind"] == "reset":
+            is_after_silent_reset = True
+        elif step["kind"] == "request":
+            body = parse_body(step["path"], json.dumps(step["body"]).encode())
+            request = model.read(body, body.model if body.model in meta.get("lora_adapters", ()) else None)
+            # An idle engine announces a reset only with its next step.
+            if not is_after_silent_reset:
+                predicted.append(cached_tokens(router.index, request, [holder])[holder])
+                actual.append(step["cached_tokens"])
+            router.release(router.book(router.decide(request, Candidates([holder]), 0), 0))
+    return predicted, actual
 
 
 def model_for(meta):
@@ -39,16 +68,22 @@ def _hub_files(hub_id):
         return error
 
 
-@cache
-def _model(name, hub_id, template, first_token, max_model_len):
+def write_tokenizer(folder, hub_id, first_token=None):
+    """Copy a tokenizer from the hub. With `first_token`, it starts each prompt with that token."""
     files = _hub_files(hub_id)
     if isinstance(files, ModelError):
         missing(f"the recorded model's tokenizer could not be downloaded: {files}")
     if first_token is not None:
         files = files | {"tokenizer.json": _with_first_token(files["tokenizer.json"], first_token)}
+    Path(folder).mkdir(exist_ok=True)
+    for file_name, data in files.items():
+        Path(folder, file_name).write_bytes(data)
+
+
+@cache
+def _model(name, hub_id, template, first_token, max_model_len):
     with tempfile.TemporaryDirectory() as folder:
-        for file_name, data in files.items():
-            Path(folder, file_name).write_bytes(data)
+        write_tokenizer(folder, hub_id, first_token)
         template_path = template and str(FOLDER / template)
         return Model.load(
             ModelSettings(

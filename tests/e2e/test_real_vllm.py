@@ -1,70 +1,66 @@
-"""Two real vLLM servers on the CPU, behind Envoy. Opt in with PREFIXROUTE_TEST_VLLM, the `vllm` program."""
+"""Real vLLM servers on the CPU. Opt in with PREFIXROUTE_TEST_VLLM, the path of the `vllm` program."""
 
-import json
-import os
 import subprocess
 import sys
-from contextlib import suppress
 
-import psutil
 import pytest
 
-from fleetsim.stack import Fake, Stack, fetch, free_port
+from fleetsim.stack import Stack
 from tests.e2e.clients import CHAT, predicted, send, text
+from tests.e2e.real_vllm import MODEL, VLLM, RecordedServer, running, server_of
+from tests.recordings import SCENARIOS, predictions, records
 from tests.waiting import eventually
 
-VLLM = os.environ.get("PREFIXROUTE_TEST_VLLM")
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = [
     pytest.mark.skipif(not VLLM, reason="set PREFIXROUTE_TEST_VLLM to a vllm program that runs on the CPU"),
     pytest.mark.timeout(1200),
 ]
 
 
-def start_vllm(stack, block_size):
-    """Its events go over a Unix socket, since `tcp://*` would listen beyond this machine."""
-    port = free_port()
-    events = {
-        "enable_kv_cache_events": True,
-        "endpoint": f"ipc://{stack.folder}/events-{port}",
-        "replay_endpoint": f"tcp://127.0.0.1:{free_port()}",
-    }
-    environment = (
-        f"VLLM_TARGET_DEVICE=cpu VLLM_HOST_IP=127.0.0.1 VLLM_PORT={free_port(20)} GLOO_SOCKET_IFNAME=lo "
-        "VLLM_NO_USAGE_STATS=1 VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 "
-        "VLLM_ENABLE_V1_MULTIPROCESSING=0"
-    )
+@pytest.fixture(scope="module")
+def pool():
     flags = (
-        f"--host 127.0.0.1 --port {port} --block-size {block_size} --enable-prefix-caching "
-        "--enable-prompt-tokens-details --enforce-eager --dtype bfloat16 --max-model-len 2048 "
-        "--max-num-seqs 8 --kv-cache-memory-bytes 268435456 --gpu-memory-utilization 0.1"
+        "--enable-prefix-caching --enable-prompt-tokens-details --enforce-eager --dtype bfloat16 "
+        "--max-model-len 2048 --max-num-seqs 8 --block-size"
     )
-    argv = ["env", *environment.split(), VLLM, "serve", MODEL, *flags.split()]
-    engine = stack.spawn(Fake, "vllm", [*argv, "--kv-events-config", json.dumps(events)], "")
-    engine.address = f"127.0.0.1:{port}"
-    return engine
-
-
-def is_up(engine):
-    assert engine.exit_code() is None, engine.log()[-3000:]
-    with suppress(OSError):
-        fetch(f"http://{engine.address}/health")
-        return True
+    with Stack() as stack, running(stack, [f"{MODEL} {flags} {size}" for size in (32, 64)]) as engines:
+        router = stack.start_router(engines, models=[MODEL], response_headers=True, audit_share=1)
+        yield engines, router, stack.start_envoy(router)
 
 
 @pytest.fixture(scope="module")
-def pool():
-    with Stack() as stack:
-        engines = [start_vllm(stack, block_size) for block_size in (32, 64)]
-        try:
-            eventually(lambda: all(map(is_up, engines)), seconds=600)
-            router = stack.start_router(engines, models=[MODEL], response_headers=True, audit_share=1)
-            yield engines, router, stack.start_envoy(router)
-        finally:
-            for engine in engines:
-                with suppress(psutil.NoSuchProcess):
-                    for child in psutil.Process(engine.pid).children(recursive=True):
-                        child.kill()
+def recorded_server():
+    with RecordedServer() as server:
+        yield server
+
+
+# The scenarios that were recorded with the same flags run one after another, on one server.
+@pytest.mark.parametrize("scenario", sorted(SCENARIOS, key=lambda name: server_of(records(name)[0])))
+def test_a_recording_is_what_vllm_does(recorded_server, scenario):
+    meta, *recorded = records(scenario)
+    live = recorded_server.replay(meta, recorded)
+
+    before, now = ([step for step in steps if step["kind"] != "event"] for steps in (recorded, live))
+    # Output is cached too. It differs with the CPU, when sampled, and with weights that were made up.
+    is_same_output, compared = True, 0
+    for old, new in zip(before, now, strict=True):
+        assert new.get("status") == old.get("status"), old.get("note")
+        assert new.get("prompt_token_ids") == old.get("prompt_token_ids"), old.get("note")
+        if is_same_output and old["kind"] == "request":
+            assert new["cached_tokens"] == old["cached_tokens"], old.get("note")
+            compared += 1
+        is_same_output &= _cached_output(new, meta) == _cached_output(old, meta)
+
+    predicted, actual = predictions(meta, live)
+    assert predicted == actual
+    print(f"{scenario}: {len(now)} steps, {len(actual)} predicted, {compared} compared with the recording")
+
+
+def _cached_output(step, meta):
+    """Return the output tokens that fill a block. The last one is never cached, as it is never computed."""
+    output, prompt = step.get("output_token_ids", []), step.get("prompt_token_ids", [])
+    length = len(prompt) + len(output) - 1
+    return output[: max(length - length % meta["block_size"] - len(prompt), 0)]
 
 
 def test_doctor_passes(pool):
