@@ -14,10 +14,10 @@ import click
 
 from bench import peers
 from bench.index import index_rows
-from bench.report import Invalid, machine
+from bench.report import InvalidRun, machine
 from bench.requests import cost_rows, scale_rows, tail_rows
 from bench.requests.sides import SIDES
-from bench.run import Options, Run
+from bench.run import Run, RunOptions
 from extproc.errors import ConfigError
 from scorer.prompts import ModelError
 
@@ -56,23 +56,28 @@ def _measure(run: Run, rows: list[str]) -> None:
     "--sides",
     default="*",
     callback=lambda _, __, value: _choose(value, _SIDES),
-    help=f"Likewise: {', '.join(_SIDES)}.",
+    help=f"Names or patterns, with commas between: {', '.join(_SIDES)}.",
 )
 @click.option("--repeats", default=5, type=click.IntRange(1))
 @click.option(
     "--seconds", default=1.0, type=click.FloatRange(0, min_open=True), help="Rough length of a side's turn."
 )
 @click.option("--endpoints", default=64, type=click.IntRange(2))
-@click.option("--blocks", default=1 << 21, type=click.IntRange(1 << 12), help="In the index.")
+@click.option("--blocks", default=1 << 21, type=click.IntRange(1 << 12), help="Blocks in the index.")
 @click.option("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id or a folder.")
 @click.option("--gemma-tokenizer", help="A hub id or a folder. The default is built on the spot.")
+@click.option(
+    "--baseline",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    help="Another checkout of prefixroute, to run beside this one in the per-request rows.",
+)
 @click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also write JSON.")
 @click.option(
     "--profile",
     type=click.Path(file_okay=False, path_type=Path),
     help="Attach py-spy to the router, and write one profile for each row into this folder.",
 )
-@click.option("--profile-args", default="--format raw --rate 250 --nonblocking", help="For `py-spy record`.")
+@click.option("--profile-args", default="--format raw --rate 250 --nonblocking", help="Flags of py-spy.")
 def main(rows: list[str], json_path: Path | None, **settings: Any) -> None:
     """Prints Markdown. Exits with 1 if a row failed its checks; a missed target is only reported."""
     if sys.platform != "linux":
@@ -83,13 +88,13 @@ def main(rows: list[str], json_path: Path | None, **settings: Any) -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     started = time.monotonic()
-    options = Options(py_spy=py_spy, **settings)
+    options = RunOptions(py_spy=py_spy, **settings)
     run = Run(options)
     report = run.report
     report.setup = machine()
     try:
         _measure(run, rows)
-    except (ConfigError, ModelError, Invalid) as error:
+    except (ConfigError, ModelError, InvalidRun) as error:
         report.refused.append(f"The run stopped: {error}")
     used = [f"{name} {peers.VERSIONS[name]}" for name, python in run.peers_used.items() if python]
     report.setup |= {

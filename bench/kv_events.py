@@ -1,4 +1,4 @@
-"""An engine's cache as its KV events show it, in vLLM's map encoding, at little cost to the publisher."""
+"""Publishes KV events in vLLM's map encoding. They are encoded beforehand, so sending them costs little."""
 
 import struct
 import time
@@ -12,7 +12,7 @@ import numpy as np
 import zmq
 from numpy.typing import NDArray
 
-from bench.report import Invalid
+from bench.report import InvalidRun
 from scorer.request import TokenIds
 
 BLOCK_SIZE = 16
@@ -30,8 +30,8 @@ _REMOVAL_START, _REMOVAL_END = _encode(
 
 
 @dataclass(slots=True)
-class Step:
-    """The stored events of one batch."""
+class StoredBatch:
+    """The encoded BlockStored events of one scheduler step."""
 
     events: list[bytes]
     blocks: int
@@ -50,7 +50,7 @@ def random_tokens(blocks: int) -> TokenIds:
 
 def chain_steps(
     tokens: TokenIds, hashes: Hashes, parent: int | None = None, step_blocks: int = PREFILL_BLOCKS
-) -> list[Step]:
+) -> list[StoredBatch]:
     steps = []
     for start in range(0, len(hashes), step_blocks):
         part = hashes[start : start + step_blocks].tolist()
@@ -69,15 +69,15 @@ def chain_steps(
         }
         # vLLM evicts a chain from its end, and only once its request is over.
         is_last = start + step_blocks >= len(hashes)
-        steps.append(Step([_encode(event)], len(part), hashes[::-1] if is_last else _NO_HASHES))
+        steps.append(StoredBatch([_encode(event)], len(part), hashes[::-1] if is_last else _NO_HASHES))
         parent = part[-1]
     return steps
 
 
 def random_steps(
     chain_blocks: int, step_blocks: int, recent: deque[TokenIds] | None = None
-) -> Iterator[Step]:
-    """Endless new chains. Short ones share a step. `recent` gets the tokens of each chain that is out."""
+) -> Iterator[StoredBatch]:
+    """Yield new chains without end, several to a step if short. `recent` gets each finished one's tokens."""
     while True:
         chains = [random_tokens(chain_blocks) for _ in range(max(step_blocks // chain_blocks, 1))]
         steps = [
@@ -87,14 +87,14 @@ def random_steps(
         ]
         if len(chains) > 1:
             evictable = np.concatenate([step.evictable for step in steps])
-            steps = [Step([step.events[0] for step in steps], len(evictable), evictable)]
+            steps = [StoredBatch([step.events[0] for step in steps], len(evictable), evictable)]
         yield from steps
         if recent is not None:
             recent.append(chains[-1])
 
 
-class Cache:
-    """Evicts as many blocks as it stores once it is full, oldest chain first."""
+class PublishingCache:
+    """A KV cache that only publishes events. Once full, it evicts its oldest chains to make room."""
 
     def __init__(self, context: zmq.Context[Any], capacity: int, one_hash_removals: bool = True) -> None:
         self.capacity = capacity
@@ -111,9 +111,9 @@ class Cache:
 
     def wait_for_subscriber(self) -> None:
         if not self._socket.poll(30_000):
-            raise Invalid("nobody subscribed to an endpoint's KV events")
+            raise InvalidRun("nobody subscribed to an endpoint's KV events")
 
-    def store(self, step: Step, evictable: bool = True) -> None:
+    def store(self, step: StoredBatch, evictable: bool = True) -> None:
         evicted = self._evict(self.blocks + step.blocks - self.capacity)
         self.blocks += step.blocks - len(evicted)
         if evictable and len(step.evictable):

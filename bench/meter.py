@@ -9,14 +9,14 @@ from pathlib import Path
 _QUIET_LOOKS = 2
 
 
-class Meter:
+class ProcessMeter:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._folder = Path(f"/proc/{pid}")
 
     def cpu_seconds(self) -> float:
-        """User and system time of all threads, living or not, in nanoseconds rather than ticks."""
-        # What clock_getcpuclockid(3) returns, which Python does not wrap.
+        """Return the user and system time of all threads, from a clock that counts nanoseconds."""
+        # This is the id that clock_getcpuclockid(3) returns, which Python does not wrap.
         return time.clock_gettime(~self.pid << 3 | 2)
 
     def resident_bytes(self) -> int:

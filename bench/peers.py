@@ -11,12 +11,12 @@ VLLM_ROUTER, SGLANG_ROUTER, DYNAMO = "vllm-router", "sglang-router", "ai-dynamo-
 VERSIONS = {VLLM_ROUTER: "0.1.17", SGLANG_ROUTER: "0.3.2", DYNAMO: "1.6.1"}
 
 
-class Missing(Exception):
+class PeerMissing(Exception):
     pass
 
 
 def python_of(name: str) -> Path:
-    """Installs the peer unless it is there."""
+    """Return the Python of the peer's environment, installing it first if need be."""
     folder = FOLDER / name
     python = folder / "bin" / "python"
     wanted = f"{name}=={VERSIONS[name]}"
@@ -38,5 +38,5 @@ def python_of(name: str) -> Path:
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             print(done.stderr[-1000:], file=sys.stderr)
-            raise Missing(f"{wanted} could not be installed, so its figures are left out.")
+            raise PeerMissing(f"{wanted} could not be installed, so its figures are left out.")
     return python

@@ -14,7 +14,7 @@ Samples = list[float]
 """One value for each repeat."""
 
 
-class Invalid(Exception):
+class InvalidRun(Exception):
     """The run did not do what it was to measure, so it gives no figure."""
 
 
@@ -22,7 +22,7 @@ class Invalid(Exception):
 class Target:
     what: str
     figure: Samples | None
-    """None where a side is missing."""
+    """None if a side that it needs did not run."""
     limit: float
     at_most: bool = True
     unit: str = "x"
@@ -79,7 +79,7 @@ class Report:
 
 
 def ratios(above: Samples | None, below: Samples | None) -> Samples | None:
-    """Repeat by repeat, so that a slow spell of the machine falls on both."""
+    """Divide within each repeat, so that a slow spell of the machine affects both sides of a ratio."""
     return [a / b for a, b in zip(above, below, strict=True)] if above and below else None
 
 

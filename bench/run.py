@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from bench import peers
-from bench.report import Invalid, Report
+from bench.report import InvalidRun, Report
 from bench.requests.jobs import JobMaker
 
 _STEP_SECONDS = 300
@@ -28,7 +28,9 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
+    """The command line's flags."""
+
     tokenizer: str
     endpoints: int
     blocks: int
@@ -36,15 +38,16 @@ class Options:
     seconds: float = 1.0
     sides: Sequence[str] = ()
     gemma_tokenizer: str | None = None
+    baseline: Path | None = None
     py_spy: str | None = None
     profile: Path | None = None
     profile_args: str = ""
 
 
 class Run:
-    """The stub engines and the load generator have a thread, so they answer while this one prepares work."""
+    """One benchmark run. Its stub engines and load generator share an event loop on a second thread."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: RunOptions) -> None:
         self.options = options
         self.report = Report()
         self.peers_used: dict[str, Path | None] = {}
@@ -62,17 +65,17 @@ class Run:
         try:
             return future.result(_STEP_SECONDS + 30 * self.options.seconds)
         except TimeoutError:
-            raise Invalid("a side stopped answering") from None
+            raise InvalidRun("a side stopped answering") from None
         finally:
             future.cancel()
             gc.enable()
 
     def peer(self, name: str) -> Path | None:
-        """Its Python, or None and a note."""
+        """Return the Python of a peer's environment. If it cannot be installed, note that."""
         if name not in self.peers_used:
             try:
                 self.peers_used[name] = peers.python_of(name)
-            except peers.Missing as missing:
+            except peers.PeerMissing as missing:
                 self.peers_used[name] = None
                 self.report.note(str(missing))
         return self.peers_used[name]
@@ -82,11 +85,11 @@ class Run:
 
     @contextmanager
     def row(self, name: str) -> Iterator[None]:
-        """A failed check costs this row, and the run goes on."""
+        """Run one row. If a check fails, the row gets no figure and the run goes on."""
         self.say(name)
         try:
             yield
-        except (Invalid, OSError) as invalid:
+        except (InvalidRun, OSError) as invalid:
             self.say(f"no figure: {invalid}")
             self.report.refused.append(f"{name}: {invalid}")
 
@@ -111,6 +114,6 @@ class Run:
 
 
 def in_turn(sides: Sequence[_T], repeat: int) -> list[_T]:
-    """Another side goes first in each repeat."""
+    """Rotate the sides, so that a different one goes first in each repeat."""
     first = repeat % len(sides)
     return [*sides[first:], *sides[:first]]

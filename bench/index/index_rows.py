@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from bench.index.side import STEP_BLOCKS, IndexSide, Shape, started_index
+from bench.index.side import STEP_BLOCKS, EventShape, IndexSide, started_index
 from bench.kv_events import random_tokens
 from bench.peers import DYNAMO
 from bench.report import Samples, Target, ratios, scaled
@@ -14,13 +14,13 @@ _CHAIN_BLOCKS = 512
 _HOLDERS = 8
 _LOOKUPS_PER_SECOND = 32
 _TURNOVERS = 3
-_LONG = Shape("chains of 512, 64 blocks an event", _CHAIN_BLOCKS, one_hash_removals=False)
-# With the share of --blocks at which each runs.
+_LONG = EventShape("chains of 512, 64 blocks an event", _CHAIN_BLOCKS, one_hash_removals=False)
+# Each row has the shape of its events, and the share of --blocks that it holds.
 _EVENT_ROWS = {
     "events": (_LONG, 1),
-    "events-one-hash": (Shape("chains of 512, one hash a removal", _CHAIN_BLOCKS, True), 0.25),
-    "events-short": (Shape("chains of 4, one hash a removal", 4, True), 0.25),
-    "events-decode": (Shape("chains of 64, one block a batch", 64, True, step_blocks=1), 1 / 64),
+    "events-one-hash": (EventShape("chains of 512, one hash a removal", _CHAIN_BLOCKS, True), 0.25),
+    "events-short": (EventShape("chains of 4, one hash a removal", 4, True), 0.25),
+    "events-decode": (EventShape("chains of 64, one block a batch", 64, True, step_blocks=1), 1 / 64),
 }
 ROWS = (*_EVENT_ROWS, "lookup", "index-10x")
 
@@ -47,7 +47,7 @@ def measure(run: Run, row: str) -> None:
                     _events(run, sides, shape)
 
 
-def _events(run: Run, sides: Mapping[str, IndexSide], shape: Shape) -> None:
+def _events(run: Run, sides: Mapping[str, IndexSide], shape: EventShape) -> None:
     repeats = run.options.repeats
     first = {name: side.latest_chains() for name, side in sides.items()}
     rates: dict[str, Samples] = {name: [] for name in sides}
@@ -126,7 +126,7 @@ def _tenfold(run: Run, stack: ExitStack) -> None:
     for repeat in range(run.options.repeats):
         for name in in_turn(list(sides), repeat):
             side = sides[name]
-            # The same number of blocks for both, scaled to one turnover.
+            # Both store the same number of blocks, and the time is then scaled to one turnover.
             seconds[name].append(2 * side.blocks / side.turn_over(2 * small / side.blocks))
     memory = {name: [side.grown_bytes() / 1e6] for name, side in sides.items()}
     lookups = {name: scaled(each, 1e6) for name, each in _time_lookups(run, sides)[0].items()}

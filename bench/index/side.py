@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from bench.kv_events import BLOCK_SIZE, Cache, chain_steps, new_context, new_hashes, random_steps
-from bench.meter import Meter
+from bench.kv_events import BLOCK_SIZE, PublishingCache, chain_steps, new_context, new_hashes, random_steps
+from bench.meter import ProcessMeter
 from bench.peers import DYNAMO
-from bench.report import Invalid
+from bench.report import InvalidRun
 from bench.requests.sides import OURS
 from bench.run import Run
 from fleetsim.stack import Process, Stack
@@ -20,13 +20,15 @@ from scorer.request import TokenIds
 STEP_BLOCKS = 64
 LABELS = {OURS: "prefixroute", DYNAMO: "Dynamo SelectionService"}
 
-# Few enough that queued messages do not pass for the index's memory.
+# Bursts are small, so that queued messages are not counted as the index's memory.
 _BURST_BATCHES = 256
 _CHECKED_ENDPOINTS = 4
 
 
 @dataclass(frozen=True)
-class Shape:
+class EventShape:
+    """How long the chains are, and how their blocks are grouped into events."""
+
     label: str
     chain_blocks: int
     one_hash_removals: bool
@@ -34,7 +36,9 @@ class Shape:
 
 
 class IndexSide:
-    def __init__(self, run: Run, name: str, shape: Shape, caches: list[Cache], stack: Stack) -> None:
+    def __init__(
+        self, run: Run, name: str, shape: EventShape, caches: list[PublishingCache], stack: Stack
+    ) -> None:
         self.label = LABELS[name]
         self.caches = caches
         self._run = run
@@ -43,20 +47,20 @@ class IndexSide:
         self._steps = [random_steps(shape.chain_blocks, shape.step_blocks, recent) for recent in self._recent]
         path = str(stack.folder / "index.sock")
         python, kind = (sys.executable, "ours") if name == OURS else (run.peer(name), "dynamo")
-        with socket.create_server(path, family=socket.AF_UNIX) as server:
+        with socket.create_server(path, prefix=socket.AF_UNIX) as server:
             argv = [python, "-m", "bench.index.worker", kind, path, *(cache.url for cache in caches)]
             self._process = stack.spawn(Process, "index", argv, "")
             server.settimeout(60)
             try:
                 connection = server.accept()[0]
             except TimeoutError:
-                raise Invalid(f"{self.label} did not start: {self._process.log()[-500:]}") from None
+                raise InvalidRun(f"{self.label} did not start: {self._process.log()[-500:]}") from None
         connection.settimeout(60)
         with connection:
             self.channel = connection.makefile("rwb")
         for cache in caches:
             cache.wait_for_subscriber()
-        self.meter = Meter(self._process.pid)
+        self.meter = ProcessMeter(self._process.pid)
         run.wait(self.meter.idle())
         self._empty_bytes = self.meter.resident_bytes()
 
@@ -68,7 +72,7 @@ class IndexSide:
         return self.meter.resident_bytes() - self._empty_bytes
 
     def turn_over(self, share: float) -> float:
-        """Stores that share of each cache anew. Returns blocks stored and removed per CPU second."""
+        """Replace that share of each cache. Return the blocks stored and removed per CPU second."""
         step_blocks = self._shape.step_blocks
         rounds = max(round(self.caches[0].capacity * share / step_blocks), 1)
         held, started = self.blocks, self.meter.cpu_seconds()
@@ -78,14 +82,14 @@ class IndexSide:
         return (2 * stored - (self.blocks - held)) / seconds
 
     def latest_chains(self) -> dict[int, TokenIds]:
-        """The last whole chain of a few endpoints."""
+        """Return the last complete chain of each of a few endpoints."""
         spaced = range(0, len(self.caches), max(len(self.caches) // _CHECKED_ENDPOINTS, 1))
         return {endpoint: self._recent[endpoint][0] for endpoint in spaced if self._recent[endpoint]}
 
     def check(self, evicted: dict[int, TokenIds]) -> None:
         latest = self.latest_chains()
         if not latest:
-            raise Invalid("no endpoint holds a whole chain; raise --blocks")
+            raise InvalidRun("no endpoint holds a whole chain; raise --blocks")
         self.look_up([(chain, [endpoint]) for endpoint, chain in latest.items()])
         self.look_up([(chain, []) for chain in evicted.values()])
 
@@ -103,12 +107,12 @@ class IndexSide:
         self.channel.write(json.dumps([tokens.tolist() for tokens, _ in chains]).encode() + b"\n")
         self.channel.flush()
         if not (line := self.channel.readline()):
-            raise Invalid(f"{self.label} stopped: {self._process.log()[-500:]}")
+            raise InvalidRun(f"{self.label} stopped: {self._process.log()[-500:]}")
         answer = json.loads(line)
         for (tokens, endpoints), found in zip(chains, answer["blocks"], strict=True):
             wanted = [len(tokens) // BLOCK_SIZE * (each in endpoints) for each in range(len(self.caches))]
             if found != wanted:
-                raise Invalid(f"{self.label} found {sum(found)} blocks of a chain, not {sum(wanted)}")
+                raise InvalidRun(f"{self.label} found {sum(found)} blocks of a chain, not {sum(wanted)}")
         return float(answer["cpu_seconds"]) / max(len(chains), 1)
 
     async def _publish(self, rounds: int) -> None:
@@ -123,12 +127,15 @@ class IndexSide:
 
 
 @contextmanager
-def started_index(run: Run, name: str, shape: Shape, blocks: int) -> Iterator[IndexSide]:
+def started_index(run: Run, name: str, shape: EventShape, blocks: int) -> Iterator[IndexSide]:
     endpoints = run.options.endpoints
     context = new_context()
     try:
         with Stack() as stack:
-            caches = [Cache(context, blocks // endpoints, shape.one_hash_removals) for _ in range(endpoints)]
+            caches = [
+                PublishingCache(context, blocks // endpoints, shape.one_hash_removals)
+                for _ in range(endpoints)
+            ]
             side = IndexSide(run, name, shape, caches, stack)
             with side.channel:
                 yield side

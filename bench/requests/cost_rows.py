@@ -11,7 +11,7 @@ from bench.peers import VERSIONS, VLLM_ROUTER
 from bench.report import Samples, Target, percentile, ratios, scaled
 from bench.requests import gemma
 from bench.requests.jobs import JobMaker, Work
-from bench.requests.sides import FLOOR, OURS, SIDES, Ours, Side, Slice, started
+from bench.requests.sides import BASELINE, FLOOR, OURS, SIDES, PrefixrouteSide, Side, TurnResult, started
 from bench.run import Run, in_turn
 from extproc.errors import ConfigError
 
@@ -24,9 +24,10 @@ GEMMA_ROWS = {"gemma-32k": "new-32k", "gemma-400k": "new-400k"}
 
 _TIMES_THE_FLOOR = {"shared-2k": 1.5, "shared-32k": 2, "shared-8000-tokens": 3, "new-8000-tokens": 3}
 _TIMES_BETTER = {"shared-32k": 2, "shared-400k": 5, "new-32k": 1, "new-400k": 1}
+_TIMES_THE_BASELINE = 1.05
 _IDLE_SECONDS = 2.0
 
-Slices = dict[str, list[Slice]]
+TurnResults = dict[str, list[TurnResult]]
 
 
 def measure(
@@ -35,6 +36,8 @@ def measure(
     with ExitStack() as stack:
         sides = {}
         for name in names:
+            if name == BASELINE and not run.options.baseline:
+                continue
             if name in run.options.sides and (name not in VERSIONS or run.peer(name)):
                 try:
                     sides[name] = stack.enter_context(started(run, name, tokenizer=maker.tokenizer))
@@ -48,9 +51,9 @@ def measure(
             work = Work(int(size[:-1]) * 1000 if size.endswith("k") else maker.size_of(8000), is_shared)
             title = f"{work}{suffix}" if size.endswith("k") else f"8,000 tokens, {work}{suffix}"
             with run.row(title):
-                slices, tokens = interleave(run, maker, {name: (sides[name], work) for name in sides}, title)
-                _add_rows(run, title, tokens, sides, slices)
-                _add_targets(run, row, title, slices)
+                turns, tokens = interleave(run, maker, {name: (sides[name], work) for name in sides}, title)
+                _add_rows(run, title, tokens, sides, turns)
+                _add_targets(run, row, title, turns)
         if not suffix:
             _add_idle(run, list(sides.values()))
 
@@ -66,32 +69,32 @@ def measure_gemma(run: Run, rows: Sequence[str]) -> None:
 
 def interleave(
     run: Run, maker: JobMaker, cases: Mapping[str, tuple[Side, Work]], title: str
-) -> tuple[Slices, float]:
-    """Cases with the same work get the same requests. Also returns the mean prompt length."""
+) -> tuple[TurnResults, float]:
+    """Run the cases in turns on the same requests. Return their results and the mean prompt length."""
     options = run.options
     for side, work in cases.values():
-        side.hold(maker.families(work))
+        side.hold(maker.prefixes(work))
     works = dict.fromkeys(work for _, work in cases.values())
-    slices: Slices = {name: [] for name in cases}
+    turns: TurnResults = {name: [] for name in cases}
     tokens: list[int] = []
-    # Enough to show each side every family.
+    # The warm-up has at least one request for each shared prefix.
     warm_up = {work: maker.make(work, max(work.requests_in(options.seconds / 2), 8)) for work in works}
     for side, work in cases.values():
         side.measure(warm_up[work])
-    ours = [side.pid for side, _ in cases.values() if isinstance(side, Ours)]
+    ours = [side.pid for side, _ in cases.values() if type(side) is PrefixrouteSide]
     with run.profiled(title, ours[-1] if ours else None):
         for repeat in range(options.repeats):
             jobs = {work: maker.make(work, work.requests_in(options.seconds)) for work in works}
             tokens += [job.prompt_tokens for each in jobs.values() for job in each]
             for name in in_turn(list(cases), repeat):
                 side, work = cases[name]
-                slices[name].append(side.measure(jobs[work]))
-    return slices, fmean(tokens)
+                turns[name].append(side.measure(jobs[work]))
+    return turns, fmean(tokens)
 
 
-def _add_rows(run: Run, title: str, tokens: float, sides: Mapping[str, Side], slices: Slices) -> None:
+def _add_rows(run: Run, title: str, tokens: float, sides: Mapping[str, Side], turns: TurnResults) -> None:
     for name, side in sides.items():
-        each = slices[name]
+        each = turns[name]
         pooled = [latency for one in each for latency in one.latencies]
         cells: dict[str, str | Samples | None] = {
             "Chat": title,
@@ -107,14 +110,17 @@ def _add_rows(run: Run, title: str, tokens: float, sides: Mapping[str, Side], sl
         run.report.add_row("Per request", cells)
 
 
-def _add_targets(run: Run, row: str, title: str, slices: Slices) -> None:
-    def ratio(above: str, below: str, read: Callable[[Slice], float]) -> Samples | None:
-        return ratios(*([read(each) for each in slices.get(name, [])] for name in (above, below)))
+def _add_targets(run: Run, row: str, title: str, turns: TurnResults) -> None:
+    def ratio(above: str, below: str, read: Callable[[TurnResult], float]) -> Samples | None:
+        return ratios(*([read(each) for each in turns.get(name, [])] for name in (above, below)))
 
     targets = run.report.targets
     if row in _TIMES_THE_FLOOR:
         figure = ratio(OURS, FLOOR, lambda each: each.router_cpu)
         targets.append(Target(f"Router CPU over the floor's: {title}", figure, _TIMES_THE_FLOOR[row]))
+    if BASELINE in turns:
+        figure = ratio(OURS, BASELINE, lambda each: each.router_cpu)
+        targets.append(Target(f"Router CPU over the baseline's: {title}", figure, _TIMES_THE_BASELINE))
     if row in _TIMES_BETTER:
         for name, read in (("CPU", lambda each: each.cpu), ("p50", _p50)):
             what = f"vllm-router's {name} over ours with Envoy: {title}"
@@ -131,5 +137,5 @@ def _add_idle(run: Run, sides: Sequence[Side]) -> None:
         run.report.add_row("With no requests", {"Side": label, "CPU without Envoy, ms a second": share})
 
 
-def _p50(each: Slice) -> float:
+def _p50(each: TurnResult) -> float:
     return percentile(each.latencies, 0.5)

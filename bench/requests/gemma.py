@@ -1,7 +1,7 @@
-"""A tokenizer of Gemma's class, whose own files need an account.
+"""A tokenizer of Gemma's class, built here because downloading Gemma's own needs an account.
 
-The class is what costs: byte-fallback BPE over a quarter of a million entries, with spaces replaced and the
-text not split into words. The entries are those of XLM-RoBERTa's multilingual SentencePiece model.
+The cost comes from the class: byte-fallback BPE over a quarter of a million entries, with spaces replaced and
+the text not split into words. The entries are those of XLM-RoBERTa's multilingual SentencePiece model.
 """
 
 import json
@@ -29,7 +29,7 @@ def write_gemma_class(folder: Path) -> Path:
     fallback = [f"<0x{byte:02X}>" for byte in range(256)]
     tokens = dict.fromkeys([*_SPECIAL_TOKENS, *fallback, *pieces, *white_space])
     vocab = {token: number for number, token in enumerate(tokens)}
-    # As SentencePiece's BPE merges: any two entries that make a third, the most frequent first.
+    # As in SentencePiece's BPE, any two entries that make a third are a merge, the most frequent first.
     merges = [
         [piece[:cut], piece[cut:]]
         for piece in dict.fromkeys([*pieces, *white_space])

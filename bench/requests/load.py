@@ -6,10 +6,10 @@ import time
 from collections.abc import Sequence
 from typing import cast
 
-from bench.meter import Meter
-from bench.report import Invalid
-from bench.requests.jobs import Job
-from bench.requests.stubs import Pool
+from bench.meter import ProcessMeter
+from bench.report import InvalidRun
+from bench.requests.jobs import BenchJob
+from bench.requests.stubs import StubPool
 from extproc import addresses
 
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
@@ -18,14 +18,14 @@ _MANY_BLOCKS = 64
 
 
 class Client:
-    def __init__(self, address: str, pool: Pool, meters: Sequence[Meter]) -> None:
+    def __init__(self, address: str, pool: StubPool, meters: Sequence[ProcessMeter]) -> None:
         self._address = addresses.split(address)
         self._pool = pool
         self._meters = meters
-        self._idle: list[_Connection] = []
+        self._idle: list[_ClientConnection] = []
 
-    async def one_by_one(self, jobs: Sequence[Job]) -> list[float]:
-        """Latencies. A flood of events is left to be read first, so that it costs CPU and not latency."""
+    async def one_by_one(self, jobs: Sequence[BenchJob]) -> list[float]:
+        """Return the latencies. Wait until a large batch of events is read, so that it costs only CPU."""
         latencies = []
         for job in jobs:
             latencies.append(await self._send(job))
@@ -33,10 +33,10 @@ class Client:
                 await self.settle()
         return latencies
 
-    async def at_rate(self, jobs: Sequence[Job], per_second: float) -> list[float]:
-        """Latencies. Requests leave on time whatever became of earlier ones, so a stall delays many."""
+    async def at_rate(self, jobs: Sequence[BenchJob], per_second: float) -> list[float]:
+        """Return the latencies. Each request is sent on time, even if earlier ones are still open."""
 
-        async def send(job: Job) -> float:
+        async def send(job: BenchJob) -> float:
             latency = await self._send(job)
             await self._pool.announce()
             return latency
@@ -56,17 +56,19 @@ class Client:
         while self._idle:
             self._idle.pop().transport.close()
 
-    async def _send(self, job: Job) -> float:
+    async def _send(self, job: BenchJob) -> float:
         if self._idle:
             connection = self._idle.pop()
         else:
-            _, connection = await asyncio.get_running_loop().create_connection(_Connection, *self._address)
+            _, connection = await asyncio.get_running_loop().create_connection(
+                _ClientConnection, *self._address
+            )
         latency = await connection.send(job.request)
         self._idle.append(connection)
         return latency
 
 
-class _Connection(asyncio.Protocol):
+class _ClientConnection(asyncio.Protocol):
     _latency: asyncio.Future[float] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -105,4 +107,4 @@ class _Connection(asyncio.Protocol):
 
     def _fail(self, why: str) -> None:
         if self._latency and not self._latency.done():
-            self._latency.set_exception(Invalid(why))
+            self._latency.set_exception(InvalidRun(why))

@@ -47,8 +47,8 @@ def measure(run: Run, row: str) -> None:
 
 
 def _compare(run: Run, what: str, cases: Mapping[str, tuple[Side, Work]], limit: float) -> None:
-    slices, _ = interleave(run, run.jobs, cases, what)
-    _report(run, what, {name: [each.router_cpu * 1000 for each in slices[name]] for name in cases}, limit)
+    turns, _ = interleave(run, run.jobs, cases, what)
+    _report(run, what, {name: [each.router_cpu * 1000 for each in turns[name]] for name in cases}, limit)
 
 
 def _report(run: Run, what: str, milliseconds: Mapping[str, Samples], limit: float) -> None:
@@ -59,7 +59,7 @@ def _report(run: Run, what: str, milliseconds: Mapping[str, Samples], limit: flo
 
 
 def _output(run: Run) -> None:
-    """Tokens come in one burst. That hides what the few audited responses cost, so those are timed apart."""
+    """Measure what output tokens cost. Audited responses are timed apart, as a burst hides their cost."""
     requests = max(round(_STREAMS_PER_SECOND * run.options.seconds), 8)
     with started(run, OURS, audit_share=0) as side, run.profiled("output", side.pid):
         short, long = _streams(run, side, (_SHORT, _LONG), 0, requests)
@@ -85,7 +85,7 @@ def _output(run: Run) -> None:
 
 
 def _audited_chunks(share: float, tokens: int) -> float:
-    """The mean for a request, from the router's own sampler."""
+    """Return the mean number of chunks audited for each request, by running the router's sampler."""
     sampler, chunks = Sampler(share), 0
     for _ in range(_SAMPLED_REQUESTS):
         for _ in range(tokens if sampler.takes_next() else 0):
@@ -95,10 +95,10 @@ def _audited_chunks(share: float, tokens: int) -> float:
 
 
 def _streams(run: Run, side: Side, lengths: tuple[int, int], pause: float, requests: int) -> list[Samples]:
-    """CPU milliseconds per request. Both lengths take as long, so polling the engines weighs the same."""
+    """Return CPU ms per request. Both lengths take equally long, so both include as many scrapes."""
     longest = max(lengths)
     works = [Work(2000, True, tokens, pause * longest / tokens) for tokens in lengths]
-    side.hold(run.jobs.families(works[0]))
+    side.hold(run.jobs.prefixes(works[0]))
     figures: dict[Work, Samples] = {work: [] for work in works}
     for repeat in range(-1, run.options.repeats):
         for work in in_turn(works, repeat):

@@ -1,30 +1,31 @@
-"""The sides that requests go through, each with its own stub engines and its own checks."""
+"""A side is one of the set-ups that are compared. Each has its own stub engines and its own checks."""
 
 import asyncio
 import re
+import subprocess
 import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
 from bench.kv_events import BLOCK_SIZE, PREFILL_BLOCKS, random_steps
-from bench.meter import Meter
+from bench.meter import ProcessMeter
 from bench.peers import SGLANG_ROUTER, VLLM_ROUTER
-from bench.report import Invalid
-from bench.requests.jobs import MODEL, Family, Job
+from bench.report import InvalidRun
+from bench.requests.jobs import MODEL, BenchJob, SharedPrefix
 from bench.requests.load import Client
-from bench.requests.stubs import Pool
+from bench.requests.stubs import StubPool
 from bench.run import Run
 from extproc.proxy.bootstrap import NOTICE_SECONDS
 from fleetsim.stack import Envoy, Process, RouterProcess, Stack, free_port, plain_envoy
 
-ENVOY, FLOOR, OURS = "envoy", "floor", "prefixroute"
-SIDES = (ENVOY, FLOOR, OURS, VLLM_ROUTER, SGLANG_ROUTER)
+ENVOY, FLOOR, OURS, BASELINE = "envoy", "floor", "prefixroute", "baseline"
+SIDES = (ENVOY, FLOOR, OURS, BASELINE, VLLM_ROUTER, SGLANG_ROUTER)
 
 _PEER_WORKERS = 4
 _FILL_BURST = 32
@@ -37,8 +38,8 @@ Drive = Callable[[Client], Awaitable[list[float]]]
 
 
 @dataclass
-class Slice:
-    """One side's turn. CPU seconds are per request."""
+class TurnResult:
+    """What one side measured in one repeat. CPU times are in seconds per request."""
 
     router_cpu: float
     envoy_cpu: float
@@ -51,16 +52,19 @@ class Slice:
 
 
 class Side:
+    """Envoy with no processor. The other sides extend it."""
+
     label = "Envoy alone"
     is_precise = False
-    router: Meter | None = None
-    envoy: Meter | None = None
+    """Whether the side reads KV events, and so must send each request to its prefix."""
+    router: ProcessMeter | None = None
+    envoy: ProcessMeter | None = None
     address: str
 
     def __init__(self, run: Run, stack: Stack, endpoints: int, blocks: int) -> None:
         self.run = run
         self.stack = stack
-        self.pool = Pool(endpoints, blocks, sends_events=self.is_precise)
+        self.pool = StubPool(endpoints, blocks, sends_events=self.is_precise)
         run.wait(self.pool.open())
         self.addresses = [engine.address for engine in self.pool.engines]
 
@@ -76,34 +80,34 @@ class Side:
         if self.is_precise:
             self.run.wait(self._fill())
 
-    def hold(self, families: Sequence[Family]) -> None:
-        """Spreads the prefixes by events alone, so a side that hits has tokenized and read the events."""
+    def hold(self, prefixes: Sequence[SharedPrefix]) -> None:
+        """Place the prefixes by events alone. Only a side that tokenizes and reads events finds them."""
         if self.is_precise:
-            self.run.wait(self._hold(families))
+            self.run.wait(self._hold(prefixes))
 
-    def measure(self, jobs: Sequence[Job], drive: Drive | None = None) -> Slice:
+    def measure(self, jobs: Sequence[BenchJob], drive: Drive | None = None) -> TurnResult:
         self.pool.expect(jobs)
         result = self.run.wait(self._time(len(jobs), drive or (lambda client: client.one_by_one(jobs))))
         self._require("requests reached an engine", self.pool.served, len(jobs))
         if self.is_precise:
             # Under concurrent load a router may rightly copy a short prefix to an idle endpoint.
-            shared = sum(job.family is not None for job in jobs)
+            shared = sum(job.prefix is not None for job in jobs)
             least = shared * _HIT_SHARE_UNDER_LOAD if drive else shared
             self._require("requests went to their prefix", self.pool.hits, least, shared)
         self._check(jobs, is_concurrent=drive is not None)
         return result
 
-    def _check(self, jobs: Sequence[Job], is_concurrent: bool) -> None:
-        """What only this kind of side can be held to."""
+    def _check(self, jobs: Sequence[BenchJob], is_concurrent: bool) -> None:
+        """Make the checks that apply only to this kind of side."""
 
     def _require(self, what: str, found: float, least: float, most: float | None = None) -> None:
         if not least <= found <= (least if most is None else most):
-            raise Invalid(f"{self.label}: {found:,.0f} {what}, not {least:,.0f}")
+            raise InvalidRun(f"{self.label}: {found:,.0f} {what}, not {least:,.0f}")
 
     def _behind(self, envoy: Envoy) -> None:
-        self.envoy, self.address = Meter(envoy.pid), envoy.address
+        self.envoy, self.address = ProcessMeter(envoy.pid), envoy.address
 
-    async def _time(self, requests: int, drive: Drive) -> Slice:
+    async def _time(self, requests: int, drive: Drive) -> TurnResult:
         meters = (self.router, self.envoy)
         client = Client(self.address, self.pool, [self.router] if self.router else [])
         try:
@@ -115,7 +119,7 @@ class Side:
         finally:
             await client.close()
         router, envoy = ((end - start) / requests for start, end in zip(before, after, strict=True))
-        return Slice(router, envoy, latencies, sum(meter.resident_bytes() for meter in meters if meter))
+        return TurnResult(router, envoy, latencies, sum(meter.resident_bytes() for meter in meters if meter))
 
     async def _fill(self) -> None:
         assert self.router
@@ -129,11 +133,11 @@ class Side:
                     await self.router.idle()
         await self.router.idle()
 
-    async def _hold(self, families: Sequence[Family]) -> None:
+    async def _hold(self, prefixes: Sequence[SharedPrefix]) -> None:
         assert self.router
         engines = self.pool.engines
-        for turn, family in enumerate(families):
-            engines[turn % len(engines)].hold(family)
+        for turn, prefix in enumerate(prefixes):
+            engines[turn % len(engines)].hold(prefix)
             await self.router.idle()
         await asyncio.sleep(0.1)
 
@@ -142,7 +146,7 @@ class Side:
             engine.cache.wait_for_subscriber()
 
 
-class Floor(Side):
+class FloorSide(Side):
     label = "Envoy + floor"
 
     def start(self) -> None:
@@ -152,15 +156,15 @@ class Floor(Side):
         argv = [sys.executable, "-m", "bench.requests.floor", path]
         floor = self.stack.spawn(RouterProcess, "floor", argv, str(settings["grpc"])).wait_ready()
         floor.config_path, floor.settings = path, settings
-        self.router = Meter(floor.pid)
+        self.router = ProcessMeter(floor.pid)
         self._behind(self.stack.start_envoy(floor))
         time.sleep(2 * NOTICE_SECONDS)
 
-    def _check(self, jobs: Sequence[Job], is_concurrent: bool) -> None:
+    def _check(self, jobs: Sequence[BenchJob], is_concurrent: bool) -> None:
         self._require("requests followed the constant pick", self.pool.engines[-1].served, len(jobs))
 
 
-class Ours(Side):
+class PrefixrouteSide(Side):
     label = "Envoy + prefixroute"
     is_precise = True
     tokenizer: str | None = None
@@ -171,16 +175,19 @@ class Ours(Side):
         models = [{"name": MODEL, "tokenizer": self.tokenizer or self.run.options.tokenizer}]
         audit = {} if self.audit_share is None else {"audit_share": self.audit_share}
         self._process = self.stack.start_router(endpoints, True, models=models, **audit)
-        self.router = Meter(self._process.pid)
-        self._behind(self.stack.start_envoy(self._process))
+        self.router = ProcessMeter(self._process.pid)
+        self._behind(self._start_envoy())
         self._await_subscriber()
         time.sleep(2 * NOTICE_SECONDS)
 
-    def measure(self, jobs: Sequence[Job], drive: Drive | None = None) -> Slice:
+    def _start_envoy(self) -> Envoy:
+        return self.stack.start_envoy(self._process)
+
+    def measure(self, jobs: Sequence[BenchJob], drive: Drive | None = None) -> TurnResult:
         self._before = self._counts()
         return super().measure(jobs, drive)
 
-    def _check(self, jobs: Sequence[Job], is_concurrent: bool) -> None:
+    def _check(self, jobs: Sequence[BenchJob], is_concurrent: bool) -> None:
         counts = self._counts()
         rise = counts - self._before
         self._require("requests were scored", rise["requests_total scored"], len(jobs))
@@ -199,6 +206,28 @@ class Ours(Side):
         return counts
 
 
+class BaselineSide(PrefixrouteSide):
+    """The router of another checkout, behind the Envoy config that that checkout generates."""
+
+    label = "Envoy + baseline"
+
+    def start(self) -> None:
+        folder = self.run.options.baseline
+        if not (folder and (folder / "extproc").is_dir()):
+            raise InvalidRun(f"--baseline {folder} is not a checkout of prefixroute")
+        self.tokenizer = self.tokenizer or self.run.options.tokenizer
+        if Path(self.tokenizer).exists():
+            self.tokenizer = str(Path(self.tokenizer).resolve())
+        # `python -m` imports from the working directory first.
+        with chdir(folder):
+            super().start()
+
+    def _start_envoy(self) -> Envoy:
+        flags = [f"--config={self._process.config_path}", f"--listen=127.0.0.1:{free_port()}"]
+        bootstrap = subprocess.check_output([sys.executable, "-m", "extproc", "envoy-config", *flags])
+        return self.stack.start_envoy_with(yaml.safe_load(bootstrap))
+
+
 class _Peer(Side):
     python: Path
 
@@ -212,10 +241,10 @@ class _Peer(Side):
         ]
         self.address = f"127.0.0.1:{port}"
         ready_at = f"http://{self.address}/readiness"
-        self.router = Meter(self.stack.spawn(Process, module, argv, ready_at).wait_ready().pid)
+        self.router = ProcessMeter(self.stack.spawn(Process, module, argv, ready_at).wait_ready().pid)
 
 
-class VllmRouter(_Peer):
+class VllmRouterSide(_Peer):
     label = "vllm-router kv_aware"
     is_precise = True
 
@@ -225,11 +254,11 @@ class VllmRouter(_Peer):
         self._launch("vllm_router", *flags, *sources)
         self._await_subscriber()
 
-    def _check(self, jobs: Sequence[Job], is_concurrent: bool) -> None:
+    def _check(self, jobs: Sequence[BenchJob], is_concurrent: bool) -> None:
         self._require("requests were tokenized", self.pool.renders, len(jobs), _PEER_WORKERS * len(jobs))
 
 
-class SglangRouter(_Peer):
+class SglangRouterSide(_Peer):
     label = "sglang-router cache_aware"
 
     def start(self) -> None:
@@ -245,8 +274,14 @@ def started(
     fill: bool = True,
     **settings: object,
 ) -> Iterator[Side]:
-    """`settings` are attributes of the side."""
-    kind = dict(zip(SIDES, (Side, Floor, Ours, VllmRouter, SglangRouter), strict=True))[name]
+    """Start a side with full caches. `settings` become its attributes."""
+    kind = dict(
+        zip(
+            SIDES,
+            (Side, FloorSide, PrefixrouteSide, BaselineSide, VllmRouterSide, SglangRouterSide),
+            strict=True,
+        )
+    )[name]
     if issubclass(kind, _Peer):
         endpoints, settings = _PEER_WORKERS, {"python": run.peer(name)}
     run.say(f"starting {kind.label}")

@@ -10,8 +10,8 @@ from typing import Any, cast
 import msgspec
 import zmq
 
-from bench.kv_events import BLOCK_SIZE, Cache, new_context
-from bench.requests.jobs import MARK, MODEL, NUMBER_DIGITS, PATH, Family, Job
+from bench.kv_events import BLOCK_SIZE, PublishingCache, new_context
+from bench.requests.jobs import MARK, MODEL, NUMBER_DIGITS, PATH, BenchJob, SharedPrefix
 
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _USAGE = (
@@ -52,7 +52,7 @@ def _tokens(count: int) -> bytes:
 def _pages(capacity: int) -> dict[bytes, bytes]:
     labels = f'engine="0",model_name="{MODEL}"'
     gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
-    # As long as a real vLLM's page, since the router reads all of it at every poll.
+    # The page is as long as a real vLLM's, since the router reads all of it at every poll.
     lines = [
         *(f'vllm:time_per_output_token_seconds_bucket{{{labels},le="{edge}.0"}} 0.0' for edge in range(700)),
         *(f"vllm:{name}{{{labels}}} 0.0" for name in gauges),
@@ -66,33 +66,33 @@ def _pages(capacity: int) -> dict[bytes, bytes]:
     }
 
 
-class Engine:
+class StubEngine:
     address: str
 
     def __init__(self, context: zmq.Context[Any], capacity: int) -> None:
-        self.cache = Cache(context, capacity)
+        self.cache = PublishingCache(context, capacity)
         self.pages = _pages(capacity)
-        self.families: set[Family] = set()
+        self.prefixes: set[SharedPrefix] = set()
         self.served = 0
 
-    def hold(self, family: Family) -> None:
-        """For good, as an LRU cache holds a prefix that is in steady use."""
-        if family not in self.families:
-            self.families.add(family)
-            for step in family.steps:
+    def hold(self, prefix: SharedPrefix) -> None:
+        """Store a prefix that is never evicted, as an LRU cache keeps one that is in steady use."""
+        if prefix not in self.prefixes:
+            self.prefixes.add(prefix)
+            for step in prefix.steps:
                 self.cache.store(step, evictable=False)
 
 
-class Pool:
-    """One side's engines."""
+class StubPool:
+    """The stub engines of one side."""
 
     def __init__(self, endpoints: int, blocks: int, sends_events: bool) -> None:
         self._context = new_context()
         self._servers: list[asyncio.Server] = []
-        self._unannounced: deque[tuple[Engine, Job]] = deque()
-        self.engines = [Engine(self._context, blocks // endpoints) for _ in range(endpoints)]
+        self._unannounced: deque[tuple[StubEngine, BenchJob]] = deque()
+        self.engines = [StubEngine(self._context, blocks // endpoints) for _ in range(endpoints)]
         self.sends_events = sends_events
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, BenchJob] = {}
         self.renders = self.hits = self.cached_tokens = 0
 
     @property
@@ -112,15 +112,15 @@ class Pool:
             server.close()
         self._context.destroy(linger=0)
 
-    def expect(self, jobs: Iterable[Job]) -> None:
+    def expect(self, jobs: Iterable[BenchJob]) -> None:
         self.jobs = {job.number: job for job in jobs}
         self.renders = self.hits = self.cached_tokens = 0
         for engine in self.engines:
             engine.served = 0
 
-    def serve(self, engine: Engine, job: Job) -> int:
-        """Returns the cached tokens."""
-        cached = len(job.family.tokens) if job.family and job.family in engine.families else 0
+    def serve(self, engine: StubEngine, job: BenchJob) -> int:
+        """Count a request, and return its cached tokens."""
+        cached = len(job.prefix.tokens) if job.prefix and job.prefix in engine.prefixes else 0
         engine.served += 1
         self.hits += bool(cached)
         self.cached_tokens += cached
@@ -133,8 +133,8 @@ class Pool:
         blocks = 0
         while self._unannounced:
             engine, job = self._unannounced.popleft()
-            if job.family:
-                engine.hold(job.family)
+            if job.prefix:
+                engine.hold(job.prefix)
             for step in job.steps:
                 if blocks:
                     await asyncio.sleep(0)
@@ -142,15 +142,15 @@ class Pool:
                 blocks += step.blocks
         return blocks
 
-    async def _listen(self, engine: Engine) -> None:
+    async def _listen(self, engine: StubEngine) -> None:
         loop = asyncio.get_running_loop()
-        server = await loop.create_server(lambda: _Connection(self, engine), "127.0.0.1", 0)
+        server = await loop.create_server(lambda: _StubConnection(self, engine), "127.0.0.1", 0)
         self._servers.append(server)
         engine.address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
 
-class _Connection(asyncio.Protocol):
-    def __init__(self, pool: Pool, engine: Engine) -> None:
+class _StubConnection(asyncio.Protocol):
+    def __init__(self, pool: StubPool, engine: StubEngine) -> None:
         self._pool = pool
         self._engine = engine
         self._parts: list[bytes] = []

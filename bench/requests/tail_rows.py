@@ -5,9 +5,9 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from bench.kv_events import PREFILL_BLOCKS, Step, random_steps
+from bench.kv_events import PREFILL_BLOCKS, StoredBatch, random_steps
 from bench.report import Samples, Target, percentile, ratios
-from bench.requests.jobs import Job, Work
+from bench.requests.jobs import BenchJob, Work
 from bench.requests.load import Client
 from bench.requests.sides import OURS, Side, started
 from bench.run import Run, in_turn
@@ -15,11 +15,11 @@ from bench.run import Run, in_turn
 ROWS = ("p99-growing", "p99-beside")
 
 _SMALL = Work(2000, is_shared=True)
-# The rates leave a slow core some idle time. A full one would show its queue, and hide a stall.
+# The rates leave a slow core some idle time. On a saturated core, queueing would hide a stall.
 _SMALL_PER_SECOND = 100
 _LARGE_PER_SECOND = 4
+# A p99 needs many requests, so a turn here is this many times as long as --seconds.
 _TURN = 5
-"""Of the usual length: a p99 needs many requests."""
 _GROWING_BLOCKS_PER_SECOND = 100_000
 _GROWING_STEP_BLOCKS = 64
 _MOST_GROWTHS = 3
@@ -55,7 +55,7 @@ def _small_requests(
     side: Side,
     seconds: float,
     beside: Callable[[Client], Awaitable[object]] | None = None,
-    other_jobs: Sequence[Job] = (),
+    other_jobs: Sequence[BenchJob] = (),
 ) -> list[float]:
     jobs = run.jobs.make(_SMALL, max(round(seconds * _SMALL_PER_SECOND), 8))
 
@@ -67,20 +67,20 @@ def _small_requests(
 
 
 def _while_growing(run: Run) -> _Latencies:
-    """A new router each time, since a table that has grown does not grow again."""
+    """Each repeat starts a new router, since a table that has grown does not grow again."""
     options = run.options
     blocks = 2 * options.blocks
     alone: list[list[float]] = []
     growing: list[list[float]] = []
     source = random_steps(PREFILL_BLOCKS, _GROWING_STEP_BLOCKS)
-    # Whole chains, one endpoint after the other.
+    # Each chain goes whole to one endpoint, and the endpoints take turns.
     chains = [
         [next(source) for _ in range(PREFILL_BLOCKS // _GROWING_STEP_BLOCKS)]
         for _ in range(blocks // PREFILL_BLOCKS)
     ]
     for _ in range(min(options.repeats, _MOST_GROWTHS)):
         with started(run, OURS, blocks=blocks, fill=False) as side:
-            side.hold(run.jobs.families(_SMALL))
+            side.hold(run.jobs.prefixes(_SMALL))
             _small_requests(run, side, options.seconds)
             alone.append(_small_requests(run, side, _TURN * options.seconds))
             with run.profiled("p99-growing", side.pid):
@@ -90,7 +90,7 @@ def _while_growing(run: Run) -> _Latencies:
     return {f"{_ALONE}, before the index grows": alone, name: growing}
 
 
-async def _grow(side: Side, chains: list[list[Step]], _: Client) -> None:
+async def _grow(side: Side, chains: list[list[StoredBatch]], _: Client) -> None:
     engines = side.pool.engines
     due = time.perf_counter()
     for turn, chain in enumerate(chains):
@@ -107,7 +107,7 @@ def _beside_large(run: Run) -> _Latencies:
     latencies: _Latencies = {name: [] for name in cases}
     with started(run, OURS) as side:
         for each in (_SMALL, *works):
-            side.hold(run.jobs.families(each))
+            side.hold(run.jobs.prefixes(each))
             side.measure(run.jobs.make(each, 8))
         with run.profiled("p99-beside", side.pid):
             for repeat in range(run.options.repeats):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from fleetsim.demo.traffic import Result
+    from fleetsim.demo.traffic import DemoResult
     from fleetsim.stack import Envoy, Fake, RouterProcess
 
 _SERVERS = 4
@@ -23,7 +23,7 @@ def demo(keep: bool) -> None:
     from fleetsim.stack import Stack, envoy_binary, plain_envoy
 
     envoy_binary()
-    # A shell starts a background job with SIGINT ignored.
+    # A shell starts background jobs with SIGINT ignored, which would keep it from stopping the demo.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
@@ -50,7 +50,7 @@ def demo(keep: bool) -> None:
             _stay_up(envoy, router, fakes)
 
 
-def _print_results(results: dict[str, "Result"]) -> None:
+def _print_results(results: dict[str, "DemoResult"]) -> None:
     click.echo(f"\n{'':<13}{'hit rate':>9}{'first token, mean':>20}{'p90':>9}{'stayed on its server':>23}")
     for name, result in results.items():
         click.echo(

@@ -20,7 +20,7 @@ _AT_ONCE = 4
 
 
 @dataclass(frozen=True)
-class Result:
+class DemoResult:
     hit_rate: float
     ttft_mean: float
     ttft_p90: float
@@ -29,13 +29,13 @@ class Result:
 
 
 @dataclass
-class _Chat:
+class _DemoChat:
     rng: random.Random
     messages: list[dict[str, str]]
     servers: list[str] = field(default_factory=list)
 
 
-def run(label: str, url: str) -> Result:
+def run(label: str, url: str) -> DemoResult:
     with click.progressbar(
         length=CHATS * TURNS, label=f"{label:<11}", show_eta=False, file=sys.stderr
     ) as bar:
@@ -45,11 +45,11 @@ def run(label: str, url: str) -> Result:
             raise click.ClickException(f"a request by {label} failed: {error}") from None
 
 
-async def _run(url: str, advance: Callable[[], None]) -> Result:
+async def _run(url: str, advance: Callable[[], None]) -> DemoResult:
     rng = random.Random(0)
     rules = words(rng, 100)
     chats = [
-        _Chat(
+        _DemoChat(
             random.Random(number), [{"role": "system", "content": f"{rules}\n{words(rng, DOCUMENT_TOKENS)}"}]
         )
         for number in range(1, CHATS + 1)
@@ -57,7 +57,7 @@ async def _run(url: str, advance: Callable[[], None]) -> Result:
     at_once = asyncio.Semaphore(_AT_ONCE)
     turns: list[Reply] = []
 
-    async def take_turn(session: aiohttp.ClientSession, chat: _Chat) -> None:
+    async def take_turn(session: aiohttp.ClientSession, chat: _DemoChat) -> None:
         async with at_once:
             turns.append(await _next_turn(session, chat))
             advance()
@@ -66,7 +66,7 @@ async def _run(url: str, advance: Callable[[], None]) -> Result:
         for _ in range(TURNS):
             await asyncio.gather(*(take_turn(session, chat) for chat in rng.sample(chats, CHATS)))
     times = [turn.first_token_s for turn in turns]
-    return Result(
+    return DemoResult(
         hit_rate=sum(turn.cached_tokens for turn in turns) / sum(turn.prompt_tokens for turn in turns),
         ttft_mean=statistics.mean(times),
         ttft_p90=statistics.quantiles(times, n=10)[-1],
@@ -76,7 +76,7 @@ async def _run(url: str, advance: Callable[[], None]) -> Result:
     )
 
 
-async def _next_turn(session: aiohttp.ClientSession, chat: _Chat) -> Reply:
+async def _next_turn(session: aiohttp.ClientSession, chat: _DemoChat) -> Reply:
     chat.messages.append({"role": "user", "content": words(chat.rng, 40)})
     reply = await ask(session, chat.messages, output_tokens=8)
     chat.servers.append(reply.endpoint)

@@ -1,4 +1,4 @@
-"""The benchmark runs, and its checks bite. No figure is judged here."""
+"""The benchmark runs, and its checks can fail. No figure is judged here."""
 
 import json
 import subprocess
@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from bench.report import Invalid
+from bench.report import InvalidRun
 from bench.requests.jobs import Work
-from bench.requests.sides import OURS, started
-from bench.run import Options, Run
+from bench.requests.sides import BASELINE, OURS, started
+from bench.run import Run, RunOptions
+from extproc.errors import ConfigError
 from fleetsim.tiny_model import write_tiny_model
 from tests.tools import ROOT
 
@@ -41,9 +42,17 @@ def test_prints_figures_and_leaves_a_missing_peer_unjudged(tmp_path):
 
 def test_refuses_a_turn_in_which_prefixes_did_not_hit(tmp_path):
     tokenizer = str(write_tiny_model(tmp_path))
-    run = Run(Options(tokenizer=tokenizer, endpoints=4, blocks=32768))
+    run = Run(RunOptions(tokenizer=tokenizer, endpoints=4, blocks=32768))
     with (
         started(run, OURS, fill=False) as side,
-        pytest.raises(Invalid, match="0 requests went to their prefix"),
+        pytest.raises(InvalidRun, match="0 requests went to their prefix"),
     ):
         side.measure(run.jobs.make(Work(2000, is_shared=True), 4))
+
+
+def test_the_baseline_is_the_router_of_another_checkout(tmp_path):
+    (tmp_path / "extproc").mkdir()
+    (tmp_path / "extproc/__init__.py").write_text("raise SystemExit('this is the other checkout')")
+    run = Run(RunOptions(tokenizer="unused", endpoints=2, blocks=4096, baseline=tmp_path))
+    with pytest.raises(ConfigError, match="this is the other checkout"), started(run, BASELINE):
+        pass
