@@ -47,7 +47,7 @@ class IndexSide:
         self._steps = [random_steps(shape.chain_blocks, shape.step_blocks, recent) for recent in self._recent]
         path = str(stack.folder / "index.sock")
         python, kind = (sys.executable, "ours") if name == OURS else (run.peer(name), "dynamo")
-        with socket.create_server(path, prefix=socket.AF_UNIX) as server:
+        with socket.create_server(path, family=socket.AF_UNIX) as server:
             argv = [python, "-m", "bench.index.worker", kind, path, *(cache.url for cache in caches)]
             self._process = stack.spawn(Process, "index", argv, "")
             server.settimeout(60)
