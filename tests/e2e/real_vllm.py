@@ -69,6 +69,8 @@ def server_of(meta):
     """Return the arguments and the environment with which a scenario was recorded."""
     flags = meta["flags"].replace("--kv-events-config (zmq, topic, replay endpoint)", "")
     flags = flags.replace("--chat-template ", f"--chat-template {FOLDER}/")
+    # Most CPUs only emulate bfloat16, many times more slowly. The type does not change what is cached.
+    flags = flags.replace("--dtype bfloat16", "--dtype float32")
     return f"{meta['model']} {flags}", " ".join(map("=".join, meta.get("env", {}).items()))
 
 
