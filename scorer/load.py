@@ -5,21 +5,18 @@ Our own bookings are exact and immediate. The engines' reports add what others s
 
 import math
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
 from scorer.match import Slots
-from scorer.pace import Pace, observe
+from scorer.pace import Pace, Traffic
 
 # A report counts for three of its holder's report intervals, within these bounds.
 _LEAST_FRESH_SECONDS = 2.0
 _MOST_FRESH_SECONDS = 30.0
-_EXPIRY_CHECK_SECONDS = 0.5
-# A request that no event mentions for so long, on an engine with no queue, is past its prefill.
+# A request that no event mentions for this long after it was due, and that is not waiting, is prefilled.
 _UNANNOUNCED_SECONDS = 5.0
-# Where no event will come, its prefill is guessed to go at so many tokens a second.
-_GUESSED_RATE = 10_000
-_RECENT_REQUESTS = 128
 # Steering away must start well before an engine is full: running requests grow, and reports lag.
 _KV_RESERVE = 0.35
 _UNKNOWN_ROOM = 1e15
@@ -33,6 +30,10 @@ class EngineReport:
     waiting: int
     kv_use: float
     kv_capacity_tokens: int | None = None
+    adapters: frozenset[str] | None = None
+    """The LoRA adapters of its running and waiting requests. None if the engine does not tell."""
+    max_adapters: int | None = None
+    """How many adapters it can run at once."""
 
 
 @dataclass(slots=True, eq=False)
@@ -44,7 +45,8 @@ class Charge:
     queued_tokens: int
     """The uncached tokens that the engine has not computed yet."""
     done_by: float
-    """When its prefill is taken to be over, if the engine then has no queue."""
+    """When its prefill is taken to be over, unless the engine then reports it as waiting."""
+    sent_at: float = 0.0
 
 
 @dataclass(slots=True)
@@ -60,9 +62,11 @@ class _Others:
 class _HolderLoad:
     """What we know of one holder's load, apart from the columns."""
 
+    traffic: Traffic
     queue: dict[Charge, None] = field(default_factory=dict)
     """Our requests whose prefill is not over."""
-    busy_since: float = 0.0
+    announced_at: float = -math.inf
+    """When it last announced a part of one of our prompts."""
     pace: Pace = field(default_factory=Pace)
     slowness: float = 1.0
     others: _Others = field(default_factory=_Others)
@@ -76,11 +80,9 @@ class Loads:
 
     def __init__(self) -> None:
         self._holders: list[_HolderLoad] = []
-        self._pace = Pace()
+        self._traffic: dict[str | None, Traffic] = {}
+        self._last_traffic = Traffic()
         self._booked = 0
-        self._check_at = -math.inf
-        self.usual_new_tokens = 0.0
-        self.usual_prompt_tokens = 0.0
         self.running = np.zeros(0, np.int64)
         """The requests that this router has open."""
         self._last_turn = np.zeros(0, np.int64)
@@ -98,20 +100,37 @@ class Loads:
         self.room_tokens = self.table[3]
         """KV cache that no running request holds, less a reserve."""
         self.slowness = self.table[4]
-        """Time for a prompt token, over the fleet's. 1 while we have no request there: one that got
-        no more picks could never show that it has recovered."""
+        """Its time for a prompt token, over that of its model's holders. It is 1 while we have no request
+        there, since a holder that got no more picks could never show that it has recovered."""
 
-    def open(self, slot: int) -> None:
+    @property
+    def usual_new_tokens(self) -> float:
+        """For the model that was booked last. `traffic` has it for each holder's model."""
+        return self._last_traffic.usual_new_tokens
+
+    @property
+    def usual_prompt_tokens(self) -> float:
+        """For the model that was booked last. `traffic` has it for each holder's model."""
+        return self._last_traffic.usual_prompt_tokens
+
+    def open(self, slot: int, model: str | None = None) -> None:
         """Starts a holder with no load. Charges of the slot's last holder must not be released here."""
         if (more := slot + 1 - len(self._holders)) > 0:
             self.table = np.pad(self.table, ((0, 0), (0, more)))
             self._name_rows()
             self.running = np.pad(self.running, (0, more))
             self._last_turn = np.pad(self._last_turn, (0, more))
-            self._holders += (_HolderLoad() for _ in range(more))
+            self._holders += (_HolderLoad(Traffic()) for _ in range(more))
         self.table[:, slot] = 0, 0, 0, _UNKNOWN_ROOM, 1
         self.running[slot] = self._last_turn[slot] = 0
-        self._holders[slot] = _HolderLoad()
+        self._holders[slot] = _HolderLoad(self._traffic.setdefault(model, Traffic()))
+
+    def set_model(self, slot: int, model: str | None) -> None:
+        self._holders[slot].traffic = self._traffic.setdefault(model, Traffic())
+
+    def traffic(self, slot: int) -> Traffic:
+        """The traffic of the holder's model."""
+        return self._holders[slot].traffic
 
     def own_queued_tokens(self, slot: int) -> int:
         return int(self.queued_tokens[slot]) - self._holders[slot].others.queued_tokens
@@ -123,21 +142,20 @@ class Loads:
     def charge(
         self, slot: int, prompt_tokens: int, new_tokens: int, expects_events: bool, now: float
     ) -> Charge:
-        seconds = _UNANNOUNCED_SECONDS if expects_events else new_tokens / _GUESSED_RATE
-        charge = Charge(slot, prompt_tokens, new_tokens, now + seconds)
         load = self._holders[slot]
+        seconds = (self.own_queued_tokens(slot) + new_tokens) / load.traffic.prefill_rate
+        done_by = now + seconds + (_UNANNOUNCED_SECONDS if expects_events else 0)
+        charge = Charge(slot, prompt_tokens, new_tokens, done_by, now)
         self.running[slot] += 1
         self.slowness[slot] = load.slowness
-        if not load.queue:
-            load.busy_since = now
         load.queue[charge] = None
         self.requests[slot] += 1
         self.context_tokens[slot] += prompt_tokens
         self.queued_tokens[slot] += new_tokens
         self._last_turn[slot] = self._booked = self._booked + 1
-        recent = min(self._booked, _RECENT_REQUESTS)
-        self.usual_new_tokens += (new_tokens - self.usual_new_tokens) / recent
-        self.usual_prompt_tokens += (prompt_tokens - self.usual_prompt_tokens) / recent
+        if prompt_tokens:
+            self._last_traffic = load.traffic
+            load.traffic.add_request(prompt_tokens, new_tokens)
         return charge
 
     def prefilled(self, charge: Charge, tokens_left: int, now: float) -> None:
@@ -148,9 +166,11 @@ class Loads:
         load = self._holders[slot]
         self.queued_tokens[slot] -= done
         self.room_tokens[slot] -= done
-        self.slowness[slot] = load.slowness = observe(load.pace, self._pace, done, now - load.busy_since)
+        # The work began when the request was sent or when the work before it ended, whichever was later.
+        seconds = now - max(charge.sent_at, load.announced_at)
+        self.slowness[slot] = load.slowness = load.traffic.add_prefill(load.pace, done, seconds)
         charge.queued_tokens = tokens_left
-        charge.done_by, load.busy_since = now + _UNANNOUNCED_SECONDS, now
+        charge.done_by, load.announced_at = now + _UNANNOUNCED_SECONDS, now
         if not tokens_left:
             del load.queue[charge]
 
@@ -177,13 +197,12 @@ class Loads:
 
     def report(self, slot: int, report: EngineReport, now: float) -> None:
         load = self._holders[slot]
-        if not report.waiting:
-            for charge in [each for each in load.queue if each.done_by < now]:
-                self.dequeue(charge)
+        self._dequeue_overdue(load, report.waiting, now)
         requests = max(0, report.running + report.waiting - int(self.running[slot]))
         waiting = min(requests, max(0, report.waiting - len(load.queue)))
-        context, queued = requests * round(self.usual_prompt_tokens), waiting * round(self.usual_new_tokens)
-        self._set_others(slot, _Others(requests, context, queued))
+        if requests or load.others.requests:
+            context = requests * round(load.traffic.usual_prompt_tokens)
+            self._set_others(slot, _Others(requests, context, waiting * round(load.traffic.usual_new_tokens)))
         capacity = report.kv_capacity_tokens
         self.room_tokens[slot] = (1 - _KV_RESERVE - report.kv_use) * capacity if capacity else _UNKNOWN_ROOM
         interval = now - load.reported_at if load.reported_at > -math.inf else 0
@@ -191,14 +210,20 @@ class Loads:
         load.stale_at = now + min(max(3 * interval, _LEAST_FRESH_SECONDS), _MOST_FRESH_SECONDS)
 
     def drop_stale_reports(self, now: float) -> None:
-        if now < self._check_at:
-            return
-        self._check_at = now + _EXPIRY_CHECK_SECONDS
+        """Also ends the overdue prefills of the holders that have no report to go by."""
         for slot, load in enumerate(self._holders):
             if load.stale_at < now:
                 load.report, load.stale_at = None, math.inf
                 self._set_others(slot, _Others())
                 self.room_tokens[slot] = _UNKNOWN_ROOM
+            if load.report is None:
+                self._dequeue_overdue(load, 0, now)
+
+    def _dequeue_overdue(self, load: _HolderLoad, waiting: int, now: float) -> None:
+        """An engine starts requests in order, so only the newest `waiting` of ours can still be waiting."""
+        if (started := len(load.queue) - waiting) > 0:
+            for charge in [each for each in islice(load.queue, started) if each.done_by < now]:
+                self.dequeue(charge)
 
     def _set_others(self, slot: int, others: _Others) -> None:
         load = self._holders[slot]

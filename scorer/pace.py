@@ -1,19 +1,24 @@
-"""How fast each holder computes prompts, learned from how soon it announces their blocks."""
+"""How fast the holders compute prompts, learned from how soon they announce the blocks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _HOLDER_MEMORY_TOKENS = 200_000
-_FLEET_MEMORY_TOKENS = 1_000_000
-# Until it has shown about so many tokens, a holder is taken to be like the fleet.
+_MODEL_MEMORY_TOKENS = 1_000_000
+# Until it has computed about this many tokens, a holder is taken to be like the others of its model.
 _PRIOR_TOKENS = 20_000
 _MOST_DIFFERENCE = 4.0
-# Below 1, since a busy engine looks slower than it is.
+# A busy engine looks slower than it is, so the measured ratio is raised to this power.
 _TRUST = 0.7
+# This stands in until a first prefill has been measured.
+_GUESSED_TOKENS_PER_SECOND = 10_000
+_RECENT_REQUESTS = 128
 
 
 @dataclass(slots=True)
 class Pace:
+    """Recent prefill and the time that it took. Older prefill counts for less and less."""
+
     tokens: float = 0.0
     seconds: float = 0.0
 
@@ -23,12 +28,30 @@ class Pace:
         self.seconds = self.seconds * kept + seconds
 
 
-def observe(holder: Pace, fleet: Pace, tokens: float, seconds: float) -> float:
-    """Adds prefill that took `seconds`. Returns the holder's time per token over the fleet's."""
-    holder.add(tokens, seconds, _HOLDER_MEMORY_TOKENS)
-    fleet.add(tokens, seconds, _FLEET_MEMORY_TOKENS)
-    if fleet.seconds <= 0:
-        return 1.0
-    fleet_tokens_meanwhile = holder.seconds * fleet.tokens / fleet.seconds
-    ratio = (fleet_tokens_meanwhile + _PRIOR_TOKENS) / (holder.tokens + _PRIOR_TOKENS)
-    return math.pow(min(max(ratio, 1 / _MOST_DIFFERENCE), _MOST_DIFFERENCE), _TRUST)
+@dataclass(slots=True)
+class Traffic:
+    """What one model's recent requests were like, and how fast its engines computed them."""
+
+    usual_prompt_tokens: float = 0.0
+    usual_new_tokens: float = 0.0
+    prefill_rate: float = _GUESSED_TOKENS_PER_SECOND
+    """Tokens a second on one engine, with the decoding that goes on beside the prefill."""
+    _requests: int = 0
+    _pace: Pace = field(default_factory=Pace)
+
+    def add_request(self, prompt_tokens: int, new_tokens: int) -> None:
+        """A request with no prompt, such as a GET, says nothing about prompts."""
+        if prompt_tokens:
+            self._requests = min(self._requests + 1, _RECENT_REQUESTS)
+            self.usual_new_tokens += (new_tokens - self.usual_new_tokens) / self._requests
+            self.usual_prompt_tokens += (prompt_tokens - self.usual_prompt_tokens) / self._requests
+
+    def add_prefill(self, holder: Pace, tokens: float, seconds: float) -> float:
+        """Returns the holder's slowness: its time for a token, over that of all the model's holders."""
+        holder.add(tokens, seconds, _HOLDER_MEMORY_TOKENS)
+        self._pace.add(tokens, seconds, _MODEL_MEMORY_TOKENS)
+        if self._pace.seconds <= 0:
+            return 1.0
+        self.prefill_rate = self._pace.tokens / self._pace.seconds
+        ratio = (holder.seconds * self.prefill_rate + _PRIOR_TOKENS) / (holder.tokens + _PRIOR_TOKENS)
+        return math.pow(min(max(ratio, 1 / _MOST_DIFFERENCE), _MOST_DIFFERENCE), _TRUST)

@@ -40,13 +40,14 @@ def costs(
     table = loads.table.take(slots, 1)
     requests, context, queued, room, slowness = table[0], table[1], table[2], table[3], table[4]
     all_requests, all_context, all_queued = np.add.reduce(table[:3], 1).tolist()
-    usual_prompt = loads.usual_prompt_tokens
+    traffic = loads.traffic(slots[0])
+    usual_prompt = traffic.usual_prompt_tokens
     mean_requests = all_requests / len(slots)
     # It fades on a fleet that is nearly idle, where even a short prefix is worth more than balance.
     unit = (_UNIT_TOKENS + _UNIT_PER_PROMPT_TOKEN * usual_prompt) * mean_requests / (mean_requests + 1)
     per_request = 1 / (mean_requests + _QUIET_REQUESTS)
     per_context_token = 1 / (all_context / len(slots) + _QUIET_REQUESTS * usual_prompt + 1)
-    overload = 1 + _BACKLOG * all_queued / len(slots) / (loads.usual_new_tokens + 1)
+    overload = 1 + _BACKLOG * all_queued / len(slots) / (traffic.usual_new_tokens + 1)
     popularity = prefix_requests * (_PER_BOOKED_PREFIX_REQUEST if is_booked_only else _PER_PREFIX_REQUEST)
     affinity = _AFFINITY * overload / (1 + popularity / overload)
 

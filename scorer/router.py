@@ -3,12 +3,15 @@
 The caller passes the time in. Not thread-safe: one event loop owns it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from scorer.adapters import Adapters
 from scorer.bookings import Booking, Bookings
+from scorer.detached import DetachedBookings
 from scorer.events import Event
 from scorer.index.block_index import Applied, BlockIndex
 from scorer.index.holder import Holder
@@ -17,6 +20,8 @@ from scorer.load import Charge, EngineReport, Loads
 from scorer.match import Column, Match
 from scorer.policy import costs
 from scorer.request import Request
+
+_EXPIRY_CHECK_SECONDS = 0.5
 
 
 class Candidates:
@@ -43,6 +48,8 @@ class Decision:
     costs: Column
     prefix: int | None
     """A name for the longest prefix that any candidate is expected to hold."""
+    adapter_costs: Column | None = None
+    """The part of `costs` that is for loading the request's adapter, if it has one."""
 
     @property
     def holder(self) -> Holder:
@@ -78,7 +85,10 @@ class Router:
         self.index = index or BlockIndex()
         self.loads = Loads()
         self._bookings = Bookings(self.index)
-        self.index.watch(lambda holder: self.loads.open(holder.slot), self._bookings.drop_holder)
+        self._adapters = Adapters(self.loads)
+        self._detached = DetachedBookings(self.loads, self.release)
+        self._expire_at = -math.inf
+        self.index.watch(lambda holder: self.loads.open(holder.slot, holder.model), self._drop_holder)
 
     def add_holder(self, endpoint: str, model: str | None, rank: int = 0) -> Holder:
         return self.index.add_holder(endpoint, model, rank)
@@ -89,6 +99,8 @@ class Router:
     def set_model(self, holder: Holder, model: str | None) -> None:
         """Names the holder's model. A change from one model to another forgets its blocks."""
         self.index.set_model(holder, model)
+        if not holder.is_removed:
+            self.loads.set_model(holder.slot, model)
 
     def clear(self, holder: Holder) -> None:
         """Forgets the holder's blocks, as after a restart or lost events. Its bookings stay open."""
@@ -110,8 +122,16 @@ class Router:
 
     def report(self, holder: Holder, report: EngineReport, now: float) -> None:
         """Takes in the engine's own metrics, which also show the work that others sent."""
+        self._detached.match_report(holder, report, now)
         if not holder.is_removed:
             self.loads.report(holder.slot, report, now)
+
+    def expire(self, now: float) -> None:
+        """Drops stale reports, and ends what is overdue. `decide` calls it, so it is for an idle router."""
+        if now >= self._expire_at:
+            self._expire_at = now + _EXPIRY_CHECK_SECONDS
+            self.loads.drop_stale_reports(now)
+            self._detached.expire(now)
 
     def last_report(self, holder: Holder, now: float) -> EngineReport | None:
         """The engine's last report, or None once it is stale."""
@@ -121,7 +141,7 @@ class Router:
         self, request: Request | None, candidates: Candidates, now: float, unscored_tokens: int = 0
     ) -> Decision:
         """Picks one of at least one candidate, by load alone if there is no request. Books nothing."""
-        self.loads.drop_stale_reports(now)
+        self.expire(now)
         slots = candidates.slots
         matches, expected = self._bookings.expect(request)
         expected = expected[slots]
@@ -131,9 +151,15 @@ class Router:
         prefix_requests = self._bookings.requests_on(prefix)
         is_booked_only = prefix_requests > 0 and longest > sum([match.longest_tokens for match in matches])
         cost = costs(self.loads, slots, prompt_tokens, expected, prefix_requests, is_booked_only)
+        adapter_costs = None
+        if request and request.adapter is not None:
+            adapter_costs = self._adapters.costs(request.adapter, candidates.holders, now)
+            cost += adapter_costs
         cheapest = (cost == cost[cost.argmin()]).nonzero()[0]
         position = cheapest[self.loads.next_in_turn(slots[cheapest]) if len(cheapest) > 1 else 0]
-        return Decision(request, candidates, int(position), prompt_tokens, matches, expected, cost, prefix)
+        return Decision(
+            request, candidates, int(position), prompt_tokens, matches, expected, cost, prefix, adapter_costs
+        )
 
     def book(self, decision: Decision, now: float, holder: Holder | None = None) -> Booking:
         """Call it with no `await` after `decide`. `holder` is for a request that went elsewhere."""
@@ -142,9 +168,10 @@ class Router:
         else:
             expected = decision.cached_tokens(holder)
         request = decision.request
-        booking = Booking(
-            holder, self._charge(holder, request, decision.prompt_tokens, expected, now), decision.prefix
-        )
+        charge = self._charge(holder, request, decision.prompt_tokens, expected, now)
+        if request and request.adapter is not None and not holder.is_removed:
+            self._adapters.open(charge, request.adapter)
+        booking = Booking(holder, charge, decision.prefix)
         self._bookings.open(booking, request, decision.matches[-1] if decision.matches else None)
         return booking
 
@@ -158,7 +185,10 @@ class Router:
         request, tokens = booking.request, booking.charge.prompt_tokens
         match = self.index.match(request) if request else None
         cached = match.cached_tokens(holder) if request and match and request.reads_cache else 0
-        moved = Booking(holder, self._charge(holder, request, tokens, cached, now), booking.prefix)
+        charge = self._charge(holder, request, tokens, cached, now)
+        if (adapter := self._adapters.end(booking.charge)) is not None and not holder.is_removed:
+            self._adapters.open(charge, adapter)
+        moved = Booking(holder, charge, booking.prefix)
         self._bookings.hand_over(booking, moved)
         self.release(booking)
         self._bookings.open(moved, request, match)
@@ -168,8 +198,26 @@ class Router:
         """Ends a booking. Harmless a second time, and after its holder is gone."""
         if charge := booking.charge:
             self._bookings.end(booking)
+            self._adapters.end(charge)
+            self._detached.discard(booking)
             if not booking.holder.is_removed:
                 self.loads.release(charge)
+
+    def detach(self, booking: Booking, now: float, on_end: Callable[[bool], None] | None = None) -> None:
+        """Takes the place of `release` for a request whose end the caller will not see.
+
+        The booking then ends by itself, inside a later `report`, `decide` or `expire`, which calls `on_end`
+        with whether the prompt's blocks were announced. `release` and the holder's removal do not call it.
+        """
+        if booking.holder.is_removed:
+            self.release(booking)
+        elif booking.is_open:
+            self._detached.add(booking, now, on_end)
+
+    def _drop_holder(self, holder: Holder) -> None:
+        self._detached.drop_holder(holder)
+        self._adapters.drop_holder(holder)
+        self._bookings.drop_holder(holder)
 
     def _charge(
         self, holder: Holder, request: Request | None, tokens: int, cached: int, now: float

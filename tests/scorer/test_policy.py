@@ -1,5 +1,6 @@
 """The pick. tests/fleetsim/simulate/test_simulation.py judges it on whole workloads."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -145,3 +146,72 @@ def test_an_engine_that_prefills_slowly_gets_less_but_keeps_its_turn_when_idle()
     assert pool.decide(pool.text(2000), 40).holder is slow
     counts = Counter(pool.send(pool.text(2000), 40).holder for _ in range(30))
     assert counts[fast] >= 1.5 * counts[slow] > 0
+
+
+def test_fully_cached_requests_do_not_make_an_engine_look_slow():
+    pool = Pool(2)
+    mixed, plain = pool.holders
+    pool.router.apply(mixed, [stored(PREFIX)], 0)
+    for now in range(0, 80, 4):
+        pool.send(PREFIX, now, [mixed])
+        for holder in pool.holders:
+            pool.serve(pool.text(4000), now + 3, [holder], prefill_s=0.5)
+    slowness = pool.router.loads.slowness
+    assert slowness[mixed.slot] == pytest.approx(slowness[plain.slot], rel=0.02)
+
+
+def test_the_usual_prompt_ignores_requests_with_no_body_and_other_models():
+    pool = Pool(1)
+    other = pool.router.add_holder("other:0", "other")
+    pool.send(PREFIX)
+    for _ in range(300):
+        pool.router.book(pool.router.decide(None, Candidates(pool.holders), 0), 0)
+    assert pool.router.loads.usual_prompt_tokens == 8000
+    pool.router.book(pool.router.decide(request_of(ids(50), model="other"), Candidates([other]), 0), 0)
+    usual = [pool.router.loads.traffic(holder.slot).usual_prompt_tokens for holder in (*pool.holders, other)]
+    assert usual == [8000, 50]
+
+
+@pytest.mark.parametrize("report", [None, EngineReport(1, 1, 0.5)], ids=["no metrics", "always a queue"])
+def test_an_unscored_prefill_ends_in_time(report):
+    pool = Pool(1)
+    [holder] = pool.holders
+    router = pool.router
+    for tokens in (20_000, 100):
+        router.book(router.decide(None, Candidates([holder]), 0, tokens), 0)
+    queued = []
+    for now in (1, 3):
+        if report:
+            router.report(holder, report, now)
+        router.expire(now)
+        queued.append(router.loads.queued_tokens[holder.slot])
+    assert queued == [20_100, 100 if report else 0]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("prompt_tokens", [50, 1000])
+def test_adapters_settle_on_the_engines_that_have_them(seed, prompt_tokens):
+    """Eight clients call four adapters at random, on four engines of one slot each."""
+    pool, rng = Pool(4), random.Random(seed)
+    running, waited = [], 0
+    for now in range(96):
+        if len(running) == 8:
+            pool.router.release(running.pop(rng.randrange(8))[1])
+        in_use = {each: frozenset(a for a, b in running if b.holder is each) for each in pool.holders}
+        for holder, adapters in in_use.items():
+            pool.router.report(holder, EngineReport(0, 0, 0.0, None, adapters, 1), now)
+        adapter, tokens = rng.choice("abcd"), pool.text(prompt_tokens)
+        decision = pool.router.decide(request_of(tokens, adapter=adapter), Candidates(pool.holders), now)
+        running.append((adapter, pool.router.book(decision, now)))
+        pool.router.apply(decision.holder, [stored(tokens, adapter=adapter, seed=adapter)], now + 0.1)
+        waited += bool(in_use[decision.holder] - {adapter})
+    assert waited <= 9
+
+
+def test_a_busy_adapter_spreads_to_free_slots():
+    pool = Pool(4)
+    requests = (request_of(pool.text(500), adapter="a") for _ in range(60))
+    picks = {
+        pool.router.book(pool.router.decide(each, Candidates(pool.holders), 0), 0).holder for each in requests
+    }
+    assert len(picks) == 4
