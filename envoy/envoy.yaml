@@ -19,6 +19,10 @@ static_resources:
           preserve_external_request_id: true
           request_headers_timeout: 60s
           stream_idle_timeout: 86400s
+          normalize_path: true
+          merge_slashes: true
+          upgrade_configs:
+          - upgrade_type: websocket
           early_header_mutation_extensions:
           - name: envoy.http.early_header_mutation.header_mutation
             typed_config:
@@ -31,6 +35,188 @@ static_resources:
               domains:
               - '*'
               routes:
+              - match:
+                  prefix: /
+                  headers:
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/chat/completions/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/completions/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/responses/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/messages/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/embeddings/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/models/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/models/[A-Za-z0-9_.~:@=+-]+(/[A-Za-z0-9_.~:@=+-]+)*/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/responses/[A-Za-z0-9_.~:@=+-]+(/[A-Za-z0-9_.~:@=+-]+)*/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/messages/count_tokens/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/chat/completions/batch/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/audio/transcriptions/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/audio/translations/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/audio/speech/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/realtime/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/score/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/rerank/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/classify/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v2/rerank/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v2/embed/?(\?.*)?
+                    invert_match: true
+                direct_response:
+                  status: 404
+                  body:
+                    inline_string: '{"error": {"message": "This path is not served here. The `paths` setting of prefixroute lists those that are.", "type": "invalid_request_error",
+                      "code": "path_not_served"}}'
+                response_headers_to_add:
+                - header:
+                    key: content-type
+                    value: application/json
+                  append_action: OVERWRITE_IF_EXISTS_OR_ADD
+                typed_per_filter_config:
+                  envoy.filters.http.ext_proc:
+                    '@type': type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
+                    disabled: true
+              - match:
+                  prefix: /
+                  headers:
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/v1/responses/render/?(\?.*)?
+                    invert_match: false
+                direct_response:
+                  status: 404
+                  body:
+                    inline_string: '{"error": {"message": "This path is not served here. The `paths` setting of prefixroute lists those that are.", "type": "invalid_request_error",
+                      "code": "path_not_served"}}'
+                response_headers_to_add:
+                - header:
+                    key: content-type
+                    value: application/json
+                  append_action: OVERWRITE_IF_EXISTS_OR_ADD
+                typed_per_filter_config:
+                  envoy.filters.http.ext_proc:
+                    '@type': type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
+                    disabled: true
+              - match:
+                  prefix: /
+                  runtime_fraction:
+                    default_value:
+                      numerator: 0
+                    runtime_key: prefixroute.live_list
+                  headers:
+                  - name: upgrade
+                    string_match:
+                      exact: websocket
+                      ignore_case: true
+                route:
+                  cluster: engines
+                  timeout: 0s
+                  retry_policy:
+                    retry_on: connect-failure,reset-before-request
+                    num_retries: 4
+                    retry_host_predicate:
+                    - name: envoy.retry_host_predicates.previous_hosts
+                      typed_config:
+                        '@type': type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
+                    host_selection_retry_max_attempts: 16
+                typed_per_filter_config:
+                  envoy.filters.http.ext_proc:
+                    '@type': type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
+                    disabled: true
+              - match:
+                  prefix: /
+                  headers:
+                  - name: upgrade
+                    string_match:
+                      exact: websocket
+                      ignore_case: true
+                route:
+                  cluster: engines_at_start
+                  timeout: 0s
+                  retry_policy:
+                    retry_on: connect-failure,reset-before-request
+                    num_retries: 4
+                    retry_host_predicate:
+                    - name: envoy.retry_host_predicates.previous_hosts
+                      typed_config:
+                        '@type': type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
+                    host_selection_retry_max_attempts: 16
+                typed_per_filter_config:
+                  envoy.filters.http.ext_proc:
+                    '@type': type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
+                    disabled: true
               - match:
                   prefix: /
                   runtime_fraction:

@@ -1,6 +1,7 @@
 # An example config. envoy.yaml beside it is the output of
 #   prefixroute envoy-config --config envoy/prefixroute.yaml --listen 127.0.0.1:8080
 grpc: 127.0.0.1:9002
+paths: inference
 models:
   - name: HuggingFaceTB/SmolLM2-135M-Instruct
 endpoints:

@@ -6,6 +6,7 @@ endpoints:
   - vllm-1:8000
   - vllm-2:8000
   - vllm-3:8000
+paths: inference
 response_headers: true
 # The default, 0.01, suits a busy pool. At a few requests a second it would leave the audited panels empty.
 audit_share: 0.5

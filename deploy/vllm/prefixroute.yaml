@@ -8,5 +8,7 @@ endpoints:
     # vLLM before 0.31 cannot tell its event ports, so name them:
     # events: tcp://host.docker.internal:5567
     # replay: tcp://host.docker.internal:5568
+# Envoy answers 404 for everything but the inference APIs.
+paths: inference
 # Inside the container only: `docker compose -p prefixroute exec router prefixroute status`.
 admin: 127.0.0.1:9091

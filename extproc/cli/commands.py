@@ -174,6 +174,12 @@ def check_config(**options: Any) -> None:
     callback=_parsed_by(_parse_ip_listen),
     help="Open Envoy's admin port.",
 )
+@click.option(
+    "--paths",
+    multiple=True,
+    metavar="inference|all|PATH",
+    help="What Envoy lets through to the engines, as the key `paths`. Repeat for several.",
+)
 @click.option("--access-log", is_flag=True, help="Log each request and its decision as JSON.")
 @click.option("--router-ca", metavar="FILE", help="The CA of the router's certificate, for `tls`.")
 @click.option("--client-cert", metavar="FILE", help="Envoy's certificate, for `tls.client_ca`.")
@@ -191,6 +197,7 @@ def envoy_config(
     """Print a complete Envoy bootstrap for the config."""
     config, _ = _load(**options)
     from extproc.proxy.bootstrap import EnvoyOptions, render
+    from extproc.proxy.front_door import OPEN_DOOR_WARNING
 
     if config.tls and not router_ca:
         raise click.UsageError("the config has tls, so Envoy needs --router-ca")
@@ -198,6 +205,8 @@ def envoy_config(
         client_cert and client_key
     ):
         raise click.UsageError("for mutual TLS, Envoy needs both --client-cert and --client-key")
+    if config.paths is None:
+        click.echo(OPEN_DOOR_WARNING, err=True)
     if len(config.models) > 1:
         click.echo(
             "Warning: the config has several models. While no router answers, Envoy balances over all "

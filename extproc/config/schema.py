@@ -1,8 +1,10 @@
 """Every setting, with its default and its bounds. `docs/configuration.md` describes them."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     ByteSize,
     Field,
     StringConstraints,
@@ -84,13 +86,32 @@ class TlsConfig(Section):
     client_ca: Text | None = None
 
 
+def _path_entry(entry: str) -> str:
+    if entry.lower() in ("inference", "all"):
+        return entry.lower()
+    segments = entry.removesuffix("/").split("/")
+    if segments[0] or not all(
+        re.fullmatch(r"\*\*?|(?!\.\.?$)[\w.~:@=+-]+", each, re.A) for each in segments[1:]
+    ):
+        raise ValueError(
+            f"{entry!r:.80} is not `inference`, `all` or a path such as /tokenize; list several as [a, b], "
+            "with * for one whole segment and ** for several"
+        )
+    return entry
+
+
+PathEntry = Annotated[Text, AfterValidator(_path_entry)]
+
+
 class Config(Section):
     grpc: Listen = "127.0.0.1:9002"
+    grpc_health: Listen | None = None
     metrics: Listen = "127.0.0.1:9090"
     admin: Listen = "127.0.0.1:9091"
     admin_token: Secret | None = from_environment("PREFIXROUTE_ADMIN_TOKEN")
     api_key: Secret | None = from_environment("PREFIXROUTE_API_KEY")
     tls: TlsConfig | None = None
+    paths: Annotated[Annotated[list[PathEntry], Field(min_length=1, max_length=256)] | None, Many] = None
 
     models: Annotated[list[ModelConfig], Many, Field(min_length=1)]
     endpoints: Annotated[list[EndpointConfig], Many] = []
@@ -145,6 +166,8 @@ class Config(Section):
             )
         if len({self.grpc, self.metrics, self.admin}) < 3:
             raise ValueError("grpc, metrics and admin share an address; give each a port of its own")
+        if self.grpc_health in (self.grpc, self.metrics, self.admin):
+            raise ValueError("grpc_health shares its address with another setting; give it a port of its own")
         return self
 
 

@@ -7,6 +7,7 @@ import yaml
 
 from extproc import addresses
 from extproc.config.schema import Config
+from extproc.proxy import front_door
 from extproc.proxy.names import (
     DECISION_NAMESPACE,
     DESTINATION,
@@ -28,10 +29,13 @@ _ROUTER_CHECK_SECONDS = 0.25
 _FALLBACKS = 2
 _AT_START = "engines_at_start"
 _MAX_OPEN = 100_000
+_EXT_PROC_FILTER = "filters.http.ext_proc"
 
 
 @dataclass(frozen=True)
 class EnvoyOptions:
+    """The flags of `prefixroute envoy-config`."""
+
     listen: str
     routers: tuple[str, ...] = ()
     admin: str | None = None
@@ -42,6 +46,8 @@ class EnvoyOptions:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes repeated parts out in full, so that each can be copied by itself."""
+
     def ignore_aliases(self, data: object) -> bool:
         return True
 
@@ -127,7 +133,7 @@ def _route(config: Config, cluster: str, **match: object) -> Node:
             "cluster": cluster,
             "timeout": "0s",
             "retry_policy": {
-                # Only where no engine can have seen the request.
+                # Envoy retries only where no engine can have seen the request.
                 "retry_on": "connect-failure,reset-before-request",
                 "num_retries": _FALLBACKS + 2,
                 "retry_host_predicate": [
@@ -142,11 +148,30 @@ def _route(config: Config, cluster: str, **match: object) -> Node:
     }
 
 
-def _connection_manager(config: Config, options: EnvoyOptions, has_list: bool) -> Node:
-    routes = [_route(config, ENGINES_CLUSTER)]
+def _without_router(route: Node) -> Node:
+    """Turns off our filter alone, so that a filter ahead of it, such as authentication, still runs."""
+    disabled = _any("filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
+    return route | {"typed_per_filter_config": {f"envoy.{_EXT_PROC_FILTER}": disabled}}
+
+
+def _for_websockets(route: Node) -> Node:
+    """A WebSocket has no body to score, and the filter would wait for one until the socket closed."""
+    upgrade = [{"name": "upgrade", "string_match": {"exact": "websocket", "ignore_case": True}}]
+    match = route["match"] | {"headers": upgrade}
+    return _without_router({"match": match, "route": route["route"]})
+
+
+def _routes(config: Config, has_list: bool) -> list[Node]:
+    to_engines = [_route(config, ENGINES_CLUSTER)]
     if has_list:
         once_sent = {"default_value": {"numerator": 0}, "runtime_key": LIVE_LIST_KEY}
-        routes = [_route(config, ENGINES_CLUSTER, runtime_fraction=once_sent), _route(config, _AT_START)]
+        to_engines = [_route(config, ENGINES_CLUSTER, runtime_fraction=once_sent), _route(config, _AT_START)]
+    refusals = map(_without_router, front_door.refusals(config.paths))
+    return [*refusals, *map(_for_websockets, to_engines), *to_engines]
+
+
+def _connection_manager(config: Config, options: EnvoyOptions, has_list: bool) -> Node:
+    routes = _routes(config, has_list)
     strip_destination = _extension(
         "http.early_header_mutation.header_mutation",
         "http.early_header_mutation.header_mutation.v3.HeaderMutation",
@@ -161,6 +186,8 @@ def _connection_manager(config: Config, options: EnvoyOptions, has_list: bool) -
         preserve_external_request_id=True,
         request_headers_timeout="60s",
         stream_idle_timeout="86400s",
+        **front_door.normalisation(config.paths),
+        upgrade_configs=[{"upgrade_type": "websocket"}],
         early_header_mutation_extensions=[strip_destination],
         route_config={"virtual_hosts": [{"name": "inference", "domains": ["*"], "routes": routes}]},
         http_filters=[_ext_proc(config), _extension("filters.http.router", "filters.http.router.v3.Router")],
@@ -170,7 +197,7 @@ def _connection_manager(config: Config, options: EnvoyOptions, has_list: bool) -
 
 def _ext_proc(config: Config) -> Node:
     return _extension(
-        "filters.http.ext_proc",
+        _EXT_PROC_FILTER,
         "filters.http.ext_proc.v3.ExternalProcessor",
         grpc_service={
             "envoy_grpc": {"cluster_name": "prefixroute"},
@@ -245,7 +272,7 @@ def _health_check(seconds: float, timeout: str, **check: object) -> Node:
 
 
 def _pool_clusters(listed: list[str]) -> list[Node]:
-    """The router's live list, and behind it the one written here, for an Envoy that starts without it."""
+    """The engines as the router lists them, and as the config does, for an Envoy that starts alone."""
 
     def policy(name: str, message: str, **values: object) -> Node:
         extension = _extension(
@@ -286,7 +313,7 @@ def _from_router(wait: str) -> Node:
 
 def _router_clusters(config: Config, options: EnvoyOptions) -> list[Node]:
     routers = list(options.routers or [addresses.reachable(config.grpc)])
-    # Finds a router whose machine is gone, which would else keep the endpoint list's stream for ever.
+    # Without pings, Envoy would wait for ever for endpoint updates from a router whose machine is gone.
     keepalive = {"connection_keepalive": {"interval": "10s", "timeout": "10s"}}
     common: Node = {
         "typed_extension_protocol_options": _http_options(

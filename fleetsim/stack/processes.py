@@ -269,6 +269,6 @@ def plain_envoy(engines: Iterable[str]) -> dict[str, Any]:
     del manager["http_filters"][0]
     cluster = next(each for each in resources["clusters"] if each["name"] == "engines_at_start")
     del cluster["load_balancing_policy"]
-    del manager["route_config"]["virtual_hosts"][0]["routes"][0]
+    del manager["route_config"]["virtual_hosts"][0]["routes"][:-1]
     resources["clusters"] = [cluster | {"lb_policy": "ROUND_ROBIN"}]
     return {"static_resources": resources}

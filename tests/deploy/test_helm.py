@@ -163,3 +163,10 @@ def test_versions_are_those_that_we_test():
 def test_bad_values_are_refused_with_their_cause(change, message):
     done = helm("template", "prefixroute", CHART, values=LEAST | change)
     assert done.returncode and message in done.stderr
+
+
+@pytest.mark.parametrize(("config", "warns"), [({}, True), ({"paths": "inference"}, False)])
+def test_the_notes_warn_while_every_path_is_open(config, warns):
+    values = LEAST | {"config": {"models": ["tiny"], **config}}
+    done = helm("install", "prefixroute", CHART, "--dry-run=client", values=values)
+    assert (done.returncode, "WARNING: config.paths" in done.stdout) == (0, warns), done.stderr

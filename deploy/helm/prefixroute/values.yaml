@@ -15,6 +15,8 @@ imagePullSecrets: []
 config:
   models: []
   # - name: Qwen/Qwen3-32B
+  # In envoy mode, set this. Without it, clients reach every route of the engines.
+  # paths: inference
   log_format: json
 
 # The vLLM pods. Give one of service, inferencePool and selector.
