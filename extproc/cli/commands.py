@@ -42,8 +42,9 @@ class _Commands(click.Group):
 @click.version_option(package_name="prefixroute", prog_name="prefixroute")
 def main() -> None:
     """Sends each request through Envoy to the vLLM server that holds its prefix."""
-    # We do no linear algebra, and gRPC's own log would repeat our errors in another format.
+    # NumPy would start a thread for each core, for linear algebra that we never do.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # gRPC's own log would repeat our errors in another format.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
@@ -62,7 +63,9 @@ def _pool_options(command: _F) -> _F:
             metavar="HOST:PORT[,EVENTS[,REPLAY]]",
             help="A vLLM server, with its ZMQ addresses if it cannot tell them. Repeat for each.",
         ),
-        click.option("--grpc", metavar="HOST:PORT", help="For Envoy.  [default: 127.0.0.1:9002]"),
+        click.option(
+            "--grpc", metavar="HOST:PORT", help="Where Envoy calls the router.  [default: 127.0.0.1:9002]"
+        ),
     ]
     for option in reversed(options):
         command = option(command)
@@ -137,12 +140,12 @@ def serve(**options: Any) -> None:
 def check_config(**options: Any) -> None:
     """Check the config, and load its tokenizers, templates and certificates."""
     config, _ = _load(**options)
-    from extproc.config.tls import read_tls
+    from extproc.config.tls import check_dates, read_tls
     from extproc.fleet.fleet import load_models
 
     load_models(config)
     if config.tls:
-        read_tls(config.tls)
+        check_dates(config.tls, read_tls(config.tls))
     click.echo(f"ok: grpc {config.grpc}, metrics {config.metrics}, admin {config.admin}")
     for model in config.models:
         click.echo(f"model {model.name}")
@@ -158,7 +161,7 @@ def check_config(**options: Any) -> None:
     default="127.0.0.1:8080",
     show_default=True,
     callback=_parsed_by(_parse_ip_listen),
-    help="For clients.",
+    help="Where Envoy listens for clients.",
 )
 @click.option(
     "--router",
@@ -167,6 +170,9 @@ def check_config(**options: Any) -> None:
     metavar="HOST:PORT",
     callback=_parsed_by(addresses.parse_address),
     help="Where Envoy finds the router, if not at `grpc`. Repeat for replicas.",
+)
+@click.option(
+    "--standby", is_flag=True, help="The first --router that is healthy decides, and the rest stand by."
 )
 @click.option(
     "--envoy-admin",
@@ -183,10 +189,11 @@ def check_config(**options: Any) -> None:
 @click.option("--access-log", is_flag=True, help="Log each request and its decision as JSON.")
 @click.option("--router-ca", metavar="FILE", help="The CA of the router's certificate, for `tls`.")
 @click.option("--client-cert", metavar="FILE", help="Envoy's certificate, for `tls.client_ca`.")
-@click.option("--client-key", metavar="FILE", help="Its key.")
+@click.option("--client-key", metavar="FILE", help="The private key of --client-cert.")
 def envoy_config(
     listen: str,
     routers: tuple[str, ...],
+    standby: bool,
     envoy_admin: str | None,
     access_log: bool,
     router_ca: str | None,
@@ -199,6 +206,8 @@ def envoy_config(
     from extproc.proxy.bootstrap import EnvoyOptions, render
     from extproc.proxy.front_door import OPEN_DOOR_WARNING
 
+    if standby and len(set(routers)) < 2:
+        raise click.UsageError("--standby needs two routers or more; repeat --router, with the decider first")
     if config.tls and not router_ca:
         raise click.UsageError("the config has tls, so Envoy needs --router-ca")
     if (client_cert or client_key or (config.tls and config.tls.client_ca)) and not (
@@ -213,7 +222,9 @@ def envoy_config(
             "endpoints, so a request may reach one that lacks its model. Run replicas, or a pool per model.",
             err=True,
         )
-    envoy = EnvoyOptions(listen, routers, envoy_admin, access_log, router_ca, client_cert, client_key)
+    envoy = EnvoyOptions(
+        listen, routers, envoy_admin, access_log, router_ca, client_cert, client_key, standby
+    )
     click.echo(render(config, envoy), nl=False)
 
 
@@ -250,7 +261,7 @@ def _admin_options(command: _F) -> _F:
 def explain(
     request: Path, second_request: Path | None, api_path: str | None, path: Path | None, admin: str | None
 ) -> None:
-    """Show where a request would go and why; or, given two, where their prompts part."""
+    """Show where a request would go and why; or, given two, where their prompts first differ."""
     from extproc.cli import reports
     from extproc.cli.admin_client import AdminClient
 

@@ -86,6 +86,12 @@ class TlsConfig(Section):
     client_ca: Text | None = None
 
 
+class LeaseConfig(Section):
+    name: Text
+    service: Text | None = None
+    handover_seconds: Annotated[Number, Field(ge=0, le=600)] = 5
+
+
 def _path_entry(entry: str) -> str:
     if entry.lower() in ("inference", "all"):
         return entry.lower()
@@ -117,6 +123,7 @@ class Config(Section):
     endpoints: Annotated[list[EndpointConfig], Many] = []
     discovery: DiscoveryConfig | None = None
     events_listen: Annotated[list[Socket], Many] = []
+    lease: LeaseConfig | None = None
 
     score: Scale = Scale.SHARE
     tier_weights: dict[Annotated[str, StringConstraints(to_lower=True)], Share] = {}
@@ -166,6 +173,8 @@ class Config(Section):
             )
         if len({self.grpc, self.metrics, self.admin}) < 3:
             raise ValueError("grpc, metrics and admin share an address; give each a port of its own")
+        if self.lease and not (self.discovery and self.discovery.kubernetes):
+            raise ValueError("lease needs discovery.kubernetes; elsewhere, use `envoy-config --standby`")
         if self.grpc_health in (self.grpc, self.metrics, self.admin):
             raise ValueError("grpc_health shares its address with another setting; give it a port of its own")
         return self

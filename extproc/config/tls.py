@@ -1,23 +1,58 @@
 """Reads and checks the gRPC port's certificates."""
 
 import ssl
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
+
+from cryptography import x509
 
 from extproc.config.schema import TlsConfig
 from extproc.errors import ConfigError
 
 
-def read_tls(tls: TlsConfig) -> tuple[bytes, bytes, bytes | None]:
-    """(key, certificate, client CA). gRPC would report a bad file only as a port that it cannot bind."""
+class TlsFiles(NamedTuple):
+    key: bytes
+    cert: bytes
+    client_ca: bytes | None
+
+
+def read_tls(tls: TlsConfig) -> TlsFiles:
+    """Checks the files first, since gRPC would report a bad one only as a port that it cannot bind."""
     try:
         check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         check.load_cert_chain(tls.cert, tls.key, password=b"")
         if tls.client_ca:
             check.load_verify_locations(tls.client_ca)
+        client_ca = Path(tls.client_ca).read_bytes() if tls.client_ca else None
+        return TlsFiles(Path(tls.key).read_bytes(), Path(tls.cert).read_bytes(), client_ca)
     except OSError as error:
         files = ", ".join(filter(None, (tls.cert, tls.key, tls.client_ca)))
         raise ConfigError(
             f"tls: cannot use {files} ({error.strerror}); give PEM files, with the cert's key unencrypted"
         ) from None
-    client_ca = Path(tls.client_ca).read_bytes() if tls.client_ca else None
-    return Path(tls.key).read_bytes(), Path(tls.cert).read_bytes(), client_ca
+
+
+def check_dates(tls: TlsConfig, files: TlsFiles) -> None:
+    """Every certificate of a chain must be valid now. A bundle of CAs needs only one that is."""
+    for path, pem, is_enough in ((tls.cert, files.cert, all), (tls.client_ca, files.client_ca, any)):
+        problems = _date_problems(pem) if pem else []
+        if problems and not is_enough(problem is None for problem in problems):
+            raise ConfigError(f"tls: a certificate in {path} {next(filter(None, problems))}")
+
+
+def _date_problems(pem: bytes) -> list[str | None]:
+    try:
+        certificates = x509.load_pem_x509_certificates(pem)
+    except (ValueError, x509.InvalidVersion):
+        return []  # OpenSSL has accepted the file, and this parser is stricter.
+    return [_date_problem(each, datetime.now(UTC)) for each in certificates]
+
+
+def _date_problem(certificate: x509.Certificate, now: datetime) -> str | None:
+    first, last = certificate.not_valid_before_utc, certificate.not_valid_after_utc
+    if now > last:
+        return f"expired on {last:%Y-%m-%d at %H:%M} UTC; renew it"
+    if now < first:
+        return f"is not valid before {first:%Y-%m-%d %H:%M} UTC; check this machine's clock"
+    return None

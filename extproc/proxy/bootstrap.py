@@ -7,7 +7,7 @@ import yaml
 
 from extproc import addresses
 from extproc.config.schema import Config
-from extproc.proxy import front_door
+from extproc.proxy import front_door, standby
 from extproc.proxy.names import (
     DECISION_NAMESPACE,
     DESTINATION,
@@ -43,6 +43,7 @@ class EnvoyOptions:
     router_ca: str | None = None
     client_cert: str | None = None
     client_key: str | None = None
+    standby: bool = False
 
 
 class _Dumper(yaml.SafeDumper):
@@ -323,10 +324,13 @@ def _router_clusters(config: Config, options: EnvoyOptions) -> list[Node]:
     if options.router_ca:
         common["transport_socket"] = _tls(options, routers)
     check = _health_check(_ROUTER_CHECK_SECONDS, "1s", grpc_health_check={"service_name": EXT_PROC_SERVICE})
+    deciders = _members("prefixroute", routers)
+    if options.standby:
+        deciders["load_assignment"] = standby.by_priority(deciders["load_assignment"], bool(config.lease))
     return [
         _cluster(
             "prefixroute",
-            **_members("prefixroute", routers),
+            **deciders,
             health_checks=[check],
             # With no healthy router, fail at once rather than wait for a frozen one.
             common_lb_config={"healthy_panic_threshold": {"value": 0}},

@@ -13,7 +13,7 @@ SUBSET_NAMESPACE = "envoy.lb.subset_hint"
 DECISION_NAMESPACE = "prefixroute"
 
 FALLBACKS_METADATA = "x-prefixroute-fallbacks"
-"""gRPC metadata by which a proxy says that it can use a list of destinations, and how many more."""
+"""gRPC metadata in which a proxy says how many fallback endpoints it can use after the picked one."""
 ENGINES_CLUSTER = "engines"
 RUNTIME_LAYER = "prefixroute"
 LIVE_LIST_KEY = "prefixroute.live_list"

@@ -11,13 +11,14 @@ from extproc.config.schema import (
     DiscoveryConfig,
     EndpointConfig,
     KubernetesConfig,
+    LeaseConfig,
     ModelConfig,
     TlsConfig,
 )
 from extproc.errors import ConfigError
 from tests.tools import ROOT
 
-SECTIONS = (Config, ModelConfig, EndpointConfig, DiscoveryConfig, KubernetesConfig, TlsConfig)
+SECTIONS = (Config, ModelConfig, EndpointConfig, DiscoveryConfig, KubernetesConfig, LeaseConfig, TlsConfig)
 PLAIN = """\
 models:
   - name: smol
