@@ -1,61 +1,124 @@
 """The gRPC server: its limits, TLS and health service."""
 
+import asyncio
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from extproc import addresses
 from extproc.config.schema import Config
-from extproc.config.tls import read_tls
 from extproc.errors import cannot_listen
+from extproc.logs import log
+from extproc.proxy.credentials import server_credentials
 from extproc.proxy.names import EXT_PROC_SERVICE
 
 _MAX_STREAMS = 100_000
+_SILENCE_SECONDS = 30
+_LEASE_CONNECTION_SECONDS = 60
+# With gRPC's default, a second router would share the port without an error.
+_NO_REUSE = ("grpc.so_reuseport", 0)
+_SERVING, _NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
 
 
 class GrpcPort:
+    """Serves `handlers` and gRPC health at `grpc`, and health alone at `grpc_health`."""
+
     def __init__(self, config: Config, handlers: list[Any]) -> None:
-        self._server = grpc.aio.server(
-            handlers=handlers,
-            options=[
-                # Room past the limit, so that a proxy with a larger one gets our 413 rather than an error.
-                (
-                    "grpc.max_receive_message_length",
-                    min(2 * config.max_body_bytes + (1 << 20), (1 << 31) - 1),
-                ),
-                # Else a second router would share the port silently.
-                ("grpc.so_reuseport", 0),
-                ("grpc.max_concurrent_streams", _MAX_STREAMS),
-                ("grpc.server.max_pending_requests", _MAX_STREAMS),
-                ("grpc.server.max_pending_requests_hard_limit", _MAX_STREAMS),
-                # A proxy that vanished must not keep its bookings.
-                ("grpc.keepalive_time_ms", 30_000),
-                ("grpc.http2.max_pings_without_data", 0),
-                ("grpc.http2.max_ping_strikes", 0),
-            ],
-        )
+        self._config = config
+        self._is_ready = False
+        self._is_standby = config.lease is not None
+        self._silence: asyncio.TimerHandle | None = None
         self._health = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        try:
-            if config.tls:
-                key, cert, client_ca = read_tls(config.tls)
-                credentials = grpc.ssl_server_credentials([(key, cert)], client_ca, bool(client_ca))
-                self._server.add_secure_port(config.grpc, credentials)
-            else:
-                self._server.add_insecure_port(config.grpc)
-        except RuntimeError:
-            raise cannot_listen("grpc", config.grpc, "in use, or not an address of this machine") from None
+        self._calls = _CallWatch(self._health)
+        main = grpc.aio.server(handlers=[self._calls, *handlers], options=_options(config))
+        _bind(main, "grpc", config.grpc, config.tls and server_credentials(config.tls))
+        health_pb2_grpc.add_HealthServicer_to_server(self._calls, main)
+        self._servers = [main]
+        if config.grpc_health:
+            self._servers.append(grpc.aio.server(options=[_NO_REUSE]))
+            _bind(self._servers[-1], "grpc_health", config.grpc_health, None)
+            health_pb2_grpc.add_HealthServicer_to_server(self._health, self._servers[-1])
 
     async def start(self) -> None:
-        await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
-        await self.set_ready(False)
-        await self._server.start()
+        await self._health.set("liveness", _SERVING)
+        await self._publish_health()
+        for server in self._servers:
+            await server.start()
 
     async def set_ready(self, is_ready: bool) -> None:
-        status = health_pb2.HealthCheckResponse
-        for service in ("", "readiness", EXT_PROC_SERVICE):
-            await self._health.set(service, status.SERVING if is_ready else status.NOT_SERVING)
+        self._is_ready = is_ready
+        await self._publish_health()
+
+    async def set_standby(self, is_standby: bool) -> None:
+        """A standby reports that it is not ready, and still answers any request that reaches it."""
+        self._is_standby = is_standby
+        await self._publish_health()
 
     async def stop(self, grace_seconds: float) -> None:
         """Takes no new streams, and cancels those still open after the grace time."""
-        await self._server.stop(grace_seconds)
+        await asyncio.gather(*(server.stop(grace_seconds) for server in self._servers))
+
+    async def _publish_health(self) -> None:
+        is_serving = self._is_ready and not self._is_standby
+        if self._silence:
+            self._silence.cancel()
+        if is_serving:
+            self._silence = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, self._explain_silence)
+        for service in ("", "readiness", EXT_PROC_SERVICE):
+            await self._health.set(service, _SERVING if is_serving else _NOT_SERVING)
+
+    def _explain_silence(self) -> None:
+        """gRPC drops a TLS handshake on a plain port without telling us, so silence is the only sign."""
+        is_local = addresses.is_loopback(addresses.split(self._config.grpc)[0])
+        if not (self._calls.has_seen_one or self._config.tls or is_local):
+            log.warning(
+                "no proxy has called the gRPC port yet, and it has no TLS. If requests are failing, the "
+                "gateway probably expects TLS: set `tls`, or `gateway.provider` in the chart"
+            )
+
+
+class _CallWatch:
+    """Notes that a call has reached the main port, be it a health check or any other."""
+
+    def __init__(self, servicer: Any) -> None:
+        self.has_seen_one = False
+        self._servicer = servicer
+        self.Watch = servicer.Watch
+
+    def service(self, _: object) -> None:
+        """gRPC asks each handler in turn for a call's method. This one comes first, and has none."""
+        self.has_seen_one = True
+
+    async def Check(self, request: object, context: object) -> Any:
+        self.has_seen_one = True
+        return await self._servicer.Check(request, context)
+
+
+def _options(config: Config) -> list[tuple[str, int]]:
+    options = [
+        # There is room past our limit, so that a proxy with a larger one gets our 413 rather than an error.
+        ("grpc.max_receive_message_length", min(2 * config.max_body_bytes + (1 << 20), (1 << 31) - 1)),
+        _NO_REUSE,
+        ("grpc.max_concurrent_streams", _MAX_STREAMS),
+        ("grpc.server.max_pending_requests", _MAX_STREAMS),
+        ("grpc.server.max_pending_requests_hard_limit", _MAX_STREAMS),
+        # Pings find a proxy that has vanished, whose requests would otherwise count as load for ever.
+        ("grpc.keepalive_time_ms", 30_000),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+    if config.lease and config.lease.service:
+        # A connection through a Service stays with its pod when the Lease moves. Open streams are not cut.
+        options.append(("grpc.max_connection_age_ms", 1000 * _LEASE_CONNECTION_SECONDS))
+    return options
+
+
+def _bind(server: Any, key: str, address: str, credentials: Any) -> None:
+    try:
+        if credentials:
+            server.add_secure_port(address, credentials)
+        else:
+            server.add_insecure_port(address)
+    except RuntimeError:
+        raise cannot_listen(key, address, "in use, or not an address of this machine") from None
