@@ -84,7 +84,9 @@ class _CallWatch:
     def __init__(self, servicer: Any) -> None:
         self.has_seen_one = False
         self._servicer = servicer
-        self.Watch = servicer.Watch
+
+    def __getattr__(self, method: str) -> Any:
+        return getattr(self._servicer, method)
 
     def service(self, _: object) -> None:
         """gRPC asks each handler in turn for a call's method. This one comes first, and has none."""
