@@ -1,7 +1,8 @@
 """Prometheus metrics. Labels come from the config and from fixed sets, never from a request."""
 
 import platform
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sized
 from importlib.metadata import version
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
@@ -25,7 +26,7 @@ _Row = tuple[str, str, str | None, Callable[[Endpoint], _Reading]]
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, endpoint_set: EndpointSet) -> None:
+    def __init__(self, fleet: Fleet, endpoint_set: EndpointSet, open_streams: Sized) -> None:
         _disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self.registry.register(_FleetCollector(fleet, endpoint_set))
@@ -47,7 +48,8 @@ class Metrics:
         )
         self.moved = self._counter("moved_bookings", "Requests that the proxy retried on another endpoint.")
         self.stream_errors = self._counter("stream_errors", "ext_proc streams that a fault of ours ended.")
-        self.open_streams = Gauge(_PREFIX + "open_streams", "Open ext_proc streams.", registry=self.registry)
+        streams = Gauge(_PREFIX + "open_streams", "Open ext_proc streams.", registry=self.registry)
+        streams.set_function(open_streams.__len__)
         self.decision_seconds = self._histogram("decision_seconds", "From the whole body to the answer.")
         tokenize = self._histogram("tokenize_seconds", "Parsing, rendering and tokenizing.", "model")
         self.tokenize_seconds = {model.name: tokenize.labels(model.name) for model in fleet.models.values()}
@@ -68,13 +70,13 @@ def _audited(count: Callable[[Endpoint], int]) -> Callable[[Endpoint], _Reading]
     return lambda endpoint: count(endpoint) if endpoint.audits.results["audited"] else None
 
 
-def _waiting(endpoint: Endpoint) -> _Reading:
-    counts = [rank.waiting for rank in list(endpoint.ranks.values())]
-    return None if None in counts else sum(filter(None, counts))
+def _waiting(router: Router, endpoint: Endpoint) -> _Reading:
+    reports = [router.last_report(holder, time.monotonic()) for holder in endpoint.holders]
+    return None if None in reports else sum(report.waiting for report in reports if report)
 
 
 def _rows(router: Router) -> list[_Row]:
-    """(name, meaning, extra label, reading). Names that end in `_total` are counters."""
+    """Lists each endpoint's metrics as (name, meaning, extra label, reading). A `_total` is a counter."""
     # fmt: off
     return [
         ("requests_total", "Requests routed: scored, or the reason why not.", "outcome",
@@ -96,7 +98,8 @@ def _rows(router: Router) -> list[_Row]:
          lambda e: sum(map(router.running, e.holders))),
         ("queued_tokens", "Prompt tokens booked and not yet prefilled.", None,
          lambda e: sum(router.loads.own_queued_tokens(holder.slot) for holder in e.holders)),
-        ("engine_waiting_requests", "The engine's own count of waiting requests.", None, _waiting),
+        ("engine_waiting_requests", "The engine's own count of waiting requests.", None,
+         lambda e: _waiting(router, e)),
         ("index_blocks", "Blocks in the index.", None, lambda e: sum(holder.blocks for holder in e.holders)),
         ("index_resets_total", "Times that the endpoint's blocks were forgotten.", "reason",
          lambda e: e.counters.resets),

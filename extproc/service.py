@@ -1,6 +1,7 @@
 """`prefixroute serve`: puts the parts together, turns ready, and drains on SIGTERM."""
 
 import asyncio
+import gc
 import resource
 import signal
 import sys
@@ -12,20 +13,21 @@ import uvloop
 
 from extproc import reload
 from extproc.admin.ports import admin_app, listen, metrics_app
-from extproc.collector import tune_collector
 from extproc.config.file import ConfigSource
 from extproc.config.schema import Config
-from extproc.discovery.endpoint_set import EndpointSet
+from extproc.discovery.endpoint_set import EndpointSet, EndpointSpec
 from extproc.discovery.sources import open_sources
 from extproc.fleet.fleet import Fleet, load_models
 from extproc.logs import fields, log
 from extproc.metrics import Metrics
 from extproc.proxy.bootstrap import NOTICE_SECONDS
 from extproc.proxy.grpc_port import GrpcPort
+from extproc.proxy.open_streams import OpenStreams
 from extproc.proxy.processor import Processor
 from extproc.proxy.xds import EndpointDiscovery
 from extproc.routing.picker import Picker
 from extproc.routing.prepare import Preparer
+from extproc.routing.route import Routing
 from scorer.prompts import Model
 
 
@@ -41,6 +43,14 @@ def serve(config: Config, source: ConfigSource | None) -> None:
     uvloop.run(_run(config, source, models))
 
 
+def tune_collector() -> None:
+    """Keeps the garbage collector's pauses short. No later collection walks what has been loaded by now."""
+    gc.collect()
+    gc.freeze()
+    # This is more objects than requests hold at a time, yet few enough to walk in about a millisecond.
+    gc.set_threshold(2000, 2, 500)
+
+
 async def _run(config: Config, source: ConfigSource | None, models: Mapping[str, Model]) -> None:
     await _Service(config, models).run(source)
 
@@ -48,16 +58,15 @@ async def _run(config: Config, source: ConfigSource | None, models: Mapping[str,
 class _Service:
     def __init__(self, config: Config, models: Mapping[str, Model]) -> None:
         self._config = config
-        self._fleet = Fleet(config, models)
-        self._endpoint_set = EndpointSet(config, self._fleet.sync)
-        self._metrics = Metrics(self._fleet, self._endpoint_set)
+        self._streams = OpenStreams()
+        self._fleet = Fleet(config, models, self._streams.is_deciding)
+        self._endpoint_set = EndpointSet(config, self._set_endpoints)
+        self._xds = EndpointDiscovery(self._endpoint_set.complete)
+        self._metrics = Metrics(self._fleet, self._endpoint_set, self._streams)
         self._preparer = Preparer(self._fleet)
         self._picker = Picker(config, self._fleet, self._metrics)
-        self._processor = Processor(config, self._preparer, self._picker, self._metrics)
-        self._fleet.sockets.must_wait = self._processor.is_deciding
-        self._eds = EndpointDiscovery(self._endpoint_set.complete)
-        self._fleet.on_targets = self._eds.set_targets
-        self._metrics.open_streams.set_function(lambda: len(self._processor.streams))
+        routing = Routing(config, self._preparer, self._picker)
+        self._processor = Processor(config, routing, self._metrics, self._streams)
         self._is_ready = False
 
     async def run(self, source: ConfigSource | None) -> None:
@@ -79,7 +88,7 @@ class _Service:
             }
             for key, app in apps.items():
                 stack.push_async_callback((await listen(app, key, getattr(config, key))).cleanup)
-            port = GrpcPort(config, [self._processor.handler(), self._eds.handler()])
+            port = GrpcPort(config, [self._processor.handler(), self._xds.handler()])
             jobs = await open_sources(config, self._endpoint_set)
             if source:
                 jobs.append(reload.follow(source, config, self._endpoint_set, self._metrics))
@@ -101,6 +110,10 @@ class _Service:
             for task in ended:
                 task.result()
 
+    def _set_endpoints(self, specs: list[EndpointSpec]) -> None:
+        self._fleet.sync(specs)
+        self._xds.set_targets([spec.target for spec in specs if spec.target and not spec.drain])
+
     async def _turn_ready(self, port: GrpcPort) -> None:
         await self._endpoint_set.complete.wait()
         await self._fleet.warm_up()
@@ -115,16 +128,16 @@ class _Service:
 
     async def _drain(self, port: GrpcPort, second_signal: asyncio.Event) -> None:
         loop = asyncio.get_running_loop()
-        streams, grace = self._processor.streams, self._config.grace_seconds
+        streams, grace = self._streams, self._config.grace_seconds
         log.info("draining", extra=fields(open_streams=len(streams), grace_seconds=grace))
         until = loop.time() + grace
         self._is_ready = False
         await port.set_ready(False)
-        self._eds.close()
+        self._xds.close()
         # Proxies need a moment to see that, and until then they send us new requests.
         await asyncio.sleep(min(2 * NOTICE_SECONDS, grace))
         while streams and loop.time() < until and not second_signal.is_set():
             await asyncio.sleep(0.05)
         stopped = asyncio.create_task(port.stop(1))
-        await self._processor.close_streams()
+        await streams.close_all()
         await stopped

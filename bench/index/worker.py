@@ -25,10 +25,12 @@ class Ours:
         import numpy as np
 
         import scorer
-        from extproc.collector import tune_collector
+        from extproc.engines.vllm.frames import VllmEvents
+        from extproc.events.counters import EventCounters
         from extproc.events.sockets import EventSockets
         from extproc.events.stream import EventStream
-        from extproc.fleet.counters import EndpointCounters
+        from extproc.events.subscription import Subscription
+        from extproc.service import tune_collector
 
         tune_collector()
         self._np, self._scorer = np, scorer
@@ -36,11 +38,9 @@ class Ours:
         self._holders = [router.add_holder(url, _MODEL) for url in urls]
         sockets = EventSockets()
         for url, holder in zip(urls, self._holders, strict=True):
-            sockets.open(
-                url,
-                EventStream(router, holder, EndpointCounters(), sockets.context, lambda: None),
-                listen=False,
-            )
+            counters, wire = EventCounters(), VllmEvents()
+            stream = EventStream(router, holder, counters, wire, lambda: None)
+            sockets.open(url, Subscription(stream, counters, wire, sockets.context), listen=False)
 
     async def look_up(self, ids: list[int]) -> Any:
         # One token more, since the block that ends a prompt never counts as cached.

@@ -19,7 +19,7 @@ async def serve(config_path: Path) -> None:
     config = load_config(config_path)
     targets = [endpoint.address for endpoint in config.endpoints]
     # The last endpoint, so that the benchmark can tell this pick from Envoy's own.
-    pick = protocol.destination("request_body", ",".join(targets[:-4:-1]), None)
+    pick = protocol.destination("request_body", ",".join(targets[:-4:-1]))
     pick += protocol.decision(targets[-1], 0, "scored")
 
     async def process(_: object, context: Any) -> None:

@@ -4,8 +4,8 @@ from typing import Any
 
 from extproc.fleet.counters import SCORED
 from extproc.fleet.fleet import Fleet
-from scorer import Holder, Request, Scale, cached_tokens, score
-from scorer.router import Decision
+from scorer import Decision, Holder, Request, Scale, cached_tokens, score
+from scorer.request import TokenIds
 from scorer.scores import common_tokens
 
 _SHOWN_TOKENS = 24
@@ -68,7 +68,7 @@ def compare(fleet: Fleet, first: Request, second: Request) -> dict[str, Any]:
     shared = 0 if apart else common_tokens(one.tokens, other.tokens)
     model = fleet.models[second.model]
 
-    def text(tokens: Any) -> str | None:
+    def text(tokens: TokenIds) -> str | None:
         return None if apart or model.settings.tokenize == "engine" else model.decode(tokens.tolist())
 
     return {

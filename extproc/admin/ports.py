@@ -16,12 +16,13 @@ from extproc.config.schema import Config
 from extproc.errors import cannot_listen
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
-from extproc.routing.picker import Picker, Refused
+from extproc.routing.picker import Picker
 from extproc.routing.prepare import Prepared, Preparer
+from extproc.routing.request import Refused, RequestHead
 from scorer import Reason, Request, Unscorable
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-# Someone is waiting for an explanation, not for a model.
+# No client waits for an explanation, so it may take longer than `deadline_seconds`.
 _EXPLAIN_SECONDS = 20.0
 
 
@@ -93,9 +94,8 @@ def admin_app(config: Config, fleet: Fleet, preparer: Preparer, picker: Picker) 
 
     async def prepare(request: web.Request, body: bytes) -> tuple[Prepared, Request]:
         compressed = request.headers.get("content-encoding", "identity") != "identity"
-        prepared = await preparer.prepare(
-            "/" + request.match_info["path"], body, _EXPLAIN_SECONDS, compressed
-        )
+        head = RequestHead("/" + request.match_info["path"], compressed=compressed)
+        prepared = await preparer.prepare(head, body, _EXPLAIN_SECONDS)
         if prepared.request is None:
             raise prepared.problem or AssertionError
         return prepared, prepared.request
@@ -103,7 +103,7 @@ def admin_app(config: Config, fleet: Fleet, preparer: Preparer, picker: Picker) 
     async def explain_one(request: web.Request) -> web.Response:
         prepared, scored = await prepare(request, await request.read())
         try:
-            decision = picker.decide(prepared, 0)
+            decision = picker.decide(RequestHead(), prepared)
         except Refused:
             decision = None
         with_tokens = request.query.get("tokens", "").lower() in ("true", "1")

@@ -65,15 +65,14 @@ class AdminClient:
 
 
 def _read_request(file: Path) -> tuple[str, str]:
-    """The file's text as it is, since key order matters, and the API that it looks like."""
-    data = file.read_bytes()
+    """Returns the body, with its keys in their order, and the path of the API that it looks like."""
     try:
-        text = data.decode(json.detect_encoding(data))
-        body = json.loads(text)
+        body = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{file} is not JSON ({error}); give the body that a client would send") from None
     if not isinstance(body, dict):
         raise ConfigError(f"{file} is not a JSON object; give the body that a client would send")
+    text = json.dumps(body)
     if "system" in body and "messages" in body:
         return text, "/v1/messages"
     return text, next((path for key, path in _PATH_BY_FIELD.items() if key in body), "/v1/chat/completions")

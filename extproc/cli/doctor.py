@@ -14,15 +14,15 @@ import uvloop
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSet
 from extproc.discovery.sources import open_sources
-from extproc.engines.vllm.api import EngineError
+from extproc.engines.calls import EngineError
 from extproc.events.replay import ReplaySilent, replay
-from extproc.fleet.audits import UsageReader
-from extproc.fleet.endpoint import Endpoint, Rank
+from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet, load_models
+from extproc.fleet.ranks import Rank
 from extproc.fleet.tokenizer_check import TOKENIZER_FIX, differing_probes
 from extproc.logs import log
-from extproc.proxy.names import RANK_HEADER
 from extproc.routing.prepare import Preparer
+from extproc.routing.request import RequestHead
 from scorer import Request, cached_tokens
 from scorer.prompts import Model
 
@@ -106,9 +106,9 @@ class _Examination:
     endpoint: Endpoint
 
     async def checks(self) -> AsyncIterator[_Outcome]:
-        endpoint, api = self.endpoint, self.fleet.api
+        endpoint, api = self.endpoint, self.endpoint.engine
         try:
-            await api.call(endpoint.target, "/health")
+            await api.check_health(endpoint.target)
         except EngineError as error:
             yield "reachable", "FAIL", str(error), "start vLLM, with --host 0.0.0.0 and this --port"
             return
@@ -192,13 +192,15 @@ class _Examination:
         """A prompt of a few blocks that no engine has seen."""
         block_size = None
         with suppress(EngineError):
-            block_size = (await self.fleet.api.metrics(self.endpoint.target)).block_size
+            block_size = (await self.endpoint.engine.metrics(self.endpoint.target)).block_size
         wanted = min(_PROBE_BLOCKS * (block_size or 256) + 8, (model.max_model_len or 1 << 30) * 3 // 4)
         path, nonce, words = "/v1/completions", secrets.token_hex(6), 1
         while True:
             prompt = nonce + " the" * words
             body = {"model": self.endpoint.base_name, "prompt": prompt, "max_tokens": 1, "temperature": 0}
-            prepared = await self.preparer.prepare(path, json.dumps(body).encode(), _PROBE_SECONDS)
+            prepared = await self.preparer.prepare(
+                RequestHead(path), json.dumps(body).encode(), _PROBE_SECONDS
+            )
             if prepared.request is None:
                 raise EngineError(f"the probe cannot be tokenized: {prepared.problem}")
             missing = wanted - prepared.request.prompt_tokens
@@ -207,11 +209,8 @@ class _Examination:
             words += max(missing // 4, 1)
 
     async def _send(self, rank: Rank, path: str, body: dict[str, Any]) -> tuple[int, int] | None:
-        position = self.endpoint.rank_header(rank.holder)
-        headers = {} if position is None else {RANK_HEADER: str(position)}
-        reader = UsageReader()
-        reader.feed(await self.fleet.api.call(self.endpoint.target, path, body, _PROBE_SECONDS, headers))
-        return reader.usage()
+        position = self.endpoint.rank_position(rank.holder)
+        return await self.endpoint.engine.send(self.endpoint.target, path, body, _PROBE_SECONDS, position)
 
     async def _await_events(self, rank: Rank, request: Request) -> int:
         """The prediction, once it covers the whole probe or the wait is over."""
@@ -233,7 +232,9 @@ class _Examination:
                 None,
             )
         try:
-            async with aclosing(replay(self.fleet.sockets.context, url, 0)) as batches:
+            async with aclosing(
+                replay(self.fleet.sockets.context, self.endpoint.engine.events, url, 0)
+            ) as batches:
                 await anext(batches, None)
         except ReplaySilent:
             return (

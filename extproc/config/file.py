@@ -1,6 +1,5 @@
 """Reads the YAML file into a `Config`, and says where it is wrong."""
 
-import codecs
 import difflib
 import re
 import typing
@@ -70,12 +69,12 @@ def load_config(
 
 
 def _parse(path: Path, data: bytes, lines: dict[Place, int]) -> dict[str, Any]:
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}:{line}: is not UTF-8; save the file as UTF-8") from None
+        # PyYAML decodes bytes itself, with or without a byte order mark.
+        text = yaml.reader.Reader(data).prefix(len(data)).removesuffix("\0")
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise ConfigError(f"{path}:{line}: is not UTF-8 text; save the file as UTF-8") from None
     try:
         try:
             node = yaml.compose(text, yaml.SafeLoader)

@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from typing import Any
 
 import zmq
 import zmq.asyncio
 
-from extproc.events.sockets import prepare
+from extproc.engines.adapter import EventFormat
+from extproc.events.sockets import Context, prepare
 
-_END = b"\xff" * 8
 _SILENCE_SECONDS = 1.5
 
 
@@ -17,7 +16,9 @@ class ReplaySilent(Exception):
     """The end marker did not come. Releases before 0.33 can lose it in a long replay."""
 
 
-async def replay(context: zmq.Context[Any], url: str, start: int) -> AsyncGenerator[tuple[int, bytes]]:
+async def replay(
+    context: Context, event_format: EventFormat, url: str, start: int
+) -> AsyncGenerator[tuple[int, bytes]]:
     """Yields (sequence number, payload) from `start`, or from the oldest batch left."""
     # A new socket each time, so that no answer to an earlier question is read as this one's.
     with zmq.asyncio.Context.shadow(context).socket(zmq.DEALER) as socket:
@@ -26,14 +27,12 @@ async def replay(context: zmq.Context[Any], url: str, start: int) -> AsyncGenera
             socket.connect(url)
         except zmq.ZMQError as error:
             raise ReplaySilent from error
-        await socket.send_multipart([b"", start.to_bytes(8)])
+        await socket.send_multipart(event_format.replay_request(start))
         while await socket.poll(int(_SILENCE_SECONDS * 1000)):
-            # Up to 0.25 there is no topic frame, so count from the end.
-            frames = await socket.recv_multipart()
-            if len(frames) >= 2 and len(frames[-2]) == 8:
-                if frames[-2] == _END:
+            if message := event_format.read_frames(await socket.recv_multipart()):
+                if event_format.ends_replay(message[0]):
                     return
-                yield int.from_bytes(frames[-2]), frames[-1]
+                yield message[0], bytes(message[1])
             # A ready socket never suspends us, and requests must have their turn.
             await asyncio.sleep(0)
     raise ReplaySilent

@@ -1,7 +1,7 @@
-"""SUB sockets read on the event loop in short turns, so that a flood of events cannot starve requests.
+"""Reads the SUB sockets on the event loop in short turns, so that a flood of events cannot starve requests.
 
-A long batch cannot be cut short, and a request needs a dozen passes of the loop. So a backlog waits while a
-request is being decided, but not for long.
+A long batch cannot be cut short, and a request needs a dozen passes of the loop. So a backlog of events waits
+while a request is being decided, until the backlog is 0.2 s old.
 
 What we do not read in time waits in ZMQ's bounded queue. Past that the engine drops it, which shows as a gap.
 """
@@ -16,6 +16,8 @@ from zmq.utils.monitor import parse_monitor_message
 
 from extproc.errors import ConfigError
 from extproc.logs import fields, log
+
+Context = zmq.Context[zmq.Socket[bytes]]
 
 MAX_BATCH_BYTES = 64 << 20
 _MAX_QUEUED_BATCHES = 2000
@@ -54,13 +56,15 @@ class Receiver(Protocol):
 
 
 class EventSockets:
-    def __init__(self) -> None:
-        self.context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+    """`must_wait` tells whether a request is being decided."""
+
+    def __init__(self, must_wait: Callable[[], bool] = lambda: False) -> None:
+        self.context: Context = zmq.Context()
         self.context.set(zmq.MAX_SOCKETS, 60_000)
         self._loop = asyncio.get_running_loop()
         self._readable: dict[EventSocket, None] = {}
         self._has_backlog = False
-        self.must_wait: Callable[[], bool] = lambda: False
+        self._must_wait = must_wait
 
     def open(self, url: str, receiver: Receiver, *, listen: bool) -> "EventSocket":
         return EventSocket(self.context, url, listen, receiver, self._wake)
@@ -93,7 +97,7 @@ class EventSockets:
             self._take_turn(patient_until)
         elif passes:
             self._loop.call_soon(self._await_turn, patient_until, passes - 1)
-        elif self.must_wait():
+        elif self._must_wait():
             self._loop.call_later(_WAIT_SECONDS, self._await_turn, patient_until, 0)
         else:
             self._take_turn(patient_until)
@@ -102,7 +106,7 @@ class EventSockets:
 class EventSocket:
     def __init__(
         self,
-        context: zmq.Context[zmq.Socket[bytes]],
+        context: Context,
         url: str,
         listen: bool,
         receiver: Receiver,

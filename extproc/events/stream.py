@@ -1,25 +1,59 @@
-"""One holder's event batches, put in sequence: fills gaps by replay, and forgets what it cannot vouch for."""
+"""Puts one rank's event batches in order, and applies them to the index. It does no I/O and has no clock.
 
-import asyncio
-import time
+Each batch has a sequence number, and the stream knows which one comes next:
+
+- A higher number is a gap. If the engine has a replay socket, the stream starts a catch-up: it holds live
+  batches back while the missing ones are fetched, and then applies what it held.
+- A gap that stays may hide a removal, so all of the rank's blocks are forgotten.
+- A number that falls back, or a dropped connection, means that the engine may have restarted. Its blocks are
+  forgotten, and the count starts again at 0.
+
+`Subscription` feeds it from the sockets, and fetches the replays that it asks for.
+"""
+
 from collections import deque
 from collections.abc import Callable
-from contextlib import aclosing
-from typing import Any
+from dataclasses import dataclass, field
+from enum import Enum, auto
 
-import zmq
-
-from extproc.engines.vllm.kv_wire import MalformedBatch, decode_batch
-from extproc.events.replay import ReplaySilent, replay
-from extproc.events.sockets import MAX_BATCH_BYTES
-from extproc.fleet.counters import EndpointCounters
+from extproc.engines.adapter import EventFormat
+from extproc.events.counters import EventCounters
 from extproc.logs import fields, log
 from scorer import Holder, Router
 
 _MAX_HELD_BATCHES = 2000
+_MAX_HELD_BYTES = 64 << 20
 _REPLAY_PAUSE_SECONDS = 10.0
 _QUIET_SECONDS = 1.0
 _LOG_PAUSE_SECONDS = 10.0
+
+
+class ReplayEnd(Enum):
+    WHOLE = auto()
+    SKIPPED_A_BATCH = auto()
+    SILENT = auto()
+
+
+@dataclass(slots=True, eq=False)
+class CatchUp:
+    """One attempt to fill a gap, which may take several replays."""
+
+    held: deque[tuple[int, bytes]] = field(default_factory=deque)
+    """The live batches that arrived meanwhile, with their sequence numbers."""
+    held_bytes: int = 0
+    asked_from: int | None = None
+    is_replayed: bool = False
+
+    def hold(self, sequence: int, payload: bytes) -> None:
+        self.held.append((sequence, payload))
+        self.held_bytes += len(payload)
+        while len(self.held) > _MAX_HELD_BATCHES or self.held_bytes > _MAX_HELD_BYTES:
+            self.take()
+
+    def take(self) -> tuple[int, bytes]:
+        sequence, payload = self.held.popleft()
+        self.held_bytes -= len(payload)
+        return sequence, payload
 
 
 class EventStream:
@@ -27,173 +61,150 @@ class EventStream:
         self,
         router: Router,
         holder: Holder,
-        counters: EndpointCounters,
-        context: zmq.Context[Any],
+        counters: EventCounters,
+        event_format: EventFormat,
         on_restart: Callable[[], None],
     ) -> None:
         self._router = router
         self._holder = holder
         self._counters = counters
-        self._context = context
+        self._decode = event_format.decode
         self._on_restart = on_restart
-        self._replay_url: str | None = None
         self._replay_from = 0.0
         self._log_from = 0.0
-        self._catching_up: asyncio.Task[None] | None = None
-        self._held: deque[tuple[int, bytes]] = deque()
-        self._held_bytes = 0
         self._next = 0
         self._last_live = -1
         self._joined_late = False
         self._active_at: float | None = None
         self.is_connected = False
-        self.descriptor: int | None = None
-        """Of the connection that feeds it, where several share a socket."""
+        self.replay_url: str | None = None
+        self.catch_up: CatchUp | None = None
+        self.live_sent_at: float | None = None
+        """When the engine sent the last live batch that was applied, in Unix seconds on its own clock."""
 
-    @property
-    def is_catching_up(self) -> bool:
-        return self._catching_up is not None
-
-    def use_replay(self, url: str | None) -> None:
-        if url != self._replay_url:
-            self._replay_url, self._replay_from = url, 0.0
+    def use_replay(self, url: str | None, now: float) -> None:
+        if url != self.replay_url:
+            self.replay_url, self._replay_from = url, 0.0
             if url and self._joined_late:
-                # The buffer may hold what came before the batches that we saw.
-                self.close()
-                self._router.index.clear(self._holder)
+                # The engine's buffer may hold what came before the batches that we saw.
+                self.catch_up = None
+                self._router.clear(self._holder)
                 self._next, self._joined_late = 0, False
-            self._catch_up()
+            self._start_catch_up(now)
 
-    def connected(self) -> None:
+    def connected(self, now: float) -> None:
         self.is_connected = True
         self._replay_from = 0.0
-        self._catch_up()
+        self._start_catch_up(now)
 
-    def disconnected(self, descriptor: int) -> None:
-        """An engine that restarts and stays idle gives no other sign."""
+    def disconnected(self, now: float) -> None:
+        """An engine that restarts and stays idle gives no other sign of the restart."""
         self.is_connected = False
-        self._reset("disconnected")
+        self._reset("disconnected", now)
 
-    def receive(self, frames: list[zmq.Frame]) -> None:
-        if len(frames) < 2 or len(frames[-2]) != 8:
-            self._counters.events["malformed"] += 1
-            return
-        sequence, payload = int.from_bytes(frames[-2].bytes), frames[-1].bytes
+    def receive(self, sequence: int, payload: bytes, now: float) -> None:
+        """Takes a live batch."""
         self.is_connected = True
         if sequence <= self._last_live:
-            self._reset("restarted")
+            self._reset("restarted", now)
         self._last_live = sequence
-        self._active_at = time.monotonic()
+        self._active_at = now
         if sequence > self._next:
-            self._catch_up()
-        if self._catching_up:
-            self._hold(sequence, payload)
+            self._start_catch_up(now)
+        if self.catch_up:
+            self.catch_up.hold(sequence, payload)
         else:
-            self._accept(sequence, payload, live=True)
+            self._apply(sequence, payload, now, is_live=True)
 
-    def expect_events(self) -> None:
-        self._active_at = time.monotonic()
+    def expect_events(self, now: float) -> None:
+        self._active_at = now
 
-    def settle(self) -> None:
-        """Call it now and then. A lost last batch leaves no gap, so after activity we ask for it once."""
-        if self._active_at is not None and time.monotonic() - self._active_at > _QUIET_SECONDS:
+    def settle(self, now: float) -> None:
+        """Call it now and then. A lost last batch leaves no gap, so we ask for it once activity has ended."""
+        if self._active_at is not None and now - self._active_at > _QUIET_SECONDS:
             self._active_at = None
             if self.is_connected:
-                self._catch_up()
+                self._start_catch_up(now)
 
-    def close(self) -> None:
-        if self._catching_up:
-            self._catching_up.cancel()
-            self._catching_up = None
-        self._held.clear()
-        self._held_bytes = 0
+    def next_replay(self) -> int | None:
+        """Returns the number to ask the engine for, or None once another replay would bring nothing."""
+        catch_up = self.catch_up
+        if catch_up is None or catch_up.is_replayed or catch_up.asked_from == self._next:
+            return None
+        catch_up.asked_from = self._next
+        return self._next
 
-    def _reset(self, reason: str) -> None:
-        self.close()
+    def replayed(self, sequence: int, payload: bytes, now: float) -> bool:
+        """Takes a replayed batch. Returns False if the replay skipped one, and so must be asked for again."""
+        assert self.catch_up
+        if self._next == self.catch_up.asked_from:
+            if sequence == self._next and (sequence or self.catch_up.held):
+                self._counters.gaps["replayed"] += 1
+        elif sequence > self._next:
+            return False
+        self._apply(sequence, payload, now, is_live=False)
+        return True
+
+    def replay_ended(self, end: ReplayEnd, now: float) -> None:
+        catch_up = self.catch_up
+        assert catch_up
+        if end is ReplayEnd.WHOLE:
+            catch_up.is_replayed = not (catch_up.held and catch_up.held[0][0] > self._next)
+        elif end is ReplayEnd.SILENT and self._next == catch_up.asked_from:
+            self._replay_from = now + _REPLAY_PAUSE_SECONDS
+            if self.is_connected:
+                self._counters.replay_failures += 1
+
+    def apply_held(self, now: float) -> bool:
+        """Applies one held batch. Returns False, and ends the catch-up, when none is left."""
+        if self.catch_up and self.catch_up.held:
+            self._apply(*self.catch_up.take(), now, is_live=True)
+            return True
+        self.catch_up = None
+        return False
+
+    def _start_catch_up(self, now: float) -> None:
+        if self.replay_url and not self.catch_up and now >= self._replay_from:
+            self.catch_up = CatchUp()
+
+    def _reset(self, reason: str, now: float) -> None:
+        self.catch_up = None
         if self._next:
-            self._forget(reason)
+            self._forget(reason, now)
         self._next, self._last_live, self._replay_from = 0, -1, 0.0
         self._on_restart()
 
-    def _forget(self, reason: str) -> None:
+    def _forget(self, reason: str, now: float) -> None:
         self._counters.resets[reason] += 1
-        if time.monotonic() >= self._log_from:
-            self._log_from = time.monotonic() + _LOG_PAUSE_SECONDS
+        if now >= self._log_from:
+            self._log_from = now + _LOG_PAUSE_SECONDS
             log.warning(
                 "forgot an endpoint's blocks, and will learn them again",
                 extra=fields(endpoint=self._holder.endpoint, rank=self._holder.rank, reason=reason),
             )
-        self._router.index.clear(self._holder)
+        self._router.clear(self._holder)
 
-    def _hold(self, sequence: int, payload: bytes) -> None:
-        self._held.append((sequence, payload))
-        self._held_bytes += len(payload)
-        while len(self._held) > _MAX_HELD_BATCHES or self._held_bytes > MAX_BATCH_BYTES:
-            self._held_bytes -= len(self._held.popleft()[1])
-
-    def _catch_up(self) -> None:
-        if self._replay_url and not self._catching_up and time.monotonic() >= self._replay_from:
-            self._catching_up = asyncio.create_task(self._replay_then_held(self._replay_url))
-
-    async def _replay_then_held(self, url: str) -> None:
-        try:
-            asked_from = None
-            while asked_from != self._next:
-                asked_from = self._next
-                if await self._replay(url) and not (self._held and self._held[0][0] > self._next):
-                    break
-            while self._held:
-                sequence, payload = self._held.popleft()
-                self._held_bytes -= len(payload)
-                self._accept(sequence, payload, live=True)
-                await asyncio.sleep(0)
-        except Exception:
-            log.exception("a replay could not be handled", extra=fields(endpoint=self._holder.endpoint))
-            self._held.clear()
-            self._held_bytes = 0
-        self._catching_up = None
-
-    async def _replay(self, url: str) -> bool:
-        """False if the answer broke off."""
-        start = self._next
-        try:
-            async with aclosing(replay(self._context, url, start)) as batches:
-                async for sequence, payload in batches:
-                    if self._next == start:
-                        if sequence == start and (start or self._held):
-                            self._counters.gaps["replayed"] += 1
-                    elif sequence > self._next:
-                        return False  # Dropped on its way, but still in the buffer.
-                    self._accept(sequence, payload, live=False)
-        except ReplaySilent:
-            if self._next == start:
-                self._replay_from = time.monotonic() + _REPLAY_PAUSE_SECONDS
-                if self.is_connected:
-                    self._counters.replay_failures += 1
-            return False
-        return True
-
-    def _accept(self, sequence: int, payload: bytes, live: bool) -> None:
+    def _apply(self, sequence: int, payload: bytes, now: float, is_live: bool) -> None:
         counters = self._counters
         if sequence < self._next:
             return
         if sequence > self._next:
             counters.gaps["lost" if self._next else "joined_late"] += 1
             if self._next:
-                self._forget("lost_events")
-            self._joined_late = live
+                self._forget("lost_events", now)
+            self._joined_late = is_live
         self._next = sequence + 1
+        counters.batches += 1
         counters.unannounced = 0
-        try:
-            batch = decode_batch(payload)
-        except MalformedBatch:
+        batch = self._decode(payload)
+        if batch is None:
             counters.events["malformed"] += 1
             return
         for kind, count in batch.counts.items():
             counters.events[kind] += count
-        if live:
-            counters.event_lag = max(0.0, time.time() - batch.sent_at)
-        applied = self._router.apply(self._holder, batch.events, time.monotonic())
+        if is_live:
+            self.live_sent_at = batch.sent_at
+        applied = self._router.apply(self._holder, batch.events, now)
         counters.orphaned_blocks += applied.orphaned
         counters.inferred_blocks += applied.inferred
         if applied.over_cap and not counters.over_cap_blocks:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping
 
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
-from extproc.engines.vllm.api import EngineApi, ServedName
+from extproc.engines.choice import open_adapter
 from extproc.errors import ConfigError
 from extproc.events.sockets import EventSocket, EventSockets
 from extproc.fleet.catalog import Catalog
+from extproc.fleet.eligibility import Eligibility
 from extproc.fleet.endpoint import Endpoint, Health
 from extproc.fleet.poller import Poller
+from extproc.fleet.ranks import EventWiring
 from extproc.fleet.shared_listener import Senders, SharedListener
 from extproc.fleet.tokenizer_check import TokenizerCheck
 from extproc.logs import fields, log
@@ -23,7 +25,7 @@ _WARM_UP_SECONDS = 60.0
 
 
 def load_models(config: Config) -> dict[str, Model]:
-    """By each configured name and alias."""
+    """Returns the models by each of their configured names and aliases."""
     models: dict[str, Model] = {}
     for entry in config.models:
         try:
@@ -35,20 +37,23 @@ def load_models(config: Config) -> dict[str, Model]:
 
 
 class Fleet:
-    def __init__(self, config: Config, models: Mapping[str, Model]) -> None:
+    def __init__(
+        self, config: Config, models: Mapping[str, Model], is_deciding: Callable[[], bool] = lambda: False
+    ) -> None:
+        """A backlog of events waits while `is_deciding` says that a request needs the event loop."""
         self.models = models
         self.router = Router(BlockIndex(max_blocks=config.max_index_blocks, tier_weights=config.tier_weights))
         self.endpoints: dict[str, Endpoint] = {}
-        self.api = EngineApi(config)
-        self.sockets = EventSockets()
+        self.engine = open_adapter(config)
+        self.sockets = EventSockets(is_deciding)
         self.senders = Senders(self.endpoints)
-        self.tokenizer_check = TokenizerCheck(self.api, self.endpoints)
-        self.on_targets: Callable[[list[str]], None] = lambda targets: None
-        """Told where Envoy may send requests, after each sync."""
+        self._tokenizer_check = TokenizerCheck(self.endpoints)
+        self._wiring = EventWiring(self.router, self.sockets, bool(config.events_listen))
         self._listen_on = config.events_listen
         self._listeners: list[EventSocket] = []
-        self._watches: dict[str, Poller] = {}
+        self._pollers: dict[str, Poller] = {}
         self._catalog: Catalog | None = None
+        self._eligibility: Eligibility | None = None
 
     @property
     def catalog(self) -> Catalog:
@@ -56,29 +61,26 @@ class Fleet:
             self._catalog = Catalog(self.models, self.endpoints.values())
         return self._catalog
 
+    @property
+    def eligibility(self) -> Eligibility:
+        if self._eligibility is None:
+            self._eligibility = Eligibility(self.catalog)
+        return self._eligibility
+
     def listen(self) -> None:
         """Opens the shared event sockets. Call it after the first sync, whose errors it also raises."""
         for endpoint in self.endpoints.values():
-            if endpoint.socket_error:
-                raise endpoint.socket_error
+            if endpoint.rank_set.socket_error:
+                raise endpoint.rank_set.socket_error
         for url in self._listen_on:
             self._listeners.append(self.sockets.open(url, SharedListener(self.senders), listen=True))
 
-    def model_of(self, names: list[ServedName]) -> Model | None:
-        """The configured model that an engine serves: by a served name, or else by the weights' own."""
-        bases = [name for name in names if name.parent is None]
-        for known in [name.id for name in bases] + [name.root for name in bases if name.root]:
-            if known in self.models:
-                return self.models[known]
-        roots = {name.root for name in bases if name.root}
-        return next((model for model in self.models.values() if model.settings.tokenizer in roots), None)
-
     def sync(self, specs: list[EndpointSpec]) -> None:
-        """An endpoint that is another engine now, or has other sockets, starts empty."""
+        """Follows the list. One that is another engine now, or has other sockets, starts empty."""
         wanted = {spec.address: spec for spec in specs}
         gone = [address for address, each in self.endpoints.items() if wanted.get(address) != each.spec]
         for address in gone:
-            self._watches.pop(address).close()
+            self._pollers.pop(address).close()
             self.endpoints.pop(address).close()
             log.info("endpoint removed", extra=fields(endpoint=address))
         new = [spec for spec in specs if spec.address not in self.endpoints]
@@ -95,19 +97,18 @@ class Fleet:
                 )
         if gone or new:
             self.senders.refresh()
-        self.on_targets([spec.target for spec in specs if spec.target and not spec.drain])
 
     async def warm_up(self) -> None:
         """Returns once the engines that are up have been asked, subscribed to and replayed."""
         started = time.monotonic()
         asked_at = None
         while time.monotonic() - started < _WARM_UP_SECONDS:
-            if all(watch.is_settled for watch in self._watches.values()):
+            if all(poller.is_settled for poller in self._pollers.values()):
                 asked_at = asked_at or time.monotonic()
                 live = [each for each in self.endpoints.values() if each.health is Health.UP]
                 ranks = [rank for endpoint in live for rank in endpoint.ranks.values()]
                 connecting = any(rank.socket and not rank.stream.is_connected for rank in ranks)
-                if not any(rank.stream.is_catching_up for rank in ranks) and (
+                if not any(rank.stream.catch_up for rank in ranks) and (
                     not connecting or time.monotonic() - asked_at > _CONNECT_SECONDS
                 ):
                     return
@@ -115,26 +116,26 @@ class Fleet:
         log.warning("turning ready before every engine's replay has ended")
 
     async def close(self) -> None:
-        for watch in self._watches.values():
-            watch.close()
+        for poller in self._pollers.values():
+            poller.close()
         for endpoint in self.endpoints.values():
             endpoint.close()
         for listener in self._listeners:
             listener.close()
-        await self.api.close()
+        self.engine.close()
         # Lets cancelled replays close their sockets.
         await asyncio.sleep(0)
         self.sockets.close()
 
     def _add(self, spec: EndpointSpec) -> None:
-        endpoint = Endpoint(spec, self.router, self.sockets, bool(self._listen_on), self._changed)
+        endpoint = Endpoint(spec, self.engine, self._wiring, self._changed)
         models = set(self.models.values())
         if len(models) == 1:
             endpoint.set_names(None, models.pop())
-        endpoint.subscribe()
+        endpoint.rank_set.subscribe()
         self.endpoints[spec.address] = endpoint
-        self._watches[spec.address] = Poller(self, endpoint)
+        self._pollers[spec.address] = Poller(endpoint, self.endpoints, self.models, self._tokenizer_check)
         self._changed()
 
     def _changed(self) -> None:
-        self._catalog = None
+        self._catalog = self._eligibility = None

@@ -3,16 +3,15 @@
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from extproc.engines.vllm.api import EngineError
+from extproc.engines.calls import EngineError
+from extproc.fleet.catalog import model_of
 from extproc.fleet.endpoint import Endpoint, Health
+from extproc.fleet.tokenizer_check import TokenizerCheck
 from extproc.logs import fields, log
-
-if TYPE_CHECKING:
-    from extproc.fleet.fleet import Fleet
+from scorer.prompts import Model
 
 _HEALTH_SECONDS = 1.0
 _NAMES_SECONDS = 3.0
@@ -30,9 +29,17 @@ def _on_tick(seconds: float) -> float:
 
 
 class Poller:
-    def __init__(self, fleet: "Fleet", endpoint: Endpoint) -> None:
-        self._fleet = fleet
-        self._api = fleet.api
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        pool: Mapping[str, Endpoint],
+        models: Mapping[str, Model],
+        tokenizer_check: TokenizerCheck,
+    ) -> None:
+        self._pool = pool
+        self._models = models
+        self._tokenizer_check = tokenizer_check
+        self._engine = endpoint.engine
         self._endpoint = endpoint
         self._timeouts = 0
         self._names_at = 0.0
@@ -50,7 +57,7 @@ class Poller:
 
     @property
     def is_settled(self) -> bool:
-        """Whether the engine was asked all that we ask at the start, or is not there to ask."""
+        """Whether the start-up questions have been answered, or the engine is not there to answer them."""
         return self._was_asked and not (self._tokenizer_unchecked and self._endpoint.health is Health.UP)
 
     def close(self) -> None:
@@ -69,21 +76,21 @@ class Poller:
             await asyncio.sleep(_on_tick(pause * random.uniform(0.9, 1.1)))
 
     def _paced(self, seconds: float, polls_per_second: float) -> float:
-        return max(seconds, len(self._fleet.endpoints) / polls_per_second)
+        return max(seconds, len(self._pool) / polls_per_second)
 
     async def _check(self) -> float:
         endpoint = self._endpoint
         try:
-            await self._api.call(endpoint.target, "/health")
+            await self._engine.check_health(endpoint.target)
         except EngineError as error:
             self._was_asked = True
             self._timeouts = self._timeouts + 1 if error.timed_out else 0
             if self._timeouts != 1:
                 endpoint.set_health(Health.SILENT if error.timed_out else Health.DOWN, str(error))
-                endpoint.may_have_restarted = True
+                endpoint.rank_set.may_have_restarted = True
             return self._paced(_RETRY_SECONDS, 2 * _POLLS_PER_SECOND)
         self._timeouts = 0
-        is_new, endpoint.may_have_restarted = endpoint.may_have_restarted, False
+        is_new, endpoint.rank_set.may_have_restarted = endpoint.rank_set.may_have_restarted, False
         if is_new or time.monotonic() - self._names_at > self._paced(_NAMES_SECONDS, _POLLS_PER_SECOND / 2):
             self._names_at = time.monotonic()
             await self._learn_names()
@@ -105,12 +112,12 @@ class Poller:
         endpoint = self._endpoint
         complaint = None
         try:
-            names = await self._api.names(endpoint.target)
+            names = await self._engine.names(endpoint.target)
         except EngineError as error:
             fix = "; set api_key or PREFIXROUTE_API_KEY" if error.status in (401, 403) else ""
             complaint = f"the endpoint's models are unknown: {error}{fix}"
         else:
-            model = self._fleet.model_of(names)
+            model = model_of(names, self._models)
             self._tokenizer_unchecked |= model is not endpoint.model
             endpoint.set_names(names, model)
             if model is None:
@@ -124,11 +131,11 @@ class Poller:
 
     async def _learn_sources(self) -> None:
         try:
-            self._endpoint.event_sources = await self._api.event_sources(self._endpoint.target)
+            self._endpoint.rank_set.reported_sources = await self._engine.event_sources(self._endpoint.target)
             self._sources_unanswered = False
         except EngineError as error:
             self._sources_unanswered = error.status is None
-        self._endpoint.subscribe()
+        self._endpoint.rank_set.subscribe()
 
     def _check_events(self) -> None:
         endpoint, counters = self._endpoint, self._endpoint.counters
@@ -141,13 +148,13 @@ class Poller:
             )
         endpoint.is_blind, self._unannounced_before = is_blind, counters.unannounced
         for rank in endpoint.ranks.values():
-            rank.stream.settle()
+            rank.subscription.settle()
 
     async def _check_tokenizer(self) -> float:
         endpoint = self._endpoint
         await self._tokenizer_is_due.wait()
         try:
-            await self._fleet.tokenizer_check.run(endpoint)
+            await self._tokenizer_check.run(endpoint)
         finally:
             self._tokenizer_is_due.clear()
             self._tokenizer_unchecked = False
@@ -157,7 +164,7 @@ class Poller:
         endpoint = self._endpoint
         if endpoint.health is Health.UP:
             with suppress(EngineError):
-                metrics = await self._api.metrics(endpoint.target)
+                metrics = await self._engine.metrics(endpoint.target)
                 endpoint.set_reports(metrics.reports, time.monotonic())
                 return self._paced(_METRICS_SECONDS, _POLLS_PER_SECOND)
             return self._paced(_HEALTH_SECONDS, _POLLS_PER_SECOND)

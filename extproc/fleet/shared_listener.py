@@ -6,7 +6,6 @@ from contextlib import suppress
 import zmq
 
 from extproc import addresses
-from extproc.engines.vllm.kv_wire import rank_of
 from extproc.fleet.endpoint import Endpoint
 from extproc.logs import fields, log
 
@@ -59,16 +58,20 @@ class SharedListener:
         if endpoint is None:
             return
         ranks = endpoint.ranks
-        rank = next(iter(ranks.values())) if len(ranks) == 1 else ranks.get(rank_of(frames[-1].buffer))
+        rank = (
+            next(iter(ranks.values()))
+            if len(ranks) == 1
+            else ranks.get(endpoint.engine.events.rank_of(frames[-1].buffer))
+        )
         if rank is None:
             self._senders.stray_batches += 1
         elif rank.socket is None:
-            rank.stream.descriptor = descriptor
-            rank.stream.receive(frames)
+            rank.subscription.descriptor = descriptor
+            rank.subscription.receive(frames)
 
     def disconnected(self, descriptor: int) -> None:
         for endpoint in self._senders.endpoints.values():
             for rank in endpoint.ranks.values():
-                if rank.stream.descriptor == descriptor:
-                    rank.stream.descriptor = None
-                    rank.stream.disconnected(descriptor)
+                if rank.subscription.descriptor == descriptor:
+                    rank.subscription.descriptor = None
+                    rank.subscription.disconnected(descriptor)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 
-from extproc.engines.vllm.api import EngineApi, EngineError
+from extproc.engines.calls import EngineError
 from extproc.fleet.endpoint import Endpoint
 from extproc.logs import fields, log
 from scorer.prompts import Model
@@ -15,8 +15,7 @@ TOKENIZER_FIX = (
 
 
 class TokenizerCheck:
-    def __init__(self, api: EngineApi, endpoints: Mapping[str, Endpoint]) -> None:
-        self._api = api
+    def __init__(self, endpoints: Mapping[str, Endpoint]) -> None:
         self._endpoints = endpoints
         self._one_at_a_time = asyncio.Lock()
 
@@ -29,7 +28,7 @@ class TokenizerCheck:
         failure = None
         for name, query in model.probes().items():
             try:
-                answers[name] = await self._api.tokenize(
+                answers[name] = await endpoint.engine.tokenize(
                     endpoint.target, {"model": endpoint.base_name, **query}
                 )
             except EngineError as error:

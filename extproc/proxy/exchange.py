@@ -1,157 +1,139 @@
-"""One request's ext_proc stream, from its headers until Envoy ends it with the response."""
+"""One request's ext_proc stream as a state machine: a message goes in, and the answers come out.
 
-import time
-from typing import TYPE_CHECKING, Any
+It does no I/O and has no clock. Once it has all that routing needs, `receive` returns the request in place of
+answers. The caller routes it, and gets the answers from `answer`.
+"""
 
-from extproc.fleet.audits import Prediction, UsageReader
+from collections.abc import Iterable
+from itertools import chain
+
+from extproc.config.schema import Config
 from extproc.proxy import protocol
-from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, RequestHead
-from extproc.routing.picker import Pick, Refused
+from extproc.proxy.messages import BodyChunk, Headers, Message
+from extproc.proxy.protocol import FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
+from extproc.routing.request import Incoming, Refused, RequestHead
+from extproc.routing.routed import Route
+from extproc.routing.sampler import Sampler
 
-if TYPE_CHECKING:
-    from extproc.proxy.processor import Processor
+Answers = Iterable[bytes]
+"""Serialized messages, in the order in which they must be sent."""
 
 
 class Exchange:
-    # Most streams leave these as they are.
-    request_mode = BUFFERED
-    response_mode: int | None = NO_BODY
-    """None where the proxy has not told and we could not find out."""
-    is_over = False
-    _head = RequestHead()
-    _subset: frozenset[str] | None = None
-    _pick: Pick | None = None
-    _is_sampled = False
-    _prediction: Prediction | None = None
-    _usage: UsageReader | None = None
-    _body: bytearray | None = None
+    def __init__(self, config: Config, sampler: Sampler, modes: BodyModes, fallbacks: int) -> None:
+        self._config = config
+        self._sampler = sampler
+        self._modes = modes
+        self._route: Route | None = None
+        self._is_audited = False
+        self._phase = ""
+        """The phase of the message that the destination answers."""
+        self._chunks = bytearray()
+        """In full duplex, the body so far."""
+        self._after_destination: Answers = ()
+        self.head = RequestHead(fallbacks=fallbacks)
+        self.is_over = False
+        """Whether the caller should close the stream once it has sent the answers."""
 
-    def __init__(self, processor: "Processor", context: Any) -> None:
-        self._processor = processor
-        self._config = processor.config
-        self._picker = processor.picker
-        self._context = context
-
-    async def handle(self, message: Any) -> None:
+    def receive(self, message: Message, now: float) -> Answers | Incoming:
+        """Raises `Refused` for a body that is too large."""
         phase = message.WhichOneof("request")
         if message.HasField("metadata_context") and (subset := protocol.read_subset(message)) is not None:
-            self._subset = subset
+            self.head.subset = subset
         if phase == "request_headers":
-            await self._on_request_headers(message.request_headers)
-        elif phase == "request_body":
-            await self._on_request_body(message.request_body)
-        elif phase == "response_headers":
-            await self._on_response_headers(message)
-        elif phase == "response_body":
-            await self._on_response_body(message.response_body)
-        elif phase is not None:
-            if phase == "request_trailers" and self._pick is None and self.request_mode == FULL_DUPLEX:
-                await self._pick_and_echo(ends_stream=False)
-            await self._context.write(protocol.go_on(phase))
+            return self._on_request_headers(message.request_headers, now)
+        if phase == "request_body":
+            return self._on_request_body(message.request_body, now)
+        if phase == "response_headers":
+            return self._on_response_headers(message, now)
+        if phase == "response_body":
+            return self._on_response_body(message.response_body)
+        if phase == "request_trailers" and self._route is None and self._modes.request == FULL_DUPLEX:
+            return self._end_duplex_body(now, has_trailers=True)
+        return () if phase is None else (protocol.go_on(phase),)
 
-    def close(self) -> None:
-        if pick := self._pick:
-            self._picker.release(pick)
-            self._finish_audit(is_whole=False)
+    def answer(self, route: Route) -> Answers:
+        """Takes the route of the request that `receive` returned."""
+        self._route = route
+        targets = ",".join(route.targets)
+        answer = protocol.destination(self._phase, targets, tuple(route.headers.items()))
+        answer += protocol.decision(route.endpoint.address, route.cached_tokens, route.outcome)
+        if route.scores is not None:
+            answer += protocol.scores(targets, route.scores)
+        # We could not answer the response's messages in the right form. Closing lets it pass untouched.
+        self.is_over = self._modes.response is None
+        rest, self._after_destination = self._after_destination, ()
+        return chain((answer,), rest)
 
-    async def _on_request_headers(self, headers: Any) -> None:
-        self._head = protocol.read_head(headers)
-        self._check_size(self._head.content_length)
-        # In the other modes Envoy has chosen a host before it shows us any of the body.
-        if headers.end_of_stream or self.request_mode in (NO_BODY, STREAMED):
-            await self._route("request_headers", b"")
-            return
-        self._is_sampled = self._processor.sampler.takes_next()
-        if self.request_mode != FULL_DUPLEX:
-            answer = protocol.AWAIT_BODY
-            if self._is_sampled and self.response_mode == NO_BODY:
-                answer += protocol.show_response(self.request_mode, NO_BODY)
-            await self._context.write(answer)
+    def close(self, now: float) -> None:
+        if self._route:
+            self._route.end(now)
 
-    async def _on_request_body(self, body: Any) -> None:
-        if self.request_mode == FULL_DUPLEX:
-            if self._body is None:
-                self._body = bytearray()
-            self._body += body.body
-            self._check_size(len(self._body))
-            if body.end_of_stream:
-                await self._pick_and_echo(ends_stream=True)
-        elif self._pick is None:
-            await self._route("request_body", body.body)
+    def _on_request_headers(self, headers: Headers, now: float) -> Answers | Incoming:
+        request_mode, response_mode = self._modes
+        protocol.read_head(headers, self.head)
+        self._check_size(self.head.content_length)
+        # In these modes Envoy has chosen a host before it shows us any of the body.
+        if headers.end_of_stream or request_mode in (NO_BODY, STREAMED):
+            return self._to_route("request_headers", b"", now)
+        self._is_audited = self._sampler.takes_next()
+        if request_mode == FULL_DUPLEX:
+            return ()
+        if self._is_audited and response_mode == NO_BODY:
+            return (protocol.AWAIT_BODY + protocol.show_response(request_mode, NO_BODY),)
+        return (protocol.AWAIT_BODY,)
+
+    def _on_request_body(self, chunk: BodyChunk, now: float) -> Answers | Incoming:
+        if self._modes.request == FULL_DUPLEX:
+            self._chunks += chunk.body
+            self._check_size(len(self._chunks))
+            return self._end_duplex_body(now, has_trailers=False) if chunk.end_of_stream else ()
+        if self._route is None:
+            return self._to_route("request_body", chunk.body, now)
+        return (protocol.go_on("request_body"),)
+
+    def _end_duplex_body(self, now: float, has_trailers: bool) -> Incoming:
+        body, self._chunks = bytes(self._chunks), bytearray()
+        if has_trailers:
+            pieces = protocol.echo("request_body", body, False) if body else ()
+            self._after_destination = chain(pieces, (protocol.go_on("request_trailers"),))
         else:
-            await self._context.write(protocol.go_on("request_body"))
+            self._after_destination = protocol.echo("request_body", body, True)
+        return self._to_route("request_headers", body, now)
 
-    async def _pick_and_echo(self, ends_stream: bool) -> None:
-        body, self._body = bytes(self._body or b""), None
-        await self._route("request_headers", body)
-        for piece in protocol.echo("request_body", body, ends_stream) if body or ends_stream else ():
-            await self._context.write(piece)
-
-    async def _route(self, phase: str, body: bytes) -> None:
-        started = time.perf_counter()
-        config, picker, head = self._config, self._picker, self._head
+    def _to_route(self, phase: str, body: bytes, now: float) -> Incoming:
         self._check_size(len(body))
-        prepared = await self._processor.preparer.prepare(
-            head.path, body, config.deadline_seconds, head.compressed, head.request_id
-        )
-        decision = picker.decide(prepared, len(body), self._subset)
-        pick = self._pick = picker.book(prepared, decision)
+        self._phase = phase
+        return Incoming(self.head, body, now, self._is_audited)
 
-        targets, rank = picker.targets(decision, self._processor.fallbacks(self._context))
-        answer = protocol.destination(phase, targets, rank)
-        answer += protocol.decision(pick.endpoint.address, pick.cached_tokens, pick.outcome)
-        if config.score_metadata and prepared.request:
-            answer += protocol.scores(targets, picker.scores(decision))
-        if self._is_sampled:
-            self._prediction = picker.predict(pick, decision)
-        if "," not in targets:
-            pick.decision = None
-        picker.count(pick, decision, prepared, time.perf_counter() - started, head.request_id)
-        await self._context.write(answer)
-        self._processor.undecided.pop(self, None)
-        # We could not answer the response's messages in the right form; closing lets it pass untouched.
-        self.is_over = self.response_mode is None
-
-    async def _on_response_headers(self, message: Any) -> None:
+    def _on_response_headers(self, message: Message, now: float) -> Answers:
         answer = protocol.go_on("response_headers")
-        if pick := self._pick:
-            if (served := protocol.read_served(message)) and served != pick.endpoint.target:
-                self._prediction = None
-                if self._picker.move(pick, served):
-                    answer += protocol.decision(pick.endpoint.address, pick.cached_tokens, pick.outcome)
-            pick.decision = None
+        if route := self._route:
+            if (served := protocol.read_served(message)) and route.served_by(served, now):
+                answer += protocol.decision(route.endpoint.address, route.cached_tokens, route.outcome)
             if self._config.response_headers:
-                answer += protocol.decision_headers(pick.endpoint.address, pick.cached_tokens, pick.outcome)
-        if self._prediction and protocol.read_status(message.response_headers) == "200":
-            self._usage = UsageReader()
-            if self.response_mode == NO_BODY and self.request_mode != FULL_DUPLEX:
-                answer += protocol.show_response(self.request_mode, STREAMED)
-        await self._context.write(answer)
+                answer += protocol.decision_headers(
+                    route.endpoint.address, route.cached_tokens, route.outcome
+                )
+            route.responded(protocol.read_status(message.response_headers))
+            if (
+                route.reads_response
+                and self._modes.response == NO_BODY
+                and self._modes.request != FULL_DUPLEX
+            ):
+                answer += protocol.show_response(self._modes.request, STREAMED)
+        return (answer,)
 
-    async def _on_response_body(self, body: Any) -> None:
-        chunk = body.body
-        # Before we answer: Envoy resets the stream on our last answer, which may cancel the write.
-        if self._usage:
-            self._usage.feed(chunk)
-            self._processor.sampler.count_chunk()
-            if body.end_of_stream:
-                self._finish_audit(is_whole=True)
-        if self.response_mode == FULL_DUPLEX:
-            for piece in protocol.echo("response_body", chunk, body.end_of_stream):
-                await self._context.write(piece)
-        else:
-            await self._context.write(protocol.go_on("response_body"))
-
-    def _finish_audit(self, is_whole: bool) -> None:
-        reader, self._usage = self._usage, None
-        if reader and self._pick and self._prediction and ((usage := reader.usage()) or is_whole):
-            self._pick.endpoint.audits.add(self._prediction, usage, self._head.request_id)
+    def _on_response_body(self, chunk: BodyChunk) -> Answers:
+        body = chunk.body
+        if self._route and self._route.reads_response:
+            self._route.read_response(body, chunk.end_of_stream)
+            self._sampler.count_chunk()
+        if self._modes.response == FULL_DUPLEX:
+            return protocol.echo("response_body", body, chunk.end_of_stream)
+        return (protocol.go_on("response_body"),)
 
     def _check_size(self, size: int) -> None:
         if size > self._config.max_body_bytes:
             limit = int(self._config.max_body_bytes)
             raise Refused(413, "body_too_large", f"The request body is larger than {limit} bytes.")
-
-    @property
-    def request_id(self) -> str | None:
-        return self._head.request_id

@@ -1,21 +1,70 @@
-"""Fast twins of envoy-data-plane's ext_proc messages.
+"""The ext_proc messages, as classes of protobuf's C codec.
 
-That package's codec is pure Python and would cost more than the rest of a decision. It ships no
-descriptors, so these are derived from its field metadata, for protobuf's C codec.
+envoy-data-plane defines the messages, but its codec is pure Python and would cost more than the rest of a
+decision. It ships no descriptors, so we derive them from its field metadata. The derived classes have no
+static types, so the protocols here name the fields that we read.
 """
 
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from envoy_data_plane.envoy.service.ext_proc import v3 as ext_proc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.struct_pb2 import Struct
 
 _Field = descriptor_pb2.FieldDescriptorProto
-_PACKAGE = "prefixroute.twins"
+_PACKAGE = "prefixroute.derived"
 
 
-class _Twins:
+class Header(Protocol):
+    key: str
+    value: str
+    raw_value: bytes
+
+
+class _HeaderMap(Protocol):
+    headers: Sequence[Header]
+
+
+class Headers(Protocol):
+    headers: _HeaderMap
+    end_of_stream: bool
+
+
+class BodyChunk(Protocol):
+    body: bytes
+    end_of_stream: bool
+
+
+class _Metadata(Protocol):
+    filter_metadata: Mapping[str, Struct]
+
+
+class _ProtocolConfig(Protocol):
+    request_body_mode: int
+    response_body_mode: int
+
+
+class Message(Protocol):
+    """A `ProcessingRequest`."""
+
+    request_headers: Headers
+    request_body: BodyChunk
+    response_headers: Headers
+    response_body: BodyChunk
+    metadata_context: _Metadata
+    protocol_config: _ProtocolConfig
+
+    def WhichOneof(self, group: str) -> str | None: ...
+
+    def HasField(self, name: str) -> bool: ...
+
+
+class _Descriptors:
     def __init__(self) -> None:
-        self.file = descriptor_pb2.FileDescriptorProto(name="twins.proto", package=_PACKAGE, syntax="proto3")
+        self.file = descriptor_pb2.FileDescriptorProto(
+            name="derived.proto", package=_PACKAGE, syntax="proto3"
+        )
         self._names: dict[type, str] = {}
 
     def add(self, source: Any) -> str:
@@ -56,11 +105,12 @@ class _Twins:
 
 
 def _derive(*sources: type) -> list[Any]:
-    twins = _Twins()
-    names = [twins.add(source) for source in sources]
+    descriptors = _Descriptors()
+    names = [descriptors.add(source) for source in sources]
     pool = descriptor_pool.DescriptorPool()
-    pool.Add(twins.file)
+    pool.Add(descriptors.file)
     return [message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names]
 
 
 ProcessingRequest, ProcessingResponse = _derive(ext_proc.ProcessingRequest, ext_proc.ProcessingResponse)
+parse_message: Callable[[bytes], Message] = ProcessingRequest.FromString

@@ -1,31 +1,31 @@
 """The endpoint-picker protocol: what we read from ext_proc messages, and our answers as bytes.
 
-Serialized messages merge when they are joined, so an answer is a sum of parts that are built once.
+Protobuf merges serialized messages that are joined, so an answer is put together from cached parts.
 """
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from envoy_data_plane.envoy.config.core.v3 import HeaderValueOptionHeaderAppendAction as Append
 from envoy_data_plane.envoy.extensions.filters.http.ext_proc.v3 import (
     ProcessingModeBodySendMode,
     ProcessingModeHeaderSendMode,
 )
+from google.protobuf.struct_pb2 import Value
 
-from extproc.proxy.messages import ProcessingResponse
+from extproc.proxy.messages import Header, Headers, Message, ProcessingResponse
 from extproc.proxy.names import (
     DECISION_NAMESPACE,
     DESTINATION,
     LB_NAMESPACE,
-    RANK_HEADER,
     SCORES,
     SERVED,
     SUBSET,
     SUBSET_NAMESPACE,
 )
+from extproc.routing.request import RequestHead
 
 NO_BODY = int(ProcessingModeBodySendMode.NONE)
 STREAMED = int(ProcessingModeBodySendMode.STREAMED)
@@ -36,16 +36,20 @@ FULL_DUPLEX = int(ProcessingModeBodySendMode.FULL_DUPLEX_STREAMED)
 _PIECE_BYTES = 62_000
 
 
-@dataclass(slots=True)
-class RequestHead:
-    path: str = ""
-    request_id: str | None = None
-    content_length: int = 0
-    compressed: bool = False
+class BodyModes(NamedTuple):
+    request: int
+    response: int | None
+    """None if the proxy has not stated it and we could not find out."""
 
 
-def read_head(headers: Any) -> RequestHead:
-    head = RequestHead()
+def read_modes(first: Message) -> BodyModes | None:
+    if not first.HasField("protocol_config"):
+        return None
+    stated = first.protocol_config
+    return BodyModes(stated.request_body_mode, stated.response_body_mode)
+
+
+def read_head(headers: Headers, head: RequestHead) -> None:
     for header in headers.headers.headers:
         key = header.key
         if key == ":path":
@@ -57,14 +61,14 @@ def read_head(headers: Any) -> RequestHead:
             head.content_length = int(length) if length.isdecimal() and len(length) < 20 else 0
         elif key == "content-encoding":
             head.compressed = _text(header).lower() not in ("", "identity")
-    return head
 
 
-def read_status(headers: Any) -> str:
-    return next((_text(header) for header in headers.headers.headers if header.key == ":status"), "")
+def read_status(headers: Headers) -> int:
+    status = next((_text(header) for header in headers.headers.headers if header.key == ":status"), "")
+    return int(status) if status.isdecimal() else 0
 
 
-def read_subset(message: Any) -> frozenset[str] | None:
+def read_subset(message: Message) -> frozenset[str] | None:
     value = _metadata(message, SUBSET_NAMESPACE, SUBSET)
     if value is None:
         return None
@@ -72,19 +76,18 @@ def read_subset(message: Any) -> frozenset[str] | None:
     return frozenset(filter(None, map(str.strip, listed)))
 
 
-def read_served(message: Any) -> str | None:
+def read_served(message: Message) -> str | None:
     value = _metadata(message, LB_NAMESPACE, SERVED)
     return None if value is None else value.string_value or None
 
 
-def _metadata(message: Any, namespace: str, key: str) -> Any:
+def _metadata(message: Message, namespace: str, key: str) -> Value | None:
     namespaces = message.metadata_context.filter_metadata
     return namespaces[namespace].fields.get(key) if namespace in namespaces else None
 
 
-def _text(header: Any) -> str:
-    text: str = header.raw_value.decode("latin-1") or header.value
-    return text
+def _text(header: Header) -> str:
+    return header.raw_value.decode("latin-1") or header.value
 
 
 def _bytes(answer: Any) -> bytes:
@@ -117,10 +120,9 @@ AWAIT_BODY = _await_body()
 
 
 @lru_cache(maxsize=8192)
-def destination(phase: str, targets: str, rank: int | None) -> bytes:
+def destination(phase: str, targets: str, headers: tuple[tuple[str, str], ...] = ()) -> bytes:
     answer = ProcessingResponse()
-    headers = {DESTINATION: targets} if rank is None else {DESTINATION: targets, RANK_HEADER: str(rank)}
-    _set_headers(getattr(answer, phase).response.header_mutation, headers)
+    _set_headers(getattr(answer, phase).response.header_mutation, {DESTINATION: targets, **dict(headers)})
     answer.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields[DESTINATION].string_value = targets
     return _bytes(answer)
 

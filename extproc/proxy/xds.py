@@ -5,8 +5,6 @@ runtime key (RTDS) switches its route over. It keeps both when we are gone.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from typing import Any
 
 import grpc
 from envoy_data_plane.envoy.config.endpoint.v3 import ClusterLoadAssignment
@@ -16,6 +14,7 @@ from envoy_data_plane.google.protobuf import Any as AnyMessage
 
 from extproc.logs import fields, log
 from extproc.proxy.bootstrap import load_assignment
+from extproc.proxy.grpc_stream import Stream, read_message
 from extproc.proxy.names import ENGINES_CLUSTER, LIVE_LIST_KEY, RUNTIME_LAYER
 
 _ENDPOINTS = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment"
@@ -31,8 +30,8 @@ class EndpointDiscovery:
         self._wakers: set[asyncio.Event] = set()
         self._is_closing = False
 
-    def handler(self) -> Any:
-        method = grpc.stream_stream_rpc_method_handler(self._stream)
+    def handler(self) -> grpc.GenericRpcHandler:
+        method = grpc.stream_stream_rpc_method_handler(self._serve)
         return grpc.method_handlers_generic_handler(
             "envoy.service.discovery.v3.AggregatedDiscoveryService", {"StreamAggregatedResources": method}
         )
@@ -53,9 +52,9 @@ class EndpointDiscovery:
         for waker in self._wakers:
             waker.set()
 
-    async def _stream(self, _: AsyncIterator[bytes], context: Any) -> None:
+    async def _serve(self, _: object, stream: Stream) -> None:
         proxy = _Proxy()
-        reading = asyncio.create_task(proxy.read(context))
+        reading = asyncio.create_task(proxy.read(stream))
         self._wakers.add(proxy.changed)
         sent_version, is_switched = None, False
         try:
@@ -69,10 +68,10 @@ class EndpointDiscovery:
                         self._answer = asyncio.create_task(
                             asyncio.to_thread(_endpoints, self._targets, self._version)
                         )
-                    await context.write(await asyncio.shield(self._answer))
+                    await stream.write(await asyncio.shield(self._answer))
                 if _RUNTIME in proxy.wants and proxy.has_our_list and not is_switched:
                     is_switched = True
-                    await context.write(_switch())
+                    await stream.write(_switch())
                 await proxy.changed.wait()
         finally:
             self._wakers.discard(proxy.changed)
@@ -80,14 +79,16 @@ class EndpointDiscovery:
 
 
 class _Proxy:
+    """What one Envoy has asked for and accepted."""
+
     def __init__(self) -> None:
         self.wants: set[str] = set()
         self.has_our_list = False
         self.changed = asyncio.Event()
 
-    async def read(self, context: Any) -> None:
+    async def read(self, stream: Stream) -> None:
         try:
-            while (raw := await context.read()) is not grpc.aio.EOF:
+            while (raw := await read_message(stream)) is not None:
                 # Envoy lists all its extensions in a request, which takes this codec a while.
                 request = await asyncio.to_thread(DiscoveryRequest.parse, raw)
                 self.wants |= {request.type_url} & {_ENDPOINTS, _RUNTIME}

@@ -1,6 +1,6 @@
-"""From a body to token ids under a deadline, without holding up the event loop.
+"""Turns a body into token ids under a deadline, without holding up the event loop.
 
-A small body is read on the loop, which is cheapest. A large or slow one goes to a bounded pool.
+A small body is read on the loop, which is cheapest. A large or slow one goes to a bounded pool of threads.
 """
 
 import asyncio
@@ -10,10 +10,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from extproc.engines.vllm.api import EngineError
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.fleet import Fleet
 from extproc.logs import fields, log
+from extproc.routing.engine_tokenize import EngineTokenizer
+from extproc.routing.request import RequestHead
 from scorer import Reason, Request, Unscorable
 from scorer.prompts import Body, parse_body
 
@@ -29,13 +30,14 @@ _SNIFFED_BYTES = 1 << 20
 
 @dataclass(slots=True)
 class Prepared:
-    """Has either a request or a problem."""
+    """What was read from a body: either a request with token ids, or the problem that prevented it."""
 
     name: str | None
     """The model, as the client named it."""
     request: Request | None
     problem: Unscorable | None
-    seconds: float = 0.0
+    body_bytes: int
+    seconds: float
 
 
 @dataclass(slots=True)
@@ -58,22 +60,20 @@ class Preparer:
         self._fleet = fleet
         self._pool = ThreadPoolExecutor(_THREADS, "prepare")
         self._pending = self._pending_bytes = 0
-        self._turn = 0
+        self._engines = EngineTokenizer(fleet)
         self._log_from = 0.0
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    async def prepare(
-        self, path: str, raw: bytes, seconds: float, compressed: bool = False, request_id: str | None = None
-    ) -> Prepared:
+    async def prepare(self, head: RequestHead, raw: bytes, seconds: float) -> Prepared:
         """Never raises: a request that cannot be scored must still be routed."""
         started = time.perf_counter()
         catalog = self._fleet.catalog
-        job = _Job(path, raw)
+        job = _Job(head.path, raw)
         request = problem = None
         try:
-            if compressed:
+            if head.compressed:
                 raise Unscorable(Reason.COMPRESSED, "the body is compressed")
             if len(raw) <= _INLINE_BYTES:
                 request = _try_inline(job, catalog, started + min(_INLINE_SECONDS, seconds))
@@ -86,9 +86,9 @@ class Preparer:
             problem = Unscorable(Reason.INTERNAL_ERROR, "the body could not be read; see the log")
             if started >= self._log_from:
                 self._log_from = started + _LOG_PAUSE_SECONDS
-                log.exception("a body could not be read", extra=fields(request_id=request_id))
+                log.exception("a body could not be read", extra=fields(request_id=head.request_id))
         name = job.body.model if job.body else _sniff_model(raw, catalog)
-        return Prepared(name, request, problem, time.perf_counter() - started)
+        return Prepared(name, request, problem, len(raw), time.perf_counter() - started)
 
     async def _read_aside(self, job: _Job, catalog: Catalog, deadline: float) -> Request:
         if self._pending >= _MAX_PENDING or self._pending_bytes > _MAX_PENDING_BYTES:
@@ -102,27 +102,12 @@ class Preparer:
                     request = await asyncio.get_running_loop().run_in_executor(
                         self._pool, _read, job, catalog, lambda: time.perf_counter() < deadline, True
                     )
-                return request or await self._ask_engine(job, catalog)
+                return request or await self._engines.read(job.parsed())
         except TimeoutError:
             raise Unscorable(Reason.DEADLINE, "the body was not read within the deadline") from None
         finally:
             self._pending -= 1
             self._pending_bytes -= len(job.raw)
-
-    async def _ask_engine(self, job: _Job, catalog: Catalog) -> Request:
-        body = job.parsed()
-        model, adapter = catalog.meaning(body.model)
-        holders = catalog.candidates(body.model).holders
-        if not holders:
-            raise Unscorable(Reason.ENGINE_TOKENIZE, "no endpoint is there to tokenize")
-        self._turn += 1
-        endpoint = catalog.endpoint_of[holders[self._turn % len(holders)]]
-        query = {"model": body.model or endpoint.base_name, **model.engine_query(body)}
-        try:
-            token_ids = await self._fleet.api.tokenize(endpoint.target, query, seconds=60)
-        except EngineError as error:
-            raise Unscorable(Reason.ENGINE_TOKENIZE, str(error)) from None
-        return model.read_ids(body, token_ids, adapter)
 
 
 def _try_inline(job: _Job, catalog: Catalog, until: float) -> Request | None:
@@ -135,7 +120,7 @@ def _try_inline(job: _Job, catalog: Catalog, until: float) -> Request | None:
 
 
 def _read(job: _Job, catalog: Catalog, keep_going: Callable[[], bool], in_pool: bool) -> Request | None:
-    """None if it is for the pool or an engine to finish."""
+    """Returns None if the pool or an engine must finish the job."""
     body = job.parsed()
     model, adapter = catalog.meaning(body.model)
     job.needs_engine = model.needs_engine(body)

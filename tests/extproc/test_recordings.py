@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from extproc.engines.vllm.api import read_metrics
 from extproc.engines.vllm.kv_wire import decode_batch
+from extproc.engines.vllm.metrics import read_metrics
 from scorer import Candidates, Router, cached_tokens
 from scorer.prompts import parse_body
 from tests.recordings import FOLDER, SCENARIOS, model_for, records

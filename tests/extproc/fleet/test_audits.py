@@ -3,7 +3,9 @@ import random
 
 import pytest
 
-from extproc.fleet.audits import Audits, Prediction, Sampler, UsageReader
+from extproc.engines.vllm.usage import VllmUsageReader
+from extproc.fleet.audits import Audits, Prediction
+from extproc.routing.sampler import Sampler
 
 DECOY = json.dumps({"content": '"cached_tokens": 7, "prompt_tokens": 7,'})
 RESPONSES = {
@@ -15,7 +17,7 @@ RESPONSES = {
 
 
 def usage_of(*chunks):
-    reader = UsageReader()
+    reader = VllmUsageReader()
     for chunk in chunks:
         reader.feed(chunk.encode())
     return reader.usage()

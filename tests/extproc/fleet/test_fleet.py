@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import time
 from contextlib import AsyncExitStack
 
 import aiohttp
@@ -12,6 +13,7 @@ import zmq
 from extproc.config.schema import Config, EndpointConfig
 from extproc.discovery.endpoint_set import EndpointSet
 from extproc.events import sockets
+from extproc.fleet.eligibility import Need
 from extproc.fleet.endpoint import Health
 from extproc.fleet.fleet import Fleet, load_models
 from fleetsim.server import FakeSettings, FakeVllm
@@ -27,6 +29,7 @@ A, B, C = ids(100), ids(100, start=100), ids(100, start=200)
 class Bench:
     def __init__(self, stack, folder):
         self._stack, self._folder = stack, folder
+        self.is_deciding = lambda: False
 
     async def fake(self, **settings):
         return await self._stack.enter_async_context(
@@ -37,12 +40,15 @@ class Bench:
         listed = [each if isinstance(each, dict) else each.address for each in endpoints]
         models = [{"name": "tiny", "tokenizer": str(self._folder)}]
         config = Config.model_validate({"models": models, "endpoints": listed, **settings})
-        self.fleet = Fleet(config, load_models(config))
+        self.fleet = Fleet(config, load_models(config), lambda: self.is_deciding())
         self._stack.push_async_callback(self.fleet.close)
         self.endpoint_set = EndpointSet(config, self.fleet.sync)
         await self.endpoint_set.refresh()
         self.fleet.listen()
         await self.fleet.warm_up()
+
+    def candidates(self, name):
+        return self.fleet.eligibility.of(Need(name)).candidates
 
     def endpoint(self, fake):
         return self.fleet.endpoints[fake.address]
@@ -110,7 +116,7 @@ async def test_a_lost_last_batch_is_fetched_once_the_engine_is_quiet(bench):
     await bench.warm(fake, A)
     fake.drop_events(1)
     await bench.send(fake, B)
-    bench.endpoint(fake).ranks[0].stream.expect_events()
+    bench.endpoint(fake).ranks[0].stream.expect_events(time.monotonic())
     await until(lambda: bench.cached(fake, B) == 96)
 
 
@@ -162,7 +168,7 @@ async def test_a_reset_clears_that_endpoint_only(bench):
     await bench.start(fake, other)
     await bench.warm(fake, A)
     await bench.warm(other, A)
-    await bench.fleet.api.call(fake.address, "/reset_prefix_cache", {})
+    await bench.fleet.engine.send(fake.address, "/reset_prefix_cache", {}, 30)
     await bench.warm(fake, B)
     assert (bench.cached(fake, A), bench.cached(other, A)) == (0, 96)
 
@@ -279,17 +285,17 @@ async def test_a_backlog_waits_for_requests_but_not_for_ever(bench, publisher, m
         for sequence in sequences:
             publish(publisher, sequence, ids(8000, start=sequence))
 
-    bench.fleet.sockets.must_wait = must_wait
+    bench.is_deciding = must_wait
     with monkeypatch.context() as patch:
         patch.setattr(sockets, "_PATIENCE_SECONDS", math.inf)
         flood(range(20))
         await until(lambda: len(read_when_asked) > 20)
         assert events["stored"] == read_when_asked[0] < 20
-        bench.fleet.sockets.must_wait = lambda: False
+        bench.is_deciding = lambda: False
         await until(lambda: events["stored"] == 20)
 
     await until(lambda: not bench.fleet.sockets._has_backlog)
-    bench.fleet.sockets.must_wait = must_wait
+    bench.is_deciding = must_wait
     flood(range(20, 40))
     await until(lambda: events["stored"] == 40)
 
@@ -299,7 +305,7 @@ async def test_a_dead_endpoint_leaves_the_candidates_and_returns(bench):
     await bench.start(fake, other)
 
     def candidates():
-        return [holder.endpoint for holder in bench.fleet.catalog.candidates("tiny").holders]
+        return [holder.endpoint for holder in bench.candidates("tiny").holders]
 
     await fake.stop()
     await until(lambda: candidates() == [other.address])
@@ -322,9 +328,7 @@ async def test_names_aliases_and_adapters_choose_the_candidates(bench, tiny_fold
         "absent": [],
         "nobody's": [plain, rich, other, unlisted],
     }.items():
-        assert [each.endpoint for each in catalog.candidates(name).holders] == [
-            each.address for each in fakes
-        ]
+        assert [each.endpoint for each in bench.candidates(name).holders] == [each.address for each in fakes]
     meanings = [(model.name, adapter) for model, adapter in map(catalog.meaning, ("small", "north"))]
     assert meanings == [("tiny", None), ("tiny", "north")]
 
@@ -333,7 +337,7 @@ async def test_the_api_key_is_sent_and_its_lack_is_named(bench, caplog):
     fake = await bench.fake(api_key="hush")
     await bench.start(fake)
     assert "set api_key" in caplog.text
-    assert bench.fleet.catalog.candidates("tiny").holders
+    assert bench.candidates("tiny").holders
     await bench.start(fake, api_key="hush")
     assert bench.endpoint(fake).base_name == "tiny"
     assert "hush" not in caplog.text

@@ -57,7 +57,9 @@ def test_round_trip(name, data):
 
 
 def test_joined_parts_are_one_answer():
-    joined = protocol.destination("request_body", "a:1", 2) + protocol.decision("a:1", 32, "scored")
+    joined = protocol.destination(
+        "request_body", "a:1", (("x-data-parallel-rank", "2"),)
+    ) + protocol.decision("a:1", 32, "scored")
     answer = messages.ProcessingResponse.FromString(joined + protocol.scores("a:1", {"a:1": 0.5}))
     headers = answer.request_body.response.header_mutation.set_headers
     assert [(each.header.key, each.header.raw_value) for each in headers] == [

@@ -1,0 +1,65 @@
+"""JSON calls to an engine, with the router's API key and with errors that are safe to log."""
+
+import json
+from collections.abc import Mapping
+from typing import TypeVar
+
+import msgspec
+
+from extproc.engines.http_client import BadAnswer, HttpClient
+
+_TIMEOUT_SECONDS = 2.0
+
+_T = TypeVar("_T")
+
+
+class EngineError(Exception):
+    """A call failed. `status` is None if no answer came. The message holds nothing that the engine sent."""
+
+    def __init__(self, message: str, status: int | None = None, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.status = status
+        self.timed_out = timed_out
+
+
+class EngineCalls:
+    def __init__(self, api_key: str | None) -> None:
+        self._authorization = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self._client = HttpClient()
+
+    def close(self) -> None:
+        self._client.close()
+
+    async def call(
+        self,
+        target: str,
+        path: str,
+        body: object = None,
+        seconds: float = _TIMEOUT_SECONDS,
+        headers: Mapping[str, str] | None = None,
+    ) -> bytes:
+        """Sends a GET, or a POST of `body` as JSON. Any status but 200 raises `EngineError`."""
+        sent = {**self._authorization, **headers} if headers else self._authorization
+        encoded = None
+        if body is not None:
+            sent, encoded = sent | {"content-type": "application/json"}, json.dumps(body).encode()
+        try:
+            status, answer = await self._client.call(target, path, sent, encoded, seconds)
+        except TimeoutError:
+            raise EngineError(f"{path} did not answer within {seconds:g} s", timed_out=True) from None
+        except BadAnswer as error:
+            raise EngineError(f"the answer of {path} was {error}") from None
+        except OSError as error:
+            raise EngineError(f"{path} cannot be reached ({error.strerror or 'connection closed'})") from None
+        if status != 200:
+            raise EngineError(f"{path} answered {status}", status)
+        return answer
+
+    async def json(
+        self, target: str, path: str, kind: type[_T], body: object = None, seconds: float = _TIMEOUT_SECONDS
+    ) -> _T:
+        answer = await self.call(target, path, body, seconds)
+        try:
+            return msgspec.json.decode(answer, type=kind)
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            raise EngineError(f"{path} did not answer in the expected form", 200) from None

@@ -1,0 +1,74 @@
+"""vLLM's HTTP routes, turned into the router's own types."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from extproc import addresses
+from extproc.config.values import MAX_RANKS
+from extproc.engines.adapter import EngineMetrics, EventFormat, EventSource, ServedName, Usage
+from extproc.engines.calls import EngineCalls, EngineError
+from extproc.engines.vllm.frames import VllmEvents
+from extproc.engines.vllm.metrics import read_metrics
+from extproc.engines.vllm.tokenize import tokenize
+from extproc.engines.vllm.usage import VllmUsageReader
+
+_MAX_NAMES = 4096
+
+
+class _Names(msgspec.Struct):
+    data: list[ServedName]
+
+
+class _Publisher(msgspec.Struct):
+    enable_kv_cache_events: bool = True
+    endpoint: str | None = None
+    replay_endpoint: str | None = None
+
+
+class VllmAdapter:
+    def __init__(self, calls: EngineCalls) -> None:
+        self._calls = calls
+        self.events: EventFormat = VllmEvents()
+
+    def rank_headers(self, position: int | None) -> Mapping[str, str]:
+        return {} if position is None else {"x-data-parallel-rank": str(position)}
+
+    def usage_reader(self) -> VllmUsageReader:
+        return VllmUsageReader()
+
+    async def check_health(self, target: str) -> None:
+        await self._calls.call(target, "/health")
+
+    async def names(self, target: str) -> list[ServedName]:
+        return (await self._calls.json(target, "/v1/models", _Names)).data[:_MAX_NAMES]
+
+    async def event_sources(self, target: str) -> dict[int, EventSource]:
+        publishers = await self._calls.json(target, "/kv_event_sources", dict[int, _Publisher])
+        try:
+            return {
+                rank: EventSource(
+                    addresses.parse_socket(each.endpoint),
+                    each.replay_endpoint and addresses.parse_socket(each.replay_endpoint),
+                )
+                for rank, each in sorted(publishers.items())[:MAX_RANKS]
+                if each.enable_kv_cache_events and each.endpoint
+            }
+        except ValueError:
+            raise EngineError("/kv_event_sources names a socket that we cannot use", 200) from None
+
+    async def metrics(self, target: str) -> EngineMetrics:
+        return read_metrics(await self._calls.call(target, "/metrics"))
+
+    async def tokenize(self, target: str, query: Mapping[str, object], seconds: float = 10) -> list[int]:
+        return await tokenize(self._calls, target, query, seconds)
+
+    async def send(
+        self, target: str, path: str, body: Mapping[str, object], seconds: float, position: int | None = None
+    ) -> Usage | None:
+        reader = VllmUsageReader()
+        reader.feed(await self._calls.call(target, path, body, seconds, self.rank_headers(position)))
+        return reader.usage()
+
+    def close(self) -> None:
+        self._calls.close()

@@ -1,0 +1,94 @@
+"""Connects an `EventStream` to the clock and the sockets."""
+
+import asyncio
+import time
+from contextlib import aclosing
+
+import zmq
+
+from extproc.engines.adapter import EventFormat
+from extproc.events.counters import EventCounters
+from extproc.events.replay import ReplaySilent, replay
+from extproc.events.sockets import Context
+from extproc.events.stream import CatchUp, EventStream, ReplayEnd
+from extproc.logs import fields, log
+
+
+class Subscription:
+    """Hands one rank's messages to its stream, and runs each catch-up that the stream starts."""
+
+    def __init__(
+        self, stream: EventStream, counters: EventCounters, event_format: EventFormat, context: Context
+    ) -> None:
+        self.stream = stream
+        self.descriptor: int | None = None
+        """The file descriptor of the connection that feeds it, where several engines share a socket."""
+        self._counters = counters
+        self._format = event_format
+        self._context = context
+        self._running: CatchUp | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def use_replay(self, url: str | None) -> None:
+        self.stream.use_replay(url, time.monotonic())
+        self._follow()
+
+    def connected(self) -> None:
+        self.stream.connected(time.monotonic())
+        self._follow()
+
+    def disconnected(self, descriptor: int) -> None:
+        self.stream.disconnected(time.monotonic())
+        self._follow()
+
+    def receive(self, frames: list[zmq.Frame]) -> None:
+        message = self._format.read_frames([frame.bytes for frame in frames])
+        if message is None:
+            self._counters.events["malformed"] += 1
+            return
+        self.stream.receive(message[0], bytes(message[1]), time.monotonic())
+        self._note_lag()
+        self._follow()
+
+    def settle(self) -> None:
+        self.stream.settle(time.monotonic())
+        self._follow()
+
+    def close(self) -> None:
+        self.stream.catch_up = None
+        self._follow()
+
+    def _note_lag(self) -> None:
+        if (sent_at := self.stream.live_sent_at) is not None:
+            self.stream.live_sent_at = None
+            self._counters.event_lag = max(0.0, time.time() - sent_at)
+
+    def _follow(self) -> None:
+        """Stops the task of a catch-up that the stream has given up, and starts one for a new catch-up."""
+        if self.stream.catch_up is not self._running:
+            if self._task:
+                self._task.cancel()
+            self._running = self.stream.catch_up
+            self._task = asyncio.create_task(self._catch_up()) if self._running else None
+
+    async def _catch_up(self) -> None:
+        stream = self.stream
+        try:
+            while (url := stream.replay_url) and (start := stream.next_replay()) is not None:
+                stream.replay_ended(await self._replay(url, start), time.monotonic())
+            while stream.apply_held(time.monotonic()):
+                self._note_lag()
+                await asyncio.sleep(0)
+        except Exception:
+            log.exception("a replay could not be handled", extra=fields(socket=stream.replay_url))
+        stream.catch_up = self._running = self._task = None
+
+    async def _replay(self, url: str, start: int) -> ReplayEnd:
+        try:
+            async with aclosing(replay(self._context, self._format, url, start)) as batches:
+                async for sequence, payload in batches:
+                    if not self.stream.replayed(sequence, payload, time.monotonic()):
+                        return ReplayEnd.SKIPPED_A_BATCH
+        except ReplaySilent:
+            return ReplayEnd.SILENT
+        return ReplayEnd.WHOLE

@@ -1,0 +1,104 @@
+"""The event stream's state machine, with no socket and no clock."""
+
+import pytest
+
+from extproc.engines.vllm.frames import VllmEvents
+from extproc.events.counters import EventCounters
+from extproc.events.stream import EventStream, ReplayEnd
+from fleetsim.server import FakeSettings
+from fleetsim.server.publisher import encode_batch
+from scorer import Router, cached_tokens
+from tests.blocks import MODEL, ids, request_of, stored
+
+
+def prompt(number):
+    return ids(40, start=100 * number)
+
+
+def batch(number):
+    """Batch n stores prompt n."""
+    return encode_batch([stored(prompt(number))], FakeSettings())
+
+
+class Rig:
+    def __init__(self, has_replay):
+        self.router, self.counters, self.now = Router(), EventCounters(), 0.0
+        self.holder = self.router.add_holder("a:1", MODEL)
+        self.stream = EventStream(self.router, self.holder, self.counters, VllmEvents(), lambda: None)
+        self.asked = []
+        if has_replay:
+            self.stream.use_replay("tcp://a:2", self.now)
+            self.replay([])
+            self.asked = []
+
+    def live(self, *numbers):
+        for number in numbers:
+            self.stream.receive(number, batch(number), self.now)
+
+    def replay(self, *answers):
+        """Each answer is the batches of one replay. None is a socket that stays silent."""
+        answers = list(answers)
+        while (start := self.stream.next_replay()) is not None:
+            self.asked.append(start)
+            numbers = answers.pop(0)
+            is_whole = all(self.stream.replayed(each, batch(each), self.now) for each in numbers or ())
+            end = ReplayEnd.WHOLE if is_whole else ReplayEnd.SKIPPED_A_BATCH
+            self.stream.replay_ended(ReplayEnd.SILENT if numbers is None else end, self.now)
+        while self.stream.apply_held(self.now):
+            pass
+
+    def drop(self):
+        self.stream.disconnected(self.now)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.stream.settle(self.now)
+
+    def cached(self):
+        index, holder = self.router.index, self.holder
+        return [each for each in range(9) if cached_tokens(index, request_of(prompt(each)), [holder])[holder]]
+
+
+# name: (has a replay socket, steps, prompts cached, replays asked for, counts that rose)
+CASES = {
+    "in order": (False, [("live", 0, 1, 2)], [0, 1, 2], [], {}),
+    "joined late": (False, [("live", 3, 4)], [3, 4], [], {"joined_late": 1}),
+    "a gap and no replay": (False, [("live", 0, 1, 3)], [3], [], {"lost": 1, "lost_events": 1}),
+    "the number falls back": (False, [("live", 0, 1, 2, 0)], [0], [], {"restarted": 1}),
+    "the connection drops": (False, [("live", 0, 1), ("drop",)], [], [], {"disconnected": 1}),
+    "live batches wait for the replay": (True, [("live", 0, 2, 3)], [0], [], {}),
+    "replay fills a gap": (True, [("live", 0, 3), ("replay", [1, 2, 3])], [0, 1, 2, 3], [1], {"replayed": 1}),
+    "replay skips a batch": (
+        True,
+        [("live", 0, 4), ("replay", [1, 3], [2, 3])],
+        [0, 1, 2, 3, 4],
+        [1, 2],
+        {"replayed": 2},
+    ),
+    "the buffer is too short": (
+        True,
+        [("live", 0, 4), ("replay", [3, 4])],
+        [3, 4],
+        [1],
+        {"lost": 1, "lost_events": 1},
+    ),
+    "a silent replay socket is left alone for a while": (
+        True,
+        [("live", 0, 2), ("replay", None), ("live", 4), ("replay",)],
+        [4],
+        [1],
+        {"lost": 2, "lost_events": 2},
+    ),
+    "a lost last batch": (True, [("live", 0), ("wait", 2), ("replay", [1])], [0, 1], [1], {"replayed": 1}),
+    "a restart ends a catch-up": (True, [("live", 0, 2, 0), ("replay",)], [0], [], {"restarted": 1}),
+}
+
+
+@pytest.mark.parametrize(("has_replay", "steps", "cached", "asked", "counts"), CASES.values(), ids=CASES)
+def test_the_stream(has_replay, steps, cached, asked, counts):
+    rig = Rig(has_replay)
+    for name, *arguments in steps:
+        getattr(rig, name)(*arguments)
+    rose = {name: count for name, count in (rig.counters.gaps | rig.counters.resets).items() if count}
+    assert (rig.cached(), rig.asked, rose) == (cached, asked, counts)
+    assert rig.router.index.blocks == 2 * len(cached)
