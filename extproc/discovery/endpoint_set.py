@@ -1,8 +1,9 @@
-"""Who is in the pool: the config's list, DNS and Kubernetes, merged and resolved to IP addresses."""
+"""The endpoints of the pool: the config's list, DNS and Kubernetes, merged and resolved to IP addresses."""
 
 import asyncio
 import socket
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -21,6 +22,8 @@ class Pod:
     address: str
     uid: str
     ready: bool
+    port_position: int | None = None
+    """The place of its port among the pod's engine ports, lowest first, or None if the pod has only one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,15 +31,21 @@ class EndpointSpec:
     """Two specs are equal if they are the same engine with the same settings."""
 
     address: str
-    """As the operator wrote it."""
+    """The address as the operator wrote it."""
     target: str | None
-    """`ip:port`, since Envoy takes no names. None while the name does not resolve."""
+    """`ip:port`, since Envoy takes no names. It is None while the name does not resolve."""
     events: str | None = None
     events_listen: str | None = None
     replay: str | None = None
     ranks: int | None = None
     uid: str | None = None
+    port_position: int | None = None
+    """As for a `Pod`. The engines on lower ports take the first event ports."""
     drain: bool = field(default=False, compare=False)
+
+    @property
+    def is_discovered(self) -> bool:
+        return self.uid is not None
 
 
 class EndpointSet:
@@ -50,7 +59,7 @@ class EndpointSet:
         self._failing: set[str] = set()
         self._changed = asyncio.Event()
         self.complete = asyncio.Event()
-        """Set once every source has been heard."""
+        """It is set once every source has answered or failed."""
         self.errors = {"dns": 0, "kubernetes": 0}
 
     def set_listed(self, endpoints: list[EndpointConfig]) -> None:
@@ -123,7 +132,7 @@ class EndpointSet:
             for each in self._listed
         ]
         if discovery := self._discovery:
-            found = [Pod(target, "", True) for name in discovery.dns for target in self._targets(name)]
+            found = _pods_at([target for name in discovery.dns for target in self._targets(name)])
             specs += [
                 EndpointSpec(
                     pod.address,
@@ -132,6 +141,7 @@ class EndpointSet:
                     replay=_on_own_host(discovery.replay_port),
                     ranks=discovery.ranks,
                     uid=pod.uid,
+                    port_position=pod.port_position,
                     drain=not pod.ready,
                 )
                 # A new pod may have the address of one that is still shutting down.
@@ -141,6 +151,24 @@ class EndpointSet:
         for spec in specs:
             distinct.setdefault(spec.target or spec.address, spec)
         return list(distinct.values())
+
+
+def _pods_at(targets: list[str]) -> list[Pod]:
+    """Addresses that share a host count as the ports of one pod."""
+    ports: defaultdict[str, set[int]] = defaultdict(set)
+    for host, port in map(addresses.split, targets):
+        ports[host].add(port)
+    return [
+        Pod(addresses.join(host, port), "", True, position)
+        for host, numbers in ports.items()
+        for port, position in port_positions(numbers).items()
+    ]
+
+
+def port_positions(ports: Iterable[int]) -> dict[int, int | None]:
+    """Gives each of a pod's ports its `Pod.port_position`."""
+    ordered = sorted(set(ports))
+    return {port: position if len(ordered) > 1 else None for position, port in enumerate(ordered)}
 
 
 def _on_own_host(port: int | None) -> str | None:

@@ -1,4 +1,4 @@
-"""Starts the sources that feed a endpoint_set."""
+"""Starts the sources that feed an `EndpointSet`."""
 
 from collections.abc import Coroutine
 from typing import Any
@@ -9,7 +9,7 @@ from extproc.errors import ConfigError
 
 
 async def open_sources(config: Config, endpoint_set: EndpointSet) -> list[Coroutine[Any, Any, None]]:
-    """Each runs until it is cancelled."""
+    """Returns coroutines that each run until they are cancelled."""
     if not (config.discovery and config.discovery.kubernetes):
         return [endpoint_set.run()]
     try:

@@ -14,7 +14,9 @@ class EventCounters:
         default_factory=lambda: zeros("stored", "removed", "cleared", "unknown", "malformed")
     )
     gaps: dict[str, int] = field(default_factory=lambda: zeros("replayed", "lost", "joined_late"))
-    resets: dict[str, int] = field(default_factory=lambda: zeros("disconnected", "restarted", "lost_events"))
+    resets: dict[str, int] = field(
+        default_factory=lambda: zeros("disconnected", "restarted", "lost_events", "stalled", "model_changed")
+    )
     batches: int = 0
     replay_failures: int = 0
     event_lag: float = 0.0

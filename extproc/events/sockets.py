@@ -1,7 +1,8 @@
 """Reads the SUB sockets on the event loop in short turns, so that a flood of events cannot starve requests.
 
 A long batch cannot be cut short, and a request needs a dozen passes of the loop. So a backlog of events waits
-while a request is being decided, until the backlog is 0.2 s old.
+while a request is being decided, until the backlog is 0.2 s old. After that it still lets a few passes of the
+loop go by between its turns.
 
 What we do not read in time waits in ZMQ's bounded queue. Past that the engine drops it, which shows as a gap.
 """
@@ -9,6 +10,7 @@ What we do not read in time waits in ZMQ's bounded queue. Past that the engine d
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 import zmq
@@ -26,13 +28,25 @@ _TURN_SECONDS = 0.0003
 _PASSES_BETWEEN_TURNS = 6
 _WAIT_SECONDS = 0.001
 _PATIENCE_SECONDS = 0.2
+_REDIAL_SECONDS = 0.5
+_LOG_PAUSE_SECONDS = 60.0
+_MONITORED = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+_TOO_LARGE = (
+    f"the event socket sent a batch of over {MAX_BATCH_BYTES >> 20} MiB, or broke the ZMQ protocol; "
+    "subscribing again"
+)
+_NOT_A_PUBLISHER = (
+    "the event port does not answer as a ZMQ PUB socket; trying again. "
+    "Check that the event and replay ports are not swapped"
+)
 
-# TCP's keep-alive, since an idle engine is silent and a host that lost power sends no FIN.
 _OPTIONS = {
     zmq.LINGER: 0,
     zmq.RCVHWM: _MAX_QUEUED_BATCHES,
     zmq.MAXMSGSIZE: MAX_BATCH_BYTES,
+    zmq.RECONNECT_IVL_MAX: 250,
+    # An idle engine is silent, and a host that lost power sends no FIN. Only TCP's keep-alive notices that.
     zmq.TCP_KEEPALIVE: 1,
     zmq.TCP_KEEPALIVE_IDLE: 5,
     zmq.TCP_KEEPALIVE_INTVL: 1,
@@ -52,7 +66,7 @@ class Receiver(Protocol):
     def receive(self, frames: list[zmq.Frame]) -> None: ...
 
     def disconnected(self, descriptor: int) -> None:
-        """Comes after all that the closed connection delivered."""
+        """It is called after the last message that the closed connection delivered."""
 
 
 class EventSockets:
@@ -93,17 +107,21 @@ class EventSockets:
         self._has_backlog = False
 
     def _await_turn(self, patient_until: float, passes: int) -> None:
-        if time.perf_counter() > patient_until:
-            self._take_turn(patient_until)
-        elif passes:
+        if passes:
             self._loop.call_soon(self._await_turn, patient_until, passes - 1)
-        elif self._must_wait():
+        elif time.perf_counter() <= patient_until and self._must_wait():
             self._loop.call_later(_WAIT_SECONDS, self._await_turn, patient_until, 0)
         else:
             self._take_turn(patient_until)
 
 
 class EventSocket:
+    """One SUB socket.
+
+    ZMQ reconnects by itself after a connection breaks, but never after the peer broke the protocol, as with
+    a message over the size limit. So when no retry follows a disconnection, we connect again ourselves.
+    """
+
     def __init__(
         self,
         context: Context,
@@ -113,16 +131,18 @@ class EventSocket:
         wake: Callable[["EventSocket"], None],
     ) -> None:
         self._url = url
+        self._listens = listen
         self._receiver = receiver
         self._wake = wake
         self._closed_descriptors: list[int] = []
+        self._had_handshake = False
+        self._redial_timer: asyncio.TimerHandle | None = None
+        self._log_times: dict[str, float] = {}
         self._loop = asyncio.get_running_loop()
         self._socket = context.socket(zmq.SUB)
         prepare(self._socket, url)
         self._socket.subscribe(b"")
-        self._monitor = self._socket.get_monitor_socket(
-            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED, f"inproc://monitor-{time.monotonic_ns()}"
-        )
+        self._monitor = self._socket.get_monitor_socket(_MONITORED, f"inproc://monitor-{time.monotonic_ns()}")
         self._loop.add_reader(self._socket.fileno(), wake, self)
         self._loop.add_reader(self._monitor.fileno(), self._read_monitor)
         try:
@@ -136,7 +156,7 @@ class EventSocket:
         self._loop.call_soon(self._read_monitor)
 
     def read_one(self) -> bool:
-        """False once there is nothing to read."""
+        """Hands one message to the receiver. Returns False when there is none."""
         socket = self._socket
         if socket.closed:
             return False
@@ -154,7 +174,20 @@ class EventSocket:
             return True
         return False
 
+    def redial(self, cause: str) -> None:
+        """Logs the cause and opens a new connection. A socket that listens leaves that to the engine."""
+        if time.monotonic() >= self._log_times.get(cause, 0.0):
+            self._log_times[cause] = time.monotonic() + _LOG_PAUSE_SECONDS
+            log.warning(cause, extra=fields(socket=self._url))
+        if not self._listens:
+            self._had_handshake = False
+            with suppress(zmq.ZMQError):
+                self._socket.disconnect(self._url)
+            self._socket.connect(self._url)
+            self._wake(self)
+
     def close(self) -> None:
+        self._cancel_redial()
         if not self._socket.closed:
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_reader(self._monitor.fileno())
@@ -165,11 +198,22 @@ class EventSocket:
     def _read_monitor(self) -> None:
         while not self._monitor.closed and self._monitor.poll(0):
             event = parse_monitor_message(self._monitor.recv_multipart())
+            self._cancel_redial()
             if event["event"] == zmq.EVENT_DISCONNECTED:
                 self._closed_descriptors.append(event["value"])
                 self._wake(self)
-            else:
+                if not self._listens:
+                    cause = _TOO_LARGE if self._had_handshake else _NOT_A_PUBLISHER
+                    self._redial_timer = self._loop.call_later(_REDIAL_SECONDS, self.redial, cause)
+                self._had_handshake = False
+            elif event["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._had_handshake = True
                 # A listening SUB sends its subscription only when it is next polled.
                 self._wake(self)
                 self._receiver.connected()
         self._wake(self)
+
+    def _cancel_redial(self) -> None:
+        if self._redial_timer:
+            self._redial_timer.cancel()
+            self._redial_timer = None

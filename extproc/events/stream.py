@@ -4,9 +4,11 @@ Each batch has a sequence number, and the stream knows which one comes next:
 
 - A higher number is a gap. If the engine has a replay socket, the stream starts a catch-up: it holds live
   batches back while the missing ones are fetched, and then applies what it held.
-- A gap that stays may hide a removal, so all of the rank's blocks are forgotten.
+- A gap that stays may hide a removal, so all of the rank's blocks are forgotten. A batch with a removal that
+  cannot be read counts as a gap.
 - A number that falls back, or a dropped connection, means that the engine may have restarted. Its blocks are
   forgotten, and the count starts again at 0.
+- Events that are overdue (see `stall.py`) are fetched by replay. If none comes, the blocks are forgotten.
 
 `Subscription` feeds it from the sockets, and fetches the replays that it asks for.
 """
@@ -18,13 +20,15 @@ from enum import Enum, auto
 
 from extproc.engines.adapter import EventFormat
 from extproc.events.counters import EventCounters
+from extproc.events.stall import StallWatch
 from extproc.logs import fields, log
-from scorer import Holder, Router
+from scorer import Holder, Router, Stored
 
 _MAX_HELD_BATCHES = 2000
 _MAX_HELD_BYTES = 64 << 20
 _REPLAY_PAUSE_SECONDS = 10.0
 _QUIET_SECONDS = 1.0
+_STALL_SECONDS = 4.0
 _LOG_PAUSE_SECONDS = 10.0
 
 
@@ -43,6 +47,7 @@ class CatchUp:
     held_bytes: int = 0
     asked_from: int | None = None
     is_replayed: bool = False
+    got_batches: bool = False
 
     def hold(self, sequence: int, payload: bytes) -> None:
         self.held.append((sequence, payload))
@@ -76,6 +81,9 @@ class EventStream:
         self._last_live = -1
         self._joined_late = False
         self._active_at: float | None = None
+        self._stall = StallWatch()
+        self._replayed_for_stall: float | None = None
+        self._live_missed_since: float | None = None
         self.is_connected = False
         self.replay_url: str | None = None
         self.catch_up: CatchUp | None = None
@@ -87,10 +95,16 @@ class EventStream:
             self.replay_url, self._replay_from = url, 0.0
             if url and self._joined_late:
                 # The engine's buffer may hold what came before the batches that we saw.
-                self.catch_up = None
                 self._router.clear(self._holder)
-                self._next, self._joined_late = 0, False
+                self._rewind()
             self._start_catch_up(now)
+
+    def start_over(self, reason: str, now: float) -> None:
+        """Forgets the blocks, and replays all that the engine still has."""
+        if self._holder.blocks:
+            self._forget(reason, now)
+        self._rewind()
+        self._start_catch_up(now)
 
     def connected(self, now: float) -> None:
         self.is_connected = True
@@ -108,7 +122,7 @@ class EventStream:
         if sequence <= self._last_live:
             self._reset("restarted", now)
         self._last_live = sequence
-        self._active_at = now
+        self._active_at, self._live_missed_since = now, None
         if sequence > self._next:
             self._start_catch_up(now)
         if self.catch_up:
@@ -116,15 +130,40 @@ class EventStream:
         else:
             self._apply(sequence, payload, now, is_live=True)
 
-    def expect_events(self, now: float) -> None:
-        self._active_at = now
+    def receive_unreadable(self, now: float) -> None:
+        """Takes a live message that has no sequence number. It may have been a batch."""
+        self._counters.events["malformed"] += 1
+        self._stall.missed(now)
 
-    def settle(self, now: float) -> None:
-        """Call it now and then. A lost last batch leaves no gap, so we ask for it once activity has ended."""
+    def expect_events(self, now: float) -> None:
+        """A request has ended, and its new blocks have not been announced."""
+        if self._active_at is None:
+            self._active_at = now
+        self._stall.saw_unannounced_request(now)
+
+    def saw_work(self, uncached_tokens: int, started_requests: int, now: float) -> None:
+        """Takes the engine's own running totals, once for each scrape of its metrics."""
+        self._stall.saw_work(uncached_tokens, started_requests, self._holder.block_size, now)
+
+    def settle(self, now: float) -> bool:
+        """Call it about once a second. Returns True if the connection is open but passes no events."""
+        # A lost last batch leaves no gap, so we ask for it once activity has ended.
         if self._active_at is not None and now - self._active_at > _QUIET_SECONDS:
             self._active_at = None
             if self.is_connected:
                 self._start_catch_up(now)
+        since = self._stall.overdue_since
+        if since is None or now - since <= _QUIET_SECONDS:
+            return False
+        if self._replayed_for_stall != since:
+            self._replayed_for_stall = since
+            self._start_catch_up(now)
+        if now - since > _STALL_SECONDS and not self.catch_up:
+            self._stall.heard()
+            # The engine may also have restarted unseen, so the count starts again.
+            self._last_live = -1
+            self.start_over("stalled", now)
+        return self._is_connection_stuck(since, now)
 
     def next_replay(self) -> int | None:
         """Returns the number to ask the engine for, or None once another replay would bring nothing."""
@@ -142,6 +181,7 @@ class EventStream:
                 self._counters.gaps["replayed"] += 1
         elif sequence > self._next:
             return False
+        self.catch_up.got_batches = True
         self._apply(sequence, payload, now, is_live=False)
         return True
 
@@ -151,6 +191,12 @@ class EventStream:
         if end is ReplayEnd.WHOLE:
             catch_up.is_replayed = not (catch_up.held and catch_up.held[0][0] > self._next)
         elif end is ReplayEnd.SILENT and self._next == catch_up.asked_from:
+            if catch_up.got_batches:
+                # The answer broke off twice at the same batch, which may be too large to receive. Skip it.
+                self._counters.gaps["lost"] += 1
+                self._forget("lost_events", now)
+                self._next, catch_up.got_batches = self._next + 1, False
+                return
             self._replay_from = now + _REPLAY_PAUSE_SECONDS
             if self.is_connected:
                 self._counters.replay_failures += 1
@@ -167,11 +213,24 @@ class EventStream:
         if self.replay_url and not self.catch_up and now >= self._replay_from:
             self.catch_up = CatchUp()
 
+    def _is_connection_stuck(self, overdue_since: float, now: float) -> bool:
+        if self._live_missed_since is None:
+            self._live_missed_since = overdue_since
+        if not self.is_connected or now - self._live_missed_since <= _STALL_SECONDS:
+            return False
+        self._live_missed_since = None
+        return True
+
+    def _rewind(self) -> None:
+        self.catch_up = None
+        self._next, self._joined_late = 0, False
+
     def _reset(self, reason: str, now: float) -> None:
         self.catch_up = None
         if self._next:
             self._forget(reason, now)
         self._next, self._last_live, self._replay_from = 0, -1, 0.0
+        self._stall.heard()
         self._on_restart()
 
     def _forget(self, reason: str, now: float) -> None:
@@ -193,15 +252,28 @@ class EventStream:
             if self._next:
                 self._forget("lost_events", now)
             self._joined_late = is_live
+        self._next = sequence
+        batch = self._decode(payload)
+        is_lost = batch is None or batch.lost_removal
+        if is_lost and is_live and not self.catch_up:
+            # The engine's own copy may be sound.
+            self._start_catch_up(now)
+            if self.catch_up:
+                self.catch_up.hold(sequence, payload)
+                return
         self._next = sequence + 1
         counters.batches += 1
         counters.unannounced = 0
-        batch = self._decode(payload)
-        if batch is None:
-            counters.events["malformed"] += 1
-            return
-        for kind, count in batch.counts.items():
+        for kind, count in (batch.counts if batch else {"malformed": 1}).items():
             counters.events[kind] += count
+        if batch is None or is_lost:
+            # The rest of the batch is left out too, since the unread removal may name its blocks.
+            counters.gaps["lost"] += 1
+            self._forget("lost_events", now)
+            self._stall.heard()
+            return
+        stored = (event for event in batch.events if isinstance(event, Stored))
+        self._stall.heard(sum(len(event.hashes) * event.block_size for event in stored))
         if is_live:
             self.live_sent_at = batch.sent_at
         applied = self._router.apply(self._holder, batch.events, now)

@@ -44,14 +44,23 @@ class Subscription:
     def receive(self, frames: list[zmq.Frame]) -> None:
         message = self._format.read_frames([frame.bytes for frame in frames])
         if message is None:
-            self._counters.events["malformed"] += 1
+            self.stream.receive_unreadable(time.monotonic())
             return
         self.stream.receive(message[0], bytes(message[1]), time.monotonic())
         self._note_lag()
         self._follow()
 
-    def settle(self) -> None:
-        self.stream.settle(time.monotonic())
+    def saw_work(self, uncached_tokens: int, started_requests: int) -> None:
+        self.stream.saw_work(uncached_tokens, started_requests, time.monotonic())
+
+    def settle(self) -> bool:
+        """Returns True if the connection is open but passes no events."""
+        is_stuck = self.stream.settle(time.monotonic())
+        self._follow()
+        return is_stuck
+
+    def start_over(self, reason: str) -> None:
+        self.stream.start_over(reason, time.monotonic())
         self._follow()
 
     def close(self) -> None:

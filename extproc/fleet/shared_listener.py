@@ -11,7 +11,7 @@ from extproc.logs import fields, log
 
 
 class Senders:
-    """Tells whose batch it is: by a topic `kv@HOST[:PORT]@MODEL`, or else by the IP address it came from."""
+    """Finds the endpoint that sent a batch, by a topic `kv@HOST[:PORT]@MODEL` or else by its IP address."""
 
     def __init__(self, endpoints: Mapping[str, Endpoint]) -> None:
         self.endpoints = endpoints
@@ -23,7 +23,7 @@ class Senders:
         for endpoint in self.endpoints.values():
             places = (endpoint.address, endpoint.target)
             for name in {*places, *(addresses.split(place)[0] for place in places)}:
-                # A host with two endpoints names neither.
+                # A host that has two endpoints identifies neither.
                 self._by_name[name] = None if name in self._by_name else endpoint
 
     def find(self, topic: bytes, peer: str) -> Endpoint | None:
@@ -47,7 +47,7 @@ class SharedListener:
         self._senders = senders
 
     def connected(self) -> None:
-        """Who it is shows with its first batch."""
+        """Does nothing, since the sender is not known before its first batch."""
 
     def receive(self, frames: list[zmq.Frame]) -> None:
         peer, descriptor = "", None

@@ -103,7 +103,24 @@ def test_a_pool_has_each_port_of_each_live_pod():
     ]
     pool = decode(InferencePool, spec={"targetPorts": [{"number": 8000}, {"number": 8001}]})
     assert pods_of_pool(pool, selected) == [
-        Pod(f"192.0.2.{number}:{port}", uid, uid == "dual")
+        Pod(f"192.0.2.{number}:{port}", uid, uid == "dual", port - 8000)
         for number, uid in enumerate(["dual", "loading", "leaving"], 1)
         for port in (8000, 8001)
     ]
+
+
+@pytest.mark.parametrize(
+    ("annotations", "positions"),
+    [
+        (None, {8000: 0, 8001: 1, 8002: 2}),
+        ({"other": "8000"}, {8000: 0, 8001: 1, 8002: 2}),
+        ({"inference.networking.k8s.io/active-ports": " 8002, x,9000,8000"}, {8000: 0, 8002: 2}),
+        ({"inference.networking.k8s.io/active-ports": ""}, {}),
+        ({"inference.networking.k8s.io/active-ports": "8000", "llm-d.ai/active-ports": "8001"}, {8001: 1}),
+    ],
+)
+def test_a_pod_may_name_its_active_ports_and_each_keeps_its_position(annotations, positions):
+    pool = decode(InferencePool, spec={"targetPorts": [{"number": port} for port in (8002, 8000, 8001)]})
+    pod = decode(PodObject, metadata={"annotations": annotations}, status={"podIPs": [{"ip": "192.0.2.1"}]})
+    found = {each.address: each.port_position for each in pods_of_pool(pool, [pod])}
+    assert found == {f"192.0.2.1:{port}": position for port, position in positions.items()}

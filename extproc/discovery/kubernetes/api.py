@@ -70,7 +70,7 @@ class _Event(msgspec.Struct):
 
 
 async def load_credentials() -> tuple[Configuration, str]:
-    """Also gives the namespace of the pod or context."""
+    """Returns the credentials, and the namespace of the pod or of the kubeconfig's context."""
     credentials = Configuration()
     path = os.environ.get("KUBECONFIG")
     try:

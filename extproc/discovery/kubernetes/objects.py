@@ -4,10 +4,10 @@ import ipaddress
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from extproc import addresses
-from extproc.discovery.endpoint_set import Pod
+from extproc.discovery.endpoint_set import Pod, port_positions
 
 
 class _Fields(Struct, frozen=True, rename="camel", gc=False):
@@ -85,12 +85,28 @@ class _PodStatus(Struct, frozen=True, gc=False, rename={"ips": "podIPs"}):
     ips: tuple[_PodIp, ...] | None = None
 
 
+class _Annotations(Struct, frozen=True, gc=False):
+    """A pod may list, with commas, which of the pool's ports it serves. llm-d's name comes first."""
+
+    llm_d_ports: str | None = field(default=None, name="llm-d.ai/active-ports")
+    gateway_api_ports: str | None = field(default=None, name="inference.networking.k8s.io/active-ports")
+
+    def is_active(self, port: int) -> bool:
+        listed = self.gateway_api_ports if self.llm_d_ports is None else self.llm_d_ports
+        return listed is None or str(port) in map(str.strip, listed.split(","))
+
+
+class _PodMetadata(Metadata, frozen=True):
+    annotations: _Annotations | None = None
+
+
 class PodObject(Object, frozen=True):
+    metadata: _PodMetadata
     status: _PodStatus = _PodStatus()
 
 
 def pods_of_slices(slices: Collection[EndpointSlice], port: str | None) -> tuple[list[Pod], str | None]:
-    """Also says what is wrong, if the list may be short by a mistake."""
+    """Returns the pods, and a description of any mistake in the settings that may have left some out."""
     problem = None if slices else "the Service has no EndpointSlice; check its name and namespace"
     pods: dict[tuple[str, int], Pod] = {}
     has_ipv4 = any(each.address_type == "IPv4" and each.endpoints for each in slices)
@@ -108,12 +124,12 @@ def pods_of_slices(slices: Collection[EndpointSlice], port: str | None) -> tuple
             continue
         for endpoint in each.endpoints or ():
             uid = endpoint.target_ref.uid or endpoint.target_ref.name
-            # With nothing to pair them by, IPv6 addresses count as twins of the IPv4 ones.
+            # With no uid to match them by, IPv6 addresses are taken to be the IPv4 pods' second ones.
             if not uid and has_ipv4 and each.address_type == "IPv6":
                 continue
             if address := _address(next(iter(endpoint.addresses), ""), number):
                 state = endpoint.conditions
-                # With publishNotReadyAddresses, `ready` is always true and `serving` tells.
+                # With publishNotReadyAddresses, `ready` is always true, and only `serving` shows the state.
                 ready = state.ready is not False and state.serving is not False and not state.terminating
                 known = pods.setdefault((uid or address, number), Pod(address, uid, ready))
                 # A pod that moves between slices is in both for a moment.
@@ -124,6 +140,7 @@ def pods_of_slices(slices: Collection[EndpointSlice], port: str | None) -> tuple
 
 def pods_of_pool(pool: InferencePool, selected: Iterable[PodObject]) -> list[Pod]:
     pods = []
+    positions = port_positions(port.number for port in pool.spec.target_ports)
     for each in selected:
         status = each.status
         # A pod that has ended still shows its address, which another may have by now.
@@ -131,9 +148,10 @@ def pods_of_pool(pool: InferencePool, selected: Iterable[PodObject]) -> list[Pod
             continue
         ip = min((one.ip for one in status.ips), key=lambda ip: ":" in ip)
         ready = _READY in (status.conditions or ()) and not each.metadata.deletion_timestamp
-        for port in pool.spec.target_ports:
-            if address := _address(ip, port.number):
-                pods.append(Pod(address, each.metadata.uid, ready))
+        annotations = each.metadata.annotations or _Annotations()
+        for port, position in positions.items():
+            if annotations.is_active(port) and (address := _address(ip, port)):
+                pods.append(Pod(address, each.metadata.uid, ready, position))
     return _in_order(pods)
 
 

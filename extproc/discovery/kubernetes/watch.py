@@ -21,7 +21,7 @@ from extproc.discovery.kubernetes.objects import (
 from extproc.errors import ConfigError
 from extproc.logs import fields, log
 
-# A rollout changes many pods at once; this joins its changes.
+# A rollout changes many pods at once. This pause gathers its changes into one list.
 _BETWEEN_LISTS_SECONDS = 0.05
 
 
@@ -39,7 +39,7 @@ async def open_watch(
 
 
 async def _check_access(*queries: Query[Any]) -> None:
-    """Stops start-up for what waiting will not cure. An API server that is down is waited for."""
+    """Stops start-up on an error that will not go away by itself, but not because the API server is down."""
     for query in queries:
         try:
             await try_once(query)

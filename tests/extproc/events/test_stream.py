@@ -1,5 +1,6 @@
 """The event stream's state machine, with no socket and no clock."""
 
+import msgspec
 import pytest
 
 from extproc.engines.vllm.frames import VllmEvents
@@ -18,6 +19,10 @@ def prompt(number):
 def batch(number):
     """Batch n stores prompt n."""
     return encode_batch([stored(prompt(number))], FakeSettings())
+
+
+BAD_REMOVAL = msgspec.msgpack.encode([0.0, [{"type": "BlockRemoved", "block_hashes": "no list"}], 0])
+BAD_STORE = msgspec.msgpack.encode([0.0, [{"type": "BlockStored", "block_hashes": "no list"}], 0])
 
 
 class Rig:
@@ -47,17 +52,35 @@ class Rig:
         while self.stream.apply_held(self.now):
             pass
 
+    def raw(self, number, payload):
+        self.stream.receive(number, payload, self.now)
+
+    def unreadable(self):
+        self.stream.receive_unreadable(self.now)
+
+    def scrape(self, *totals):
+        """Each is the engine's totals of uncached tokens and of requests."""
+        for uncached_tokens, requests in totals:
+            self.stream.saw_work(uncached_tokens, requests, self.now)
+
+    def unannounced(self, count):
+        for _ in range(count):
+            self.stream.expect_events(self.now)
+
     def drop(self):
         self.stream.disconnected(self.now)
 
     def wait(self, seconds):
         self.now += seconds
-        self.stream.settle(self.now)
+        return self.stream.settle(self.now)
 
     def cached(self):
         index, holder = self.router.index, self.holder
         return [each for each in range(9) if cached_tokens(index, request_of(prompt(each)), [holder])[holder]]
 
+
+LOST, STALLED = {"lost": 1, "lost_events": 1}, {"stalled": 1}
+WORK = ("scrape", (40, 1), (1040, 2))
 
 # name: (has a replay socket, steps, prompts cached, replays asked for, counts that rose)
 CASES = {
@@ -91,6 +114,103 @@ CASES = {
     ),
     "a lost last batch": (True, [("live", 0), ("wait", 2), ("replay", [1])], [0, 1], [1], {"replayed": 1}),
     "a restart ends a catch-up": (True, [("live", 0, 2, 0), ("replay",)], [0], [], {"restarted": 1}),
+    "a malformed removal": (False, [("live", 0), ("raw", 1, BAD_REMOVAL), ("live", 2)], [2], [], LOST),
+    "a malformed batch": (False, [("live", 0), ("raw", 1, b"\xc1"), ("live", 2)], [2], [], LOST),
+    "a malformed store": (False, [("live", 0), ("raw", 1, BAD_STORE), ("live", 2)], [0, 2], [], {}),
+    "replay mends a malformed removal": (
+        True,
+        [("live", 0), ("raw", 1, BAD_REMOVAL), ("live", 2), ("replay", [1, 2])],
+        [0, 1, 2],
+        [1],
+        {"replayed": 1},
+    ),
+    "replay is silent about a malformed removal": (
+        True,
+        [("live", 0), ("raw", 1, BAD_REMOVAL), ("live", 2), ("replay", None)],
+        [2],
+        [1],
+        LOST,
+    ),
+    "a replay breaks off twice at one batch": (
+        True,
+        [("live", 0, 4), ("replay", [1], None, [3, 4])],
+        [3, 4],
+        [1, 2, 3],
+        {"replayed": 2, **LOST},
+    ),
+    "an unreadable last message": (False, [("live", 0), ("unreadable",), ("wait", 5)], [], [], STALLED),
+    "an unreadable message that was no batch": (
+        False,
+        [("live", 0), ("unreadable",), ("live", 1), ("wait", 5)],
+        [0, 1],
+        [],
+        {},
+    ),
+    "an idle engine": (False, [("live", 0), ("scrape", (40, 1), (40, 1)), ("wait", 60)], [0], [], {}),
+    "work and no events": (False, [("live", 0), WORK, ("wait", 5)], [], [], STALLED),
+    "work and late events": (
+        False,
+        [("live", 0), WORK, ("wait", 3), ("live", 1), ("wait", 5)],
+        [0, 1],
+        [],
+        {},
+    ),
+    "work and no events, with replay": (
+        True,
+        [("live", 0), WORK, ("wait", 5), ("replay", [1]), ("wait", 0)],
+        [0, 1],
+        [1],
+        {"replayed": 1},
+    ),
+    "the engine restarted behind a relay": (
+        True,
+        [("live", 3), ("replay", [0, 1, 2]), WORK, ("wait", 5), ("replay", []), ("wait", 0), ("replay", [0])],
+        [0],
+        [0, 4, 0],
+        {"replayed": 1, **STALLED},
+    ),
+    "events come before the scrape that counts them": (
+        False,
+        [("scrape", (0, 0)), ("live", 0, 1, 2, 3), ("scrape", (0, 0), (160, 4)), ("wait", 5)],
+        [0, 1, 2, 3],
+        [],
+        {},
+    ),
+    "requests shorter than a block": (
+        False,
+        [("live", 0), ("scrape", (0, 0), (1500, 100)), ("wait", 5)],
+        [0],
+        [],
+        {},
+    ),
+    "one scrape is too low": (
+        False,
+        [("live", 0), ("scrape", (900, 1), (0, 0), (900, 1)), ("wait", 5)],
+        [0],
+        [],
+        {},
+    ),
+    "one scrape is too high": (
+        False,
+        [("live", 0), ("scrape", (40, 1), (900, 1), (40, 1)), ("wait", 5)],
+        [0],
+        [],
+        {},
+    ),
+    "requests that the engine refused": (
+        False,
+        [("live", 0), ("scrape", (40, 1)), ("unannounced", 30), ("wait", 5)],
+        [0],
+        [],
+        {},
+    ),
+    "unannounced requests and no counters": (
+        False,
+        [("live", 0), ("unannounced", 3), ("wait", 5)],
+        [],
+        [],
+        STALLED,
+    ),
 }
 
 
@@ -102,3 +222,15 @@ def test_the_stream(has_replay, steps, cached, asked, counts):
     rose = {name: count for name, count in (rig.counters.gaps | rig.counters.resets).items() if count}
     assert (rig.cached(), rig.asked, rose) == (cached, asked, counts)
     assert rig.router.index.blocks == 2 * len(cached)
+
+
+def test_a_connection_is_stuck_when_batches_keep_coming_only_by_replay():
+    rig = Rig(has_replay=True)
+    rig.live(0)
+    rig.scrape((0, 0))
+    verdicts = []
+    for number in (1, 2, 3):
+        rig.scrape((1000 * number, number))
+        verdicts.append(rig.wait(2))
+        rig.replay([number])
+    assert (verdicts, rig.cached()) == ([False, False, True], [0, 1, 2, 3])
