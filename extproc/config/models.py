@@ -1,36 +1,34 @@
-"""An entry under `models:`."""
+"""An entry under `models:`. Its defaults are those of `ModelSettings`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
-from extproc.config.values import (
-    Count,
-    Many,
-    Section,
-    Text,
-)
+from extproc.config.values import Count, Many, Section, Text
 from scorer.prompts import ModelSettings
+from scorer.prompts.settings import ContentFormat, Json, Tokenize, TokenizerMode
+
+_DEFAULT = ModelSettings(name="")
 
 
 class ModelConfig(Section):
+    """A key that is None is not passed on, so it gets its default."""
+
     name: Text
     aliases: Annotated[list[Text], Many] = []
     tokenizer: Text | None = None
     revision: Text | None = None
+    tokenizer_mode: TokenizerMode = _DEFAULT.tokenizer_mode
     chat_template: str | None = None
-    chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
-    default_chat_template_kwargs: dict[str, Any] = {}
-    trust_request_chat_template: bool = False
-    exclude_tools_when_tool_choice_none: bool = False
-    reasoning_effort_map: dict[str, str] = {}
+    chat_template_content_format: ContentFormat = _DEFAULT.chat_template_content_format
+    default_chat_template_kwargs: Json = dict(_DEFAULT.default_chat_template_kwargs)
+    trust_request_chat_template: bool = _DEFAULT.trust_request_chat_template
+    exclude_tools_when_tool_choice_none: bool = _DEFAULT.exclude_tools_when_tool_choice_none
+    reasoning_effort_map: dict[str, str] = dict(_DEFAULT.reasoning_effort_map)
     anthropic_disabled_thinking_effort: Text | None = None
     max_model_len: Annotated[Count, Field(ge=1)] | None = None
     max_prompt_chars: Annotated[Count, Field(ge=1024)] | None = None
-    tokenize: Literal["local", "engine"] = "local"
+    tokenize: Tokenize = _DEFAULT.tokenize
 
     @model_validator(mode="before")
     @classmethod

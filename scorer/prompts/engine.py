@@ -1,69 +1,138 @@
-"""Asking an engine's /tokenize for the ids, where no Jinja template describes the prompt."""
+"""Engine mode: what to ask an engine's /tokenize, so that it renders a prompt as its chat route would."""
 
-from typing import Any
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from scorer.prompts.apis.options import Chat, Options
 from scorer.prompts.budget import Budget
-from scorer.prompts.chat.messages import Message, media_items
-from scorer.prompts.chat.renderer import request_tools, request_variables
-from scorer.prompts.settings import ModelSettings
+from scorer.prompts.chat.jinja import JinjaRenderer
+from scorer.prompts.chat.media import count_media
+from scorer.prompts.chat.messages import Message, with_reasoning_renamed, with_short_call_ids
+from scorer.prompts.chat.renderer import Renderer
+from scorer.prompts.formats import harmony_ids
+from scorer.prompts.formats.choice import choose_format
+from scorer.prompts.parts import TOKENS_PER_MEDIA_ITEM
+from scorer.prompts.settings import Json, ModelSettings
 from scorer.prompts.tokenizer.encoder import CHARS_PER_TOKEN
+from scorer.prompts.tokenizer.files import ModelFiles, read_model
 from scorer.request import Reason, Unscorable
 
-TOKENS_PER_MEDIA_ITEM = 500
-"""A guess that only weighs on load. Models use from dozens to thousands."""
+UNKNOWN_FORMAT = "engine"
+_MISTRAL_BOS, _MISTRAL_END_OF_TURN = 1, 4
 
 
-def tokenize_query(options: Options, prompt: Chat | str, settings: ModelSettings) -> dict[str, Any]:
-    query: dict[str, Any] = {"add_special_tokens": options.add_special_tokens}
+def engine_renderer(settings: ModelSettings, files: ModelFiles | None = None) -> Renderer:
+    """A renderer that only tells how to convert and adjust requests. It knows what the files show.
+
+    With no files given, a folder is read if there is one. The hub is not asked, and no file is required.
+    """
+    source = settings.tokenizer or settings.name
+    renderer = JinjaRenderer(settings, {}, {}) if files is None else Renderer(settings)
+    renderer.format = UNKNOWN_FORMAT if settings.tokenizer_mode == "auto" else settings.tokenizer_mode
+    with suppress(Exception):
+        if files is None and Path(source).expanduser().is_dir():
+            files = read_model(source, None)
+        if files is not None:
+            name = choose_format(settings, files)
+            if name in ("hf", "repository code"):
+                renderer = JinjaRenderer(settings, files.data, {})
+            renderer.format = name
+    return renderer
+
+
+def recognize(renderer: Renderer, chat_ids: Sequence[int]) -> Renderer:
+    """Tell Harmony and Mistral's format by the ids of a chat, if nothing else has told the format."""
+    if renderer.format != UNKNOWN_FORMAT or not chat_ids:
+        return renderer
+    other = copy.copy(renderer)
+    if chat_ids[0] == harmony_ids.START:
+        other.format = "harmony"
+    elif (chat_ids[0], chat_ids[-1]) == (_MISTRAL_BOS, _MISTRAL_END_OF_TURN):
+        other.format = "mistral"
+    return other
+
+
+def tokenize_query(
+    options: Options, prompt: Chat | str, validated: bool, renderer: Renderer, budget: Budget
+) -> Json:
+    query: Json = {"add_special_tokens": options.add_special_tokens}
     if isinstance(prompt, str):
         return query | {"prompt": prompt}
-    # That route lacks `documents` and `reasoning_effort`, but takes any variable as a kwarg.
-    variables = request_variables(prompt, settings)
+    # That route lacks `documents` and `reasoning_effort` before 0.35, but takes any variable as a kwarg.
+    variables = renderer.request_variables(prompt)
     flags = {flag: variables.pop(flag) for flag in ("add_generation_prompt", "continue_final_message")}
+    if renderer.format == "kimi_k3":
+        variables |= _kimi_variables(prompt)
     # The engine would fetch media, and give the same ids for any image: it is asked only about what precedes.
     count = _messages_before_media(prompt)
     if count == 0:
         raise Unscorable(Reason.ENGINE_TOKENIZE, "the first message holds media")
     if count < len(prompt.messages):
         flags = dict.fromkeys(flags, False)
-    query |= {"messages": [_for_chat_schema(message) for message in prompt.messages[:count]], **flags}
+    messages = []
+    for message in prompt.messages[:count]:
+        budget.step()
+        messages.append(_as_the_chat_route_has_it(message, validated, renderer.format))
     optional = {
-        "tools": request_tools(prompt, settings, Budget()),
+        "tools": renderer.tools(prompt, budget),
         "chat_template": prompt.chat_template,
         "chat_template_kwargs": variables,
+        "response_format": renderer.traits.release >= (0, 35) and prompt.response_format,
     }
-    return query | {key: value for key, value in optional.items() if value}
+    return query | {"messages": messages, **flags} | {key: value for key, value in optional.items() if value}
 
 
 def unasked_tokens(prompt: Chat | str, was_asked: bool) -> int:
-    """An estimate of what `tokenize_query` left out of a prompt."""
+    """Estimate the length of what `tokenize_query` left out of a prompt."""
     if isinstance(prompt, str):
         return 0 if was_asked else len(prompt) // CHARS_PER_TOKEN + 1
     rest = prompt.messages[_messages_before_media(prompt) if was_asked else 0 :]
     return sum(
         1
         + _text_chars(message.get("content")) // CHARS_PER_TOKEN
-        + media_items(message) * TOKENS_PER_MEDIA_ITEM
+        + count_media(message) * TOKENS_PER_MEDIA_ITEM
         for message in rest
     )
 
 
-def _for_chat_schema(message: Message) -> Message:
-    """That schema refuses the names that /v1/responses has for a text part."""
+def _as_the_chat_route_has_it(message: Message, validated: bool, prompt_format: str) -> Message:
+    if validated:
+        message = with_reasoning_renamed(message)
+    if prompt_format == "mistral":
+        message = with_short_call_ids(message)
     content = message.get("content")
     if not isinstance(content, list):
         return message
+    # The chat schema refuses the names that /v1/responses has for a text part.
     parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
     renamed = ("input_text", "output_text")
     return message | {"content": [p | {"type": "text"} if p.get("type") in renamed else p for p in parts]}
 
 
+def _kimi_variables(chat: Chat) -> Json:
+    """Kimi K3 prints these two fields, which its renderer takes as variables too."""
+    variables: Json = {}
+    if chat.tools and (choice := chat.tool_choice) not in (None, "auto"):
+        is_named = isinstance(choice, dict)
+        variables["tool_choice"] = (
+            {"function": choice["function"], "type": "function"} if is_named else choice
+        )
+    if wanted := chat.response_format:
+        variables["response_format"] = {"type": wanted["type"]}
+        if schema := wanted.get("json_schema"):
+            fields = {key: schema.get(key) for key in ("name", "description")}
+            fields |= {"json_schema": schema.get("schema"), "strict": schema.get("strict")}
+            variables["response_format"]["json_schema"] = {k: v for k, v in fields.items() if v is not None}
+    return variables
+
+
 def _messages_before_media(chat: Chat) -> int:
-    return next((at for at, message in enumerate(chat.messages) if media_items(message)), len(chat.messages))
+    return next((at for at, message in enumerate(chat.messages) if count_media(message)), len(chat.messages))
 
 
-def _text_chars(content: Any) -> int:
+def _text_chars(content: str | list[Json | str] | None) -> int:
     if isinstance(content, list):
         return sum(len(part if isinstance(part, str) else part.get("text") or "") for part in content)
     return len(content or "")

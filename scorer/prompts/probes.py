@@ -1,11 +1,12 @@
 """Prompts on which our ids are compared with an engine's /tokenize."""
 
-from typing import Any
+import datetime
 
 from msgspec import convert
 
 from scorer.prompts.apis.options import Chat
 from scorer.prompts.chat.renderer import Renderer
+from scorer.prompts.settings import EngineTraits, Json
 
 # Plain prose hides the differences between variants: digits, runs of white space, marks and case show them.
 _AWKWARD = (
@@ -43,41 +44,40 @@ _TOOL_TURNS = [
     {"role": "tool", "tool_call_id": _CALL_ID, "content": "14:05"},
 ]
 # For each probe, the chats to try until the template takes one.
-_CHATS: dict[str, list[dict[str, Any]]] = {
+_CHATS: dict[str, list[Json]] = {
     "plain": [{"messages": [_QUESTION]}, {"messages": [_SYSTEM, _QUESTION]}],
     "multi_turn": [{"messages": [_SYSTEM, *_TURNS]}, {"messages": _TURNS}],
     "tools": [
         {"messages": [_SYSTEM, *_TOOL_TURNS], "tools": [_TOOL]},
+        {"messages": [_SYSTEM, _QUESTION], "tools": [_TOOL]},
         {"messages": _TOOL_TURNS, "tools": [_TOOL]},
         {"messages": [_QUESTION], "tools": [_TOOL]},
     ],
 }
+PROBE_NAMES = ("awkward", *_CHATS)
 
 
-def choose_probes(renderer: Renderer, special_token: str) -> dict[str, dict[str, Any]]:
+def choose_probes(renderer: Renderer, special_token: str) -> dict[str, Json]:
+    """By name, the bodies for /tokenize. A probe is left out only if the format refuses all its chats."""
     # What follows a special token shows whether each stretch of text gains a leading space.
-    probes: dict[str, dict[str, Any]] = {
-        "awkward": {"prompt": f"a{_AWKWARD}{special_token}b {special_token} c"}
-    }
+    probes: dict[str, Json] = {"awkward": {"prompt": f"a{_AWKWARD}{special_token}b {special_token} c"}}
     for name, chats in _CHATS.items():
-        dated = [chat | {"chat_template_kwargs": {"date_string": "1 Jan 2025"}} for chat in chats]
-        for chat in (*chats, *dated):
-            if _is_steady(renderer, chat):
-                probes[name] = chat
-                break
+        if chat := next((chat for chat in chats if renderer.sample(convert(chat, Chat)) is not None), None):
+            probes[name] = chat
     return probes
 
 
 def chat_sample(renderer: Renderer) -> str:
-    """A rendered chat of several turns, or nothing if the template takes none."""
-    texts = (renderer.sample(convert(chat, Chat)) for chat in _CHATS["multi_turn"])
-    return next(filter(None, texts), "")
+    """The text of a chat of several turns. It is empty if the format takes none."""
+    samples = (renderer.sample(convert(chat, Chat)) for chat in _CHATS["multi_turn"])
+    return "".join(part for part in next(filter(None, samples), ()) if isinstance(part, str))
 
 
-def _is_steady(renderer: Renderer, chat: dict[str, Any]) -> bool:
-    """Whether it renders, and without the date, on which an engine's clock may disagree with ours."""
-    kwargs = chat.get("chat_template_kwargs", {}) | {"strftime_now": lambda pattern: "never"}
-    text = renderer.sample(convert(chat, Chat))
-    return text is not None and text == renderer.sample(
-        convert(chat | {"chat_template_kwargs": kwargs}, Chat)
+def prints_date(renderer: Renderer, probe: Json) -> bool:
+    if "messages" not in probe:
+        return False
+    first, second = (
+        renderer.with_traits(EngineTraits(date=date)).sample(convert(probe, Chat))
+        for date in (datetime.date(1999, 1, 1), datetime.date(2002, 2, 2))
     )
+    return first != second

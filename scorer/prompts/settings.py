@@ -1,8 +1,15 @@
-"""What an operator says about a model. The names follow the vLLM flags that they mirror."""
+"""What an operator says about a model, and what the router learns about the model's engines."""
 
+import datetime
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+Json = dict[str, Any]
+"""A JSON object, as a client or a model's file gave it."""
+ContentFormat = Literal["auto", "string", "openai"]
+Tokenize = Literal["local", "engine"]
+TokenizerMode = Literal["auto", "hf", "harmony", "mistral", "deepseek_v32", "deepseek_v4"]
 
 
 class ModelError(Exception):
@@ -11,19 +18,34 @@ class ModelError(Exception):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
+    """An entry under `models:`. The names follow the vLLM flags that they mirror."""
+
     name: str
     tokenizer: str | None = None
     """A hub id or a folder. The default is the name."""
     revision: str | None = None
+    tokenizer_mode: TokenizerMode = "auto"
+    """How chats are rendered. With `auto`, the model's files decide, as they do in vLLM."""
     chat_template: str | None = None
     """A path, the template itself, or the name of one of the tokenizer's templates."""
-    chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
+    chat_template_content_format: ContentFormat = "auto"
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     trust_request_chat_template: bool = False
     exclude_tools_when_tool_choice_none: bool = False
     reasoning_effort_map: Mapping[str, str] = field(default_factory=dict)
     anthropic_disabled_thinking_effort: str = "auto"
     max_model_len: int | None = None
-    tokenize: Literal["local", "engine"] = "local"
+    tokenize: Tokenize = "local"
     max_prompt_chars: int = 6_000_000
     """How much of a request's text is tokenized. A million tokens of prose are about 4.5 million."""
+
+
+@dataclass(frozen=True)
+class EngineTraits:
+    """The ways in which two vLLM servers with equal flags can still render a chat differently."""
+
+    release: tuple[int, int] = (0, 33)
+    date: datetime.date | None = None
+    """The date that the engines print in prompts, where it is not today's date on this machine."""
+    instructions_in_system: bool = False
+    """Whether the engines run gpt-oss with VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS."""

@@ -5,16 +5,15 @@ from typing import Any
 
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.messages import BILLING_HEADER, Message
+from scorer.prompts.chat.renderer import Renderer
+from scorer.prompts.settings import EngineTraits, Json
 from scorer.request import Reason, Unscorable
 
 _SHARED = ("cache_salt", "chat_template_kwargs", "kv_transfer_params", "vllm_xargs", "max_tokens")
-_IMAGE = {"type": "image_url", "image_url": {"url": ""}}
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 
 
-def messages_as_chat(
-    fields: dict[str, Any], merges_system: bool, disabled_thinking_effort: str, budget: Budget
-) -> dict[str, Any]:
+def messages_as_chat(fields: Json, renderer: Renderer, budget: Budget) -> Json:
     system = fields.get("system") or ""
     leading = [system if isinstance(system, str) else _system_text(system)]
     messages: list[Message] = []
@@ -25,25 +24,48 @@ def messages_as_chat(
         if not isinstance(content, str):
             tool_changes += [block for block in content if block["type"] in _TOOL_CHANGES]
         if role == "system":
-            if merges_system:
+            if renderer.merges_system:
                 leading.append(_system_text(content))
             elif text := _system_text(content):
                 messages.append({"role": role, "content": text})
         elif isinstance(content, str):
             messages.append({"role": role, "content": content})
         else:
-            _add_blocks(messages, role, content, budget)
+            _add_blocks(messages, role, content, renderer.traits, budget)
     if any(leading):
         messages.insert(0, {"role": "system", "content": "".join(leading)})
-    effort = (fields.get("output_config") or {}).get("effort")
-    if (fields.get("thinking") or {}).get("type") == "disabled":
-        effort = disabled_thinking_effort
+    output = fields.get("output_config") or {}
+    effort = output.get("effort")
+    if (fields.get("thinking") or {}).get("type") in ("disabled", "between_tools"):
+        effort = renderer.disabled_thinking_effort()
     return {key: fields[key] for key in _SHARED if key in fields} | {
         "messages": messages,
         "tools": _tools(fields.get("tools"), tool_changes),
-        "tool_choice": (fields.get("tool_choice") or {}).get("type"),
+        "tool_choice": _tool_choice(fields.get("tool_choice") or {}),
         "reasoning_effort": effort,
+        "response_format": _response_format(output.get("format") or {}),
     }
+
+
+def _tool_choice(choice: Json) -> Json | str | None:
+    kind = choice.get("type")
+    if kind == "tool":
+        return {"type": "function", "function": {"name": choice.get("name")}}
+    return "required" if kind == "any" else kind
+
+
+def _response_format(given: Json) -> Json | None:
+    schema = given.get("schema")
+    return (
+        {"type": "json_schema", "json_schema": {"name": "json_schema", "schema": schema}} if schema else None
+    )
+
+
+def _image(source: Json) -> Json:
+    url = source.get("url", "")
+    if source.get("type") != "url":
+        url = f"data:{source.get('media_type', 'image/jpeg')};base64,{source.get('data', '')}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _system_text(content: Any) -> str:
@@ -51,7 +73,9 @@ def _system_text(content: Any) -> str:
     return "".join(text for text in texts if text and not text.startswith(BILLING_HEADER))
 
 
-def _add_blocks(messages: list[Message], role: str, blocks: list[Any], budget: Budget) -> None:
+def _add_blocks(
+    messages: list[Message], role: str, blocks: list[Json], traits: EngineTraits, budget: Budget
+) -> None:
     parts: list[Message] = []
     calls, thoughts = [], []
     for block in blocks:
@@ -62,7 +86,7 @@ def _add_blocks(messages: list[Message], role: str, blocks: list[Any], budget: B
                 parts.append({"type": "text", "text": block["text"]})
         elif kind == "image":
             if block.get("source"):
-                parts.append(_IMAGE)
+                parts.append(_image(block["source"]))
         elif kind == "thinking":
             if block.get("thinking") is not None:
                 thoughts.append(block["thinking"])
@@ -71,7 +95,7 @@ def _add_blocks(messages: list[Message], role: str, blocks: list[Any], budget: B
             calls.append({"id": block.get("id") or "call_0", "type": "function", "function": function})
         elif kind == "tool_result":
             if role == "user":
-                _add_tool_result(messages, block)
+                _add_tool_result(messages, block, traits)
             else:
                 parts.append({"type": "text", "text": f"Tool result: {block.get('content') or ''}"})
         elif kind not in ("redacted_thinking", "tool_reference", *_TOOL_CHANGES):
@@ -83,22 +107,27 @@ def _add_blocks(messages: list[Message], role: str, blocks: list[Any], budget: B
         )
 
 
-def _add_tool_result(messages: list[Message], block: dict[str, Any]) -> None:
+def _add_tool_result(messages: list[Message], block: Json, traits: EngineTraits) -> None:
     content = block.get("content") or ""
-    items = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    items: list[Json] = [{"type": "text", "text": content}] if isinstance(content, str) else content
     result = {"role": "tool", "tool_call_id": block.get("tool_use_id") or ""}
-    texts = [item.get("text", "") for item in items if item.get("type") == "text"]
-    messages.append(result | {"content": "\n".join(texts)})
-    if images := [_IMAGE for item in items if item.get("type") == "image"]:
-        messages.append({"role": "user", "content": images})
+    text = "\n".join(item.get("text", "") for item in items if item.get("type") == "text")
     names = [
         item.get("tool_name") or item.get("name") for item in items if item.get("type") == "tool_reference"
     ]
-    if references := [{"type": "tool_reference", "name": name} for name in names if name]:
+    references = [{"type": "tool_reference", "name": name} for name in names if name]
+    in_one_message = bool(references) and traits.release >= (0, 35)
+    if in_one_message:
+        messages.append(result | {"content": references + [{"type": "text", "text": text}] * bool(text)})
+    else:
+        messages.append(result | {"content": text})
+    if images := [_image(item.get("source", {})) for item in items if item.get("type") == "image"]:
+        messages.append({"role": "user", "content": images})
+    if references and not in_one_message:
         messages.append(result | {"content": references})
 
 
-def _tools(tools: list[Any] | None, changes: list[Any]) -> list[Any] | None:
+def _tools(tools: list[Json] | None, changes: list[Json]) -> list[Json] | None:
     if changes:
         by_name = {tool["name"]: tool for tool in tools or ()}
         is_removed = {}
@@ -116,5 +145,5 @@ def _tools(tools: list[Any] | None, changes: list[Any]) -> list[Any] | None:
     return [{"function": tool | {"parameters": _typed(tool["input_schema"])}} for tool in tools]
 
 
-def _typed(schema: dict[str, Any]) -> dict[str, Any]:
+def _typed(schema: Json) -> Json:
     return schema if "type" in schema else schema | {"type": "object"}

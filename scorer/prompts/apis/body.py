@@ -3,10 +3,10 @@
 import json
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
 
 import msgspec
 
+from scorer.prompts.settings import Json
 from scorer.request import Reason, Unscorable
 
 # Parsing holds the GIL, and a value costs up to 30 times its text. Smaller bodies cannot reach these.
@@ -38,11 +38,11 @@ _PATHS = {
 class Body:
     api: Api
     model: str | None
-    """As the client wrote it."""
-    fields: dict[str, Any]
+    """The model's name as the client wrote it."""
+    fields: Json
     """Reading a body never changes these, so it can be read again."""
     oversized: bool = False
-    """Too many values to parse: only the model is known, which is enough to route by load."""
+    """True if the body has too many values to parse. Its model is still known, so it is routed by load."""
 
     @property
     def brings_template(self) -> bool:
@@ -96,6 +96,6 @@ def parse_body(path: str, body: bytes) -> Body:
 
 
 def _has_too_many_values(data: bytes) -> bool:
-    """Judged without parsing, so punctuation inside strings counts too."""
+    """Count the punctuation, without parsing. Punctuation inside strings counts too."""
     containers = data.count(b"{") + data.count(b"[")
     return containers > _MAX_CONTAINERS or data.count(b":") > _MAX_KEYS or data.count(b",") > _MAX_VALUES

@@ -14,8 +14,9 @@ from scorer.prompts.apis.body import Api, Body
 from scorer.prompts.apis.options import Chat, Completion, Options
 from scorer.prompts.apis.responses import responses_as_chat
 from scorer.prompts.budget import Budget
-from scorer.prompts.chat.messages import media_items
+from scorer.prompts.chat.media import count_media
 from scorer.prompts.chat.renderer import Renderer
+from scorer.prompts.settings import Json
 from scorer.request import Reason, TokenIds, Unscorable
 
 Input = Chat | str | TokenIds
@@ -44,17 +45,18 @@ def inputs_of(body: Body, renderer: Renderer, budget: Budget) -> tuple[Options, 
         if body.api is Api.EMBEDDINGS:
             return _embedding(fields)
         if body.api is Api.RESPONSES:
-            fields = responses_as_chat(fields, budget)
+            fields = responses_as_chat(fields, renderer, budget)
         else:
-            fields = messages_as_chat(
-                fields, renderer.merges_system, renderer.disabled_thinking_effort, budget
-            )
+            fields = messages_as_chat(fields, renderer, budget)
     chat = _chat(fields)
     if chat.tools == [] and body.api is Api.CHAT:
         chat.tools = None
-    if chat.kv_transfer_params and not chat.echo:
+    if renderer.format == "harmony" and body.api is not Api.RESPONSES:
+        chat.truncate_prompt_tokens = None  # vLLM's chat route ignores it for gpt-oss.
+    must_render = chat.echo or (chat.return_prompt_text and renderer.traits.release >= (0, 35))
+    if chat.kv_transfer_params and not must_render:
         ids = chat.kv_transfer_params.get("prompt_token_ids")
-        if ids is not None and not any(map(media_items, chat.messages)):
+        if ids is not None and not any(map(count_media, chat.messages)):
             # vLLM takes these as they are.
             chat.truncate_prompt_tokens = None
             return chat, (token_ids(ids),)
@@ -66,14 +68,14 @@ def token_ids(ids: Sequence[int]) -> TokenIds:
     return np.frombuffer(array("I", ids), np.uint32)
 
 
-def _chat(fields: dict[str, Any]) -> Chat:
+def _chat(fields: Json) -> Chat:
     chat = convert(fields, Chat, strict=False)
     if len(chat.messages) > _MAX_MESSAGES:
         raise Unscorable(Reason.TOO_LARGE, f"the chat has more than {_MAX_MESSAGES} messages")
     return chat
 
 
-def _completion(fields: dict[str, Any]) -> tuple[Options, Sequence[Input]]:
+def _completion(fields: Json) -> tuple[Options, Sequence[Input]]:
     completion = convert(fields, Completion, strict=False)
     if completion.suffix is not None or completion.prompt_embeds is not None:
         raise Unscorable(Reason.BAD_REQUEST, "a prompt with `suffix` or `prompt_embeds` cannot be scored")
@@ -88,7 +90,7 @@ def _completion(fields: dict[str, Any]) -> tuple[Options, Sequence[Input]]:
     return completion, [each if isinstance(each, str) else token_ids(each) for each in prompt]
 
 
-def _embedding(fields: dict[str, Any]) -> tuple[Options, Sequence[Input]]:
+def _embedding(fields: Json) -> tuple[Options, Sequence[Input]]:
     given = fields["messages"] if "messages" in fields else fields["input"]
     options = {"add_generation_prompt": False, "max_tokens": 0}
     options |= {key: fields[key] for key in _EMBEDDING_FIELDS if key in fields}
@@ -96,7 +98,7 @@ def _embedding(fields: dict[str, Any]) -> tuple[Options, Sequence[Input]]:
     if not isinstance(chats[0][0], dict):
         return _completion(options | {"prompt": given})
     _check_count(chats)
-    # Checked once, since checking copies the kwargs.
+    # The options are checked once for all chats, since checking copies the kwargs.
     chat = _chat(options | {"messages": list(chain.from_iterable(chats))})
     if not all(chats):
         raise Unscorable(Reason.BAD_REQUEST, "a chat has no messages")

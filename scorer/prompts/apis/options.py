@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from scorer.prompts.settings import Json
 from scorer.request import Prompt, Request
 
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -17,10 +18,11 @@ class Options(Struct, kw_only=True):
     max_tokens: _Count | None = None
     n: Annotated[int, Meta(ge=1, le=16_384)] | None = 1
     stream: bool | None = False
-    stream_options: dict[str, Any] | None = None
+    stream_options: Json | None = None
     echo: bool | None = False
     prompt_logprobs: int | None = None
-    vllm_xargs: dict[str, Any] | None = None
+    vllm_xargs: Json | None = None
+    session_id: object = None
 
     @property
     def max_output_tokens(self) -> int | None:
@@ -48,6 +50,7 @@ class Options(Struct, kw_only=True):
             reads_cache=self.prompt_logprobs is None and not self.echoes_logprobs,
             reannounces=bool(self.vllm_xargs and self.vllm_xargs.get("kv_cache_report_mode") == "full"),
             reports_usage=has_usage and (streams_usage or not self.stream),
+            session_id=(self.session_id or None) if isinstance(self.session_id, str) else None,
         )
 
 
@@ -77,10 +80,14 @@ class Chat(Options, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    kv_transfer_params: dict[str, Any] | None = None
+    chat_template_kwargs: Json | None = None
+    kv_transfer_params: Json | None = None
     max_completion_tokens: _Count | None = None
     top_logprobs: int | None = 0
+    return_prompt_text: bool | None = None
+    response_format: Json | None = None
+    mm_processor_kwargs: Json | None = None
+    media_io_kwargs: Json | None = None
 
     @property
     def max_output_tokens(self) -> int | None:

@@ -1,38 +1,52 @@
 """A /v1/responses body as the chat request that vLLM makes of it."""
 
 import json
-from collections.abc import Iterator
-from typing import Any
 
+from scorer.prompts.apis.harmony_responses import harmony_messages
+from scorer.prompts.apis.responses_tools import TOOL_SEARCH, functions, search_result, with_added_tools
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.messages import Message
+from scorer.prompts.chat.renderer import Renderer
+from scorer.prompts.settings import Json
 from scorer.request import Reason, Unscorable
 
-_SHARED = ("cache_salt", "chat_template_kwargs", "kv_transfer_params", "vllm_xargs", "tool_choice")
-_CUSTOM_TOOL_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The freeform text payload for this tool."}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
+_SHARED = (
+    *("cache_salt", "chat_template_kwargs", "kv_transfer_params", "vllm_xargs", "tool_choice"),
+    *("session_id", "mm_processor_kwargs", "media_io_kwargs"),
+)
+_CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 
 
-def responses_as_chat(fields: dict[str, Any], budget: Budget) -> dict[str, Any]:
+def responses_as_chat(fields: Json, renderer: Renderer, budget: Budget) -> Json:
     if fields.get("previous_response_id") is not None:
         raise Unscorable(Reason.SERVER_STATE, "previous_response_id names history that only one engine holds")
-    items = fields["input"]
+    items, tools = fields["input"], fields.get("tools") or []
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
-    messages = [{"role": "system", "content": fields["instructions"]}] if fields.get("instructions") else []
-    for item in items:
-        budget.step()
-        _add_item(messages, item)
+    if additions := [item for item in items if item.get("type") == "additional_tools"]:
+        tools = with_added_tools(tools, [tool for item in additions for tool in item["tools"]], budget)
+        items = [item for item in items if item.get("type") != "additional_tools"]
+    shown = list(functions(tools, renderer.traits.release >= (0, 35), budget))
+    shared = {key: fields[key] for key in _SHARED if key in fields}
+    if renderer.format == "harmony":
+        if fields.get("previous_input_messages"):
+            raise Unscorable(Reason.BAD_REQUEST, "a request with previous_input_messages cannot be scored")
+        messages = harmony_messages(fields.get("instructions"), items, renderer.traits, budget)
+        # vLLM reads neither of these for gpt-oss on this route.
+        shared |= {"tool_choice": None, "kv_transfer_params": None}
+    else:
+        instructions = fields.get("instructions")
+        messages = [{"role": "system", "content": instructions}] if instructions else []
+        referable = frozenset(each["name"] for each in shown if renderer.shows_tool_references)
+        for item in items:
+            budget.step()
+            _add_item(messages, item, referable, budget)
     last = items[-1] if items else {}
     unfinished = last.get("status") in ("in_progress", "incomplete")
     continued = unfinished and last.get("type", "message") in ("message", "reasoning")
-    return {key: fields[key] for key in _SHARED if key in fields} | {
+    return shared | {
         "messages": messages,
-        "tools": list(_functions(fields["tools"], budget)) if fields.get("tools") else None,
+        "tools": [{"function": function} for function in shown] if tools else None,
         "add_special_tokens": True,
         "add_generation_prompt": not continued,
         "continue_final_message": continued,
@@ -42,14 +56,17 @@ def responses_as_chat(fields: dict[str, Any], budget: Budget) -> dict[str, Any]:
     }
 
 
-def _add_item(messages: list[Message], item: dict[str, Any]) -> None:
+def _add_item(messages: list[Message], item: Json, referable: frozenset[str], budget: Budget) -> None:
     kind = item.get("type")
-    if kind in ("function_call", "custom_tool_call"):
+    if kind in _CALLS:
         if not messages or messages[-1].get("role") != "assistant":
             messages.append({"role": "assistant"})
         messages[-1].setdefault("tool_calls", []).append(_tool_call(item))
     elif kind in ("function_call_output", "custom_tool_call_output"):
         messages.append({"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")})
+    elif kind == "tool_search_output":
+        content = search_result(item["tools"], referable, budget)
+        messages.append({"role": "tool", "content": content, "tool_call_id": _call_id(item)})
     elif kind == "reasoning":
         if item.get("encrypted_content"):
             raise Unscorable(Reason.BAD_REQUEST, "vLLM does not take encrypted reasoning")
@@ -73,35 +90,25 @@ def _add_to_assistant(messages: list[Message], key: str, text: str) -> None:
     messages[-1][key] = text
 
 
-def _first_text(content: Any) -> Any:
+def _first_text(content: str | list[Json] | None) -> str | None:
     if isinstance(content, list):
         return content[0].get("text") if content else None
     return content
 
 
-def _tool_call(item: dict[str, Any]) -> dict[str, Any]:
-    name = item["name"]
-    if item["type"] == "custom_tool_call":
+def _tool_call(item: Json) -> Json:
+    name = TOOL_SEARCH if item["type"] == "tool_search_call" else item["name"]
+    if item["type"] == "tool_search_call":
+        given = item.get("arguments") or {}
+        arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    elif item["type"] == "custom_tool_call":
         arguments = json.dumps({"input": item.get("input") or ""}, ensure_ascii=False)
     else:
         arguments = item["arguments"]
         if item.get("namespace"):
             name = f"{item['namespace']}__{name}"
-    return {"id": item["call_id"], "function": {"name": name, "arguments": arguments}, "type": "function"}
+    return {"id": _call_id(item), "function": {"name": name, "arguments": arguments}, "type": "function"}
 
 
-def _functions(tools: list[Any], budget: Budget) -> Iterator[dict[str, Any]]:
-    """Built-in tools, such as web search, never reach the template."""
-    for tool in tools:
-        budget.step()
-        kind = tool.get("type", "function")
-        if kind == "function":
-            yield {"function": tool}
-        elif kind == "custom":
-            described = {"name": tool["name"], "description": tool.get("description")}
-            yield {"function": described | {"parameters": _CUSTOM_TOOL_PARAMETERS}}
-        elif kind == "namespace":
-            for inner in tool["tools"]:
-                if inner.get("type") == "function":
-                    budget.build(len(tool["name"]) * 8)
-                    yield {"function": inner | {"name": f"{tool['name']}__{inner['name']}"}}
+def _call_id(item: Json) -> str:
+    return str(item.get("call_id") or item.get("id") or "")

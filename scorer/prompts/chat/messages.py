@@ -1,15 +1,18 @@
 """A request's messages, rebuilt as vLLM hands them to the chat template."""
 
+from collections import Counter
 from typing import Any
 
 from scorer.prompts.budget import Budget
+from scorer.prompts.chat.media import MODALITIES, STAND_INS, modality_of
 from scorer.prompts.chat.tools import rebuild_tool_call
+from scorer.prompts.settings import EngineTraits, Json
 from scorer.request import Reason, Unscorable
 
-Message = dict[str, Any]
+Message = Json
 
 BILLING_HEADER = "x-anthropic-billing-header"
-_PART_CHARS = 2500  # what a part costs the budget, which so allows 200,000
+_PART_CHARS = 2500  # what a part costs the budget, so that a request can have about 200,000
 _TEXT_KEYS = {
     "text": "text",
     "input_text": "text",
@@ -18,35 +21,38 @@ _TEXT_KEYS = {
     "thinking": "thinking",
     "tool_reference": "name",
 }
-_MODALITIES = {
-    **dict.fromkeys(("image_url", "input_image", "image_pil", "image_embeds"), "image"),
-    **dict.fromkeys(("audio_url", "input_audio", "audio_embeds"), "audio"),
-    **dict.fromkeys(("video_url", "video_embeds"), "video"),
-    "prompt_embeds": "embeds",
-}
 # Other keys of a part reach the template.
 _KNOWN_PART_KEYS = frozenset(
-    (*_MODALITIES, *_TEXT_KEYS.values(), "type", "uuid", "file", "data", "closed", "prompt_cache_breakpoint")
+    (*MODALITIES, *_TEXT_KEYS.values(), "type", "uuid", "file", "data", "closed", "prompt_cache_breakpoint")
 )
 
 
 class Conversation:
-    """Media is never opened. With `stand_in`, that text takes the place of each item.
+    """The rebuilt messages, and the media items that they hold.
 
-    A placeholder that vLLM would write itself is not known here, and a NUL marks its place.
+    Where vLLM itself would write an item's marker into the text, one of `STAND_INS` marks the place.
     """
 
-    __slots__ = ("_budget", "_stand_in", "_takes_parts", "has_developer", "media_items", "messages")
+    __slots__ = ("_budget", "_takes_parts", "_text_for_media", "has_developer", "media", "messages")
 
     def __init__(
-        self, messages: list[Any], takes_parts: bool, budget: Budget, validated: bool, stand_in: str = ""
+        self,
+        messages: list[Message],
+        takes_parts: bool,
+        budget: Budget,
+        validated: bool,
+        traits: EngineTraits,
+        text_for_media: str = "",
     ) -> None:
-        """`validated`: the messages pass through vLLM's chat schema, which reorders a tool call's keys."""
+        """With `text_for_media`, each item becomes that text.
+
+        Messages that are `validated` pass through vLLM's chat schema, which reorders a tool call's keys.
+        """
         self._takes_parts = takes_parts
         self._budget = budget
-        self._stand_in = stand_in
+        self._text_for_media = text_for_media
         self.has_developer = False
-        self.media_items = 0
+        self.media: list[Json] = []
         self.messages: list[Message] = []
         for number, message in enumerate(messages, 1):
             if not number % 64:
@@ -54,11 +60,13 @@ class Conversation:
             role, content = message["role"], message.get("content")
             if type(role) is not str:
                 raise Unscorable(Reason.BAD_REQUEST, "a message's role must be a string")
+            if not content and role == "assistant" and traits.release >= (0, 35):
+                content = message.get("refusal") or content
             if type(content) is not str or (role == "system" and content.startswith(BILLING_HEADER)):
                 content = self._content(role, content)
             elif takes_parts and role != "tool":
                 content = [{"type": "text", "text": content}]
-            rebuilt = {"role": role, "content": content}
+            rebuilt: Message = {"role": role, "content": content}
             if len(message) > 2 or "content" not in message:
                 self._copy_other_fields(message, rebuilt, validated)
             if role == "developer":
@@ -74,8 +82,8 @@ class Conversation:
             if reasoning is None and validated:
                 reasoning = message.get("reasoning_content")
             if isinstance(reasoning, dict):
-                self.media_items += 1
-                reasoning = self._stand_in or "\0"
+                self.media.append({"type": "prompt_embeds"})
+                reasoning = self._text_for_media or STAND_INS["embeds"]
             if reasoning is not None:
                 rebuilt["reasoning"] = rebuilt["reasoning_content"] = reasoning
         elif message["role"] == "tool" and "tool_call_id" in message:
@@ -87,20 +95,21 @@ class Conversation:
     def _content(self, role: str, content: Any) -> str | list[Message]:
         if not isinstance(content, str | list | None):
             raise Unscorable(Reason.BAD_REQUEST, "a message's content must be a string or a list of parts")
-        media_before = self.media_items
+        media_before = len(self.media)
         parts = []
         for part in [content] if isinstance(content, str) else content or ():
             self._budget.build(_PART_CHARS)
             if (rebuilt := self._part(role, part)) is not None:
                 parts.append(rebuilt)
-        has_media = self.media_items > media_before
+        media = self.media[media_before:]
         if not self._takes_parts:
-            # vLLM puts the placeholders of a message's media before all of its text.
-            lead = [self._stand_in or "\0"] if has_media else []
+            # vLLM puts the markers of a message's media before all of its text, grouped by modality.
+            counts = Counter(modality_of(item) or "" for item in media)
+            lead = [self._text_for_media or STAND_INS[modality] for modality in counts.elements()]
             key = {"text": "text", "tool_reference": "name"}
             texts = (part[key[part["type"]]] for part in parts if part["type"] in key)
             return "\n".join([*lead, *filter(None, texts)])
-        if role == "tool" and not has_media and all(part["type"] == "text" for part in parts):
+        if role == "tool" and not media and all(part["type"] == "text" for part in parts):
             return "\n".join(part["text"] for part in parts)
         return parts
 
@@ -110,9 +119,9 @@ class Conversation:
         kind = part.get("type")
         extras = {key: value for key, value in part.items() if key not in _KNOWN_PART_KEYS}
         if modality := modality_of(part):
-            self.media_items += 1
-            if self._stand_in or modality == "embeds":
-                return {"type": "text", "text": self._stand_in or "\0"}
+            self.media.append(part)
+            if self._takes_parts and (self._text_for_media or modality == "embeds"):
+                return {"type": "text", "text": self._text_for_media or STAND_INS[modality]}
             return {"type": modality, **extras}
         if kind not in _TEXT_KEYS:
             raise Unscorable(Reason.BAD_REQUEST, f"unknown type of content part: {kind!r:.60}")
@@ -130,23 +139,31 @@ class Conversation:
         return {"type": "text", "text": text, **extras}
 
 
-def modality_of(part: Message) -> str | None:
-    kind = part.get("type")
-    if kind is None or part.get("uuid") is not None:
-        kind = next((key for key in _MODALITIES if key in part), kind)
-    return _MODALITIES.get(kind)  # type: ignore[arg-type]
+def with_reasoning_renamed(message: Message) -> Message:
+    """vLLM's chat route knows `reasoning_content` as another name for `reasoning`, which wins."""
+    if "reasoning_content" not in message:
+        return message
+    renamed = dict(message)
+    reasoning = renamed.pop("reasoning_content")
+    if renamed.get("reasoning") is None and reasoning is not None:
+        renamed["reasoning"] = reasoning
+    return renamed
 
 
-def media_items(message: Message) -> int:
-    """In a message as the client sent it. A part of any type counts if it has a media key."""
-    content = message.get("content")
-    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
-    items = sum(part.get("type") in _MODALITIES or not _MODALITIES.keys().isdisjoint(part) for part in parts)
-    return items + isinstance(message.get("reasoning") or message.get("reasoning_content"), dict)
+def with_short_call_ids(message: Message) -> Message:
+    """For Mistral's format, vLLM's chat route keeps the last nine characters of a tool call's id."""
+    if message.get("tool_calls"):
+        return message | {"tool_calls": [call | {"id": call["id"][-9:]} for call in message["tool_calls"]]}
+    if message["role"] == "tool" and "tool_call_id" in message:
+        return message | {"tool_call_id": message["tool_call_id"][-9:]}
+    return message
 
 
 def without_developer(messages: list[Message]) -> list[Message]:
-    """For a template that does not know the role: it becomes `system`, of which only one may lead."""
+    """Turn developer messages into system messages, for a template that does not know the role.
+
+    If a system message then stands anywhere but first, vLLM merges them all into one at the front.
+    """
     messages = [
         {key: value for key, value in message.items() if key != "tools"} | {"role": "system"}
         if message["role"] == "developer"

@@ -1,7 +1,6 @@
 """One chat template, and what vLLM and `transformers` do around rendering it."""
 
 import re
-from typing import Any
 
 from jinja2 import Undefined
 
@@ -9,10 +8,10 @@ from scorer.prompts.budget import Budget
 from scorer.prompts.chat import sandbox
 from scorer.prompts.chat.content_format import loops_over_content
 from scorer.prompts.chat.messages import Message, without_developer
+from scorer.prompts.chat.renderer import SAMPLE_STEPS
+from scorer.prompts.settings import Json
 from scorer.request import Reason, Unscorable
 
-SAMPLE_STEPS = 50_000
-"""For the small chats that are rendered at start-up, so that an endless template cannot hold it up."""
 # transformers' own marker, since a template may change its case or escape it.
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\b")
@@ -27,9 +26,7 @@ class ChatTemplate:
             content_format == "auto" and loops_over_content(sandbox.parse(source))
         )
 
-    def render(
-        self, messages: list[Message], variables: dict[str, Any], has_developer: bool, budget: Budget
-    ) -> str:
+    def render(self, messages: list[Message], variables: Json, has_developer: bool, budget: Budget) -> str:
         if has_developer and not self._knows_developer:
             messages = without_developer(messages)
         if not variables.pop("continue_final_message", False):
@@ -54,7 +51,7 @@ class ChatTemplate:
             return False
         return not _GENERATION_TAG.search(self._source)
 
-    def _render(self, messages: list[Message], variables: dict[str, Any], budget: Budget) -> str:
+    def _render(self, messages: list[Message], variables: Json, budget: Budget) -> str:
         variables["messages"] = messages
         try:
             return sandbox.render(self._template, variables, budget)
@@ -65,7 +62,7 @@ class ChatTemplate:
 
 
 def _with_end_mark(message: Message) -> tuple[Message, str]:
-    """A copy with the mark after its last text, and that text."""
+    """Returns a copy of the message with the mark after its last text, and that text."""
     content = message["content"]
     if isinstance(content, str):
         return message | {"content": f"{content}{_END_MARK} "}, content

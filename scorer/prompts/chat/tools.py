@@ -1,15 +1,15 @@
 """Tools and tool calls as vLLM's schema leaves them. Templates print these as JSON, so key order counts."""
 
 import json
-from typing import Any
 
 from scorer.prompts.budget import Budget
+from scorer.prompts.settings import Json
 from scorer.request import Reason, Unscorable
 
-_VALUE_CHARS = 500  # what a parsed value costs the budget, which so allows a million
+_VALUE_CHARS = 500  # what a parsed value costs the budget, so that a request can have about a million
 
 
-def rebuild_tool(tool: dict[str, Any], budget: Budget) -> dict[str, Any]:
+def rebuild_tool(tool: Json, budget: Budget) -> Json:
     budget.step()
     given = tool["function"]
     if tool.get("type", "function") != "function" or not isinstance(given["name"], str):
@@ -29,7 +29,7 @@ def rebuild_tool(tool: dict[str, Any], budget: Budget) -> dict[str, Any]:
     return rebuilt
 
 
-def rebuild_tool_call(call: dict[str, Any], validated: bool, budget: Budget) -> dict[str, Any]:
+def rebuild_tool_call(call: Json, validated: bool, budget: Budget) -> Json:
     budget.step()
     function = call["function"]
     if call.get("type", "function") != "function" or not isinstance(function["arguments"], str):
@@ -40,9 +40,13 @@ def rebuild_tool_call(call: dict[str, Any], validated: bool, budget: Budget) -> 
     return call | {"function": function | {"arguments": _parse_arguments(function["arguments"], budget)}}
 
 
-def _parse_arguments(text: str, budget: Budget) -> dict[str, Any]:
-    # Escapes can hide these values from the count that was made of the whole body.
+def charge_for_json(text: str, budget: Budget) -> None:
+    """Count the values in a text that is about to be parsed. Escapes can hide them from the body's count."""
     budget.build(_VALUE_CHARS * (text.count(",") + text.count("[") + text.count("{")))
+
+
+def _parse_arguments(text: str, budget: Budget) -> Json:
+    charge_for_json(text, budget)
     try:
         arguments = json.loads(text)
     except json.JSONDecodeError:

@@ -1,55 +1,69 @@
-"""Text to token ids, a piece at a time.
+"""Encodes text a piece at a time.
 
-Cutting a prompt into pieces (see `cuts`) bounds each call into the tokenizer, lets the caller stop between
-calls, and lets the pieces that requests share come from a cache.
+Cutting a prompt into pieces (see `split_points`) bounds each call into the tokenizer, lets the caller stop
+between calls, and lets the pieces that requests share come from a cache.
 """
 
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
-import tokenizers
 
 from scorer.prompts.budget import Budget
 from scorer.prompts.tokenizer import split_points
-from scorer.prompts.tokenizer.hf_classes import Json
 from scorer.prompts.tokenizer.id_cache import IdCache
 from scorer.request import Prompt
 
 CHARS_PER_TOKEN = 4
-"""For estimates of text that is not tokenized."""
+"""This estimates the length of text that is not tokenized."""
+_ID_BYTES = 4
+_MIN_UNCUT_CHARS = 1000
+_UNCERTAIN_IDS = 32
 
 
 class Encoder:
+    """A subclass supplies the tokenizer, and says where its texts can be cut. Ids are packed as uint32."""
+
     shortest_piece = 200
     long_piece = 4096
     """A piece ends at the first word end after this many characters."""
     longest_piece = 1_000_000
-    """Text that runs on for longer with no cut is not encoded: the tokenizer cannot be interrupted."""
+    """The known ids end in text that runs on for longer with no cut, as a tokenizer cannot be interrupted."""
     shortest_span = 8192
 
-    def __init__(self, definition: Json, chat_sample: str = "", splits_special_tokens: bool = False) -> None:
-        # Its worker threads spin, which costs more CPU than they save.
-        tokenizers.set_max_threads(1)
-        source = msgspec.json.encode(split_points.with_words_split(definition)).decode()
-        self._tokenizer = tokenizers.Tokenizer.from_str(source).compile()
-        self._splits_special_tokens = splits_special_tokens
-        self.turn_token = None if splits_special_tokens else split_points.turn_token(definition, chat_sample)
-        self.cuts_at_word_ends = split_points.cuts_at_word_ends(definition)
-        self._before, self._after = self._find_special_ids()
+    def __init__(self) -> None:
+        self.turn_token: str | None = None
+        self.cuts_at_word_ends = False
+        self.separator = ""
+        """A special token that leaves the text after it alone, if the tokenizer has one."""
+        self.is_plain = True
+        """Whether text that spells a special token is encoded as ordinary text."""
+        self.ids_before = self.ids_after = b""
+        """The ids that `add_special_tokens` puts around the text."""
         self.cache = IdCache()
+
+    @property
+    def plain(self) -> "Encoder":
+        """An encoder of the same vocabulary for which `is_plain` holds."""
+        return self
+
+    def encode_piece(self, piece: str) -> bytes:
+        raise NotImplementedError
+
+    def decode(self, ids: Sequence[int]) -> str:
+        raise NotImplementedError
 
     @property
     def special_counts(self) -> tuple[int, int]:
         """How many ids `add_special_tokens` puts before the text, and how many after it."""
-        return len(self._before) // 4, len(self._after) // 4
+        return len(self.ids_before) // _ID_BYTES, len(self.ids_after) // _ID_BYTES
 
     def encode(
         self, text: str, add_special_tokens: bool, salt: str | None, budget: Budget, known: int | None = None
     ) -> Prompt:
         """With `known`, only that many characters are certain, and the ids stop where they still are."""
         size = len(text) if known is None else self._last_cut(text, known)
-        parts = [self._before] if add_special_tokens else []
+        uncut_until = known or 0
+        parts = [self.ids_before] if add_special_tokens else []
         cache, turn_token, shortest = self.cache, self.turn_token, self.shortest_piece
         start = turn_end = 0
         # Where the latest stretch of cached pieces begins, in the text and among the parts.
@@ -70,6 +84,7 @@ class Encoder:
                 end = self._end_of_long_piece(text, start, end)
                 if end == start:
                     known = start + self.long_piece
+                    uncut_until = 0 if self.cuts_at_word_ends else len(text)
                     end = size = self._last_cut(text, known)
                     if end <= start:
                         break
@@ -88,16 +103,39 @@ class Encoder:
                 seen_from, seen_part = end, len(parts)
         unknown = 0
         if known is not None:
-            unknown = (len(text) - start) // CHARS_PER_TOKEN + 1
+            uncut = text[start : min(uncut_until, start + self.longest_piece)]
+            if len(uncut) >= _MIN_UNCUT_CHARS:
+                # No cut is proven here. The text that follows can change only the last few ids in practice.
+                budget.step()
+                ids = cache.piece(salt, uncut) or self._encode_and_keep(uncut, salt)
+                parts.append(ids[: -_UNCERTAIN_IDS * _ID_BYTES])
+                start += len(uncut)
+                unknown = _UNCERTAIN_IDS
+            unknown += (len(text) - start) // CHARS_PER_TOKEN + 1
         elif add_special_tokens:
-            parts.append(self._after)
+            parts.append(self.ids_after)
         return Prompt(np.frombuffer(b"".join(parts), np.uint32), unknown)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([int(number) for number in ids], skip_special_tokens=False)
+    def encode_part(
+        self, text: str, salt: str | None, budget: Budget, known: int | None, continues: bool
+    ) -> tuple[bytes, int]:
+        """Encode one text of a prompt that has several. Returns its ids, and an estimate of those unknown.
+
+        Some tokenizers put a space before a prompt's first text, so a text that `continues` a prompt is
+        encoded behind the separator.
+        """
+        lead = self.separator if continues else ""
+        text, skipped = lead + text, _ID_BYTES if lead else 0
+        if known is None and len(text) <= self.long_piece:
+            if (ids := self.cache.piece(salt, text)) is None:
+                budget.step()
+                ids = self._encode_and_keep(text, salt)
+            return ids[skipped:], 0
+        prompt = Encoder.encode(self, text, False, salt, budget, known and known + len(lead))
+        return prompt.tokens.tobytes()[skipped:], prompt.unknown_tokens
 
     def _end_of_long_piece(self, text: str, start: int, end: int) -> int:
-        """`start` if the text cannot be cut soon enough."""
+        """Returns `start` if the text cannot be cut soon enough."""
         limit = min(end, start + self.longest_piece)
         if self.cuts_at_word_ends and (
             space := split_points.WORD_END.search(text, start + self.long_piece, limit)
@@ -114,16 +152,6 @@ class Encoder:
         return cut
 
     def _encode_and_keep(self, piece: str, salt: str | None) -> bytes:
-        encoding = self._tokenizer.encode(
-            piece, add_special_tokens=False, encode_special_tokens=self._splits_special_tokens
-        )
-        ids = np.from_dlpack(encoding.ids_dlpack).astype(np.uint32).tobytes() if len(encoding) else b""
+        ids = self.encode_piece(piece)
         self.cache.keep_piece(salt, piece, ids)
         return ids
-
-    def _find_special_ids(self) -> tuple[bytes, bytes]:
-        plain = self._tokenizer.encode("a b", add_special_tokens=False).ids
-        full = self._tokenizer.encode("a b", add_special_tokens=True).ids
-        start = next(at for at in range(len(full) + 1) if full[at : at + len(plain)] == plain)
-        ids = np.array(full, np.uint32)
-        return ids[:start].tobytes(), ids[start + len(plain) :].tobytes()

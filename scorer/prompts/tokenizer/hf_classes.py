@@ -4,12 +4,11 @@ They keep the file's vocabulary, merges and post-processor, and bring their own 
 """
 
 from fnmatch import fnmatchcase
-from typing import Any
 
-Json = dict[str, Any]
+from scorer.prompts.settings import Json
 
 FILE = "file"
-"""No class rule: the file as it is."""
+"""The name of the variant that takes `tokenizer.json` as it is."""
 
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"

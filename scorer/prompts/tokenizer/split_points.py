@@ -8,14 +8,18 @@ There are two kinds, each used only where the tokenizer's definition proves it:
 import re
 from collections.abc import Iterator
 
-from scorer.prompts.tokenizer.hf_classes import QWEN_WORDS, Json
+from scorer.prompts.settings import Json
+from scorer.prompts.tokenizer.hf_classes import QWEN_WORDS
 
 # Letters in every Unicode version, which NFC leaves alone.
 _LETTER = "[a-zA-Zà-öø-ÿα-ωа-яא-תا-غぁ-ゖァ-ヺ一-龥가-힣]"  # fmt: skip
 WORD_END = re.compile(f" (?<={_LETTER} )")
-"""Matches at the space."""
+"""Finds a space that follows a letter."""
 LAST_WORD_END = re.compile(f".*{_LETTER}(?=[ \n])", re.DOTALL)
-"""Also before a line break. That is safe only for the text before it, as the rest may gain a prefix."""
+"""Ends at the last letter before a space or a line break.
+
+A cut before a line break is safe only for the text before it, as the rest may gain a leading space.
+"""
 _SPANS_WORD_END = re.compile(f"[ ▁\n](?<={_LETTER}.)", re.DOTALL)
 _ENDS_IN_LETTER = re.compile(f"{_LETTER}\\Z")
 
@@ -35,21 +39,44 @@ WORD_PATTERNS = {
     "tekken": _CASED_WORDS.replace("SUFFIX", "").replace("DIGITS", r"\p{N}"),
     "o200k": _CASED_WORDS.replace("SUFFIX", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?").replace("DIGITS", r"\p{N}{1,3}"),
 }
+# DeepSeek splits off digits, then Chinese and Japanese, and then words. The same holds for each step, except
+# that text between matches stays together. No letter is in such text after the last step.
+_DEEPSEEK_PATTERNS = (
+    r"\p{N}{1,3}",
+    "[一-龥\u3040-ゟ゠-ヿ]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 
 
 def turn_token(definition: Json, sample: str) -> str | None:
     """The most frequent added token of a rendered chat that is matched wherever its text stands."""
     added = definition["added_tokens"]
     present = [token for token in added if token["content"] in sample]
+    normalizes = any(_steps(definition.get("normalizer"), "normalizers"))
     for token in sorted(present, key=lambda token: -sample.count(token["content"])):
         text: str = token["content"]
-        if token["normalized"] or token["lstrip"] or token["single_word"] or text[0] not in "<[":
+        if (token["normalized"] and normalizes) or token["lstrip"] or token["single_word"]:
+            continue
+        if text[0] not in "<[":
             continue
         starts = tuple(text[:length] for length in range(1, len(text)))
         others = (other["content"] for other in added)
         if not any((text in other and text != other) or other.endswith(starts) for other in others):
             return text
     return None
+
+
+def separator(definition: Json) -> str:
+    """An added token that is matched whatever follows it, and that strips nothing. It may be empty."""
+    added = definition["added_tokens"]
+    for token in added:
+        text: str = token["content"]
+        if token["normalized"] or token["rstrip"] or token["single_word"]:
+            continue
+        if not any(other["content"].startswith(text) and other is not token for other in added):
+            return text
+    return ""
 
 
 def cuts_at_word_ends(definition: Json) -> bool:
@@ -111,8 +138,19 @@ def _splits_words(splitters: list[Json]) -> bool:
         return False
     if first["type"] == "ByteLevel":
         return bool(first.get("use_regex", True))
-    isolates = first.get("behavior") == "Isolated" and not first.get("invert")
-    return isolates and first["pattern"].get("Regex") in WORD_PATTERNS.values()
+    if tuple(map(_isolated_pattern, splitters[:3])) == _DEEPSEEK_PATTERNS:
+        return True
+    # Keeping only the matches is the same as isolating them, where every character is part of a match.
+    if first.get("behavior") == "Removed" and first.get("invert"):
+        first = first | {"behavior": "Isolated", "invert": False}
+    return _isolated_pattern(first) in WORD_PATTERNS.values()
+
+
+def _isolated_pattern(step: Json) -> str:
+    """The regular expression whose matches a step splits off, with its line breaks escaped."""
+    if step.get("behavior") != "Isolated" or step.get("invert"):
+        return ""
+    return str(step["pattern"].get("Regex", "")).replace("\r", r"\r").replace("\n", r"\n")
 
 
 def _marks_spaces(normalizers: list[Json], splitters: list[Json]) -> bool:

@@ -1,14 +1,16 @@
 """The tokenizers that an engine may have made of a model's files, as `tokenizer.json` definitions."""
 
-import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
-from scorer.prompts.settings import ModelError
+from scorer.prompts.settings import Json, ModelError
 from scorer.prompts.tokenizer import hf_classes
-from scorer.prompts.tokenizer.hf_classes import FILE, Json
+from scorer.prompts.tokenizer.encoder import Encoder
+from scorer.prompts.tokenizer.files import json_file
+from scorer.prompts.tokenizer.hf_classes import FILE
+from scorer.prompts.tokenizer.hf_encoder import HfEncoder
 
 # transformers 4 follows the file, but lets tokenizer_config.json decide on BOS and EOS.
 _FILE_WITH_CONFIG_BOS = "file+config-bos"
@@ -20,18 +22,21 @@ EXPORT_FIX = (
 )
 
 
-def json_file(files: Mapping[str, bytes], name: str) -> Json:
-    try:
-        value = json.loads(files.get(name, b"{}"))
-    except ValueError as error:
-        raise ModelError(f"{name} is not valid JSON: {error}. Get a fresh copy of it") from error
-    if not isinstance(value, dict):
-        raise ModelError(f"{name} is not a JSON object. Get a fresh copy of it")
-    return value
+class Variants(Protocol):
+    """The tokenizers that an engine may have made of a model's files."""
+
+    names: tuple[str, ...]
+    """The likeliest comes first."""
+    special_tokens: dict[str, str]
+    """Variables of the chat template, such as `bos_token`."""
+
+    def encoder(self, name: str, chat_sample: str) -> Encoder: ...
 
 
-class Variants:
-    def __init__(self, source: str, files: Mapping[str, bytes]) -> None:
+class HfVariants:
+    """The variants of a `tokenizer.json`. With `as_is`, vLLM ignores the class that the config names."""
+
+    def __init__(self, source: str, files: Mapping[str, bytes], as_is: bool = False) -> None:
         if "tokenizer.json" not in files:
             raise ModelError(f"{source} has no tokenizer.json. {EXPORT_FIX}")
         file = json_file(files, "tokenizer.json")
@@ -47,16 +52,14 @@ class Variants:
             } | {token["id"]: token for token in file.get("added_tokens", ())}
         self._added: list[Json] = [listed[number] for number in sorted(listed, key=int)]
 
-        named = hf_classes.class_of(source, config, json_file(files, "config.json"))
-        kin: tuple[str, ...] = ()
+        named = FILE if as_is else hf_classes.class_of(source, config, json_file(files, "config.json"))
+        related: tuple[str, ...] = ()
         if "merges" in file["model"] and file.get("version", "1.0") == "1.0":
-            kin = hf_classes.BYTE_LEVEL if "Ġ" in file["model"]["vocab"] else hf_classes.SENTENCEPIECE
+            related = hf_classes.BYTE_LEVEL if "Ġ" in file["model"]["vocab"] else hf_classes.SENTENCEPIECE
         else:
             named = FILE
         with_bos = [_FILE_WITH_CONFIG_BOS] if "add_bos_token" in config else []
-        self.names = tuple(dict.fromkeys([named, FILE, *with_bos, *kin]))
-        """The likeliest first."""
-        self.splits_special_tokens = bool(config.get("split_special_tokens"))
+        self.names = tuple(dict.fromkeys([named, FILE, *with_bos, *related]))
 
         roles: Json = dict.fromkeys(_ROLES) | hf_classes.DEFAULT_TOKENS.get(named, {})
         roles |= {key: value for key, value in config.items() if key.endswith("_token")}
@@ -66,7 +69,9 @@ class Variants:
         tokens = {role: _special(value) for role, value in roles.items() if _is_token(value)}
         self._special = [*tokens.values(), *map(_special, extra)]
         self.special_tokens: dict[str, str] = {role: token["content"] for role, token in tokens.items()}
-        """Variables of the chat template, such as `bos_token`."""
+
+    def encoder(self, name: str, chat_sample: str) -> Encoder:
+        return HfEncoder(self.definition(name), chat_sample, bool(self._config.get("split_special_tokens")))
 
     def definition(self, name: str) -> Json:
         definition: Json = msgspec.json.decode(self._file)

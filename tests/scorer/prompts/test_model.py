@@ -154,9 +154,9 @@ def test_reading_stops_when_told_and_can_start_again(model):
 @pytest.mark.parametrize(
     ("template", "known"),
     [
-        (GEMMA, "<s><start_of_turn>user\nthe tide<end_of_turn>\n<start_of_turn>user\nlook at"),
+        (GEMMA, "<s><start_of_turn>user\nthe tide<end_of_turn>\n<start_of_turn>user\nlook at this"),
         # Where content is a string, vLLM puts a message's media before its text.
-        (CHATML, "<|im_start|>user\nthe tide<|im_end|>\n<|im_start|>user"),
+        (CHATML, "<|im_start|>user\nthe tide<|im_end|>\n<|im_start|>user\n"),
     ],
     ids=["parts", "string"],
 )
@@ -179,7 +179,7 @@ def test_credit_ends_where_the_template_moves_media_to(folder):
     )
     assert (
         text(load(folder, chat_template=hoisting), messages=[user([words("a b c "), IMAGE, IMAGE])])
-        == "the start"
+        == "the start  "
     )
 
 

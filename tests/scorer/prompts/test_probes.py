@@ -1,13 +1,15 @@
+from datetime import date, timedelta
+
 import pytest
 
 from tests.scorer.prompts.small_models import (
     CHATML,
     GEMMA,
-    LLAMA3,
     TEMPLATES,
     ids,
     load,
     text,
+    user,
     write_tokenizer,
 )
 
@@ -29,9 +31,31 @@ def test_every_kind_of_template_gets_every_probe(folder, template):
     assert (model.adopt(answers), model.variant) == ([], "gpt2")
 
 
-def test_probes_leave_out_the_date(folder):
-    assert "date_string" in load(folder, chat_template=LLAMA3).probes()["plain"]["chat_template_kwargs"]
-    assert list(load(folder, chat_template="{{ strftime_now('%d') }}").probes()) == ["awkward"]
+DATED = "Today is {{ strftime_now('%d %B') }}. " + CHATML
+
+
+def test_a_template_that_prints_the_date_gets_every_probe(folder):
+    model = load(folder, chat_template=DATED)
+    assert list(model.probes()) == ["awkward", "plain", "multi_turn", "tools"]
+    assert [message["role"] for message in model.probes()["tools"]["messages"]][:2] == ["system", "user"]
+    assert model.prints_date
+    assert not load(folder).prints_date
+
+
+@pytest.mark.parametrize("days", [-1, 1])
+def test_follows_the_date_of_an_engine_in_another_time_zone(folder, days):
+    model = load(folder, chat_template=DATED)
+    here, there = answers_of(model, model), (date.today() + timedelta(days)).strftime("%d %B")
+    engine = load(folder, chat_template=f"Today is {there}. {CHATML}")
+    assert model.adopt(answers_of(engine, model)) == []
+    assert there in text(model, messages=[user("hi")])
+    assert model.adopt(here) == []
+    assert there not in text(model, messages=[user("hi")])
+
+
+def test_a_date_does_not_hide_another_difference(folder):
+    model, engine = load(folder, chat_template=DATED), load(folder, chat_template=DATED + "!")
+    assert model.adopt(answers_of(engine, model)) == ["plain", "multi_turn", "tools"]
 
 
 @pytest.mark.parametrize(

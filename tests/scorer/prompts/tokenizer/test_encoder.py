@@ -9,10 +9,10 @@ import pytest
 from tokenizers import Tokenizer
 
 from scorer.prompts.budget import Budget
-from scorer.prompts.tokenizer.encoder import Encoder
 from scorer.prompts.tokenizer.files import read_files
+from scorer.prompts.tokenizer.hf_encoder import HfEncoder
 from scorer.prompts.tokenizer.split_points import with_words_split
-from scorer.prompts.tokenizer.variants import Variants
+from scorer.prompts.tokenizer.variants import HfVariants
 from tests.scorer.prompts.small_models import KINDS, added_token, awkward_text, write_tokenizer
 
 SAMPLE = "<|im_start|>a<|im_start|>b<|im_start|><|eot_id|><|eot_id|><left><think>"
@@ -30,13 +30,13 @@ TRAPS = {
 
 
 def definition_of(folder):
-    variants = Variants(str(folder), read_files(str(folder), None))
+    variants = HfVariants(str(folder), read_files(str(folder), None))
     return variants.definition(variants.names[0])
 
 
 def encoders(folder):
     definition = definition_of(folder)
-    return Encoder(definition, SAMPLE), Tokenizer.from_str(json.dumps(definition)).compile()
+    return HfEncoder(definition, SAMPLE), Tokenizer.from_str(json.dumps(definition)).compile()
 
 
 def random_text(rng, trap=()):
@@ -96,7 +96,7 @@ def test_a_vocabulary_that_merges_words_is_not_cut_between_them(tmp_path, tiny_p
     merged = max(token["id"] for token in definition["added_tokens"]) + 1
     definition["model"]["vocab"]["a▁"] = merged
     definition["model"]["merges"].insert(0, ["a", "▁"])
-    assert merged in Encoder(definition).encode("a a", False, None, Budget()).tokens
+    assert merged in HfEncoder(definition).encode("a a", False, None, Budget()).tokens
 
 
 @pytest.mark.parametrize("kind", ["gemma", "llama", "llama-legacy", "generic-prepend"])
@@ -108,7 +108,7 @@ def test_splitting_words_changes_no_id(tmp_path, kind):
         if vocab.setdefault(f"{char}▁", len(vocab)) == len(vocab) - 1:
             definition["model"]["merges"].insert(0, [char, "▁"])
     assert with_words_split(definition) != definition
-    ours, fresh = Encoder(definition), Tokenizer.from_str(json.dumps(definition)).compile()
+    ours, fresh = HfEncoder(definition), Tokenizer.from_str(json.dumps(definition)).compile()
     for _ in range(500):
         text = awkward_text(rng)
         assert ours.encode(text, True, None, Budget()).tokens.tolist() == fresh.encode(text).ids, text
