@@ -79,6 +79,12 @@ def test_selectors_and_ports_meet_the_pod(mode):
     containers = pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
     ports = {port["name"]: port["containerPort"] for each in containers for port in each.get("ports", ())}
     services = [each["spec"] for (kind, _), each in objects.items() if kind == "Service"]
+    # The decider's Service has no selector, as the holder of the Lease fills it.
+    services = [
+        each
+        for each in services
+        if each is not objects.get(("Service", "prefixroute-decider"), {}).get("spec")
+    ]
     policy = objects["NetworkPolicy", "prefixroute"]["spec"]
     budget = objects["PodDisruptionBudget", "prefixroute"]["spec"]
     selectors = [policy["podSelector"]["matchLabels"], budget["selector"]["matchLabels"]]
@@ -86,7 +92,9 @@ def test_selectors_and_ports_meet_the_pod(mode):
         assert selector and selector.items() <= pod["metadata"]["labels"].items()
     targets = [port["targetPort"] for each in services for port in each["ports"]]
     admitted = {port["port"] for rule in policy["ingress"] for port in rule["ports"]}
-    assert {ports.get(each, each) for each in targets} == admitted == set(ports.values())
+    # GKE checks health at the pod's own address, so that port is on no Service.
+    reached = {ports.get(each, each) for each in [*targets, *ports.keys() & {"grpc-health"}]}
+    assert reached == admitted == set(ports.values())
     monitored = objects["ServiceMonitor", "prefixroute"]["spec"]["selector"]["matchLabels"].items()
     assert [
         name
@@ -156,6 +164,8 @@ def test_versions_are_those_that_we_test():
         ({"mode": "gateway", "engines": {"inferencePool": "p", "namespace": "gpus"}}, "in its namespace"),
         ({"serviceAccount": {"create": False}}, "set serviceAccount.name"),
         ({"mode": "sidecar"}, "/mode"),
+        ({"gateway": {"provider": "Istio"}}, "'envoy-ai-gateway'"),
+        ({"gateway": {"provider": "istio"}}, "routes to an InferencePool"),
         ({"replicaCount": 3}, "replicaCount"),
         ({"networkPolicy": {"clients": []}}, "/networkPolicy/clients"),
     ],
@@ -170,3 +180,49 @@ def test_the_notes_warn_while_every_path_is_open(config, warns):
     values = LEAST | {"config": {"models": ["tiny"], **config}}
     done = helm("install", "prefixroute", CHART, "--dry-run=client", values=values)
     assert (done.returncode, "WARNING: config.paths" in done.stdout) == (0, warns), done.stderr
+
+
+def behind(provider, **values):
+    return render(
+        LEAST | {"engines": {"selector": {"app": "vllm"}}, "gateway": {"provider": provider}} | values
+    )
+
+
+@pytest.mark.parametrize(
+    ("provider", "policies"),
+    [
+        ("istio", {"DestinationRule"}),
+        ("envoy-ai-gateway", set()),
+        ("agentgateway", set()),
+        ("gke", {"HealthCheckPolicy", "GCPBackendPolicy"}),
+    ],
+)
+def test_naming_the_gateway_brings_tls_and_its_own_policies(provider, policies, tmp_path):
+    objects = behind(provider)
+    config, pod = router_config(objects, tmp_path), pod_of(objects)["spec"]
+    assert config.tls and config.grpc == "0.0.0.0:9002" and "initContainers" not in pod
+    assert config.grpc_health == ("0.0.0.0:9003" if provider == "gke" else None)
+    (secret,) = [each["secret"]["secretName"] for each in pod["volumes"] if "secret" in each]
+    assert objects["Secret", secret]["data"].keys() == {"tls.crt", "tls.key"}
+    assert {kind for kind, _ in objects} & {
+        "DestinationRule",
+        "HealthCheckPolicy",
+        "GCPBackendPolicy",
+    } == policies
+
+
+def test_a_secret_of_your_own_replaces_the_generated_one():
+    objects = behind("istio", gateway={"provider": "istio", "tlsSecretName": "mine"})
+    assert "Secret" not in {kind for kind, _ in objects}
+    assert {"name": "tls", "secret": {"secretName": "mine"}} in pod_of(objects)["spec"]["volumes"]
+
+
+@pytest.mark.parametrize(("provider", "picker"), [("istio", "prefixroute-decider"), ("gke", "prefixroute")])
+def test_with_standby_the_pool_calls_a_service_that_reaches_the_decider(provider, picker, tmp_path):
+    objects = behind(provider, standby=True)
+    assert objects["InferencePool", "prefixroute"]["spec"]["endpointPickerRef"]["name"] == picker
+    has_selector = "selector" in objects["Service", picker]["spec"]
+    assert router_config(objects, tmp_path).lease.service == (None if has_selector else picker)
+    assert all(rule["resourceNames"] for rule in objects["Role", "prefixroute-lease"]["rules"])
+    if provider == "istio":
+        assert objects["DestinationRule", picker]["spec"]["host"] == picker

@@ -38,6 +38,8 @@ def running_cluster(*api_flags):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"cannot make a network namespace: {error}")
     with closing(network), network, Stack() as stack:
         network.ip(f"address add {API_HOST}/24 dev lo")
+        # Pods reach each other through this namespace. The setting is the namespace's own.
+        Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
         yield Cluster(network, stack, api_flags)
 
 

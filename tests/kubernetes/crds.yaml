@@ -1,4 +1,4 @@
-# Just enough of three outside APIs to check what the chart and the router use of them.
+# Just enough of other projects' APIs to check what the chart and the router use of them.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -92,3 +92,62 @@ spec:
                 groups:
                   type: array
                   items: {type: object, required: [name], x-kubernetes-preserve-unknown-fields: true}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: destinationrules.networking.istio.io}
+spec:
+  group: networking.istio.io
+  scope: Namespaced
+  names: {kind: DestinationRule, plural: destinationrules}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              type: object
+              required: [host]
+              properties:
+                host: {type: string}
+                trafficPolicy:
+                  type: object
+                  properties:
+                    tls: {type: object, properties: {mode: {type: string}, insecureSkipVerify: {type: boolean}}}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: healthcheckpolicies.networking.gke.io}
+spec:
+  group: networking.gke.io
+  scope: Namespaced
+  names: {kind: HealthCheckPolicy, plural: healthcheckpolicies}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec: {type: object, required: [targetRef, default], x-kubernetes-preserve-unknown-fields: true}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: gcpbackendpolicies.networking.gke.io}
+spec:
+  group: networking.gke.io
+  scope: Namespaced
+  names: {kind: GCPBackendPolicy, plural: gcpbackendpolicies}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec: {type: object, required: [targetRef, default], x-kubernetes-preserve-unknown-fields: true}

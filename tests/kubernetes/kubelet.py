@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import psutil
@@ -18,16 +19,18 @@ import psutil
 from fleetsim.stack import Process, RouterProcess, envoy_binary
 from tests.kubernetes.cluster import API_HOST, API_PORT, wait_until
 from tests.kubernetes.network import Network
-from tests.tools import tool
+from tests.tools import ROOT, tool
 
-_MOUNT_TOKEN = (
+_MOUNT_FILES = (
     "mount -t tmpfs tmpfs /var/run && mkdir -p /var/run/secrets/kubernetes.io"
-    ' && ln -s "$0" /var/run/secrets/kubernetes.io/serviceaccount && exec "$@"'
+    ' && ln -s "$0/account" /var/run/secrets/kubernetes.io/serviceaccount'
+    ' && mount --bind "$0/hosts" /etc/hosts && exec "$@"'
 )
 
 
 class RouterPod:
-    def __init__(self, cluster, stack, namespace):
+    def __init__(self, cluster, stack, namespace, hosts=""):
+        """`hosts` are lines for the pod's /etc/hosts, which stands in for the cluster's DNS."""
         self._cluster, self._stack, self._namespace = cluster, stack, namespace
         deployment = cluster.call("GET", f"/apis/apps/v1/namespaces/{namespace}/deployments/prefixroute")
         self._spec = deployment["spec"]["template"]["spec"]
@@ -35,6 +38,9 @@ class RouterPod:
         self.network = Network()
         self.ip = cluster.network.attach(self.network)
         self.url = f"http://{self.ip}:8080"
+        self.name = f"prefixroute-{self.ip.rpartition('.')[2]}"
+        self.uid = str(uuid.uuid4())
+        (self._root / "hosts").write_text(f"127.0.0.1 localhost\n{hosts}\n")
         self._sidecars = []
         self._write_volumes()
         with self.network:
@@ -67,7 +73,7 @@ class RouterPod:
             )
 
     def stop(self):
-        """What follows the preStop hook."""
+        """Sends the SIGTERM that follows the preStop hook, and waits for each container to end."""
         for process in (self.router, *self._sidecars):
             process.send(signal.SIGTERM)
             wait_until(lambda process=process: process.exit_code() is not None)
@@ -102,19 +108,23 @@ class RouterPod:
     def _argv(self, container, command=None):
         environment = {
             "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
+            "PYTHONPATH": ROOT,
             "KUBERNETES_SERVICE_HOST": API_HOST,
             "KUBERNETES_SERVICE_PORT": API_PORT,
         }
         for each in container.get("env", ()):
             if secret := each.get("valueFrom", {}).get("secretKeyRef"):
                 value = base64.b64decode(self._data("secrets", secret["name"])[secret["key"]]).decode()
+            elif field := each.get("valueFrom", {}).get("fieldRef"):
+                fields = {"metadata.name": self.name, "metadata.uid": self.uid, "status.podIP": self.ip}
+                value = fields[field["fieldPath"]]
             else:
                 value = self._moved(container, each["value"])
             environment[each["name"]] = value
         command = command or [*container.get("command", ()), *container.get("args", ())]
         return [
             *("env", "-i", *(f"{name}={value}" for name, value in environment.items())),
-            *(tool("unshare"), "--mount", "sh", "-c", _MOUNT_TOKEN, self._root / "account"),
+            *(tool("unshare"), "--mount", "sh", "-c", _MOUNT_FILES, self._root),
             *([envoy_binary()] if container["name"] == "envoy" else []),
             *(self._moved(container, each) for each in command),
         ]

@@ -51,6 +51,10 @@ class Network:
         with self:
             subprocess.run([tool("ip"), "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
+    def next_addresses(self, count):
+        """The addresses that the next calls of `attach` will return."""
+        return [f"198.51.100.{4 * (self._links + n) + 2}" for n in range(1, count + 1)]
+
     def attach(self, inner):
         """Joins another namespace to this one, and returns its address."""
         self._links += 1

@@ -10,6 +10,15 @@ MODES = {
         "engines": {"selector": {"app": "vllm"}, "eventsListenPort": 5557},
         "gateway": {"tlsSecretName": "picker-tls"},
     },
+    "envoy-standby": {"standby": True, "engines": {"service": "vllm"}},
+    **{
+        provider: {
+            "gateway": {"provider": provider},
+            "standby": standby,
+            "engines": {"selector": {"app": "vllm"}},
+        }
+        for provider, standby in {"istio": True, "gke": True, "agentgateway": False}.items()
+    },
 }
 EVERYTHING = {
     "image": {"repository": "prefixroute"},

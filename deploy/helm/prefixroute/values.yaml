@@ -1,7 +1,10 @@
 # envoy: each pod is a router with its own Envoy, and clients call the Service.
 # gateway: routers alone, as the endpoint picker of an InferencePool.
+# Setting gateway.provider chooses gateway mode too.
 mode: envoy
 replicas: 2
+# One replica decides, and the others stand by with warm indexes. See docs/replicas.md.
+standby: false
 
 image:
   # Build the repository's Dockerfile, and push it where your cluster can pull it.
@@ -21,22 +24,23 @@ config:
 
 # The vLLM pods. Give one of service, inferencePool and selector.
 engines:
-  # Default: the release's.
+  # Default: the release's namespace.
   namespace: ""
   service: ""
   # The name of the Service's port, or the pods' port number. Default: the only one, or `http`.
   port: ""
-  # An InferencePool that exists.
+  # The name of an existing InferencePool.
   inferencePool: ""
-  # In gateway mode: pod labels, for an InferencePool that the chart makes, named as the release's Service.
+  # In gateway mode, the chart makes an InferencePool of the pods with these labels. It has the name of
+  # the release's Service.
   selector: {}
   targetPorts: [8000]
-  # The ZMQ ports of --kv-events-config. With 0 the router asks each engine, which takes vLLM 0.31.
+  # The ZMQ ports of --kv-events-config. With 0 the router asks each engine, which needs vLLM 0.31.
   eventsPort: 0
   replayPort: 0
   # Data-parallel ranks behind each HTTP port. With 0 the router asks each engine.
   ranks: 0
-  # For engines that connect to the router: a port on the Service. Takes replicas: 1.
+  # A port on the Service, for engines that connect to the router. It needs replicas: 1.
   eventsListenPort: 0
   # A Secret with vLLM's --api-key.
   apiKey: {secretName: "", key: api-key}
@@ -56,14 +60,19 @@ envoy:
     requests: {cpu: 500m, memory: 256Mi}
 
 gateway:
+  # istio, envoy-ai-gateway, agentgateway or gke. It brings TLS with a generated certificate, and the
+  # policies that the gateway needs. See docs/gateways.md.
+  provider: ""
+  # For gke: the longest that a response may take. Other gateways take this from the route.
+  timeoutSeconds: 3600
   # What the gateway does while no router answers, for the chart's own InferencePool.
   failureMode: FailOpen
-  # A kubernetes.io/tls Secret, for gateways that reach their picker over TLS.
+  # A kubernetes.io/tls Secret of your own, in place of the generated certificate.
   tlsSecretName: ""
 
 service:
   type: ClusterIP
-  # For clients, in envoy mode. In gateway mode the port is 9002.
+  # The port that clients call in envoy mode. In gateway mode the port is 9002.
   port: 80
   annotations: {}
 
@@ -126,6 +135,6 @@ podSecurityContext:
 nodeSelector: {}
 tolerations: []
 affinity: {}
-# Default: over nodes, where possible.
+# Default: spread the pods over nodes, where possible.
 topologySpreadConstraints: []
 priorityClassName: ""

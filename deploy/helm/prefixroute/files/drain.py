@@ -1,7 +1,8 @@
 """The pod's preStop hook: lets Envoy finish its requests, while the router still picks for them.
 
 Envoy drops every request on SIGTERM, and its image has no shell, so this runs in the router's container.
-Arguments: Envoy's admin address, the least seconds to take new requests, the most to wait after that.
+Its arguments are Envoy's admin address, the seconds for which to go on taking new requests, and the most
+seconds to wait for open ones after that.
 """
 
 import sys
@@ -27,5 +28,5 @@ time.sleep(delay_seconds)
 until = time.monotonic() + drain_seconds
 while open_requests() and time.monotonic() < until:
     time.sleep(0.2)
-# At once, or an idle connection could bring a request that the later SIGTERM would cut.
+# Envoy must quit now: an idle connection could still bring a request, which the later SIGTERM would cut.
 call("POST", "/quitquitquit")

@@ -1,12 +1,25 @@
 {{- define "prefixroute.config" -}}
 {{- $engines := .Values.engines -}}
 {{- $host := include "prefixroute.anyHost" . -}}
-grpc: "{{ ternary $host "127.0.0.1" (eq .Values.mode "gateway") }}:9002"
+{{- $behindGateway := not (empty (include "prefixroute.behindGateway" .)) -}}
+grpc: "{{ if or $behindGateway .Values.standby }}{{ $host }}{{ else }}127.0.0.1{{ end }}:9002"
+{{- if eq (toString .Values.gateway.provider) "gke" }}
+grpc_health: "{{ $host }}:9003"
+{{- end }}
 metrics: "{{ $host }}:9090"
 {{- /* In envoy mode the preStop hook has done the waiting. */}}
-grace_seconds: {{ ternary (int .Values.shutdown.drainSeconds) 1 (eq .Values.mode "gateway") }}
-{{- if .Values.gateway.tlsSecretName }}
+grace_seconds: {{ ternary (int .Values.shutdown.drainSeconds) 1 $behindGateway }}
+{{- if include "prefixroute.tlsSecret" . }}
 tls: {cert: /tls/tls.crt, key: /tls/tls.key}
+{{- end }}
+{{- if .Values.standby }}
+lease:
+  name: {{ include "prefixroute.name" . | quote }}
+  {{- with include "prefixroute.deciderService" . }}
+  service: {{ . | quote }}
+  {{- end }}
+  {{- /* The shipped Envoy notices a new holder within a health check. A gateway has to be told. */}}
+  handover_seconds: {{ ternary (int .Values.shutdown.delaySeconds) 1 $behindGateway }}
 {{- end }}
 {{- with $engines.eventsListenPort }}
 events_listen: "tcp://{{ $host }}:{{ . }}"

@@ -34,6 +34,31 @@ labels:
 {{- if .Values.engines.selector }}{{ include "prefixroute.name" . }}{{ else }}{{ .Values.engines.inferencePool }}{{ end -}}
 {{- end -}}
 
+{{- /* Empty in envoy mode. Naming a provider is enough to choose gateway mode. */ -}}
+{{- define "prefixroute.behindGateway" -}}
+{{- if or (eq .Values.mode "gateway") .Values.gateway.provider }}true{{ end -}}
+{{- end -}}
+
+{{- /* Empty unless the gateway needs a Service that leads to the holder of the Lease. GKE checks gRPC health. */ -}}
+{{- define "prefixroute.deciderService" -}}
+{{- if and .Values.standby (include "prefixroute.behindGateway" .) (ne (toString .Values.gateway.provider) "gke") -}}
+{{- include "prefixroute.name" . }}-decider
+{{- end -}}
+{{- end -}}
+
+{{- define "prefixroute.pickerService" -}}
+{{- include "prefixroute.deciderService" . | default (include "prefixroute.name" .) -}}
+{{- end -}}
+
+{{- /* Empty where the gRPC port has no TLS. */ -}}
+{{- define "prefixroute.tlsSecret" -}}
+{{- if .Values.gateway.tlsSecretName -}}
+{{- .Values.gateway.tlsSecretName -}}
+{{- else if .Values.gateway.provider -}}
+{{- include "prefixroute.name" . }}-tls
+{{- end -}}
+{{- end -}}
+
 {{- define "prefixroute.anyHost" -}}
 {{- ternary "[::]" "0.0.0.0" .Values.ipv6 -}}
 {{- end -}}
@@ -50,7 +75,7 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end -}}
 
-{{- /* The mistakes that the schema could not explain. */ -}}
+{{- /* Refuses the mistakes that values.schema.json cannot explain. */ -}}
 {{- define "prefixroute.check" -}}
 {{- $engines := .Values.engines -}}
 {{- if not .Values.image.repository -}}
@@ -59,9 +84,9 @@ securityContext:
 {{- if not .Values.config.models -}}
   {{- fail "config.models is empty; add the model's name as clients send it" -}}
 {{- end -}}
-{{- range list "grpc" "metrics" "discovery" "events_listen" "tls" "grace_seconds" -}}
+{{- range list "grpc" "grpc_health" "metrics" "discovery" "events_listen" "tls" "grace_seconds" "lease" -}}
   {{- if hasKey $.Values.config . -}}
-    {{- fail (printf "config.%s is set by the chart; see engines, gateway and shutdown in values.yaml" .) -}}
+    {{- fail (printf "config.%s is set by the chart; see engines, gateway, standby and shutdown in values.yaml" .) -}}
   {{- end -}}
 {{- end -}}
 {{- range list "api_key" "admin_token" -}}
@@ -72,7 +97,7 @@ securityContext:
 {{- if ne 1 (len (compact (list $engines.service $engines.inferencePool $engines.selector))) -}}
   {{- fail "set exactly one of engines.service, engines.inferencePool and engines.selector" -}}
 {{- end -}}
-{{- if eq .Values.mode "gateway" -}}
+{{- if include "prefixroute.behindGateway" . -}}
   {{- if $engines.service -}}
     {{- fail "a gateway routes to an InferencePool; set engines.inferencePool or engines.selector, not engines.service" -}}
   {{- end -}}
@@ -80,7 +105,7 @@ securityContext:
     {{- fail "an InferencePool's picker must be in its namespace; install the chart there" -}}
   {{- end -}}
 {{- else if or $engines.selector .Values.gateway.tlsSecretName -}}
-  {{- fail "engines.selector and gateway.tlsSecretName need mode: gateway" -}}
+  {{- fail "engines.selector and gateway.tlsSecretName need mode: gateway, or gateway.provider" -}}
 {{- end -}}
 {{- if and $engines.eventsListenPort (gt (int .Values.replicas) 1) -}}
   {{- fail "an engine that connects reaches one replica only; set replicas: 1, or let engines bind and drop engines.eventsListenPort" -}}

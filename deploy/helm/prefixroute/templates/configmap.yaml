@@ -6,7 +6,7 @@ metadata:
 data:
   prefixroute.yaml: |
     {{- include "prefixroute.config" . | nindent 4 }}
-  {{- if eq .Values.mode "envoy" }}
+  {{- if not (include "prefixroute.behindGateway" .) }}
   drain.py: |
     {{- .Files.Get "files/drain.py" | trim | nindent 4 }}
   {{- end }}

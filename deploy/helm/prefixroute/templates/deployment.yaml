@@ -1,4 +1,4 @@
-{{- $withEnvoy := eq .Values.mode "envoy" -}}
+{{- $withEnvoy := not (include "prefixroute.behindGateway" .) -}}
 {{- $delay := int .Values.shutdown.delaySeconds -}}
 {{- $drain := int .Values.shutdown.drainSeconds -}}
 apiVersion: apps/v1
@@ -43,6 +43,12 @@ spec:
             - --config=/config/prefixroute.yaml
             - --listen={{ include "prefixroute.anyHost" . }}:8080
             - --envoy-admin=127.0.0.1:9901
+            {{- if .Values.standby }}
+            # The holder of the Lease comes first. The pod's own router decides while there is none.
+            - --standby
+            - --router={{ include "prefixroute.name" . }}-routers.{{ .Release.Namespace }}.svc:9002
+            - --router=127.0.0.1:9002
+            {{- end }}
             {{- if .Values.envoy.accessLog }}
             - --access-log
             {{- end }}
@@ -56,7 +62,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /config, readOnly: true}
             - {name: envoy, mountPath: /envoy}
-        # As a sidecar it starts before the router, and gets no SIGTERM until the router has ended.
+        # As a sidecar, Envoy starts before the router, and gets no SIGTERM until the router has ended.
         - name: envoy
           restartPolicy: Always
           image: {{ .Values.envoy.image | quote }}
@@ -70,7 +76,7 @@ spec:
             - --disable-hot-restart
             - --log-level
             - warn
-            # Else it warns ten times a second until the router listens.
+            # Without this, Envoy warns ten times a second until the router listens.
             - --component-log-level
             - config:error
           ports:
@@ -94,6 +100,11 @@ spec:
           command: [prefixroute, serve, --config=/config/prefixroute.yaml]
           env:
             - {name: HF_HOME, value: /tmp/hub}
+            {{- if .Values.standby }}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+            - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- end }}
             {{- range $name, $secret := dict "HF_TOKEN" .Values.tokenizer.hubToken "PREFIXROUTE_API_KEY" .Values.engines.apiKey }}
             {{- if $secret.secretName }}
             - name: {{ $name }}
@@ -106,8 +117,11 @@ spec:
             {{- end }}
           ports:
             - {name: metrics, containerPort: 9090}
-            {{- if not $withEnvoy }}
+            {{- if or (not $withEnvoy) .Values.standby }}
             - {name: grpc, containerPort: 9002}
+            {{- end }}
+            {{- if eq (toString .Values.gateway.provider) "gke" }}
+            - {name: grpc-health, containerPort: 9003}
             {{- end }}
             {{- with .Values.engines.eventsListenPort }}
             - {name: events, containerPort: {{ . }}}
@@ -118,8 +132,8 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 150
-          # Ready once the pods are listed and their events replayed. Neither probe depends on the
-          # engines or on the API server after that.
+          # A pod is ready once the engines are listed and their events replayed. After that, neither probe
+          # depends on the engines or on the API server. A standby is ready too, so that a rollout can end.
           readinessProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2
@@ -128,6 +142,8 @@ spec:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 10
             timeoutSeconds: 5
+          {{- /* Behind a gateway, a router with a Lease gives it up first, and then waits out the delay itself. */}}
+          {{- if or $withEnvoy (not .Values.standby) }}
           lifecycle:
             preStop:
               {{- if $withEnvoy }}
@@ -136,6 +152,7 @@ spec:
               {{- else }}
               sleep: {seconds: {{ $delay }}}
               {{- end }}
+          {{- end }}
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           {{- include "prefixroute.securityContext" . | nindent 10 }}
@@ -145,7 +162,7 @@ spec:
             {{- if .Values.tokenizer.volume }}
             - {name: tokenizer, mountPath: /tokenizer, readOnly: true}
             {{- end }}
-            {{- if .Values.gateway.tlsSecretName }}
+            {{- if include "prefixroute.tlsSecret" . }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
       volumes:
@@ -159,7 +176,7 @@ spec:
         - name: tokenizer
           {{- toYaml . | nindent 10 }}
         {{- end }}
-        {{- with .Values.gateway.tlsSecretName }}
+        {{- with include "prefixroute.tlsSecret" . }}
         - name: tls
           secret: {secretName: {{ . | quote }}}
         {{- end }}

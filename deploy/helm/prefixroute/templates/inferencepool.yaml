@@ -12,7 +12,7 @@ spec:
     - number: {{ . }}
     {{- end }}
   endpointPickerRef:
-    name: {{ include "prefixroute.name" $ }}
+    name: {{ include "prefixroute.pickerService" $ }}
     port: {number: 9002}
     failureMode: {{ $.Values.gateway.failureMode }}
 {{- end }}

@@ -11,7 +11,7 @@ spec:
   selector:
     {{- include "prefixroute.selector" . | nindent 4 }}
   ports:
-    {{- if eq .Values.mode "envoy" }}
+    {{- if not (include "prefixroute.behindGateway" .) }}
     - {name: http, port: {{ .Values.service.port }}, targetPort: 8080, appProtocol: http}
     {{- else }}
     - {name: grpc, port: 9002, targetPort: grpc, appProtocol: http2}
@@ -20,7 +20,7 @@ spec:
     - {name: events, port: {{ . }}, targetPort: events}
     {{- end }}
 ---
-# Apart, so that a load balancer does not publish the metrics.
+# The metrics have a Service of their own, so that a load balancer does not publish them.
 apiVersion: v1
 kind: Service
 metadata:
