@@ -8,6 +8,7 @@ import msgspec
 
 from extproc.engines.vllm.kv_wire import Batch
 from scorer.load import EngineReport
+from scorer.prompts import Api
 
 Frame = bytes | memoryview
 
@@ -44,6 +45,26 @@ class Usage(NamedTuple):
     cached_tokens: int
 
 
+class ChatPrompt(NamedTuple):
+    """What an engine reports of the prompt of a chat that it has answered."""
+
+    tokens: int
+    ids: list[int] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fixes:
+    """For each fault that `doctor` can find, the advice in terms of this kind of engine's flags."""
+
+    unreachable: str
+    api_key: str
+    model_name: str
+    no_events: str
+    no_replay: str
+    silent_replay: str
+    no_cached_tokens: str
+
+
 class UsageReader(Protocol):
     """Finds the usage in a response that comes in chunks."""
 
@@ -75,6 +96,7 @@ class EngineAdapter(Protocol):
     """`target` is an engine's `ip:port`. A call that fails raises `EngineError`."""
 
     events: EventFormat
+    fixes: Fixes
 
     def rank_headers(self, position: int | None) -> Mapping[str, str]:
         """Returns the headers that send a request to that rank. None leaves the choice to the engine."""
@@ -90,7 +112,18 @@ class EngineAdapter(Protocol):
 
     async def metrics(self, target: str) -> EngineMetrics: ...
 
-    async def tokenize(self, target: str, query: Mapping[str, object], seconds: float = 10) -> list[int]: ...
+    async def version(self, target: str) -> str: ...
+
+    async def tokenize(
+        self, target: str, query: Mapping[str, object] | bytes, seconds: float = 10
+    ) -> list[int]:
+        """Returns the ids for one of a model's probes or queries, which may already be encoded as JSON."""
+
+    async def render(self, target: str, api: Api, body: bytes, seconds: float) -> list[list[int]] | None:
+        """Returns the ids of each prompt in a client's body, or None if the engine has no route for that."""
+
+    async def chat_prompt(self, target: str, body: Mapping[str, object], seconds: float) -> ChatPrompt:
+        """Sends a chat of our own, to be answered as any client's would be."""
 
     async def send(
         self, target: str, path: str, body: Mapping[str, object], seconds: float, position: int | None = None

@@ -42,7 +42,8 @@ class EngineCalls:
         sent = {**self._authorization, **headers} if headers else self._authorization
         encoded = None
         if body is not None:
-            sent, encoded = sent | {"content-type": "application/json"}, json.dumps(body).encode()
+            sent = sent | {"content-type": "application/json"}
+            encoded = body if isinstance(body, bytes) else json.dumps(body).encode()
         try:
             status, answer = await self._client.call(target, path, sent, encoded, seconds)
         except TimeoutError:

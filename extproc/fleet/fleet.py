@@ -116,6 +116,7 @@ class Fleet:
         log.warning("turning ready before every engine's replay has ended")
 
     async def close(self) -> None:
+        self._tokenizer_check.close()
         for poller in self._pollers.values():
             poller.close()
         for endpoint in self.endpoints.values():

@@ -60,7 +60,7 @@ class Preparer:
         self._fleet = fleet
         self._pool = ThreadPoolExecutor(_THREADS, "prepare")
         self._pending = self._pending_bytes = 0
-        self._engines = EngineTokenizer(fleet)
+        self._engines = EngineTokenizer(fleet, self._pool)
         self._log_from = 0.0
 
     def close(self) -> None:

@@ -42,15 +42,20 @@ def engine_renderer(settings: ModelSettings, files: ModelFiles | None = None) ->
     return renderer
 
 
+def format_of_ids(chat_ids: Sequence[int]) -> str | None:
+    """Tell Harmony and Mistral's format by the ids of a chat that ends with a user's message."""
+    if chat_ids and chat_ids[0] == harmony_ids.START:
+        return "harmony"
+    if chat_ids and (chat_ids[0], chat_ids[-1]) == (_MISTRAL_BOS, _MISTRAL_END_OF_TURN):
+        return "mistral"
+    return None
+
+
 def recognize(renderer: Renderer, chat_ids: Sequence[int]) -> Renderer:
-    """Tell Harmony and Mistral's format by the ids of a chat, if nothing else has told the format."""
-    if renderer.format != UNKNOWN_FORMAT or not chat_ids:
-        return renderer
+    """Let an engine's ids for a chat tell the format, if nothing else has told it."""
     other = copy.copy(renderer)
-    if chat_ids[0] == harmony_ids.START:
-        other.format = "harmony"
-    elif (chat_ids[0], chat_ids[-1]) == (_MISTRAL_BOS, _MISTRAL_END_OF_TURN):
-        other.format = "mistral"
+    if renderer.format == UNKNOWN_FORMAT:
+        other.format = format_of_ids(chat_ids) or UNKNOWN_FORMAT
     return other
 
 

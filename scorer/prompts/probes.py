@@ -55,6 +55,9 @@ _CHATS: dict[str, list[Json]] = {
     ],
 }
 PROBE_NAMES = ("awkward", *_CHATS)
+PLAIN_CHAT = _CHATS["plain"][0]
+TOOL_CHATS = [*_CHATS["tools"], *reversed(_CHATS["plain"])]
+"""From a chat with a system prompt, tools and a tool's result, down to a single question."""
 
 
 def choose_probes(renderer: Renderer, special_token: str) -> dict[str, Json]:

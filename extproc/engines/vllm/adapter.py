@@ -6,18 +6,24 @@ import msgspec
 
 from extproc import addresses
 from extproc.config.values import MAX_RANKS
-from extproc.engines.adapter import EngineMetrics, EventFormat, EventSource, ServedName, Usage
+from extproc.engines.adapter import ChatPrompt, EngineMetrics, EventFormat, EventSource, ServedName, Usage
 from extproc.engines.calls import EngineCalls, EngineError
+from extproc.engines.vllm.fixes import VLLM_FIXES
 from extproc.engines.vllm.frames import VllmEvents
 from extproc.engines.vllm.metrics import read_metrics
-from extproc.engines.vllm.tokenize import tokenize
+from extproc.engines.vllm.tokenize import chat_prompt, render, tokenize
 from extproc.engines.vllm.usage import VllmUsageReader
+from scorer.prompts import Api
 
 _MAX_NAMES = 4096
 
 
 class _Names(msgspec.Struct):
     data: list[ServedName]
+
+
+class _Version(msgspec.Struct):
+    version: str
 
 
 class _Publisher(msgspec.Struct):
@@ -30,6 +36,7 @@ class VllmAdapter:
     def __init__(self, calls: EngineCalls) -> None:
         self._calls = calls
         self.events: EventFormat = VllmEvents()
+        self.fixes = VLLM_FIXES
 
     def rank_headers(self, position: int | None) -> Mapping[str, str]:
         return {} if position is None else {"x-data-parallel-rank": str(position)}
@@ -60,8 +67,19 @@ class VllmAdapter:
     async def metrics(self, target: str) -> EngineMetrics:
         return read_metrics(await self._calls.call(target, "/metrics"))
 
-    async def tokenize(self, target: str, query: Mapping[str, object], seconds: float = 10) -> list[int]:
+    async def version(self, target: str) -> str:
+        return (await self._calls.json(target, "/version", _Version)).version[:100]
+
+    async def tokenize(
+        self, target: str, query: Mapping[str, object] | bytes, seconds: float = 10
+    ) -> list[int]:
         return await tokenize(self._calls, target, query, seconds)
+
+    async def render(self, target: str, api: Api, body: bytes, seconds: float) -> list[list[int]] | None:
+        return await render(self._calls, target, api, body, seconds)
+
+    async def chat_prompt(self, target: str, body: Mapping[str, object], seconds: float) -> ChatPrompt:
+        return await chat_prompt(self._calls, target, body, seconds)
 
     async def send(
         self, target: str, path: str, body: Mapping[str, object], seconds: float, position: int | None = None

@@ -1,0 +1,40 @@
+"""What a check of `prefixroute doctor` can find."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Outcome(NamedTuple):
+    check: str
+    result: str
+    """It is `ok`, `FAIL` or `skipped`."""
+    found: str
+    fix: str | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An outcome, and the endpoint that it is about."""
+
+    endpoint: str
+    check: str
+    result: str
+    found: str
+    fix: str | None = None
+    """Only a failure has one."""
+
+
+def passed(check: str, found: str) -> Outcome:
+    return Outcome(check, "ok", found)
+
+
+def failed(check: str, found: str, fix: str) -> Outcome:
+    return Outcome(check, "FAIL", found, fix)
+
+
+def skipped(check: str, why: str) -> Outcome:
+    return Outcome(check, "skipped", why)
+
+
+def judged(check: str, is_ok: bool, found: str, fix: str) -> Outcome:
+    return passed(check, found) if is_ok else failed(check, found, fix)
