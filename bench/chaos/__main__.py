@@ -9,7 +9,7 @@ import click
 from bench.chaos import trial
 from bench.chaos.faults import FAULTS, ROUTER_ENDS, rounds
 from bench.chaos.setups import Setup
-from bench.chaos.trial import NO_FAULT, Plan, Result
+from bench.chaos.trial import NO_FAULT, Plan, TrialResult
 
 _MOST_GROWTH = 1.03
 _WITH_ROUTER = [Setup.BUFFERED.value, Setup.FULL_DUPLEX.value]
@@ -27,7 +27,7 @@ def make_plan(faults: list[str], seconds: float, seed: int) -> Plan:
     )
 
 
-def table(results: dict[Setup, Result]) -> str:
+def table(results: dict[Setup, TrialResult]) -> str:
     """Failed requests by fault and setup. In brackets: those that were already on the engine."""
     times = results[Setup.ALONE].faults
     rows = [["Fault", "Times", *results], ["---"] * (2 + len(results))]
@@ -42,7 +42,7 @@ def table(results: dict[Setup, Result]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def worse_faults(result: Result, alone: Result) -> list[str]:
+def worse_faults(result: TrialResult, alone: TrialResult) -> list[str]:
     """The faults in which more requests failed with the router than may."""
     return [
         fault
@@ -51,7 +51,7 @@ def worse_faults(result: Result, alone: Result) -> list[str]:
     ]
 
 
-def verdicts(result: Result, alone: Result) -> dict[str, bool]:
+def verdicts(result: TrialResult, alone: TrialResult) -> dict[str, bool]:
     worse = worse_faults(result, alone)
     checks = {
         f"too many requests failed in: {', '.join(worse)}"

@@ -41,7 +41,7 @@ _SWITCHES = {
 
 
 @dataclass(frozen=True)
-class Step:
+class PlannedFault:
     fault: str
     engine: int
     seconds: float
@@ -51,12 +51,12 @@ class Step:
     batches: int = 1
 
 
-def rounds(faults: list[str], seconds: float, rng: random.Random) -> list[Step]:
+def rounds(faults: list[str], seconds: float, rng: random.Random) -> list[PlannedFault]:
     """Every fault in random order, again and again until they fill the time, and at least once."""
-    steps: list[Step] = []
+    steps: list[PlannedFault] = []
     while faults and (not steps or sum(step.seconds + step.calm_seconds for step in steps) < seconds):
         steps += [
-            Step(
+            PlannedFault(
                 fault,
                 engine=rng.randrange(ENGINES),
                 seconds=rng.uniform(*FAULTS[fault]),
@@ -86,13 +86,13 @@ class Havoc:
         self.occurrences: list[Occurrence] = []
         self._router, self._fakes, self._clients = router, fakes, clients
 
-    async def run(self, steps: list[Step]) -> None:
+    async def run(self, steps: list[PlannedFault]) -> None:
         for step in steps:
             self.occurrences.append(Occurrence(step.fault, time.monotonic()))
             await self._cause(step)
             await asyncio.sleep(step.calm_seconds)
 
-    async def _cause(self, step: Step) -> None:
+    async def _cause(self, step: PlannedFault) -> None:
         fake = self._fakes[step.engine]
         victim = self._router if step.fault.endswith("router") else fake
         if victim is None:
@@ -116,7 +116,7 @@ class Havoc:
             await self._let_last(step, victim)
             await asyncio.to_thread(victim.start().wait_ready)
 
-    async def _let_last(self, step: Step, victim: Process) -> None:
+    async def _let_last(self, step: PlannedFault, victim: Process) -> None:
         self.occurrences[-1].struck_at = time.monotonic()
         if isinstance(victim, Fake) and step.fault != "drop events":
             self.occurrences[-1].engine = victim.address

@@ -27,7 +27,7 @@ _TIMEOUT_SECONDS = 30
 
 
 @dataclass
-class Outcome:
+class Waits:
     sent: int
     waits: list[float]
     """For each request that was answered, the seconds from when it was due to its answer."""
@@ -69,8 +69,8 @@ async def _keep_busy(url: str) -> float:
     return time.monotonic() - started
 
 
-async def _send_at(url: str, rate: float, seconds: float) -> Outcome:
-    prompts, outcome = NewPrompts(seed=1), Outcome(int(rate * seconds), [])
+async def _send_at(url: str, rate: float, seconds: float) -> Waits:
+    prompts, outcome = NewPrompts(seed=1), Waits(int(rate * seconds), [])
 
     async def send(due: float) -> None:
         with suppress(aiohttp.ClientError, TimeoutError):
@@ -95,7 +95,7 @@ def capacity() -> float:
         return router.metric("requests_total", outcome="scored") / seconds
 
 
-def measure(setup: Setup, rate: float, seconds: float) -> Outcome:
+def measure(setup: Setup, rate: float, seconds: float) -> Waits:
     with Stack() as stack:
         envoy, router = setups.start(stack, setup, stack.start_fakes(2))
         outcome = uvloop.run(_send_at(envoy.url, rate, seconds))

@@ -13,7 +13,7 @@ import psutil
 import uvloop
 
 from bench.chaos import setups
-from bench.chaos.faults import ENGINES, Havoc, Occurrence, Step
+from bench.chaos.faults import ENGINES, Havoc, Occurrence, PlannedFault
 from bench.chaos.load import PATIENCE_SECONDS, REQUESTS_PER_SECOND, Clients, Failure
 from bench.chaos.setups import Setup
 from fleetsim.stack import MODEL, Envoy, Fake, RouterProcess, Stack
@@ -30,17 +30,17 @@ _SETTLE_SECONDS = 15
 class Plan:
     """A new process would hide a leak, so the router is not ended after the first part."""
 
-    first: list[Step]
-    warm_up: list[Step] = field(default_factory=list)
+    first: list[PlannedFault]
+    warm_up: list[PlannedFault] = field(default_factory=list)
     """While these run, the last router fills its index and caches."""
-    watched: list[Step] = field(default_factory=list)
+    watched: list[PlannedFault] = field(default_factory=list)
     """While these run, the router's memory is sampled."""
     requests_per_second: float = REQUESTS_PER_SECOND
     patience_seconds: float = PATIENCE_SECONDS
 
 
 @dataclass
-class Result:
+class TrialResult:
     sent: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
     failed: defaultdict[str, list[Failure]] = field(default_factory=lambda: defaultdict(list))
@@ -55,8 +55,8 @@ class Result:
     """The router's resident memory in bytes, once a second."""
 
 
-def run(setup: Setup, plan: Plan, seed: int) -> Result:
-    result = Result()
+def run(setup: Setup, plan: Plan, seed: int) -> TrialResult:
+    result = TrialResult()
     with Stack() as stack:
         half = ENGINES // 2
         fakes = [*stack.start_fakes(half, **_ENGINE), *stack.start_fakes(half, replay=False, **_ENGINE)]
@@ -75,7 +75,7 @@ def run(setup: Setup, plan: Plan, seed: int) -> Result:
 
 
 def attribute(
-    failures: list[Failure], occurrences: list[Occurrence], upstreams: dict[str, str], result: Result
+    failures: list[Failure], occurrences: list[Occurrence], upstreams: dict[str, str], result: TrialResult
 ) -> None:
     """Count each failure under a fault. `upstreams` gives the engine that Envoy sent each request to."""
     result.faults.update(each.fault for each in occurrences)
@@ -93,7 +93,7 @@ def attribute(
 
 
 async def _load_and_havoc(
-    envoy: Envoy, router: RouterProcess | None, fakes: list[Fake], plan: Plan, seed: int, result: Result
+    envoy: Envoy, router: RouterProcess | None, fakes: list[Fake], plan: Plan, seed: int, result: TrialResult
 ) -> tuple[list[Failure], list[Occurrence]]:
     timeout = aiohttp.ClientTimeout(total=60, sock_read=plan.patience_seconds)
     async with aiohttp.ClientSession(
