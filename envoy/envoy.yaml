@@ -184,7 +184,11 @@ static_resources:
                   cluster: engines
                   timeout: 0s
                   retry_policy:
-                    retry_on: connect-failure,reset-before-request
+                    retry_on: connect-failure,reset-before-request,retriable-status-codes
+                    retriable_status_codes:
+                    - 404
+                    - 429
+                    - 503
                     num_retries: 4
                     retry_host_predicate:
                     - name: envoy.retry_host_predicates.previous_hosts
@@ -206,7 +210,11 @@ static_resources:
                   cluster: engines_at_start
                   timeout: 0s
                   retry_policy:
-                    retry_on: connect-failure,reset-before-request
+                    retry_on: connect-failure,reset-before-request,retriable-status-codes
+                    retriable_status_codes:
+                    - 404
+                    - 429
+                    - 503
                     num_retries: 4
                     retry_host_predicate:
                     - name: envoy.retry_host_predicates.previous_hosts
@@ -228,7 +236,11 @@ static_resources:
                   cluster: engines
                   timeout: 0s
                   retry_policy:
-                    retry_on: connect-failure,reset-before-request
+                    retry_on: connect-failure,reset-before-request,retriable-status-codes
+                    retriable_status_codes:
+                    - 404
+                    - 429
+                    - 503
                     num_retries: 4
                     retry_host_predicate:
                     - name: envoy.retry_host_predicates.previous_hosts
@@ -242,7 +254,11 @@ static_resources:
                   cluster: engines_at_start
                   timeout: 0s
                   retry_policy:
-                    retry_on: connect-failure,reset-before-request
+                    retry_on: connect-failure,reset-before-request,retriable-status-codes
+                    retriable_status_codes:
+                    - 404
+                    - 429
+                    - 503
                     num_retries: 4
                     retry_host_predicate:
                     - name: envoy.retry_host_predicates.previous_hosts
@@ -265,7 +281,7 @@ static_resources:
               processing_mode:
                 request_header_mode: SEND
                 request_body_mode: BUFFERED
-                response_header_mode: SKIP
+                response_header_mode: SEND
                 response_trailer_mode: SEND
               metadata_options:
                 forwarding_namespaces:
@@ -411,8 +427,10 @@ static_resources:
         explicit_http_config:
           http2_protocol_options:
             connection_keepalive:
-              interval: 10s
-              timeout: 10s
+              interval: 1s
+              timeout: 1.5s
+              interval_jitter:
+                value: 0
     circuit_breakers:
       thresholds:
       - max_connections: 100000
@@ -437,8 +455,10 @@ static_resources:
         explicit_http_config:
           http2_protocol_options:
             connection_keepalive:
-              interval: 10s
-              timeout: 10s
+              interval: 1s
+              timeout: 1.5s
+              interval_jitter:
+                value: 0
     circuit_breakers:
       thresholds:
       - max_connections: 100000

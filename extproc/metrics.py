@@ -26,7 +26,9 @@ _Row = tuple[str, str, str | None, Callable[[Endpoint], _Reading]]
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, endpoint_set: EndpointSet, open_streams: Sized) -> None:
+    def __init__(
+        self, fleet: Fleet, endpoint_set: EndpointSet, open_streams: Sized, body_bytes: Callable[[], float]
+    ) -> None:
         _disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self.registry.register(_FleetCollector(fleet, endpoint_set))
@@ -50,7 +52,11 @@ class Metrics:
         self.stream_errors = self._counter("stream_errors", "ext_proc streams that a fault of ours ended.")
         streams = Gauge(_PREFIX + "open_streams", "Open ext_proc streams.", registry=self.registry)
         streams.set_function(open_streams.__len__)
-        self.decision_seconds = self._histogram("decision_seconds", "From the whole body to the answer.")
+        bodies = Gauge(_PREFIX + "body_bytes", "Request bodies held or asked for.", registry=self.registry)
+        bodies.set_function(body_bytes)
+        self.decision_seconds = self._histogram(
+            "decision_seconds", "From the whole body to the answer, with the wait for the router."
+        )
         tokenize = self._histogram("tokenize_seconds", "Parsing, rendering and tokenizing.", "model")
         self.tokenize_seconds = {model.name: tokenize.labels(model.name) for model in fleet.models.values()}
 
@@ -67,7 +73,7 @@ class Metrics:
 
 def _audited(count: Callable[[Endpoint], int]) -> Callable[[Endpoint], _Reading]:
     """An endpoint that was never audited has no such series, rather than a zero."""
-    return lambda endpoint: count(endpoint) if endpoint.audits.results["audited"] else None
+    return lambda endpoint: count(endpoint) if endpoint.audits.actual_prompt else None
 
 
 def _waiting(router: Router, endpoint: Endpoint) -> _Reading:
@@ -89,6 +95,13 @@ def _rows(router: Router) -> list[_Row]:
          lambda e: e.counters.best_cached_tokens),
         ("endpoint_up", "1 while the endpoint answers its health check.", None,
          lambda e: e.health is Health.UP),
+        ("responses_total", "Responses whose status we saw.", "status", lambda e: e.counters.responses),
+        ("engine_responses_total", "Responses to inference requests, by the engine's count.", "status",
+         lambda e: e.symptoms.totals and e.symptoms.totals.responses),
+        ("pick_checks_total", "Sampled picks, by where their blocks turned up.", "result",
+         lambda e: e.counters.pick_checks),
+        ("endpoint_ejected", "1 while it is ejected.", None, lambda e: bool(e.standing.ejection)),
+        ("ejections_total", "Times that it was ejected.", "reason", lambda e: e.standing.ejections),
         ("endpoint_blind", "1 while it gets requests and sends no events.", None, lambda e: e.is_blind),
         ("endpoint_drifting", "1 while audits differ from predictions.", None,
          lambda e: e.audits.is_drifting),
@@ -148,6 +161,11 @@ class _FleetCollector(Collector):
             yield family
         yield GaugeMetricFamily(
             _PREFIX + "index_max_blocks", "The cap on the index.", self._fleet.router.index.max_blocks
+        )
+        yield GaugeMetricFamily(
+            _PREFIX + "picks_not_followed",
+            "1 while requests often go elsewhere than we pick.",
+            self._fleet.pick_checks.are_ignored,
         )
         yield CounterMetricFamily(
             _PREFIX + "stray_event_batches",

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -20,15 +21,20 @@ from extproc.discovery.sources import open_sources
 from extproc.fleet.fleet import Fleet, load_models
 from extproc.logs import fields, log
 from extproc.metrics import Metrics
+from extproc.proxy.body_budget import BodyBudget
 from extproc.proxy.bootstrap import NOTICE_SECONDS
 from extproc.proxy.grpc_port import GrpcPort
-from extproc.proxy.open_streams import OpenStreams
-from extproc.proxy.processor import Processor
+from extproc.proxy.server.backlog import Backlog
+from extproc.proxy.server.open_streams import OpenStreams
+from extproc.proxy.server.processor import Processor
 from extproc.proxy.xds import EndpointDiscovery
 from extproc.routing.picker import Picker
 from extproc.routing.prepare import Preparer
 from extproc.routing.route import Routing
 from scorer.prompts import Model
+
+if TYPE_CHECKING:
+    from extproc.discovery.kubernetes.lease import Election
 
 
 def serve(config: Config, source: ConfigSource | None) -> None:
@@ -62,11 +68,14 @@ class _Service:
         self._fleet = Fleet(config, models, self._streams.is_deciding)
         self._endpoint_set = EndpointSet(config, self._set_endpoints)
         self._xds = EndpointDiscovery(self._endpoint_set.complete)
-        self._metrics = Metrics(self._fleet, self._endpoint_set, self._streams)
-        self._preparer = Preparer(self._fleet)
+        budget = BodyBudget(config.max_body_bytes)
+        self._backlog = Backlog()
+        self._metrics = Metrics(self._fleet, self._endpoint_set, self._streams, lambda: budget.used)
+        self._preparer = Preparer(self._fleet, config.patience_seconds)
         self._picker = Picker(config, self._fleet, self._metrics)
-        routing = Routing(config, self._preparer, self._picker)
-        self._processor = Processor(config, routing, self._metrics, self._streams)
+        routing = Routing(config, self._fleet, self._preparer, self._picker)
+        self._processor = Processor(config, routing, self._metrics, self._streams, budget, self._backlog)
+        self._election: Election | None = None
         self._is_ready = False
 
     async def run(self, source: ConfigSource | None) -> None:
@@ -79,6 +88,7 @@ class _Service:
 
         async with AsyncExitStack() as stack:
             stack.push_async_callback(fleet.close)
+            stack.push_async_callback(self._backlog.close)
             stack.callback(self._preparer.close)
             await self._endpoint_set.refresh()
             fleet.listen()
@@ -88,8 +98,17 @@ class _Service:
             }
             for key, app in apps.items():
                 stack.push_async_callback((await listen(app, key, getattr(config, key))).cleanup)
-            port = GrpcPort(config, [self._processor.handler(), self._xds.handler()])
+            handlers = [self._processor, self._xds.handler(), self._backlog.handler()]
+            port = GrpcPort(config, handlers, self._backlog.address)
             jobs = await open_sources(config, self._endpoint_set)
+            jobs += [fleet.keep_up(), self._backlog.watch_for_stalls()]
+            if config.lease:
+                # It needs the kubernetes extra, which `open_sources` has checked for.
+                from extproc.discovery.kubernetes.lease import open_election
+
+                count_error = self._endpoint_set.count_kubernetes_error
+                self._election = await open_election(config, port.set_standby, count_error)
+                jobs.append(self._election.run())
             if source:
                 jobs.append(reload.follow(source, config, self._endpoint_set, self._metrics))
             await port.start()
@@ -106,6 +125,8 @@ class _Service:
             ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             warming.cancel()
             stopping.clear()
+            if self._election:
+                await self._election.hand_over()
             await self._drain(port, stopping)
             for task in ended:
                 task.result()
@@ -118,6 +139,8 @@ class _Service:
         await self._endpoint_set.complete.wait()
         await self._fleet.warm_up()
         await port.set_ready(True)
+        if self._election:
+            self._election.join()
         # So that whoever waits for /readyz finds Envoy using us already.
         await asyncio.sleep(NOTICE_SECONDS)
         self._is_ready = True

@@ -1,8 +1,10 @@
 """The admin port's answers: why a request would go where, where two prompts part, and the fleet's state."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from extproc.fleet.counters import SCORED
+from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from scorer import Decision, Holder, Request, Scale, cached_tokens, score
 from scorer.request import TokenIds
@@ -12,9 +14,14 @@ _SHOWN_TOKENS = 24
 
 
 def explain(
-    fleet: Fleet, request: Request, decision: Decision | None, scale: Scale, with_tokens: bool
+    fleet: Fleet,
+    request: Request,
+    decision: Decision | None,
+    skipped: Mapping[Endpoint, str],
+    scale: Scale,
+    with_tokens: bool,
 ) -> dict[str, Any]:
-    """One row per endpoint. Of several ranks it shows the picked one, or else the longest match."""
+    """Gives a row for each endpoint. Of several ranks it shows the picked one, or else the longest match."""
     router = fleet.router
     holders = list(fleet.catalog.endpoint_of)
     cached = cached_tokens(router.index, request, holders)
@@ -37,7 +44,8 @@ def explain(
     rows = []
     for endpoint in fleet.endpoints.values():
         shown = max(endpoint.holders, key=lambda holder: (holder is picked, cached[holder]))
-        rows.append({"address": endpoint.address, **describe(shown)})
+        reason = skipped.get(endpoint) or (None if shown in positions else "above max_waiting")
+        rows.append({"address": endpoint.address, **describe(shown), "skipped": reason})
     answer: dict[str, Any] = {"prompt_tokens": request.prompt_tokens}
     if with_tokens:
         token_ids = [prompt.tokens.tolist() for prompt in request.prompts]
@@ -85,8 +93,10 @@ def compare(fleet: Fleet, first: Request, second: Request) -> dict[str, Any]:
 def status(fleet: Fleet) -> dict[str, Any]:
     rows = []
     for endpoint in fleet.endpoints.values():
-        counters = endpoint.counters
+        counters, totals = endpoint.counters, endpoint.symptoms.totals
         problems = {
+            f"ejected: {endpoint.standing.ejection}": bool(endpoint.standing.ejection),
+            "picks not followed": fleet.pick_checks.is_ignored_for(endpoint),
             "blind": endpoint.is_blind,
             "drifting": endpoint.audits.is_drifting,
             "tokenizer mismatch": endpoint.tokenizer_differs,
@@ -96,6 +106,10 @@ def status(fleet: Fleet) -> dict[str, Any]:
             {
                 "address": endpoint.address,
                 "health": endpoint.health.value,
+                "ejected": endpoint.standing.ejection,
+                "responses": counters.responses
+                if any(counters.responses.values()) or not totals
+                else totals.responses,
                 "drain": endpoint.spec.drain,
                 "models": [name.id for name in endpoint.names or ()],
                 "ranks": len(endpoint.ranks),
@@ -111,4 +125,13 @@ def status(fleet: Fleet) -> dict[str, Any]:
                 "problems": [name for name, holds in problems.items() if holds],
             }
         )
-    return {"endpoints": rows}
+    notes = [
+        f"{each.address}: {each.rank_set.problem}"
+        for each in fleet.endpoints.values()
+        if each.rank_set.problem
+    ]
+    if fleet.pick_checks.are_ignored:
+        notes.append(
+            "Requests are not going where we pick. Compare the proxy with `prefixroute envoy-config`."
+        )
+    return {"endpoints": rows, "problems": notes}

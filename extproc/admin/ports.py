@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
@@ -106,8 +107,9 @@ def admin_app(config: Config, fleet: Fleet, preparer: Preparer, picker: Picker) 
             decision = picker.decide(RequestHead(), prepared)
         except Refused:
             decision = None
+        skipped = picker.eligible(RequestHead(), prepared, time.monotonic()).skipped
         with_tokens = request.query.get("tokens", "").lower() in ("true", "1")
-        return _json(explain.explain(fleet, scored, decision, config.score, with_tokens))
+        return _json(explain.explain(fleet, scored, decision, skipped, config.score, with_tokens))
 
     async def compare_two(request: web.Request) -> web.Response:
         try:

@@ -141,6 +141,11 @@ class Config(Section):
     log_format: Literal["text", "json"] = "text"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
+    @property
+    def patience_seconds(self) -> float:
+        """A request that has waited this long for the router is not tokenized, but picked by load at once."""
+        return self.deadline_seconds / 4
+
     @field_validator("log_level", "log_format", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:

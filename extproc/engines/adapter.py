@@ -31,6 +31,27 @@ class EventSource:
     replay: str | None = None
 
 
+class RankWork(NamedTuple):
+    """Running totals of one rank, by which we can tell that it should have sent events."""
+
+    uncached_tokens: int
+    started_requests: int
+
+
+@dataclass(frozen=True, slots=True)
+class Totals:
+    """An engine's running totals, over all its ranks and clients."""
+
+    processed_tokens: int
+    """Prompt and output tokens. This stands still when the engine does."""
+    prompt_tokens: int
+    cached_tokens: int
+    responses: Mapping[str, int]
+    """Responses to inference requests, by status class such as `5xx`."""
+    rejections: int
+    """The 5xx responses that only said that its queue was full."""
+
+
 @dataclass(slots=True)
 class EngineMetrics:
     """One scrape of an engine's metrics."""
@@ -38,6 +59,9 @@ class EngineMetrics:
     reports: dict[int, EngineReport]
     """The load of each rank."""
     block_size: int | None
+    work: dict[int, RankWork]
+    totals: Totals | None
+    is_asleep: bool
 
 
 class Usage(NamedTuple):
@@ -129,5 +153,21 @@ class EngineAdapter(Protocol):
         self, target: str, path: str, body: Mapping[str, object], seconds: float, position: int | None = None
     ) -> Usage | None:
         """Sends an inference request of our own, and returns the usage in its response."""
+
+    async def probe(self, target: str, model: str | None, seconds: float) -> None:
+        """Has the engine compute one token."""
+
+    async def model_cards(
+        self, target: str, authorization: str | None, seconds: float
+    ) -> list[dict[str, object]]:
+        """Returns the model list as a client with that `Authorization` header would get it."""
+
+    async def check_stored(
+        self, target: str, response_id: str, authorization: str | None, seconds: float
+    ) -> None:
+        """Fails unless the engine has that stored response, and would show it to that client."""
+
+    def session_headers(self, session_id: str) -> Mapping[str, str]:
+        """Returns the headers that make the engine repeat `session_id` in the request's events."""
 
     def close(self) -> None: ...

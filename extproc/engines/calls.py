@@ -1,8 +1,9 @@
 """JSON calls to an engine, with the router's API key and with errors that are safe to log."""
 
+import copy
 import json
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import msgspec
 
@@ -26,6 +27,13 @@ class EngineCalls:
     def __init__(self, api_key: str | None) -> None:
         self._authorization = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._client = HttpClient()
+
+    def as_client(self, authorization: str | None) -> Self:
+        """Returns calls that carry a client's `Authorization` header, or none, in place of the API key."""
+        calls = copy.copy(self)
+        is_one_line = authorization and authorization.isascii() and authorization.isprintable()
+        calls._authorization = {"authorization": authorization} if authorization and is_one_line else {}
+        return calls
 
     def close(self) -> None:
         self._client.close()

@@ -9,7 +9,10 @@ from scorer.prompts import Model
 
 
 class Catalog:
-    def __init__(self, configured: Mapping[str, Model], endpoints: Iterable[Endpoint]) -> None:
+    def __init__(
+        self, configured: Mapping[str, Model], endpoints: Iterable[Endpoint], adapters: Mapping[str, Model]
+    ) -> None:
+        """`adapters` has the base model of each adapter seen so far, also if no endpoint lists it now."""
         self.endpoints = list(endpoints)
         self._meanings: dict[str | None, tuple[Model, str | None]] = {
             name: (model, None) for name, model in configured.items()
@@ -24,6 +27,8 @@ class Catalog:
                 self._listed_by.setdefault(name.id, set()).add(endpoint)
                 if endpoint.model:
                     self._meanings.setdefault(name.id, (endpoint.model, name.id if name.parent else None))
+        for adapter, model in adapters.items():
+            self._meanings.setdefault(adapter, (model, adapter))
         self.endpoint_of = {holder: endpoint for endpoint in self.endpoints for holder in endpoint.holders}
 
     def knows(self, name: str | None) -> bool:
@@ -36,15 +41,19 @@ class Catalog:
         except KeyError:
             raise Unscorable(Reason.UNKNOWN_MODEL, f"no entry under `models:` is for {name!r:.200}") from None
 
-    def serves(self, endpoint: Endpoint, name: str | None) -> bool:
+    def could_serve(self, endpoint: Endpoint, name: str | None) -> bool:
         """A name that nobody knows may go anywhere, so that an engine gives the client its own answer."""
-        if not self.knows(name):
+        if not self.knows(name) or endpoint in self._listed_by.get(name, ()):
             return True
+        model, _ = self._meanings.get(name, (None, None))
+        return model is not None and (endpoint.model is model or endpoint.names is None)
+
+    def lists(self, endpoint: Endpoint, name: str | None) -> bool:
+        """An endpoint that has given no list is taken to list the pool's base model, if there is only one."""
+        if endpoint.names is not None:
+            return name is None or endpoint in self._listed_by.get(name, ())
         model, adapter = self._meanings.get(name, (None, None))
-        has_no_list = endpoint.names is None
-        if listed := self._listed_by.get(name):
-            return endpoint in listed or (has_no_list and self._has_one_model and bool(model) and not adapter)
-        return endpoint.model is model or has_no_list
+        return self._has_one_model and model is not None and adapter is None
 
 
 def model_of(names: list[ServedName], configured: Mapping[str, Model]) -> Model | None:

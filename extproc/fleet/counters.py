@@ -13,3 +13,5 @@ class EndpointCounters(EventCounters):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     best_cached_tokens: int = 0
+    responses: dict[str, int] = field(default_factory=lambda: zeros("2xx", "3xx", "4xx", "5xx"))
+    pick_checks: dict[str, int] = field(default_factory=lambda: zeros("followed", "not_followed"))

@@ -1,5 +1,7 @@
 """Decides which endpoints may take a request. A new reason to skip an endpoint is a new line in `_RULES`."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,6 +9,10 @@ from typing import NamedTuple
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.endpoint import Endpoint, Health
 from scorer import Candidates
+
+NOT_LISTED = "does not list the model"
+_MAX_REMEMBERED = 4096
+_NONE: frozenset[Endpoint] = frozenset()
 
 
 class Need(NamedTuple):
@@ -16,22 +22,38 @@ class Need(NamedTuple):
     """The model, as the client named it."""
     subset: frozenset[str] | None = None
     """The only addresses that it may go to."""
+    context_tokens: int = 0
+    """The length of its prompt and the output that it asks for."""
+
+
+class _Case(NamedTuple):
+    """All that the rules look at, apart from the endpoint."""
+
+    need: Need
+    resting: frozenset[Endpoint]
+    full: frozenset[Endpoint]
+    catalog: Catalog
 
 
 @dataclass(frozen=True)
 class _Rule:
     reason: str
-    skips: Callable[[Endpoint, Need, Catalog], bool]
+    skips: Callable[[Endpoint, _Case], object]
     is_strict: bool = False
     """A rule that is not strict gives way when it would leave no endpoint."""
 
 
 _RULES = (
-    _Rule("outside the subset", lambda e, need, _: not _is_in(e, need.subset), is_strict=True),
-    _Rule("another model", lambda e, need, catalog: not catalog.serves(e, need.name), is_strict=True),
-    _Rule("draining", lambda e, *_: e.spec.drain, is_strict=True),
-    _Rule("down", lambda e, *_: e.health is Health.DOWN, is_strict=True),
-    _Rule("silent", lambda e, *_: e.health is Health.SILENT),
+    _Rule("outside the subset", lambda e, case: not _is_in(e, case.need.subset), is_strict=True),
+    _Rule("another model", lambda e, case: not case.catalog.could_serve(e, case.need.name), is_strict=True),
+    _Rule("draining", lambda e, _: e.spec.drain, is_strict=True),
+    _Rule("down", lambda e, _: e.health is Health.DOWN, is_strict=True),
+    _Rule("context too short", lambda e, case: e.context_tokens < case.need.context_tokens),
+    _Rule("ejected", lambda e, _: e.standing.ejection),
+    _Rule("silent", lambda e, _: e.health is Health.SILENT),
+    _Rule(NOT_LISTED, lambda e, case: not case.catalog.lists(e, case.need.name)),
+    _Rule("on trial", lambda e, case: e in case.resting),
+    _Rule("its queue is full", lambda e, case: e in case.full),
 )
 
 
@@ -41,6 +63,10 @@ class Eligible:
     """The ranks of the endpoints that are left, which may be none."""
     skipped: dict[Endpoint, str]
     """The reason for each of the others."""
+    unlisted: list[Endpoint]
+    """Those skipped only because their model list, which may be stale, lacks the name."""
+    is_listed: bool
+    """Whether the candidates list the name."""
 
 
 class Eligibility:
@@ -48,27 +74,44 @@ class Eligibility:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._known: dict[Need, Eligible] = {}
+        self._throttled = [each for each in catalog.endpoints if each.standing.is_throttled]
+        self._contexts = sorted({each.context_tokens for each in catalog.endpoints})
+        self._known: dict[tuple[object, ...], Eligible] = {}
 
-    def of(self, need: Need) -> Eligible:
-        # Clients choose names and proxies choose subsets, so neither may grow the table.
-        if not self._catalog.knows(need.name):
-            need = need._replace(name="")
-        if need.subset is not None:
-            return self._apply_rules(need)
-        if need not in self._known:
-            self._known[need] = self._apply_rules(need)
-        return self._known[need]
+    def of(self, need: Need, now: float = math.inf) -> Eligible:
+        name = need.name if self._catalog.knows(need.name) else ""
+        # Lengths that fit the same endpoints share an entry. One that fits none gets the longest contexts.
+        fit = min(bisect_left(self._contexts, need.context_tokens), len(self._contexts) - 1)
+        resting = full = _NONE
+        if self._throttled:
+            resting = frozenset(each for each in self._throttled if each.standing.must_rest(now))
+            full = frozenset(each for each in self._throttled if each.standing.is_full(each.open_requests))
+        key = name, need.subset, fit, resting, full
+        eligible = self._known.get(key)
+        if eligible is None:
+            need = Need(name, need.subset, self._contexts[fit] if self._contexts else 0)
+            eligible = _apply_rules(_Case(need, resting, full, self._catalog))
+            if len(self._known) >= _MAX_REMEMBERED:
+                self._known.clear()
+            if need.subset is None:
+                self._known[key] = eligible
+        return eligible
 
-    def _apply_rules(self, need: Need) -> Eligible:
-        left = self._catalog.endpoints
-        skipped: dict[Endpoint, str] = {}
-        for rule in _RULES:
-            failing = [each for each in left if rule.skips(each, need, self._catalog)]
-            if rule.is_strict or len(failing) < len(left):
-                skipped |= dict.fromkeys(failing, rule.reason)
-                left = [each for each in left if each not in skipped]
-        return Eligible(Candidates(holder for each in left for holder in each.holders), skipped)
+
+def _apply_rules(case: _Case) -> Eligible:
+    left = case.catalog.endpoints
+    skipped: dict[Endpoint, str] = {}
+    for rule in _RULES:
+        failing = [each for each in left if rule.skips(each, case)]
+        if rule.is_strict or len(failing) < len(left):
+            skipped |= dict.fromkeys(failing, rule.reason)
+            left = [each for each in left if each not in skipped]
+    return Eligible(
+        Candidates(holder for each in left for holder in each.holders),
+        skipped,
+        [each for each, reason in skipped.items() if reason == NOT_LISTED],
+        any(case.catalog.lists(each, case.need.name) for each in left),
+    )
 
 
 def _is_in(endpoint: Endpoint, subset: frozenset[str] | None) -> bool:

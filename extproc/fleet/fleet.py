@@ -10,8 +10,10 @@ from extproc.engines.choice import open_adapter
 from extproc.errors import ConfigError
 from extproc.events.sockets import EventSocket, EventSockets
 from extproc.fleet.catalog import Catalog
+from extproc.fleet.ejection.ejector import Ejector
 from extproc.fleet.eligibility import Eligibility
 from extproc.fleet.endpoint import Endpoint, Health
+from extproc.fleet.pick_checks import PickChecks
 from extproc.fleet.poller import Poller
 from extproc.fleet.ranks import EventWiring
 from extproc.fleet.shared_listener import Senders, SharedListener
@@ -22,6 +24,10 @@ from scorer.prompts import Model, ModelError
 
 _CONNECT_SECONDS = 1.0
 _WARM_UP_SECONDS = 60.0
+_UPKEEP_SECONDS = 0.5
+_MAX_ADAPTERS = 4096
+# Any client can name an unknown model, so fresh lists are fetched no faster than this.
+_REFRESH_PAUSE_SECONDS, _LISTS_PER_SECOND = 0.5, 64
 
 
 def load_models(config: Config) -> dict[str, Model]:
@@ -48,6 +54,11 @@ class Fleet:
         self.sockets = EventSockets(is_deciding)
         self.senders = Senders(self.endpoints)
         self._tokenizer_check = TokenizerCheck(self.endpoints)
+        self.ejector = Ejector(self.endpoints, self.router)
+        self.pick_checks = PickChecks(self.router.index)
+        self._adapters: dict[str, Model] = {}
+        self._refresh: asyncio.Future[list[None]] | None = None
+        self._refresh_from = 0.0
         self._wiring = EventWiring(self.router, self.sockets, bool(config.events_listen))
         self._listen_on = config.events_listen
         self._listeners: list[EventSocket] = []
@@ -58,7 +69,8 @@ class Fleet:
     @property
     def catalog(self) -> Catalog:
         if self._catalog is None:
-            self._catalog = Catalog(self.models, self.endpoints.values())
+            self._remember_adapters()
+            self._catalog = Catalog(self.models, self.endpoints.values(), self._adapters)
         return self._catalog
 
     @property
@@ -66,6 +78,26 @@ class Fleet:
         if self._eligibility is None:
             self._eligibility = Eligibility(self.catalog)
         return self._eligibility
+
+    def refresh_names(self) -> asyncio.Future[list[None]] | None:
+        """Asks the engines for their model lists, unless we just did. Returns the asking while it lasts."""
+        if self._refresh and not self._refresh.done():
+            return self._refresh
+        now = time.monotonic()
+        if now < self._refresh_from:
+            return None
+        self._refresh_from = now + max(_REFRESH_PAUSE_SECONDS, len(self.endpoints) / _LISTS_PER_SECOND)
+        live = [address for address, each in self.endpoints.items() if each.health is Health.UP]
+        self._refresh = asyncio.gather(*(self._pollers[address].learn_names() for address in live))
+        return self._refresh
+
+    async def keep_up(self) -> None:
+        """Does what is due also while no request comes. It runs until it is cancelled."""
+        while True:
+            await asyncio.sleep(_UPKEEP_SECONDS)
+            now = time.monotonic()
+            self.router.expire(now)
+            self.pick_checks.check(now)
 
     def listen(self) -> None:
         """Opens the shared event sockets. Call it after the first sync, whose errors it also raises."""
@@ -81,6 +113,7 @@ class Fleet:
         gone = [address for address, each in self.endpoints.items() if wanted.get(address) != each.spec]
         for address in gone:
             self._pollers.pop(address).close()
+            self.ejector.forget(self.endpoints[address])
             self.endpoints.pop(address).close()
             log.info("endpoint removed", extra=fields(endpoint=address))
         new = [spec for spec in specs if spec.address not in self.endpoints]
@@ -119,7 +152,10 @@ class Fleet:
         self._tokenizer_check.close()
         for poller in self._pollers.values():
             poller.close()
+        if self._refresh:
+            self._refresh.cancel()
         for endpoint in self.endpoints.values():
+            self.ejector.forget(endpoint)
             endpoint.close()
         for listener in self._listeners:
             listener.close()
@@ -135,8 +171,17 @@ class Fleet:
             endpoint.set_names(None, models.pop())
         endpoint.rank_set.subscribe()
         self.endpoints[spec.address] = endpoint
-        self._pollers[spec.address] = Poller(endpoint, self.endpoints, self.models, self._tokenizer_check)
+        self._pollers[spec.address] = Poller(
+            endpoint, self.endpoints, self.models, self._tokenizer_check, self.ejector
+        )
         self._changed()
+
+    def _remember_adapters(self) -> None:
+        for endpoint in self.endpoints.values():
+            if model := endpoint.model:
+                self._adapters |= {name.id: model for name in endpoint.names or () if name.parent}
+        while len(self._adapters) > _MAX_ADAPTERS:
+            del self._adapters[next(iter(self._adapters))]
 
     def _changed(self) -> None:
         self._catalog = self._eligibility = None

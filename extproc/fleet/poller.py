@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from extproc.engines.calls import EngineError
 from extproc.fleet.catalog import model_of
+from extproc.fleet.ejection.ejector import Ejector
 from extproc.fleet.endpoint import Endpoint, Health
 from extproc.fleet.tokenizer_check import TokenizerCheck
 from extproc.logs import fields, log
@@ -35,8 +36,10 @@ class Poller:
         pool: Mapping[str, Endpoint],
         models: Mapping[str, Model],
         tokenizer_check: TokenizerCheck,
+        ejector: Ejector,
     ) -> None:
         self._pool = pool
+        self._ejector = ejector
         self._models = models
         self._tokenizer_check = tokenizer_check
         self._engine = endpoint.engine
@@ -46,7 +49,8 @@ class Poller:
         self._sources_unanswered = False
         self._tokenizer_unchecked = False
         self._tokenizer_is_due = asyncio.Event()
-        self._unannounced_before = 0
+        self._unannounced_before = self._batches_before = self._tokens_since_event = 0
+        self._was_scraped = False
         self._complaint: str | None = None
         self._was_asked = endpoint.spec.target is None
         self._tasks = [
@@ -58,7 +62,8 @@ class Poller:
     @property
     def is_settled(self) -> bool:
         """Whether the start-up questions have been answered, or the engine is not there to answer them."""
-        return self._was_asked and not (self._tokenizer_unchecked and self._endpoint.health is Health.UP)
+        has_questions = self._tokenizer_unchecked or not self._was_scraped
+        return self._was_asked and not (has_questions and self._endpoint.health is Health.UP)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -93,12 +98,8 @@ class Poller:
         is_new, endpoint.rank_set.may_have_restarted = endpoint.rank_set.may_have_restarted, False
         if is_new or time.monotonic() - self._names_at > self._paced(_NAMES_SECONDS, _POLLS_PER_SECOND / 2):
             self._names_at = time.monotonic()
-            await self._learn_names()
-            if (
-                is_new
-                or self._sources_unanswered
-                or not all(r.stream.is_connected for r in endpoint.ranks.values())
-            ):
+            await self.learn_names()
+            if is_new or self._sources_unanswered or endpoint.rank_set.wants_sources:
                 await self._learn_sources()
         self._tokenizer_unchecked |= is_new
         self._was_asked = True
@@ -108,7 +109,7 @@ class Poller:
         self._check_events()
         return self._paced(_HEALTH_SECONDS, 2 * _POLLS_PER_SECOND)
 
-    async def _learn_names(self) -> None:
+    async def learn_names(self) -> None:
         endpoint = self._endpoint
         complaint = None
         try:
@@ -117,6 +118,8 @@ class Poller:
             fix = "; set api_key or PREFIXROUTE_API_KEY" if error.status in (401, 403) else ""
             complaint = f"the endpoint's models are unknown: {error}{fix}"
         else:
+            if not names and endpoint.names:
+                return  # An engine always serves something, so this is one odd answer.
             model = model_of(names, self._models)
             self._tokenizer_unchecked |= model is not endpoint.model
             endpoint.set_names(names, model)
@@ -131,24 +134,25 @@ class Poller:
 
     async def _learn_sources(self) -> None:
         try:
-            self._endpoint.rank_set.reported_sources = await self._engine.event_sources(self._endpoint.target)
+            self._endpoint.rank_set.saw_sources(await self._engine.event_sources(self._endpoint.target))
             self._sources_unanswered = False
         except EngineError as error:
             self._sources_unanswered = error.status is None
-        self._endpoint.rank_set.subscribe()
 
     def _check_events(self) -> None:
         endpoint, counters = self._endpoint, self._endpoint.counters
         # An event may trail its response, so the count must have stood since the last check.
         is_blind = min(counters.unannounced, self._unannounced_before) >= _BLIND_AFTER_REQUESTS
+        # Where we see no responses, those requests may all have been invalid, and then nothing was computed.
+        is_blind &= endpoint.symptoms.totals is None or self._tokens_since_event > 0
         if is_blind and not endpoint.is_blind:
             log.warning(
                 "endpoint is blind: it gets requests and sends no KV events; run `prefixroute doctor`",
                 extra=fields(endpoint=endpoint.address),
             )
-        endpoint.is_blind, self._unannounced_before = is_blind, counters.unannounced
-        for rank in endpoint.ranks.values():
-            rank.subscription.settle()
+        endpoint.is_blind = is_blind or bool(endpoint.rank_set.unreached)
+        self._unannounced_before = counters.unannounced
+        endpoint.rank_set.settle()
 
     async def _check_tokenizer(self) -> float:
         endpoint = self._endpoint
@@ -162,10 +166,17 @@ class Poller:
 
     async def _poll_metrics(self) -> float:
         endpoint = self._endpoint
-        if endpoint.health is Health.UP:
-            with suppress(EngineError):
-                metrics = await self._engine.metrics(endpoint.target)
-                endpoint.set_reports(metrics.reports, time.monotonic())
-                return self._paced(_METRICS_SECONDS, _POLLS_PER_SECOND)
-            return self._paced(_HEALTH_SECONDS, _POLLS_PER_SECOND)
-        return _RETRY_SECONDS
+        if endpoint.health is not Health.UP:
+            return _RETRY_SECONDS
+        pause = _HEALTH_SECONDS
+        with suppress(EngineError):
+            metrics = await self._engine.metrics(endpoint.target)
+            if (before := endpoint.symptoms.totals) and metrics.totals:
+                self._tokens_since_event += max(metrics.totals.prompt_tokens - before.prompt_tokens, 0)
+            if endpoint.counters.batches != self._batches_before:
+                self._batches_before, self._tokens_since_event = endpoint.counters.batches, 0
+            endpoint.scraped(metrics, time.monotonic())
+            pause = _METRICS_SECONDS
+        self._was_scraped = True
+        self._ejector.review(endpoint, time.monotonic())
+        return self._paced(pause, _POLLS_PER_SECOND)

@@ -134,8 +134,9 @@ def _route(config: Config, cluster: str, **match: object) -> Node:
             "cluster": cluster,
             "timeout": "0s",
             "retry_policy": {
-                # Envoy retries only where no engine can have seen the request.
-                "retry_on": "connect-failure,reset-before-request",
+                # Envoy retries only where no engine can have started work on the request.
+                "retry_on": "connect-failure,reset-before-request,retriable-status-codes",
+                "retriable_status_codes": [404, 429, 503],
                 "num_retries": _FALLBACKS + 2,
                 "retry_host_predicate": [
                     _extension(
@@ -210,7 +211,7 @@ def _ext_proc(config: Config) -> Node:
         processing_mode={
             "request_header_mode": "SEND",
             "request_body_mode": "BUFFERED",
-            "response_header_mode": "SEND" if config.response_headers else "SKIP",
+            "response_header_mode": "SEND",
             # Keeps the stream open until the response ends, which is how we learn that it has.
             "response_trailer_mode": "SEND",
         },
@@ -314,8 +315,11 @@ def _from_router(wait: str) -> Node:
 
 def _router_clusters(config: Config, options: EnvoyOptions) -> list[Node]:
     routers = list(options.routers or [addresses.reachable(config.grpc)])
-    # Without pings, Envoy would wait for ever for endpoint updates from a router whose machine is gone.
-    keepalive = {"connection_keepalive": {"interval": "10s", "timeout": "10s"}}
+    # An audited stream waits for a frozen router until these pings find it out. gRPC answers them on a thread
+    # of its own, so a router that is only busy passes.
+    keepalive = {
+        "connection_keepalive": {"interval": "1s", "timeout": "1.5s", "interval_jitter": {"value": 0}}
+    }
     common: Node = {
         "typed_extension_protocol_options": _http_options(
             explicit_http_config={"http2_protocol_options": keepalive}
@@ -324,6 +328,8 @@ def _router_clusters(config: Config, options: EnvoyOptions) -> list[Node]:
     if options.router_ca:
         common["transport_socket"] = _tls(options, routers)
     check = _health_check(_ROUTER_CHECK_SECONDS, "1s", grpc_health_check={"service_name": EXT_PROC_SERVICE})
+    # With a Lease the last router is the pod's own, and the pod is ready once that one has sent its list.
+    listers = routers[-1:] if options.standby and config.lease else routers
     deciders = _members("prefixroute", routers)
     if options.standby:
         deciders["load_assignment"] = standby.by_priority(deciders["load_assignment"], bool(config.lease))
@@ -336,7 +342,7 @@ def _router_clusters(config: Config, options: EnvoyOptions) -> list[Node]:
             common_lb_config={"healthy_panic_threshold": {"value": 0}},
             **common,
         ),
-        _cluster("prefixroute_xds", **_members("prefixroute_xds", routers), **common),
+        _cluster("prefixroute_xds", **_members("prefixroute_xds", listers), **common),
     ]
 
 

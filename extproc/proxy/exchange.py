@@ -2,16 +2,22 @@
 
 It does no I/O and has no clock. Once it has all that routing needs, `receive` returns the request in place of
 answers. The caller routes it, and gets the answers from `answer`.
+
+In the buffered mode the proxy keeps the body, and we stay until the response ends. In full duplex the proxy
+keeps nothing: every byte that it sends us is lost unless we send it back. So there we leave as soon as the
+request has been sent back, and the response never depends on us.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import chain
 
 from extproc.config.schema import Config
 from extproc.proxy import protocol
+from extproc.proxy.body_budget import BodyBudget
 from extproc.proxy.messages import BodyChunk, Headers, Message
-from extproc.proxy.protocol import FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
-from extproc.routing.request import Incoming, Refused, RequestHead
+from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
+from extproc.routing.request import Incoming, OwnAnswer, Refused, RequestHead
 from extproc.routing.routed import Route
 from extproc.routing.sampler import Sampler
 
@@ -19,21 +25,45 @@ Answers = Iterable[bytes]
 """Serialized messages, in the order in which they must be sent."""
 
 
+@dataclass(frozen=True, slots=True)
+class Proxy:
+    """What the proxy at the other end of a stream does."""
+
+    modes: BodyModes
+    fallbacks: int = 0
+    lets_us_leave: bool = True
+    """Envoy carries on after a stream that ends with an OK status. agentgateway fails the response."""
+
+
 class Exchange:
-    def __init__(self, config: Config, sampler: Sampler, modes: BodyModes, fallbacks: int) -> None:
+    def __init__(
+        self, config: Config, sampler: Sampler, budget: BodyBudget, proxy: Proxy, waited: float = 0.0
+    ) -> None:
+        """`waited` is how long the stream waited before we could take it."""
         self._config = config
         self._sampler = sampler
-        self._modes = modes
+        self._budget = budget
+        self._modes = proxy.modes
+        self._waited = waited
         self._route: Route | None = None
         self._is_audited = False
         self._phase = ""
         """The phase of the message that the destination answers."""
-        self._chunks = bytearray()
-        """In full duplex, the body so far."""
+        self._chunks: list[bytes] = []
+        """In full duplex, the part of the body that we have not sent back."""
+        self._received = self._reserved = 0
         self._after_destination: Answers = ()
-        self.head = RequestHead(fallbacks=fallbacks)
+        self._has_whole_request = False
+        self._may_leave = proxy.lets_us_leave
+        self._wants_to_leave = proxy.modes.response is None
+        self.head = RequestHead(fallbacks=proxy.fallbacks)
         self.is_over = False
-        """Whether the caller should close the stream once it has sent the answers."""
+        """Whether the stream must end with the last of the answers just given."""
+
+    @property
+    def carries_bytes(self) -> bool:
+        """Whether ending the stream now could lose part of a body."""
+        return FULL_DUPLEX in self._modes
 
     def receive(self, message: Message, now: float) -> Answers | Incoming:
         """Raises `Refused` for a body that is too large."""
@@ -44,69 +74,117 @@ class Exchange:
             return self._on_request_headers(message.request_headers, now)
         if phase == "request_body":
             return self._on_request_body(message.request_body, now)
+        if phase == "request_trailers":
+            return self._on_request_trailers(now)
         if phase == "response_headers":
             return self._on_response_headers(message, now)
         if phase == "response_body":
             return self._on_response_body(message.response_body)
-        if phase == "request_trailers" and self._route is None and self._modes.request == FULL_DUPLEX:
-            return self._end_duplex_body(now, has_trailers=True)
         return () if phase is None else (protocol.go_on(phase),)
 
-    def answer(self, route: Route) -> Answers:
-        """Takes the route of the request that `receive` returned."""
+    def answer(self, route: Route | OwnAnswer) -> Answers:
+        """Takes the outcome of routing the request that `receive` returned."""
+        if isinstance(route, OwnAnswer):
+            self.is_over = True
+            return (protocol.own_answer(route.body),)
         self._route = route
         targets = ",".join(route.targets)
         answer = protocol.destination(self._phase, targets, tuple(route.headers.items()))
         answer += protocol.decision(route.endpoint.address, route.cached_tokens, route.outcome)
         if route.scores is not None:
             answer += protocol.scores(targets, route.scores)
-        # We could not answer the response's messages in the right form. Closing lets it pass untouched.
-        self.is_over = self._modes.response is None
+        self._leave_if_done()
         rest, self._after_destination = self._after_destination, ()
         return chain((answer,), rest)
 
-    def close(self, now: float) -> None:
+    def sent(self) -> None:
+        """Call it once the answers have been written. Only then is their memory free."""
         if self._route:
+            self.release_body()
+
+    def release_body(self) -> None:
+        self._budget.release(self._reserved)
+        self._reserved = 0
+
+    def stay(self) -> None:
+        """The response has begun before we could leave, so we must carry it."""
+        self.is_over = self._may_leave = False
+
+    def close(self, now: float) -> None:
+        self.release_body()
+        if self._route:
+            if self.is_over:
+                self._route.detach(now)
             self._route.end(now)
 
     def _on_request_headers(self, headers: Headers, now: float) -> Answers | Incoming:
-        request_mode, response_mode = self._modes
+        config, (request_mode, response_mode) = self._config, self._modes
         protocol.read_head(headers, self.head)
         self._check_size(self.head.content_length)
+        # Reading a response in full duplex ties it to us, so there it takes an explicit `audit_share`.
+        if not headers.end_of_stream and (not self.carries_bytes or "audit_share" in config.model_fields_set):
+            self._is_audited = self._sampler.takes_next()
+        self._wants_to_leave |= self.carries_bytes and not (self._is_audited or config.response_headers)
+
         # In these modes Envoy has chosen a host before it shows us any of the body.
         if headers.end_of_stream or request_mode in (NO_BODY, STREAMED):
+            self._has_whole_request = True
             return self._to_route("request_headers", b"", now)
-        self._is_audited = self._sampler.takes_next()
+        is_far_behind = self._waited > 1.5 * config.patience_seconds
+        if is_far_behind or not self._reserve(self.head.content_length or self._budget.unknown_length):
+            # In the buffered mode, leaving is the one sure way not to be sent the body.
+            self._has_whole_request = request_mode != FULL_DUPLEX
+            self._wants_to_leave |= self._has_whole_request
+            return self._to_route("request_headers", b"", now, is_unread=True)
         if request_mode == FULL_DUPLEX:
             return ()
-        if self._is_audited and response_mode == NO_BODY:
+        if response_mode == NO_BODY:
             return (protocol.AWAIT_BODY + protocol.show_response(request_mode, NO_BODY),)
         return (protocol.AWAIT_BODY,)
 
     def _on_request_body(self, chunk: BodyChunk, now: float) -> Answers | Incoming:
-        if self._modes.request == FULL_DUPLEX:
-            self._chunks += chunk.body
-            self._check_size(len(self._chunks))
-            return self._end_duplex_body(now, has_trailers=False) if chunk.end_of_stream else ()
-        if self._route is None:
-            return self._to_route("request_body", chunk.body, now)
-        return (protocol.go_on("request_body"),)
+        body = chunk.body
+        self._received += len(body)
+        self._check_size(self._received)
+        if self._modes.request != FULL_DUPLEX:
+            if self._route:
+                return (protocol.go_on("request_body"),)
+            self._has_whole_request = True
+            fits = len(body) <= self._reserved or self._reserve(len(body) - self._reserved)
+            return self._to_route("request_body", body if fits else b"", now, is_unread=not fits)
+        self._has_whole_request = chunk.end_of_stream
+        if self._route:
+            self._leave_if_done()
+            return protocol.echo("request_body", body, chunk.end_of_stream)
+        self._chunks.append(body)
+        fits = self._received <= self._reserved or self._reserve(self._received - self._reserved)
+        if fits and not chunk.end_of_stream:
+            return ()
+        whole, self._chunks = b"".join(self._chunks), []
+        self._after_destination = protocol.echo("request_body", whole, chunk.end_of_stream)
+        return self._to_route("request_headers", whole, now, is_unread=not chunk.end_of_stream)
 
-    def _end_duplex_body(self, now: float, has_trailers: bool) -> Incoming:
-        body, self._chunks = bytes(self._chunks), bytearray()
-        if has_trailers:
-            pieces = protocol.echo("request_body", body, False) if body else ()
-            self._after_destination = chain(pieces, (protocol.go_on("request_trailers"),))
-        else:
-            self._after_destination = protocol.echo("request_body", body, True)
-        return self._to_route("request_headers", body, now)
+    def _on_request_trailers(self, now: float) -> Answers | Incoming:
+        answer = (protocol.go_on("request_trailers"),)
+        self._has_whole_request = True
+        if self._route or self._modes.request != FULL_DUPLEX:
+            self._leave_if_done()
+            return answer
+        whole, self._chunks = b"".join(self._chunks), []
+        self._after_destination = chain(protocol.echo("request_body", whole, False) if whole else (), answer)
+        return self._to_route("request_headers", whole, now)
 
-    def _to_route(self, phase: str, body: bytes, now: float) -> Incoming:
-        self._check_size(len(body))
+    def _to_route(self, phase: str, body: bytes, now: float, is_unread: bool = False) -> Incoming:
         self._phase = phase
-        return Incoming(self.head, body, now, self._is_audited)
+        return Incoming(self.head, body, now - self._waited, self._is_audited, is_unread)
+
+    def _leave_if_done(self) -> None:
+        self.is_over = (
+            bool(self._route) and self._has_whole_request and self._wants_to_leave and self._may_leave
+        )
 
     def _on_response_headers(self, message: Message, now: float) -> Answers:
+        self.stay()
         answer = protocol.go_on("response_headers")
         if route := self._route:
             if (served := protocol.read_served(message)) and route.served_by(served, now):
@@ -115,13 +193,9 @@ class Exchange:
                 answer += protocol.decision_headers(
                     route.endpoint.address, route.cached_tokens, route.outcome
                 )
-            route.responded(protocol.read_status(message.response_headers))
-            if (
-                route.reads_response
-                and self._modes.response == NO_BODY
-                and self._modes.request != FULL_DUPLEX
-            ):
-                answer += protocol.show_response(self._modes.request, STREAMED)
+            route.responded(protocol.read_status(message.response_headers), now)
+            if route.reads_response and self._modes == (BUFFERED, NO_BODY):
+                answer += protocol.show_response(BUFFERED, STREAMED)
         return (answer,)
 
     def _on_response_body(self, chunk: BodyChunk) -> Answers:
@@ -132,6 +206,11 @@ class Exchange:
         if self._modes.response == FULL_DUPLEX:
             return protocol.echo("response_body", body, chunk.end_of_stream)
         return (protocol.go_on("response_body"),)
+
+    def _reserve(self, size: int) -> bool:
+        fits = self._budget.reserve(size)
+        self._reserved += size if fits else 0
+        return fits
 
     def _check_size(self, size: int) -> None:
         if size > self._config.max_body_bytes:

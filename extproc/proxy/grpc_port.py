@@ -24,7 +24,8 @@ _SERVING, _NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.Heal
 class GrpcPort:
     """Serves `handlers` and gRPC health at `grpc`, and health alone at `grpc_health`."""
 
-    def __init__(self, config: Config, handlers: list[Any]) -> None:
+    def __init__(self, config: Config, handlers: list[Any], private_address: str | None = None) -> None:
+        """`private_address` is a further address with no TLS, for the router's calls to itself."""
         self._config = config
         self._is_ready = False
         self._is_standby = config.lease is not None
@@ -33,6 +34,8 @@ class GrpcPort:
         self._calls = _CallWatch(self._health)
         main = grpc.aio.server(handlers=[self._calls, *handlers], options=_options(config))
         _bind(main, "grpc", config.grpc, config.tls and server_credentials(config.tls))
+        if private_address:
+            _bind(main, "TMPDIR", private_address, None)
         health_pb2_grpc.add_HealthServicer_to_server(self._calls, main)
         self._servers = [main]
         if config.grpc_health:

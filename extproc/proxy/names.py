@@ -6,7 +6,6 @@ DESTINATION = "x-gateway-destination-endpoint"
 SUBSET = "x-gateway-destination-endpoint-subset"
 SERVED = "x-gateway-destination-endpoint-served"
 SCORES = "x-gateway-destination-endpoint-scores"
-RANK_HEADER = "x-data-parallel-rank"
 
 LB_NAMESPACE = "envoy.lb"
 SUBSET_NAMESPACE = "envoy.lb.subset_hint"

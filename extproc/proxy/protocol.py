@@ -34,6 +34,7 @@ FULL_DUPLEX = int(ProcessingModeBodySendMode.FULL_DUPLEX_STREAMED)
 
 # Some Envoy builds refuse a streamed piece above 64 KiB.
 _PIECE_BYTES = 62_000
+_RETRY_AFTER_SECONDS = 5
 
 
 class BodyModes(NamedTuple):
@@ -54,6 +55,14 @@ def read_head(headers: Headers, head: RequestHead) -> None:
         key = header.key
         if key == ":path":
             head.path = _text(header)
+        elif key == ":method":
+            head.method = _text(header)
+        elif key == "content-type":
+            head.content_type = _text(header)
+        elif key == "authorization":
+            head.authorization = _text(header)
+        elif key == "x-session-id":
+            head.session_id = _text(header)
         elif key == "x-request-id":
             head.request_id = _text(header)
         elif key == "content-length":
@@ -107,6 +116,19 @@ def go_on(phase: str) -> bytes:
     answer = ProcessingResponse()
     getattr(answer, phase).SetInParent()
     return _bytes(answer)
+
+
+def more_time(seconds: float) -> bytes:
+    """Asks Envoy to wait that long for the answer that is due. It ignores a time above its own limit."""
+    answer = ProcessingResponse()
+    timeout = answer.override_message_timeout
+    timeout.SetInParent()
+    timeout.seconds, timeout.nanos = divmod(round(seconds * 1000) * 1_000_000, 1_000_000_000)
+    return _bytes(answer)
+
+
+NOTHING = more_time(0)
+"""A message that Envoy ignores."""
 
 
 def _await_body() -> bytes:
@@ -180,14 +202,19 @@ def echo(phase: str, body: bytes, ends_stream: bool) -> Iterator[bytes]:
         yield _bytes(answer)
 
 
-def refusal(status: int, code: str, message: str) -> bytes:
-    """An answer to the client, in the form of OpenAI's errors."""
+def own_answer(body: bytes, status: int = 200, details: str = "prefixroute") -> bytes:
+    """Answers the client with JSON, in place of an engine."""
     answer = ProcessingResponse()
     response = answer.immediate_response
-    response.status.code, response.details = status, f"prefixroute_{code}"
-    kind = {413: "invalid_request_error", 429: "rate_limit_error"}.get(status, "server_error")
-    response.body = json.dumps(
-        {"error": {"message": message, "type": kind, "param": None, "code": code}}
-    ).encode()
+    response.status.code, response.details, response.body = status, details, body
     _set_headers(response.headers, {"content-type": "application/json"})
-    return _bytes(answer) + decision("", 0, code)
+    if status == 429:
+        _set_headers(response.headers, {"retry-after": str(_RETRY_AFTER_SECONDS)})
+    return _bytes(answer)
+
+
+def refusal(status: int, code: str, message: str) -> bytes:
+    """An answer to the client, in the form of OpenAI's errors."""
+    kind = {413: "invalid_request_error", 429: "rate_limit_error"}.get(status, "server_error")
+    body = json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}})
+    return own_answer(body.encode(), status, f"prefixroute_{code}") + decision("", 0, code)

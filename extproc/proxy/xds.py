@@ -14,8 +14,8 @@ from envoy_data_plane.google.protobuf import Any as AnyMessage
 
 from extproc.logs import fields, log
 from extproc.proxy.bootstrap import load_assignment
-from extproc.proxy.grpc_stream import Stream, read_message
 from extproc.proxy.names import ENGINES_CLUSTER, LIVE_LIST_KEY, RUNTIME_LAYER
+from extproc.proxy.server.grpc_stream import Stream, read_message
 
 _ENDPOINTS = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment"
 _RUNTIME = "type.googleapis.com/envoy.service.runtime.v3.Runtime"

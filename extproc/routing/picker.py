@@ -1,19 +1,21 @@
 """Picks an endpoint for a prepared request, and books the request there."""
 
 import logging
+import secrets
 import time
 
 from extproc.config.schema import Config
 from extproc.fleet.audits import Prediction
 from extproc.fleet.counters import SCORED
-from extproc.fleet.eligibility import Need
+from extproc.fleet.eligibility import Eligible, Need
 from extproc.fleet.fleet import Fleet
 from extproc.logs import fields, log
 from extproc.metrics import Metrics
+from extproc.routing.adapter_spread import AdapterSpread
 from extproc.routing.prepare import Prepared
 from extproc.routing.request import Incoming, Refused, RequestHead
-from extproc.routing.routed import Route
-from scorer import Candidates, Decision, cached_tokens, score
+from extproc.routing.routed import Route, RouteContext
+from scorer import Candidates, Decision, Request, cached_tokens, score
 
 # The load of a request that has no token ids is estimated from the size of its body.
 _BYTES_PER_TOKEN = 4
@@ -26,31 +28,49 @@ class Picker:
         self._fleet = fleet
         self._router = fleet.router
         self._metrics = metrics
+        self._context = RouteContext(fleet, metrics)
+        self._spread = AdapterSpread(fleet)
+
+    def eligible(self, head: RequestHead, prepared: Prepared, now: float) -> Eligible:
+        if request := prepared.request:
+            context = max([prompt.length for prompt in request.prompts]) + (request.max_output_tokens or 1)
+        else:
+            context = _unscored_tokens(prepared)
+        return self._fleet.eligibility.of(Need(prepared.name, head.subset, context), now)
 
     def decide(self, head: RequestHead, prepared: Prepared) -> Decision:
         """Finds the cheapest eligible endpoint. It books nothing."""
         now = time.monotonic()
-        candidates = self._fleet.eligibility.of(Need(prepared.name, head.subset)).candidates
+        candidates = self.eligible(head, prepared, now).candidates
         if not candidates.holders:
             raise Refused(503, "no_endpoint", "No endpoint is ready to serve this model. Try again shortly.")
         if self._config.max_waiting is not None:
             candidates = self._with_room(candidates, self._config.max_waiting, now)
-        unscored_tokens = min(prepared.body_bytes // _BYTES_PER_TOKEN, _MAX_UNSCORED_TOKENS)
-        return self._router.decide(prepared.request, candidates, now, unscored_tokens)
+        return self._router.decide(prepared.request, candidates, now, _unscored_tokens(prepared))
 
     def book(self, incoming: Incoming, prepared: Prepared, decision: Decision) -> Route:
         head, now = incoming.head, time.monotonic()
         endpoint = self._fleet.catalog.endpoint_of[decision.holder]
         position = endpoint.rank_position(decision.holder)
+        request = prepared.request
+        targets = self._targets(decision, position, head.fallbacks)
+        if request and request.adapter:
+            unlisted = self.eligible(head, prepared, now).unlisted
+            # A model list may be stale, so the base model's other engines may have the adapter too.
+            targets += [each.target for each in unlisted[: head.fallbacks + 1 - len(targets)]]
+            self._spread.consider(request.adapter, endpoint, unlisted, now)
+        headers = endpoint.engine.rank_headers(position)
+        if request and (session_id := _tag_media(request, head)):
+            headers = {**headers, **endpoint.engine.session_headers(session_id)}
+        self._fleet.pick_checks.watch(endpoint, decision, now)
         route = Route(
-            self._fleet,
-            self._metrics,
+            self._context,
+            head,
             decision,
             prepared.problem.reason.value if prepared.problem else SCORED,
-            head.request_id,
             now,
-            targets=self._targets(decision, position, head.fallbacks),
-            headers=endpoint.engine.rank_headers(position),
+            targets=targets,
+            headers=headers,
             scores=self._scores(decision) if self._config.score_metadata and prepared.request else None,
             prediction=self._predict(decision) if incoming.is_audited else None,
         )
@@ -117,3 +137,18 @@ class Picker:
                 cached_tokens=route.cached_tokens,
             )
             log.debug("routed", extra=details)
+
+
+def _unscored_tokens(prepared: Prepared) -> int:
+    return min(prepared.body_bytes // _BYTES_PER_TOKEN, _MAX_UNSCORED_TOKENS)
+
+
+def _tag_media(request: Request, head: RequestHead) -> str | None:
+    """Gives a request with an unknown image a session id, which tells its events from those of others.
+
+    Returns the id if we made it up, and so must tell the engine.
+    """
+    if not request.prompts[-1].media or request.session_id is not None:
+        return None
+    request.session_id = head.session_id or secrets.token_hex(8)
+    return None if head.session_id else request.session_id

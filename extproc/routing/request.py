@@ -1,6 +1,6 @@
 """A client's request as routing sees it, whatever brought it here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -8,6 +8,10 @@ class RequestHead:
     """What the headers and the proxy say about a request."""
 
     path: str = ""
+    method: str = "POST"
+    content_type: str = ""
+    authorization: str | None = field(default=None, repr=False)
+    session_id: str | None = None
     request_id: str | None = None
     content_length: int = 0
     compressed: bool = False
@@ -24,8 +28,17 @@ class Incoming:
     head: RequestHead
     body: bytes
     arrived_at: float
-    """When the whole body had reached the router, on the monotonic clock."""
+    """When the whole body had come, less the time that its stream waited for us, on the monotonic clock."""
     is_audited: bool = False
+    is_unread: bool = False
+    """The router has no memory or time for the body, so `body` is only its start, or empty."""
+
+
+@dataclass(frozen=True, slots=True)
+class OwnAnswer:
+    """A JSON response with status 200 that the router gives in place of an engine."""
+
+    body: bytes
 
 
 class Refused(Exception):

@@ -1,21 +1,67 @@
 """The steps of one request."""
 
+import asyncio
+import time
+
 from extproc.config.schema import Config
+from extproc.fleet.eligibility import Need
+from extproc.fleet.fleet import Fleet
+from extproc.routing.model_list import asks_for_models, list_models
 from extproc.routing.picker import Picker
-from extproc.routing.prepare import Preparer
-from extproc.routing.request import Incoming
+from extproc.routing.prepare import Prepared, Preparer
+from extproc.routing.request import Incoming, OwnAnswer
 from extproc.routing.routed import Route
+from extproc.routing.stored_responses import StoredResponses, stored_id
+from scorer import Reason
+
+_FRESH_LISTS_SECONDS = 0.15
 
 
 class Routing:
-    def __init__(self, config: Config, preparer: Preparer, picker: Picker) -> None:
+    def __init__(self, config: Config, fleet: Fleet, preparer: Preparer, picker: Picker) -> None:
         self._deadline_seconds = config.deadline_seconds
+        self._fleet = fleet
         self._preparer = preparer
         self._picker = picker
+        self._stored = StoredResponses(fleet)
 
-    async def route(self, incoming: Incoming) -> Route:
+    async def route(self, incoming: Incoming) -> Route | OwnAnswer:
         """Raises `Refused` if no endpoint may take the request. The caller must end the route."""
-        prepared = await self._preparer.prepare(incoming.head, incoming.body, self._deadline_seconds)
+        head = incoming.head
+        if asks_for_models(head) and (union := await list_models(self._fleet, head, time.monotonic())):
+            return union
+        if response_id := stored_id(incoming):
+            await self._pin_to_its_engine(incoming, response_id)
+        prepared = await self._prepare(incoming)
         # Nothing is awaited between these two, so the next request sees this one's load.
-        decision = self._picker.decide(incoming.head, prepared)
+        decision = self._picker.decide(head, prepared)
         return self._picker.book(incoming, prepared, decision)
+
+    async def _pin_to_its_engine(self, incoming: Incoming, response_id: str) -> None:
+        head = incoming.head
+        if endpoint := await self._stored.find(response_id, head.authorization):
+            now, eligibility = time.monotonic(), self._fleet.eligibility
+            only = frozenset([endpoint.target])
+            is_allowed = head.subset is None or not head.subset.isdisjoint(
+                [endpoint.target, endpoint.address]
+            )
+            if is_allowed and eligibility.of(Need("", only), now).candidates.holders:
+                head.subset = only
+
+    async def _prepare(self, incoming: Incoming) -> Prepared:
+        """If no endpoint lists the request's model, their lists may be stale, so we ask for fresh ones."""
+        prepared = await self._tokenize(incoming)
+        name, fleet = prepared.name, self._fleet
+        if name and not fleet.eligibility.of(Need(name), time.monotonic()).is_listed:
+            if refresh := fleet.refresh_names():
+                await asyncio.wait([refresh], timeout=_FRESH_LISTS_SECONDS)
+            is_unknown = prepared.problem and prepared.problem.reason is Reason.UNKNOWN_MODEL
+            if is_unknown and fleet.catalog.knows(name):
+                return await self._tokenize(incoming)
+        return prepared
+
+    async def _tokenize(self, incoming: Incoming) -> Prepared:
+        waited = time.monotonic() - incoming.arrived_at
+        return await self._preparer.prepare(
+            incoming.head, incoming.body, self._deadline_seconds, waited, incoming.is_unread
+        )

@@ -1,25 +1,40 @@
 """A request from its pick until its end. It does no I/O, and takes the time as an argument."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
 
 from extproc.engines.adapter import UsageReader
 from extproc.fleet.audits import Prediction
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
-from scorer import Decision
+from extproc.routing.request import RequestHead
+from scorer import Decision, Holder
+
+_HASHED_TOKENS = 64
+_MAX_CREDENTIALS = 4096
+
+
+@dataclass(slots=True)
+class RouteContext:
+    """What all routes share."""
+
+    fleet: Fleet
+    metrics: Metrics
+    accepted_by: dict[int, str] = field(default_factory=dict)
+    """For the hash of each recent `Authorization` header, the endpoint that last accepted it."""
 
 
 class Route:
-    """Where a request goes. It is booked there as load until `end`, and keeps none of its token ids."""
+    """Where a request goes. It is booked there as load until it ends, and keeps none of its token ids."""
 
     def __init__(
         self,
-        fleet: Fleet,
-        metrics: Metrics,
+        context: RouteContext,
+        head: RequestHead,
         decision: Decision,
         outcome: str,
-        request_id: str | None,
         now: float,
         *,
         targets: list[str],
@@ -27,13 +42,7 @@ class Route:
         scores: Mapping[str, float] | None,
         prediction: Prediction | None,
     ) -> None:
-        self._fleet = fleet
-        self._metrics = metrics
-        self._matches = decision.matches
-        self._request_id = request_id
-        self._prediction = prediction
-        self._usage: UsageReader | None = None
-        self._booking = fleet.router.book(decision, now)
+        fleet, request = context.fleet, decision.request
         self.endpoint: Endpoint = fleet.catalog.endpoint_of[decision.holder]
         self.cached_tokens = decision.cached_tokens(decision.holder)
         self.outcome = outcome
@@ -43,6 +52,25 @@ class Route:
         self.headers = headers
         """The headers that the engine must get."""
         self.scores = scores
+        self._context = context
+        self._head = head
+        self._matches = decision.matches
+        self._prediction = prediction
+        self._expected_tokens = int(decision.expected[decision.position])
+        self._prompt_tokens = decision.prompt_tokens
+        self._usage: UsageReader | None = None
+        self._status: int | None = None
+        self._is_adapter = bool(request and request.adapter)
+        self._open_before = self.endpoint.open_requests
+        self._booking = fleet.router.book(decision, now)
+        self._is_detached = False
+        self._prompt: int | None = None
+        """A hash of the prompt. Only a request with a prompt tells anything about its engine."""
+        if request:
+            tokens = request.prompts[-1].tokens
+            self._prompt = hash((len(tokens), tokens[-_HASHED_TOKENS:].tobytes()))
+            self.endpoint.symptoms.sent(self._prompt, now)
+        self.endpoint.standing.sent(now)
 
     @property
     def reads_response(self) -> bool:
@@ -52,8 +80,13 @@ class Route:
         """Follows a request that the proxy has retried on another endpoint. Returns whether it moved."""
         if target == self.endpoint.target:
             return False
+        fleet = self._context.fleet
         self._prediction = None
-        endpoint = next((each for each in self._fleet.endpoints.values() if each.target == target), None)
+        if self._is_adapter:
+            fleet.refresh_names()
+        elif self._prompt is not None:
+            self._was_refused(now)
+        endpoint = next((each for each in fleet.endpoints.values() if each.target == target), None)
         if endpoint is None:
             return False
         # The retry carried the same rank header.
@@ -61,14 +94,30 @@ class Route:
         position = 0 if before.is_removed else self.endpoint.rank_position(before) or 0
         holders = sorted(endpoint.holders, key=lambda holder: holder.rank)
         holder = holders[position % len(holders)]
-        self.endpoint, self._booking = endpoint, self._fleet.router.move(self._booking, holder, now)
+        self.endpoint, self._booking = endpoint, fleet.router.move(self._booking, holder, now)
         self.cached_tokens = sum(match.cached_tokens(holder) for match in self._matches)
-        self._metrics.moved.inc()
+        self._open_before = 0
+        self._context.metrics.moved.inc()
         return True
 
-    def responded(self, status: int) -> None:
-        if self._prediction and status == 200:
-            self._usage = self.endpoint.engine.usage_reader()
+    def responded(self, status: int, now: float) -> None:
+        self._status = status
+        endpoint = self.endpoint
+        if 200 <= status < 600:
+            endpoint.counters.responses[f"{status // 100}xx"] += 1
+        if status < 400:
+            self._succeeded(status)
+        elif status in (429, 503) and self._open_before:
+            self._was_refused(now)
+        elif status >= 500 or status == 429 or (status in (401, 403) and self._is_accepted_elsewhere()):
+            endpoint.symptoms.failed(self._prompt or self._prompt_tokens)
+            self._context.fleet.ejector.review(endpoint, now)
+        elif status in (401, 403, 404):
+            # The client or the engine may be at fault. Should the engine then do no work, a probe will tell.
+            if self._is_adapter:
+                self._context.fleet.refresh_names()
+        elif self._prompt is not None:
+            endpoint.symptoms.was_invalid(self._prompt)
 
     def read_response(self, chunk: bytes, is_last: bool) -> None:
         if self._usage:
@@ -76,15 +125,61 @@ class Route:
             if is_last:
                 self._finish_audit(is_whole=True)
 
+    def detach(self, now: float) -> None:
+        """We will not see the response or its end. The engine's events and counters stand in for them."""
+        self._is_detached = True
+        endpoint, holder = self.endpoint, self._booking.holder
+        endpoint.symptoms.lost_sight(now)
+        if self._prompt is not None:
+            booked = max(self.cached_tokens, self._expected_tokens)
+            endpoint.audits.add_unseen(Prediction(self._prompt_tokens, self.cached_tokens, booked))
+        self._context.fleet.router.detach(self._booking, now, partial(_detached_ended, endpoint, holder, now))
+
     def end(self, now: float) -> None:
-        booking = self._booking
-        if booking.is_unannounced and (rank := self.endpoint.ranks.get(booking.holder.rank)):
-            self.endpoint.counters.unannounced += 1
-            rank.stream.expect_events(now)
-        self._fleet.router.release(booking)
+        if self._is_detached:
+            return
+        if self._status is None and self._prompt is not None:
+            self.endpoint.symptoms.abandoned()
+            self.endpoint.symptoms.lost_sight(now)
+        if self._booking.is_unannounced and (self._status or 200) < 400:
+            _note_unannounced(self.endpoint, self._booking.holder, now)
+        self._context.fleet.router.release(self._booking)
         self._finish_audit(is_whole=False)
+
+    def _succeeded(self, status: int) -> None:
+        if self._head.method != "GET":
+            self.endpoint.symptoms.succeeded()
+            accepted_by = self._context.accepted_by
+            if len(accepted_by) >= _MAX_CREDENTIALS:
+                accepted_by.clear()
+            accepted_by[hash(self._head.authorization)] = self.endpoint.address
+        if self._prediction and status == 200:
+            self._usage = self.endpoint.engine.usage_reader()
+
+    def _is_accepted_elsewhere(self) -> bool:
+        address = self.endpoint.address
+        accepted_by = self._context.accepted_by.get(hash(self._head.authorization), address)
+        return self._prompt is not None and accepted_by != address
+
+    def _was_refused(self, now: float) -> None:
+        """The engine's queue may be full, or the engine may be sick."""
+        if self._open_before:
+            self.endpoint.standing.refused_at(self._open_before, now)
+        self.endpoint.symptoms.is_in_doubt = True
+        self._context.fleet.ejector.review(self.endpoint, now)
 
     def _finish_audit(self, is_whole: bool) -> None:
         reader, self._usage = self._usage, None
         if reader and self._prediction and ((usage := reader.usage()) or is_whole):
-            self.endpoint.audits.add(self._prediction, usage, self._request_id)
+            self.endpoint.audits.add(self._prediction, usage, self._head.request_id)
+
+
+def _detached_ended(endpoint: Endpoint, holder: Holder, sent_at: float, is_announced: bool) -> None:
+    if not is_announced:
+        _note_unannounced(endpoint, holder, sent_at)
+
+
+def _note_unannounced(endpoint: Endpoint, holder: Holder, now: float) -> None:
+    if rank := endpoint.ranks.get(holder.rank):
+        endpoint.counters.unannounced += 1
+        rank.stream.expect_events(now)

@@ -26,6 +26,10 @@ class _Version(msgspec.Struct):
     version: str
 
 
+class _Cards(msgspec.Struct):
+    data: list[dict[str, object]]
+
+
 class _Publisher(msgspec.Struct):
     enable_kv_cache_events: bool = True
     endpoint: str | None = None
@@ -87,6 +91,34 @@ class VllmAdapter:
         reader = VllmUsageReader()
         reader.feed(await self._calls.call(target, path, body, seconds, self.rank_headers(position)))
         return reader.usage()
+
+    async def probe(self, target: str, model: str | None, seconds: float) -> None:
+        named = {"model": model} if model else {}
+        try:
+            await self._calls.call(
+                target, "/v1/completions", {**named, "prompt": "1", "max_tokens": 1}, seconds
+            )
+        except EngineError as error:
+            if error.status != 404:
+                raise
+            # A server for embeddings has no completions.
+            await self._calls.call(target, "/v1/embeddings", {**named, "input": "1"}, seconds)
+
+    async def model_cards(
+        self, target: str, authorization: str | None, seconds: float
+    ) -> list[dict[str, object]]:
+        calls = self._calls.as_client(authorization)
+        return (await calls.json(target, "/v1/models", _Cards, seconds=seconds)).data[:_MAX_NAMES]
+
+    async def check_stored(
+        self, target: str, response_id: str, authorization: str | None, seconds: float
+    ) -> None:
+        await self._calls.as_client(authorization).call(
+            target, f"/v1/responses/{response_id}", seconds=seconds
+        )
+
+    def session_headers(self, session_id: str) -> Mapping[str, str]:
+        return {"x-session-id": session_id}
 
     def close(self) -> None:
         self._calls.close()

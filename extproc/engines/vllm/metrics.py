@@ -4,40 +4,108 @@ import math
 import re
 
 from extproc.config.values import MAX_RANKS
-from extproc.engines.adapter import EngineMetrics
-from scorer.load import EngineReport
+from extproc.engines.adapter import EngineMetrics, RankWork, Totals
+from scorer import EngineReport
 
-_GAUGE = re.compile(
-    rb"\nvllm:(num_requests_running|num_requests_waiting|kv_cache_usage_perc|gpu_cache_usage_perc"
-    rb"|cache_config_info)(?:\{([^\n]*)\})? (\S+)"
+_PER_RANK = (
+    rb"num_requests_(?:running|waiting)|(?:kv|gpu)_cache_usage_perc|prefix_cache_(?:queries|hits)_total"
+    rb"|(?:prompt|generation)_tokens_total|request_success_total"
 )
-_LABEL = re.compile(rb'\b(engine|block_size|num_gpu_blocks|kv_cache_size_tokens)="(\d{1,12})"')
+_OTHERS = rb"cache_config_info|engine_sleep_state|admission_rejections_total|lora_requests_info"
+_LINE = re.compile(rb"\n(?:vllm:(%b|%b)|http_requests_total)(?:\{([^\n]*)\})? (\S+)" % (_PER_RANK, _OTHERS))
+_RANK = re.compile(rb'\bengine="(\d{1,12})"')
+_LABEL = re.compile(rb'(\w+)="([^"]*)"')
+_STATUS_CLASSES = {b"2": "2xx", b"3": "3xx", b"4": "4xx", b"5": "5xx"}
+
+_Labels = dict[bytes, bytes]
 
 
 def read_metrics(text: bytes) -> EngineMetrics:
     """Picks out the few lines that we need. A full parser would take milliseconds at every scrape."""
     by_rank: dict[int, dict[bytes, float]] = {}
-    cache: dict[bytes, int] = {}
-    for name, label_text, value in _GAUGE.findall(b"\n" + text):
-        labels = {label: int(number) for label, number in _LABEL.findall(label_text)}
+    responses: dict[str, int] = {}
+    cache: _Labels = {}
+    # Old label sets of this metric stay. Its value is a Unix time, so the greatest is the current one.
+    adapters, adapters_at = b"", -1.0
+    rejections, is_asleep = 0, False
+    for name, label_text, value_text in _LINE.findall(b"\n" + text):
         try:
-            number = float(value)
+            value = float(value_text)
         except ValueError:
             continue
-        if name == b"cache_config_info":
-            cache = labels
-        elif math.isfinite(number) and number >= 0 and len(by_rank) <= MAX_RANKS:
-            by_rank.setdefault(labels.get(b"engine", 0), {})[name] = number
-    block_size = cache.get(b"block_size")
-    capacity = cache.get(b"kv_cache_size_tokens") or cache.get(b"num_gpu_blocks", 0) * (block_size or 0)
-    reports = {
-        rank: EngineReport(
-            running=int(gauges[b"num_requests_running"]),
-            waiting=int(gauges.get(b"num_requests_waiting", 0)),
-            kv_use=min(gauges.get(b"kv_cache_usage_perc", gauges.get(b"gpu_cache_usage_perc", 0)), 1),
-            kv_capacity_tokens=capacity or None,
-        )
-        for rank, gauges in by_rank.items()
-        if b"num_requests_running" in gauges
-    }
-    return EngineMetrics(reports, block_size)
+        if not (math.isfinite(value) and value >= 0):
+            continue
+        if not name:
+            labels = _labels(label_text)
+            is_inference = labels.get(b"method") == b"POST" and labels.get(b"handler", b"").startswith(
+                b"/v1/"
+            )
+            if is_inference and (status := _STATUS_CLASSES.get(labels.get(b"status", b"")[:1])):
+                responses[status] = responses.get(status, 0) + int(value)
+        elif name == b"cache_config_info":
+            cache = _labels(label_text)
+        elif name == b"engine_sleep_state":
+            is_asleep |= b'sleep_state="awake"' in label_text and not value
+        elif name == b"admission_rejections_total":
+            rejections += int(value)
+        elif name == b"lora_requests_info":
+            if value > adapters_at:
+                adapters, adapters_at = label_text, value
+        elif len(by_rank) <= MAX_RANKS:
+            rank = _RANK.search(label_text)
+            values = by_rank.setdefault(int(rank[1]) if rank else 0, {})
+            values[name] = values.get(name, 0) + value
+
+    by_rank = {rank: values for rank, values in by_rank.items() if b"num_requests_running" in values}
+    block_size = _number(cache, b"block_size")
+    capacity = _number(cache, b"kv_cache_size_tokens") or _number(cache, b"num_gpu_blocks") * block_size
+    return EngineMetrics(
+        {rank: _report(values, capacity, _labels(adapters)) for rank, values in by_rank.items()},
+        block_size or None,
+        {rank: _work(values) for rank, values in by_rank.items() if b"prefix_cache_queries_total" in values},
+        _totals(list(by_rank.values()), responses, rejections),
+        is_asleep,
+    )
+
+
+def _labels(text: bytes) -> _Labels:
+    return dict(_LABEL.findall(text))
+
+
+def _number(labels: _Labels, name: bytes) -> int:
+    text = labels.get(name, b"")
+    return int(text) if text.isdigit() and len(text) <= 12 else 0
+
+
+def _report(values: dict[bytes, float], capacity: int, lora: _Labels) -> EngineReport:
+    names = b",".join(lora.get(key, b"") for key in (b"running_lora_adapters", b"waiting_lora_adapters"))
+    return EngineReport(
+        running=int(values[b"num_requests_running"]),
+        waiting=int(values.get(b"num_requests_waiting", 0)),
+        kv_use=min(values.get(b"kv_cache_usage_perc", values.get(b"gpu_cache_usage_perc", 0)), 1),
+        kv_capacity_tokens=capacity or None,
+        adapters=frozenset(filter(None, names.decode(errors="replace").split(","))) if lora else None,
+        max_adapters=_number(lora, b"max_lora") or None,
+    )
+
+
+def _work(values: dict[bytes, float]) -> RankWork:
+    return RankWork(
+        int(values[b"prefix_cache_queries_total"] - values.get(b"prefix_cache_hits_total", 0)),
+        int(values.get(b"request_success_total", 0) + values[b"num_requests_running"]),
+    )
+
+
+def _totals(ranks: list[dict[bytes, float]], responses: dict[str, int], rejections: int) -> Totals | None:
+    def total(*names: bytes) -> int:
+        return int(sum(values.get(name, 0) for values in ranks for name in names))
+
+    if not any(b"generation_tokens_total" in values or b"prompt_tokens_total" in values for values in ranks):
+        return None
+    return Totals(
+        processed_tokens=total(b"prompt_tokens_total", b"generation_tokens_total"),
+        prompt_tokens=total(b"prefix_cache_queries_total"),
+        cached_tokens=total(b"prefix_cache_hits_total"),
+        responses=responses,
+        rejections=rejections,
+    )

@@ -1,0 +1,124 @@
+"""What has lately happened to one endpoint's requests. It does no I/O, and takes the time as an argument.
+
+Nothing here ejects an endpoint. Symptoms only raise a doubt, which `Ejector` settles with a probe.
+"""
+
+import math
+
+from extproc.engines.adapter import EngineMetrics, Totals
+
+# Each response makes the earlier ones count for this much less, so about the last ten matter.
+_KEPT = 0.9
+_REQUESTS_BEFORE_DOUBT = 3
+_STALL_SECONDS = 1.0
+_RETRY_GAP_SECONDS = 1.0
+_MAX_PROMPTS = 64
+# After a request whose response we will not see, the engine's own counts stand in for it for this long.
+_UNSEEN_SECONDS = 30.0
+
+
+class Symptoms:
+    def __init__(self) -> None:
+        self.failures = self.successes = 0.0
+        self.is_in_doubt = False
+        self.is_asleep = False
+        self.reported_requests = 0
+        """The running and waiting requests at the last scrape."""
+        self.alive_at = -math.inf
+        """When the engine last showed that it is computing."""
+        self.given_up = 0
+        """The clients that have left or asked again since then."""
+        self.totals: Totals | None = None
+        """The engine's counters at the last scrape."""
+        self._sent: dict[int, float] = {}
+        """When each prompt was first sent since the last sign of life."""
+        self._failed_prompt: int | None = None
+        self._unseen_at = self._scraped_at = -math.inf
+        self._progress: object = None
+        self._batches = 0
+
+    @property
+    def failure_share(self) -> float:
+        return self.failures / (self.failures + self.successes) if self.failures else 0.0
+
+    def forget(self) -> None:
+        self.failures = self.successes = 0.0
+        self.was_probed()
+
+    def sent(self, prompt: int, now: float) -> None:
+        """`prompt` is a hash, by which a client's second try is recognised."""
+        if prompt in self._sent:
+            self.given_up += now - self._sent[prompt] > _RETRY_GAP_SECONDS
+        elif len(self._sent) < _MAX_PROMPTS:
+            self._sent[prompt] = now
+
+    def lost_sight(self, now: float) -> None:
+        self._unseen_at = now
+
+    def succeeded(self) -> None:
+        self._add(successes=1)
+
+    def failed(self, prompt: int) -> None:
+        """One prompt that fails again and again says no more about the engine than its first failure did."""
+        self.is_in_doubt = True
+        if prompt != self._failed_prompt:
+            self._add(failures=1)
+        self._failed_prompt = prompt
+
+    def was_invalid(self, prompt: int) -> None:
+        """The engine refused a client's bad request, so no work is to be expected of it."""
+        self._sent.pop(prompt, None)
+
+    def abandoned(self) -> None:
+        self.given_up += 1
+
+    def saw_events(self, batches: int, unannounced: int, now: float) -> None:
+        if batches != self._batches:
+            self._batches = batches
+            self.showed_life(now)
+        elif self.totals is None:
+            self.is_in_doubt |= unannounced + self.given_up >= _REQUESTS_BEFORE_DOUBT - 1 and bool(self._sent)
+
+    def scraped(self, metrics: EngineMetrics, now: float) -> None:
+        before, totals = self.totals, metrics.totals
+        scraped_before, self._scraped_at = self._scraped_at, now
+        self.totals, self.is_asleep = totals, metrics.is_asleep
+        self.reported_requests = sum(report.running + report.waiting for report in metrics.reports.values())
+        if totals is None:
+            return
+        if before and now - self._unseen_at < _UNSEEN_SECONDS:
+            self._add_counted(before, totals)
+        # During a chunked prefill no token counter moves, but the KV cache fills.
+        progress = totals.processed_tokens, [report.kv_use for report in metrics.reports.values()]
+        if progress != self._progress:
+            self._progress = progress
+            self.showed_life(now)
+        elif self.reported_requests:
+            self.is_in_doubt |= now - self.alive_at > _STALL_SECONDS
+        elif self._sent:
+            # It says that it is idle, yet we sent it requests.
+            is_overdue = next(iter(self._sent.values())) < min(scraped_before, now - _STALL_SECONDS)
+            self.is_in_doubt |= is_overdue or len(self._sent) >= _REQUESTS_BEFORE_DOUBT
+
+    def was_probed(self) -> None:
+        self.is_in_doubt, self.given_up = False, 0
+        self._sent.clear()
+
+    def showed_life(self, now: float) -> None:
+        self.alive_at, self.given_up = now, 0
+        self._sent.clear()
+
+    def _add_counted(self, before: Totals, after: Totals) -> None:
+        def rise(status: str) -> int:
+            return max(after.responses.get(status, 0) - before.responses.get(status, 0), 0)
+
+        failures = max(rise("5xx") - max(after.rejections - before.rejections, 0), 0)
+        self._add(failures, rise("2xx"))
+        self.is_in_doubt |= failures > 0
+
+    def _add(self, failures: int = 0, successes: int = 0) -> None:
+        if count := failures + successes:
+            kept = _KEPT**count
+            weight = (1 - kept) / (1 - _KEPT) / count
+            self.failures = self.failures * kept + failures * weight
+            self.successes = self.successes * kept + successes * weight

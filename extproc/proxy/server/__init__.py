@@ -1,0 +1,1 @@
+"""Serves the ext_proc streams over gRPC."""

@@ -1,0 +1,165 @@
+"""The ext_proc gRPC method. It carries the messages of each request's stream to and from an `Exchange`."""
+
+import asyncio
+import time
+from typing import Protocol
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from extproc.config.schema import Config
+from extproc.logs import fields, log
+from extproc.metrics import Metrics
+from extproc.proxy import protocol
+from extproc.proxy.body_budget import BodyBudget
+from extproc.proxy.exchange import Answers, Exchange, Proxy
+from extproc.proxy.messages import Message
+from extproc.proxy.names import EXT_PROC_SERVICE, FALLBACKS_METADATA
+from extproc.proxy.protocol import BodyModes
+from extproc.proxy.server.backlog import Backlog
+from extproc.proxy.server.grpc_stream import MessageReader, Stream
+from extproc.proxy.server.open_streams import OpenStreams
+from extproc.proxy.server.unstated_modes import BODY_WAIT_SECONDS, UnstatedModes
+from extproc.routing.request import Incoming, Refused
+from extproc.routing.route import Routing
+from extproc.routing.sampler import Sampler
+
+_METHOD = f"/{EXT_PROC_SERVICE}/Process"
+_MAX_FALLBACKS = 8
+# Envoy's own gRPC client sends this, and no other proxy does.
+_ENVOY_METADATA = "x-envoy-internal"
+
+
+class _Call(Protocol):
+    method: str
+    invocation_metadata: tuple[tuple[str, str], ...]
+
+
+class Processor:
+    """A gRPC handler for the one method."""
+
+    def __init__(
+        self,
+        config: Config,
+        routing: Routing,
+        metrics: Metrics,
+        streams: OpenStreams,
+        budget: BodyBudget,
+        backlog: Backlog,
+    ) -> None:
+        self._config = config
+        self._routing = routing
+        self._metrics = metrics
+        self._streams = streams
+        self._budget = budget
+        self._backlog = backlog
+        self._sampler = Sampler(config.audit_share)
+        self._unstated = UnstatedModes()
+        self._for_envoy = grpc.stream_unary_rpc_method_handler(self._serve_envoy)
+        self._for_others = grpc.stream_stream_rpc_method_handler(self._serve_other)
+
+    def service(self, call: _Call) -> grpc.RpcMethodHandler | None:
+        if call.method != _METHOD:
+            return None
+        is_envoy = any(key == _ENVOY_METADATA for key, _ in call.invocation_metadata)
+        return self._for_envoy if is_envoy else self._for_others
+
+    async def _serve_envoy(self, _: object, stream: Stream) -> bytes:
+        """A unary handler may write too, and gRPC sends its result and the status in one write.
+
+        With any gap between the two, Envoy could send us the start of a quick response, and would lose it.
+        """
+        return await self._process(stream, is_envoy=True) or protocol.NOTHING
+
+    async def _serve_other(self, _: object, stream: Stream) -> None:
+        if last := await self._process(stream, is_envoy=False):
+            await stream.write(last)
+
+    async def _process(self, stream: Stream, is_envoy: bool) -> bytes | None:
+        """Returns the last answer, if we are the side that ends the stream."""
+        task = asyncio.current_task()
+        assert task is not None
+        waited = self._backlog.wait_of_new_stream(self._streams.is_deciding(), time.monotonic())
+        self._streams.opened(task)
+        reader = MessageReader(stream)
+        exchange = None
+        try:
+            if (message := await reader.next()) is None:
+                return None
+            modes = protocol.read_modes(message) or await self._guess_modes(stream.peer(), reader, message)
+            proxy = Proxy(modes, self._fallbacks(stream), lets_us_leave=is_envoy or modes.response is None)
+            exchange = Exchange(self._config, self._sampler, self._budget, proxy, waited)
+            while message is not None:
+                answers = exchange.receive(message, time.monotonic())
+                # The stream may stay open for hours, and the message may hold a large body.
+                del message
+                if isinstance(answers, Incoming):
+                    answers = exchange.answer(await self._routing.route(answers))
+                    self._streams.decided(task)
+                if last := await _send(stream, reader, exchange, answers):
+                    return last
+                message = await reader.next()
+        except Refused as refused:
+            self._metrics.refused.labels(refused.code).inc()
+            log.debug("refused", extra=fields(request_id=_request_id(exchange), reason=refused.code))
+            return protocol.refusal(refused.status, refused.code, str(refused))
+        except asyncio.CancelledError:
+            if not self._streams.is_closing:
+                raise
+            task.uncancel()
+            # After an OK status Envoy carries on without us, and would hide the bytes that it had sent us.
+            if exchange is None or exchange.carries_bytes:
+                await stream.abort(grpc.StatusCode.UNAVAILABLE, "the router is stopping")
+        except DecodeError:
+            await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, "not a ProcessingRequest")
+        except (grpc.aio.BaseError, grpc._cython.cygrpc.ExecuteBatchError):
+            pass  # Envoy left while we were answering.
+        except Exception:
+            self._metrics.stream_errors.inc()
+            log.exception(
+                "a stream failed, so Envoy routes it alone", extra=fields(request_id=_request_id(exchange))
+            )
+            await stream.abort(grpc.StatusCode.INTERNAL, "see the router's log")
+        finally:
+            self._streams.closed(task)
+            reader.close()
+            if exchange:
+                exchange.close(time.monotonic())
+        return None
+
+    async def _guess_modes(self, peer: str, reader: MessageReader, first: Message) -> BodyModes:
+        sends_headers = first.HasField("request_headers")
+        if sends_headers and not first.request_headers.end_of_stream and not self._unstated.is_sure(peer):
+            self._unstated.note(peer, await reader.comes_within(BODY_WAIT_SECONDS))
+        return self._unstated.of(peer, sends_headers)
+
+    def _fallbacks(self, stream: Stream) -> int:
+        """`ORIGINAL_DST` takes one address, so a list goes only to a proxy that is known to use it."""
+        for key, value in stream.invocation_metadata():
+            if key == FALLBACKS_METADATA and value.isdecimal():
+                return self._config.fallbacks or min(int(value[:2]), _MAX_FALLBACKS)
+        return self._config.fallbacks
+
+
+async def _send(stream: Stream, reader: MessageReader, exchange: Exchange, answers: Answers) -> bytes | None:
+    """Writes the answers. If the exchange is over, it returns the last one instead of writing it."""
+    last = None
+    for answer in answers:
+        if last:
+            if exchange.is_over:
+                reader.read_ahead()
+            await stream.write(last)
+        last = answer
+    # An engine may answer before it has the whole body, as it does with a 401.
+    if exchange.is_over and reader.has_message:
+        exchange.stay()
+    if exchange.is_over:
+        return last
+    if last:
+        await stream.write(last)
+    exchange.sent()
+    return None
+
+
+def _request_id(exchange: Exchange | None) -> str | None:
+    return exchange.head.request_id if exchange else None

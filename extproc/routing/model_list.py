@@ -1,0 +1,48 @@
+"""Answers `GET /v1/models` for the whole pool."""
+
+import asyncio
+import json
+
+from extproc.engines.calls import EngineError
+from extproc.fleet.eligibility import Need
+from extproc.fleet.endpoint import Endpoint
+from extproc.fleet.fleet import Fleet
+from extproc.routing.request import OwnAnswer, RequestHead
+
+_SECONDS = 0.4
+
+
+def asks_for_models(head: RequestHead) -> bool:
+    return head.method == "GET" and head.path.partition("?")[0] == "/v1/models"
+
+
+async def list_models(fleet: Fleet, head: RequestHead, now: float) -> OwnAnswer | None:
+    """Returns the union of the engines' lists, or None if one engine should answer.
+
+    The engines are asked with the client's own credentials, so it sees only what they would show it. Where
+    some engines list everything, `head` is narrowed to them.
+    """
+    holders = fleet.eligibility.of(Need("", head.subset), now).candidates.holders
+    alike: dict[frozenset[str] | None, list[Endpoint]] = {}
+    for endpoint in dict.fromkeys(map(fleet.catalog.endpoint_of.__getitem__, holders)):
+        names = None if endpoint.names is None else frozenset(name.id for name in endpoint.names)
+        alike.setdefault(names, []).append(endpoint)
+    # Without `api_key` we know no list, so each such endpoint may have another.
+    unknown = alike.pop(None, [])
+    everything = frozenset[str]().union(*filter(None, alike))
+    if everything in alike and not unknown:
+        head.subset = frozenset(each.target for each in alike[everything])
+        return None
+    asked = [group[0] for group in alike.values()] + unknown
+    if len(asked) < 2:
+        return None
+    lists = await asyncio.gather(*(_cards(each, head.authorization) for each in asked))
+    cards = {card.get("id"): card for each in lists for card in each if isinstance(card.get("id"), str)}
+    return OwnAnswer(json.dumps({"object": "list", "data": list(cards.values())}).encode()) if cards else None
+
+
+async def _cards(endpoint: Endpoint, authorization: str | None) -> list[dict[str, object]]:
+    try:
+        return await endpoint.engine.model_cards(endpoint.target, authorization, _SECONDS)
+    except EngineError:
+        return []

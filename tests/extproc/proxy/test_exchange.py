@@ -1,0 +1,222 @@
+"""The ext_proc state machine and the routing behind it, with no socket between them and the test."""
+
+import gc
+import json
+import weakref
+
+import pytest
+
+from extproc.config.schema import Config
+from extproc.discovery.endpoint_set import EndpointSet, EndpointSpec
+from extproc.fleet.endpoint import Health
+from extproc.fleet.fleet import Fleet
+from extproc.metrics import Metrics
+from extproc.proxy.body_budget import BodyBudget
+from extproc.proxy.exchange import Exchange, Proxy
+from extproc.proxy.messages import ProcessingRequest, ProcessingResponse
+from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
+from extproc.routing.picker import Picker
+from extproc.routing.prepare import Preparer
+from extproc.routing.request import Incoming, Refused
+from extproc.routing.sampler import Sampler
+
+BODY = json.dumps({"prompt": "the river " * 40}).encode()
+LENGTH = len(BODY)
+SHIPPED, GATEWAY = Proxy(BodyModes(BUFFERED, NO_BODY)), Proxy(BodyModes(FULL_DUPLEX, FULL_DUPLEX))
+
+
+def headers(length=LENGTH, ends=False):
+    pairs = {":path": "/v1/completions", "content-length": str(length)}
+    listed = [{"key": key, "raw_value": value.encode()} for key, value in pairs.items()]
+    return ProcessingRequest(request_headers={"headers": {"headers": listed}, "end_of_stream": ends})
+
+
+def body(data=BODY, ends=True):
+    return ProcessingRequest(request_body={"body": data, "end_of_stream": ends})
+
+
+TRAILERS = ProcessingRequest(request_trailers={})
+STATUS = ProcessingRequest(
+    response_headers={"headers": {"headers": [{"key": ":status", "raw_value": b"200"}]}}
+)
+CHUNK = ProcessingRequest(response_body={"body": b"data"})
+
+
+def describe(raw):
+    """Names an answer by its phase, and by what it does."""
+    answer = ProcessingResponse.FromString(raw)
+    phase = answer.WhichOneof("response")
+    words = [phase]
+    if not phase.endswith("trailers"):
+        common = getattr(answer, phase).response
+        if common.header_mutation.set_headers:
+            words.append("pick")
+        if common.body_mutation.HasField("streamed_response"):
+            piece = common.body_mutation.streamed_response
+            words.append(f"{len(piece.body)} bytes" + " end" * piece.end_of_stream)
+    if answer.mode_override.response_body_mode == STREAMED:
+        words.append("audit")
+    return " ".join(words)
+
+
+class Rig:
+    def __init__(self, model, proxy, waited=0.0, taken=0, **settings):
+        config = Config.model_validate({"models": "tiny", "endpoints": [], **settings})
+        self.fleet = Fleet(config, {"tiny": model})
+        # An endpoint with no target is never polled or subscribed to.
+        self.fleet.sync([EndpointSpec("engine:1", None)])
+        self.fleet.endpoints["engine:1"].set_health(Health.UP)
+        self.budget = BodyBudget(config.max_body_bytes)
+        self.budget.used = taken
+        metrics = Metrics(self.fleet, EndpointSet(config, self.fleet.sync), [], lambda: 0)
+        self.preparer, self.picker = Preparer(self.fleet), Picker(config, self.fleet, metrics)
+        sampler = Sampler(settings.get("audit_share", 0))
+        self.exchange = Exchange(config, sampler, self.budget, proxy, waited)
+
+    async def feed(self, message):
+        answers = self.exchange.receive(message, 0.0)
+        words = []
+        if isinstance(answers, Incoming):
+            prepared = await self.preparer.prepare(answers.head, answers.body, 20, 0, answers.is_unread)
+            self.request = prepared.request and weakref.ref(prepared.request.prompts[0].tokens)
+            route = self.picker.book(answers, prepared, self.picker.decide(answers.head, prepared))
+            answers, words = self.exchange.answer(route), [f"({route.outcome})"]
+        words += map(describe, answers)
+        self.exchange.sent()
+        return ", ".join(words + ["leave"] * self.exchange.is_over)
+
+
+@pytest.fixture
+async def make_rig(tiny_model):
+    rigs = []
+    yield lambda *more, **settings: rigs.append(Rig(tiny_model, *more, **settings)) or rigs[-1]
+    for rig in rigs:
+        rig.preparer.close()
+        await rig.fleet.close()
+
+
+WHOLE = f"request_body {LENGTH} bytes"
+FULL = {"taken": 128 << 20}
+CASES = {
+    "buffered": (
+        SHIPPED,
+        {},
+        [
+            (headers(), "request_headers"),
+            (body(), "(scored), request_body pick"),
+            (STATUS, "response_headers"),
+        ],
+    ),
+    "buffered and audited": (
+        SHIPPED,
+        {"audit_share": 1},
+        [
+            (headers(), "request_headers"),
+            (body(), "(scored), request_body pick"),
+            (STATUS, "response_headers audit"),
+            (CHUNK, "response_body"),
+        ],
+    ),
+    "no body": (SHIPPED, {}, [(headers(0, ends=True), "(no_body), request_headers pick")]),
+    "buffered, past the budget": (SHIPPED, FULL, [(headers(), "(overloaded), request_headers pick, leave")]),
+    "buffered, far behind": (
+        SHIPPED,
+        {"waited": 1},
+        [(headers(), "(overloaded), request_headers pick, leave")],
+    ),
+    "a proxy whose modes are unknown": (
+        Proxy(BodyModes(BUFFERED, None)),
+        {},
+        [(headers(0, ends=True), "(no_body), request_headers pick, leave")],
+    ),
+    "full duplex": (
+        GATEWAY,
+        {},
+        [
+            (headers(), ""),
+            (body(BODY[:9], ends=False), ""),
+            (body(BODY[9:]), f"(scored), request_headers pick, {WHOLE} end, leave"),
+        ],
+    ),
+    "full duplex with trailers": (
+        GATEWAY,
+        {},
+        [
+            (headers(), ""),
+            (body(ends=False), ""),
+            (TRAILERS, f"(scored), request_headers pick, {WHOLE}, request_trailers, leave"),
+        ],
+    ),
+    "full duplex, past the budget": (
+        GATEWAY,
+        FULL,
+        [
+            (headers(), "(overloaded), request_headers pick"),
+            (body(b"abc", ends=False), "request_body 3 bytes"),
+            (body(b"de"), "request_body 2 bytes end, leave"),
+        ],
+    ),
+    "full duplex, outgrowing the budget": (
+        GATEWAY,
+        {"taken": (128 << 20) - 4},
+        [
+            (headers(2), ""),
+            (body(b"abc", ends=False), ""),
+            (body(b"de", ends=False), "(overloaded), request_headers pick, request_body 5 bytes"),
+            (body(b"f"), "request_body 1 bytes end, leave"),
+        ],
+    ),
+    "a response that overtakes the request": (
+        GATEWAY,
+        FULL,
+        [
+            (headers(), "(overloaded), request_headers pick"),
+            (STATUS, "response_headers"),
+            (body(b"de"), "request_body 2 bytes end"),
+            (CHUNK, "response_body 4 bytes"),
+        ],
+    ),
+    **{
+        f"full duplex, {name}": (
+            proxy,
+            settings,
+            [
+                (headers(), ""),
+                (body(), f"(scored), request_headers pick, {WHOLE} end"),
+                (STATUS, "response_headers"),
+                (CHUNK, "response_body 4 bytes"),
+            ],
+        )
+        for name, proxy, settings in (
+            ("audited", GATEWAY, {"audit_share": 1}),
+            ("and a proxy that we cannot leave", Proxy(GATEWAY.modes, lets_us_leave=False), {}),
+        )
+    },
+}
+
+
+@pytest.mark.parametrize(("proxy", "settings", "steps"), CASES.values(), ids=CASES)
+async def test_the_answers(make_rig, proxy, settings, steps):
+    rig = make_rig(proxy, **settings)
+    assert [await rig.feed(message) for message, _ in steps] == [answers for _, answers in steps]
+    rig.exchange.close(0.0)
+    assert rig.budget.used == settings.get("taken", 0)
+    # A request that we have left stays booked until the engine's signals end it.
+    assert rig.fleet.endpoints["engine:1"].open_requests == rig.exchange.is_over
+
+
+@pytest.mark.parametrize("proxy", [SHIPPED, GATEWAY])
+@pytest.mark.parametrize("messages", [[headers(2000)], [headers(0), body(bytes(2000))]])
+async def test_a_body_past_the_limit_is_refused(make_rig, proxy, messages):
+    rig = make_rig(proxy, max_body_bytes=1024)
+    with pytest.raises(Refused, match="larger than 1024 bytes"):
+        for message in messages:
+            await rig.feed(message)
+
+
+async def test_an_open_request_does_not_keep_its_token_ids(make_rig):
+    rig = make_rig(Proxy(SHIPPED.modes, fallbacks=2))
+    for message in (headers(), body(json.dumps({"prompt": list(range(9))}).encode())):
+        await rig.feed(message)
+    gc.collect()
+    assert rig.request() is None
