@@ -19,9 +19,9 @@ _MODEL = "bench"
 _BLOCK_SIZE = 16
 
 
-class Ours:
+class PrefixrouteIndex:
     async def open(self, urls: list[str]) -> None:
-        # Late, since the peer's environment has none of these.
+        # Imported here, since the peer's environment has none of these.
         import numpy as np
 
         import scorer
@@ -53,7 +53,7 @@ class Ours:
         return [found[holder] // _BLOCK_SIZE for holder in self._holders]
 
 
-class Dynamo:
+class DynamoIndex:
     async def open(self, urls: list[str]) -> None:
         from dynamo.llm import SelectionService  # type: ignore[import-not-found]
 
@@ -63,7 +63,7 @@ class Dynamo:
                 {
                     "worker_id": number,
                     "model_name": _MODEL,
-                    # Only a name: the service sends nothing to it.
+                    # This is only a name. The service sends nothing to it.
                     "endpoint": url.replace("tcp", "http"),
                     "block_size": _BLOCK_SIZE,
                     "max_num_batched_tokens": 8192,
@@ -80,7 +80,7 @@ class Dynamo:
         ]
 
 
-async def serve(index: Ours | Dynamo, path: str, urls: list[str]) -> None:
+async def serve(index: PrefixrouteIndex | DynamoIndex, path: str, urls: list[str]) -> None:
     await index.open(urls)
     reader, writer = await asyncio.open_unix_connection(path, limit=1 << 28)
     while line := await reader.readline():
@@ -93,4 +93,6 @@ async def serve(index: Ours | Dynamo, path: str, urls: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(Ours() if sys.argv[1] == "ours" else Dynamo(), sys.argv[2], sys.argv[3:]))
+    uvloop.run(
+        serve(PrefixrouteIndex() if sys.argv[1] == "ours" else DynamoIndex(), sys.argv[2], sys.argv[3:])
+    )
