@@ -21,6 +21,8 @@ _RETRY_SECONDS = 0.25
 # A poll costs a few hundred microseconds, so in a large fleet each endpoint is polled less often.
 _POLLS_PER_SECOND = 64
 _BLIND_AFTER_REQUESTS = 3
+# Each such request had a new block, of at least this many tokens. A probe of ours has fewer.
+_LEAST_BLOCK = 4
 _TICK_SECONDS = 0.05
 
 
@@ -144,7 +146,10 @@ class Poller:
         # An event may trail its response, so the count must have stood since the last check.
         is_blind = min(counters.unannounced, self._unannounced_before) >= _BLIND_AFTER_REQUESTS
         # Where we see no responses, those requests may all have been invalid, and then nothing was computed.
-        is_blind &= endpoint.symptoms.totals is None or self._tokens_since_event > 0
+        is_blind &= (
+            endpoint.symptoms.totals is None
+            or self._tokens_since_event >= _LEAST_BLOCK * counters.unannounced
+        )
         if is_blind and not endpoint.is_blind:
             log.warning(
                 "endpoint is blind: it gets requests and sends no KV events; run `prefixroute doctor`",

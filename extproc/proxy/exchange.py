@@ -15,7 +15,7 @@ from itertools import chain
 from extproc.config.schema import Config
 from extproc.proxy import protocol
 from extproc.proxy.body_budget import BodyBudget
-from extproc.proxy.messages import BodyChunk, Headers, Message
+from extproc.proxy.messages import BodyChunk, Headers, ProxyMessage
 from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
 from extproc.routing.request import Incoming, OwnAnswer, Refused, RequestHead
 from extproc.routing.routed import Route
@@ -65,7 +65,7 @@ class Exchange:
         """Whether ending the stream now could lose part of a body."""
         return FULL_DUPLEX in self._modes
 
-    def receive(self, message: Message, now: float) -> Answers | Incoming:
+    def receive(self, message: ProxyMessage, now: float) -> Answers | Incoming:
         """Raises `Refused` for a body that is too large."""
         phase = message.WhichOneof("request")
         if message.HasField("metadata_context") and (subset := protocol.read_subset(message)) is not None:
@@ -183,7 +183,7 @@ class Exchange:
             bool(self._route) and self._has_whole_request and self._wants_to_leave and self._may_leave
         )
 
-    def _on_response_headers(self, message: Message, now: float) -> Answers:
+    def _on_response_headers(self, message: ProxyMessage, now: float) -> Answers:
         self.stay()
         answer = protocol.go_on("response_headers")
         if route := self._route:

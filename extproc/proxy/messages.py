@@ -45,7 +45,7 @@ class _ProtocolConfig(Protocol):
     response_body_mode: int
 
 
-class Message(Protocol):
+class ProxyMessage(Protocol):
     """A `ProcessingRequest`."""
 
     request_headers: Headers
@@ -113,4 +113,4 @@ def _derive(*sources: type) -> list[Any]:
 
 
 ProcessingRequest, ProcessingResponse = _derive(ext_proc.ProcessingRequest, ext_proc.ProcessingResponse)
-parse_message: Callable[[bytes], Message] = ProcessingRequest.FromString
+parse_message: Callable[[bytes], ProxyMessage] = ProcessingRequest.FromString

@@ -15,7 +15,7 @@ from envoy_data_plane.envoy.extensions.filters.http.ext_proc.v3 import (
 )
 from google.protobuf.struct_pb2 import Value
 
-from extproc.proxy.messages import Header, Headers, Message, ProcessingResponse
+from extproc.proxy.messages import Header, Headers, ProcessingResponse, ProxyMessage
 from extproc.proxy.names import (
     DECISION_NAMESPACE,
     DESTINATION,
@@ -43,7 +43,7 @@ class BodyModes(NamedTuple):
     """None if the proxy has not stated it and we could not find out."""
 
 
-def read_modes(first: Message) -> BodyModes | None:
+def read_modes(first: ProxyMessage) -> BodyModes | None:
     if not first.HasField("protocol_config"):
         return None
     stated = first.protocol_config
@@ -77,7 +77,7 @@ def read_status(headers: Headers) -> int:
     return int(status) if status.isdecimal() else 0
 
 
-def read_subset(message: Message) -> frozenset[str] | None:
+def read_subset(message: ProxyMessage) -> frozenset[str] | None:
     value = _metadata(message, SUBSET_NAMESPACE, SUBSET)
     if value is None:
         return None
@@ -85,12 +85,12 @@ def read_subset(message: Message) -> frozenset[str] | None:
     return frozenset(filter(None, map(str.strip, listed)))
 
 
-def read_served(message: Message) -> str | None:
+def read_served(message: ProxyMessage) -> str | None:
     value = _metadata(message, LB_NAMESPACE, SERVED)
     return None if value is None else value.string_value or None
 
 
-def _metadata(message: Message, namespace: str, key: str) -> Value | None:
+def _metadata(message: ProxyMessage, namespace: str, key: str) -> Value | None:
     namespaces = message.metadata_context.filter_metadata
     return namespaces[namespace].fields.get(key) if namespace in namespaces else None
 

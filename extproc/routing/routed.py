@@ -69,7 +69,7 @@ class Route:
         if request:
             tokens = request.prompts[-1].tokens
             self._prompt = hash((len(tokens), tokens[-_HASHED_TOKENS:].tobytes()))
-            self.endpoint.symptoms.sent(self._prompt, now)
+            self.endpoint.symptoms.sent(self._prompt, self._prompt_tokens - self.cached_tokens, now)
         self.endpoint.standing.sent(now)
 
     @property

@@ -28,8 +28,8 @@ _PROBE_PAUSE_SECONDS = 1.0
 _HUNG_SECONDS = 3.0
 _HUNG_SECONDS_ONCE_CLIENTS_GIVE_UP = 1.0
 _LONGEST_STEP_SECONDS = 120.0
-# One step may compute all the queued prompt tokens. We allow four times the measured time for that, and take
-# a CPU's speed until the engine has sent enough events for a measurement.
+# No counter moves during a step. We allow four times the measured time for its prompt tokens, and assume a
+# CPU's speed until the engine has sent enough events for a measurement.
 _STEP_MARGIN = 4
 _UNMEASURED_RATE, _MOST_RATE = 200.0, 2000.0
 _BATCHES_FOR_A_RATE = 20
@@ -80,8 +80,8 @@ class Ejector:
                 self._start_probe(endpoint, now)
         elif symptoms.is_asleep:
             self._eject(endpoint, Ejection.ASLEEP, now)
-        elif self._is_outlier(endpoint):
-            self._eject(endpoint, Ejection.ERRORS, now)
+        elif self._is_outlier(endpoint) and not (probe and now - probe.started_at < _PROBE_PAUSE_SECONDS):
+            self._eject(endpoint, Ejection.ERRORS, now, passes_probes=True)
         elif probe:
             if self._is_hung(endpoint, probe, now):
                 self._eject(endpoint, Ejection.HUNG, now)
@@ -132,11 +132,11 @@ class Ejector:
         return now - probe.started_at > _HUNG_SECONDS + probe.step_seconds
 
     def _step_seconds(self, endpoint: Endpoint) -> float:
-        loads, slots = self._router.loads, [holder.slot for holder in endpoint.holders]
         rate = _UNMEASURED_RATE
         if endpoint.counters.batches >= _BATCHES_FOR_A_RATE:
-            rate = min(loads.traffic(slots[0]).prefill_rate / _STEP_MARGIN, _MOST_RATE)
-        return min(float(loads.queued_tokens[slots].max()) / rate, _LONGEST_STEP_SECONDS)
+            measured = self._router.loads.traffic(endpoint.holders[0].slot).prefill_rate
+            rate = min(measured / _STEP_MARGIN, _MOST_RATE)
+        return min(endpoint.symptoms.step_tokens / rate, _LONGEST_STEP_SECONDS)
 
     def _start_probe(self, endpoint: Endpoint, now: float) -> None:
         task = asyncio.create_task(self._probe(endpoint))
@@ -177,15 +177,17 @@ class Ejector:
             return _Verdict.UNCLEAR
         if error.status >= 500 or error.status == 429:
             return _Verdict.FAILED
-        # The probe itself may be wrong, as without `api_key`. It counts only if a peer takes the same one.
+        # The probe itself may be wrong, as without `api_key`. It counts only if the engine takes none of our
+        # clients' requests either, and a peer takes the same probe.
         peer = self._healthy_peer(endpoint)
-        if peer and not (is_working and symptoms.successes) and await _send_probe(peer) is None:
+        refuses_clients = endpoint.standing.ejection or symptoms.unaccepted >= 2
+        if peer and refuses_clients and await _send_probe(peer) is None:
             return _Verdict.FAILED
         return _Verdict.UNCLEAR
 
-    def _eject(self, endpoint: Endpoint, reason: Ejection, now: float) -> None:
+    def _eject(self, endpoint: Endpoint, reason: Ejection, now: float, passes_probes: bool = False) -> None:
         if self._healthy_peer(endpoint):
-            endpoint.standing.eject(reason, now)
+            endpoint.standing.eject(reason, passes_probes, now)
             log.warning("endpoint is ejected", extra=fields(endpoint=endpoint.address, reason=reason))
 
     def _readmit(self, endpoint: Endpoint, now: float) -> None:

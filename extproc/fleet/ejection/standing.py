@@ -44,16 +44,17 @@ class Standing:
     def is_throttled(self) -> bool:
         return self._trial_until is not None or self._limit is not None
 
-    def eject(self, reason: Ejection, now: float) -> None:
+    def eject(self, reason: Ejection, passes_probes: bool, now: float) -> None:
+        longest = _LONGEST_PAUSE_SECONDS if passes_probes else _LONGEST_PROBE_PAUSE_SECONDS
         is_forgiven = now - self._returned_at > _FORGIVEN_SECONDS
-        self._pause = _FIRST_PAUSE_SECONDS if is_forgiven else min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        self._pause = _FIRST_PAUSE_SECONDS if is_forgiven else min(2 * self._pause, longest)
         self.ejection, self.ejected_at, self.probe_at = reason, now, now + self._pause
         self.ejections[reason] += 1
         self._trial_until = self._limit = None
         self._changed()
 
     def failed_probe(self, now: float) -> None:
-        self._pause = max(self._pause, min(2 * self._pause, _LONGEST_PROBE_PAUSE_SECONDS))
+        self._pause = min(2 * self._pause, _LONGEST_PROBE_PAUSE_SECONDS)
         self.probe_at = now + self._pause
 
     def readmit(self, now: float) -> None:

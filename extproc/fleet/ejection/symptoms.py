@@ -4,6 +4,7 @@ Nothing here ejects an endpoint. Symptoms only raise a doubt, which `Ejector` se
 """
 
 import math
+from collections import deque
 
 from extproc.engines.adapter import EngineMetrics, Totals
 
@@ -13,6 +14,8 @@ _REQUESTS_BEFORE_DOUBT = 3
 _STALL_SECONDS = 1.0
 _RETRY_GAP_SECONDS = 1.0
 _MAX_PROMPTS = 64
+# An engine batches prompts into a step up to about this many tokens.
+_STEP_TOKENS = 16_384
 # After a request whose response we will not see, the engine's own counts stand in for it for this long.
 _UNSEEN_SECONDS = 30.0
 
@@ -28,10 +31,13 @@ class Symptoms:
         """When the engine last showed that it is computing."""
         self.given_up = 0
         """The clients that have left or asked again since then."""
+        self.unaccepted = 0
+        """The requests that we have sent since the engine last began one."""
         self.totals: Totals | None = None
         """The engine's counters at the last scrape."""
         self._sent: dict[int, float] = {}
         """When each prompt was first sent since the last sign of life."""
+        self._uncached: deque[int] = deque(maxlen=_MAX_PROMPTS)
         self._failed_prompt: int | None = None
         self._unseen_at = self._scraped_at = -math.inf
         self._progress: object = None
@@ -41,12 +47,19 @@ class Symptoms:
     def failure_share(self) -> float:
         return self.failures / (self.failures + self.successes) if self.failures else 0.0
 
+    @property
+    def step_tokens(self) -> int:
+        """The most prompt tokens that the engine's present step may have, going by our last requests."""
+        return max([min(sum(self._uncached), _STEP_TOKENS), *self._uncached])
+
     def forget(self) -> None:
         self.failures = self.successes = 0.0
         self.was_probed()
 
-    def sent(self, prompt: int, now: float) -> None:
+    def sent(self, prompt: int, uncached_tokens: int, now: float) -> None:
         """`prompt` is a hash, by which a client's second try is recognised."""
+        self.unaccepted += 1
+        self._uncached.append(uncached_tokens)
         if prompt in self._sent:
             self.given_up += now - self._sent[prompt] > _RETRY_GAP_SECONDS
         elif len(self._sent) < _MAX_PROMPTS:
@@ -68,6 +81,7 @@ class Symptoms:
     def was_invalid(self, prompt: int) -> None:
         """The engine refused a client's bad request, so no work is to be expected of it."""
         self._sent.pop(prompt, None)
+        self.unaccepted = max(self.unaccepted - 1, 0)
 
     def abandoned(self) -> None:
         self.given_up += 1
@@ -75,6 +89,8 @@ class Symptoms:
     def saw_events(self, batches: int, unannounced: int, now: float) -> None:
         if batches != self._batches:
             self._batches = batches
+            if self.totals is None:
+                self.unaccepted = 0
             self.showed_life(now)
         elif self.totals is None:
             self.is_in_doubt |= unannounced + self.given_up >= _REQUESTS_BEFORE_DOUBT - 1 and bool(self._sent)
@@ -88,6 +104,10 @@ class Symptoms:
             return
         if before and now - self._unseen_at < _UNSEEN_SECONDS:
             self._add_counted(before, totals)
+        if not before or _begun(totals) != _begun(before):
+            self.unaccepted = 0
+        has_queue = any(report.waiting for report in metrics.reports.values())
+        self.is_in_doubt |= self.unaccepted >= _REQUESTS_BEFORE_DOUBT and not has_queue
         # During a chunked prefill no token counter moves, but the KV cache fills.
         progress = totals.processed_tokens, [report.kv_use for report in metrics.reports.values()]
         if progress != self._progress:
@@ -96,12 +116,11 @@ class Symptoms:
         elif self.reported_requests:
             self.is_in_doubt |= now - self.alive_at > _STALL_SECONDS
         elif self._sent:
-            # It says that it is idle, yet we sent it requests.
-            is_overdue = next(iter(self._sent.values())) < min(scraped_before, now - _STALL_SECONDS)
-            self.is_in_doubt |= is_overdue or len(self._sent) >= _REQUESTS_BEFORE_DOUBT
+            # It says that it is idle, yet we sent it a request a while ago.
+            self.is_in_doubt |= next(iter(self._sent.values())) < min(scraped_before, now - _STALL_SECONDS)
 
     def was_probed(self) -> None:
-        self.is_in_doubt, self.given_up = False, 0
+        self.is_in_doubt, self.given_up, self.unaccepted = False, 0, 0
         self._sent.clear()
 
     def showed_life(self, now: float) -> None:
@@ -122,3 +141,8 @@ class Symptoms:
             weight = (1 - kept) / (1 - _KEPT) / count
             self.failures = self.failures * kept + failures * weight
             self.successes = self.successes * kept + successes * weight
+
+
+def _begun(totals: Totals) -> int:
+    """Rises when the engine begins a request. With prefix caching off, its cache counters stay at 0."""
+    return totals.prompt_tokens or totals.processed_tokens

@@ -6,7 +6,7 @@ from typing import NoReturn, Protocol
 
 import grpc
 
-from extproc.proxy.messages import Message, parse_message
+from extproc.proxy.messages import ProxyMessage, parse_message
 
 
 class Stream(Protocol):
@@ -47,7 +47,7 @@ class MessageReader:
         await asyncio.wait([self.read_ahead()], timeout=seconds)
         return self.has_message
 
-    async def next(self) -> Message | None:
+    async def next(self) -> ProxyMessage | None:
         ahead, self._ahead = self._ahead, None
         raw = await (ahead or read_message(self._stream))
         return None if raw is None else parse_message(raw)

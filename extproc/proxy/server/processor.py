@@ -13,7 +13,7 @@ from extproc.metrics import Metrics
 from extproc.proxy import protocol
 from extproc.proxy.body_budget import BodyBudget
 from extproc.proxy.exchange import Answers, Exchange, Proxy
-from extproc.proxy.messages import Message
+from extproc.proxy.messages import ProxyMessage
 from extproc.proxy.names import EXT_PROC_SERVICE, FALLBACKS_METADATA
 from extproc.proxy.protocol import BodyModes
 from extproc.proxy.server.backlog import Backlog
@@ -30,7 +30,7 @@ _MAX_FALLBACKS = 8
 _ENVOY_METADATA = "x-envoy-internal"
 
 
-class _Call(Protocol):
+class _CallDetails(Protocol):
     method: str
     invocation_metadata: tuple[tuple[str, str], ...]
 
@@ -58,7 +58,7 @@ class Processor:
         self._for_envoy = grpc.stream_unary_rpc_method_handler(self._serve_envoy)
         self._for_others = grpc.stream_stream_rpc_method_handler(self._serve_other)
 
-    def service(self, call: _Call) -> grpc.RpcMethodHandler | None:
+    def service(self, call: _CallDetails) -> grpc.RpcMethodHandler | None:
         if call.method != _METHOD:
             return None
         is_envoy = any(key == _ENVOY_METADATA for key, _ in call.invocation_metadata)
@@ -127,7 +127,7 @@ class Processor:
                 exchange.close(time.monotonic())
         return None
 
-    async def _guess_modes(self, peer: str, reader: MessageReader, first: Message) -> BodyModes:
+    async def _guess_modes(self, peer: str, reader: MessageReader, first: ProxyMessage) -> BodyModes:
         sends_headers = first.HasField("request_headers")
         if sends_headers and not first.request_headers.end_of_stream and not self._unstated.is_sure(peer):
             self._unstated.note(peer, await reader.comes_within(BODY_WAIT_SECONDS))

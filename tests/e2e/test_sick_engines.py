@@ -1,0 +1,203 @@
+"""Engines that pass `/health` and yet cannot answer, behind real Envoy in both body modes."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from fleetsim.stack import Stack
+from tests.e2e.clients import begin, chat, predicted, send, text
+from tests.e2e.modes import MODES, start_envoys
+from tests.waiting import eventually
+
+
+@pytest.fixture(scope="module")
+def shared_pool():
+    with Stack() as stack:
+        fakes = stack.start_fakes(3, step_s=0.02, prefill_rate=20_000)
+        fakes += stack.start_fakes(1, step_s=0.02, prefill_rate=20_000, max_model_len=2048)
+        router = stack.start_router(fakes, deadline_seconds=20)
+        yield SimpleNamespace(fakes=fakes, router=router, envoys=start_envoys(stack, router))
+
+
+@pytest.fixture
+def pool(shared_pool):
+    yield shared_pool
+    for fake in shared_pool.fakes:
+        for path in ("/fake/fault?kind=none", "/wake_up", "/resume"):
+            send(fake, {}, path)
+    eventually(lambda: not any(skipped(shared_pool).values()), 90)
+    eventually(lambda: shared_pool.router.metric("in_flight_requests") == 0)
+
+
+def skipped(pool, body=None):
+    return {row["address"]: row["skipped"] for row in pool.router.explain(body or chat("hi"))["endpoints"]}
+
+
+def warm(router, fake, body):
+    assert send(fake, body).status == 200
+    eventually(lambda: predicted(router, fake, body))
+    return body
+
+
+def is_whole(answer):
+    return answer.status == 200 and b'"error"' not in answer.body
+
+
+def steady_traffic(envoy, requests, **more):
+    """Sends 20 requests a second, whose answers take about a second."""
+    with ThreadPoolExecutor(requests) as threads:
+        sent = []
+        for _ in range(requests):
+            sent.append(threads.submit(send, envoy, chat(text(60), max_tokens=50, **more)))
+            time.sleep(0.05)
+        return [each.result() for each in sent]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("fault", ["500", "503", "401", "paused"])
+def test_an_engine_that_fails_fast_is_ejected_and_returns(pool, mode, fault):
+    sick, router = pool.fakes[0], pool.router
+    before = router.metric("ejections_total", endpoint=sick.address, reason="errors")
+    send(sick, {}, "/pause" if fault == "paused" else f"/fake/fault?kind=status&status={fault}")
+    # A paused vLLM answers a stream with status 200, and puts the error into the body.
+    answers = steady_traffic(pool.envoys[mode], 60, stream=fault == "paused")
+    assert sum(not is_whole(each) for each in answers) < 15
+    assert {each.endpoint for each in answers[-15:]} <= {fake.address for fake in pool.fakes[1:]}
+    assert router.status()[sick.address]["problems"][0] == "ejected: errors"
+    assert skipped(pool)[sick.address] == "ejected"
+    assert router.metric("ejections_total", endpoint=sick.address, reason="errors") == before + 1
+
+    send(sick, {}, "/resume" if fault == "paused" else "/fake/fault?kind=none")
+    body = warm(router, sick, chat())
+    eventually(lambda: send(pool.envoys[mode], body).endpoint == sick.address, 90)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_chat_leaves_a_hung_engine_within_a_few_tries(pool, mode):
+    hung = pool.fakes[1]
+    body = warm(pool.router, hung, chat(text(400)))
+    send(hung, {}, "/fake/fault?kind=hung")
+
+    def answered_by():
+        connection = begin(pool.envoys[mode], body)
+        connection.sock.settimeout(2)
+        try:
+            return connection.getresponse().headers["x-fake-endpoint"]
+        except TimeoutError:
+            return None
+        finally:
+            connection.close()
+
+    assert any(answered_by() for _ in range(5))
+    assert pool.router.status()[hung.address]["ejected"] == "hung"
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_sleeping_engine_gets_nothing_until_it_wakes(pool, mode):
+    sleeper, envoy = pool.fakes[2], pool.envoys[mode]
+    send(sleeper, {}, "/sleep")
+    eventually(lambda: pool.router.status()[sleeper.address]["ejected"] == "asleep")
+    assert sleeper.address not in {send(envoy, chat()).endpoint for _ in range(12)}
+    send(sleeper, {}, "/wake_up")
+    eventually(lambda: send(envoy, chat()).endpoint == sleeper.address)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_chat_moves_when_it_outgrows_its_engines_context(pool, mode):
+    short, envoy, start = pool.fakes[3], pool.envoys[mode], text(600)
+    warm(pool.router, short, chat(start))
+    assert send(envoy, chat(start + " more")).endpoint == short.address
+    for grown in (chat(f"{start} {text(2500)}"), chat(start, max_tokens=2000, stream=True)):
+        assert skipped(pool, grown)[short.address] == "context too short"
+        connection = begin(envoy, grown)
+        assert connection.getresponse().status == 200
+        connection.close()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_clients_errors_never_count_against_an_engine(pool, mode):
+    router, ejections = pool.router, pool.router.metric("ejections_total")
+    seen, counted = (
+        router.metric(name, status="4xx") for name in ("responses_total", "engine_responses_total")
+    )
+    start = warm(router, pool.fakes[0], chat())["messages"][0]["content"]
+    for _ in range(30):
+        assert send(pool.envoys[mode], chat(f"{start} {text(50)}", max_tokens=10**7)).status == 400
+    eventually(lambda: router.metric("engine_responses_total", status="4xx") == counted + 30)
+    eventually(lambda: router.metric("in_flight_requests") == 0)
+    # It takes two health checks to call an endpoint blind.
+    time.sleep(2.5)
+    assert [row["problems"] for row in router.status().values()] == [[]] * 4
+    assert router.metric("ejections_total") == ejections
+    assert router.metric("responses_total", status="4xx") == seen + (30 if mode == "buffered" else 0)
+
+
+def test_the_whole_pool_is_never_ejected(pool):
+    for fake in pool.fakes:
+        send(fake, {}, "/fake/fault?kind=status&status=500")
+    answers = steady_traffic(pool.envoys["buffered"], 40)
+    assert {(each.status, bool(each.endpoint)) for each in answers} == {(500, True)}
+    assert pool.router.metric("endpoint_ejected") < 4
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_full_queue_fails_no_request_and_ejects_nobody(mode):
+    with Stack() as stack:
+        fakes = stack.start_fakes(3, step_s=0.02, max_num_queued_reqs=8)
+        router = stack.start_router(fakes, deadline_seconds=20)
+        envoy = start_envoys(stack, router)[mode]
+        chats = [warm(router, fakes[0], chat(text(2000))) | {"max_tokens": 40} for _ in range(12)]
+        with ThreadPoolExecutor(12) as threads:
+            answers = [each for _ in range(3) for each in threads.map(lambda body: send(envoy, body), chats)]
+        assert {each.status for each in answers} == {200}
+        assert fakes[0].stats()["rejected"]
+        assert router.metric("ejections_total") == 0
+
+
+def test_a_long_prefill_is_no_hang():
+    with Stack() as stack:
+        fakes = stack.start_fakes(2, prefill_rate=400)
+        router = stack.start_router(fakes, deadline_seconds=20)
+        answer = send(stack.start_envoy(router), {"prompt": [7] * 2800, "max_tokens": 1}, "/v1/completions")
+        assert (answer.status, router.metric("ejections_total")) == (200, 0)
+
+
+@pytest.fixture(scope="module")
+def adapters():
+    with Stack() as stack:
+        names = ["north", "south", "east", "west"]
+        fakes = stack.start_fakes(3, step_s=0.02, adapters=names, adapters_on_demand=True)
+        router = stack.start_router(fakes, deadline_seconds=20)
+        yield SimpleNamespace(fakes=fakes, router=router, envoys=start_envoys(stack, router))
+
+
+def listers(router, name):
+    return [address for address, row in router.status().items() if name in row["models"]]
+
+
+def test_a_busy_adapter_spreads_over_engines_that_load_on_demand(adapters):
+    envoy = adapters.envoys["buffered"]
+    assert send(envoy, chat(model="east")).status == 200
+    eventually(lambda: listers(adapters.router, "east"))
+    open_ones = []
+
+    def is_spread():
+        open_ones.append(begin(envoy, chat(model="east", max_tokens=5000, stream=True)).getresponse())
+        return len({each.headers["x-fake-endpoint"] for each in open_ones}) > 1
+
+    eventually(is_spread)
+    assert {each.status for each in open_ones} == {200}
+    for each in open_ones:
+        each.close()
+
+
+@pytest.mark.parametrize(("mode", "name"), [("buffered", "north"), ("duplex", "south")])
+def test_an_adapter_outlives_the_only_engine_that_listed_it(adapters, mode, name):
+    router, envoy = adapters.router, adapters.envoys[mode]
+    first = send(envoy, chat(model=name)).endpoint
+    eventually(lambda: listers(router, name) == [first])
+    next(fake for fake in adapters.fakes if fake.address == first).kill()
+    eventually(lambda: router.status()[first]["health"] == "down")
+    assert send(envoy, chat(model=name)).status == 200
