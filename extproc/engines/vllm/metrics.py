@@ -23,7 +23,7 @@ _Labels = dict[bytes, bytes]
 def read_metrics(text: bytes) -> EngineMetrics:
     """Picks out the few lines that we need. A full parser would take milliseconds at every scrape."""
     by_rank: dict[int, dict[bytes, float]] = {}
-    responses: dict[str, int] = {}
+    responses = dict.fromkeys(_STATUS_CLASSES.values(), 0)
     cache: _Labels = {}
     # Old label sets of this metric stay. Its value is a Unix time, so the greatest is the current one.
     adapters, adapters_at = b"", -1.0
@@ -41,7 +41,7 @@ def read_metrics(text: bytes) -> EngineMetrics:
                 b"/v1/"
             )
             if is_inference and (status := _STATUS_CLASSES.get(labels.get(b"status", b"")[:1])):
-                responses[status] = responses.get(status, 0) + int(value)
+                responses[status] += int(value)
         elif name == b"cache_config_info":
             cache = _labels(label_text)
         elif name == b"engine_sleep_state":

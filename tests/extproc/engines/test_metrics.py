@@ -8,7 +8,10 @@ RUNNING = b'vllm:num_requests_running{engine="0"} 2\nvllm:generation_tokens_tota
 def test_a_real_engines_counters():
     metrics = read_metrics((FOLDER / "metrics.txt").read_bytes())
     # Its calls to /v1/models and /reset_prefix_cache are no inference.
-    assert (metrics.totals.responses, metrics.totals.processed_tokens) == ({"2xx": 5}, 362)
+    assert (metrics.totals.responses, metrics.totals.processed_tokens) == (
+        {"2xx": 5, "3xx": 0, "4xx": 0, "5xx": 0},
+        362,
+    )
     assert metrics.work == {0: RankWork(352 - metrics.totals.cached_tokens, 5)}
     assert not metrics.is_asleep
 
