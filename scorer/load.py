@@ -11,6 +11,7 @@ import numpy as np
 
 from scorer.match import Slots
 from scorer.pace import Pace, Traffic
+from scorer.saturation import Intake, Pressure
 
 # A report counts for three of its holder's report intervals, within these bounds.
 _LEAST_FRESH_SECONDS = 2.0
@@ -20,6 +21,10 @@ _UNANNOUNCED_SECONDS = 5.0
 # Steering away must start well before an engine is full: running requests grow, and reports lag.
 _KV_RESERVE = 0.35
 _UNKNOWN_ROOM = 1e15
+# A KV cache is crowded when running requests and paused conversations need this much of it, and at least
+# this much is for the paused ones.
+_CROWDED = 0.9
+_LEAST_PROTECTED = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +52,12 @@ class Charge:
     done_by: float
     """When its prefill is taken to be over, unless the engine then reports it as waiting."""
     sent_at: float = 0.0
+    unwatched_tokens: int = 0
+    """The last of the queued tokens, for which we will see no event."""
+
+    @property
+    def watched_tokens(self) -> int:
+        return max(0, self.queued_tokens - self.unwatched_tokens)
 
 
 @dataclass(slots=True)
@@ -69,6 +80,7 @@ class _HolderLoad:
     """When it last announced a part of one of our prompts."""
     pace: Pace = field(default_factory=Pace)
     slowness: float = 1.0
+    intake: Intake = field(default_factory=Intake)
     others: _Others = field(default_factory=_Others)
     report: EngineReport | None = None
     reported_at: float = -math.inf
@@ -83,10 +95,18 @@ class Loads:
         self._traffic: dict[str | None, Traffic] = {}
         self._last_traffic = Traffic()
         self._booked = 0
+        self.saturated = 0
+        """A bit for the slot of each holder that cannot start another request soon."""
+        self.reserved = 0
+        """Those of them that still have room for a favoured request."""
+        self.crowded = 0
+        """A bit for each holder where a new conversation would evict one that is about to return."""
+        self.is_contested = False
+        """The queue sets it while favoured requests are about. Holders then saturate sooner."""
         self.running = np.zeros(0, np.int64)
         """The requests that this router has open."""
         self._last_turn = np.zeros(0, np.int64)
-        self.table = np.zeros((5, 0))
+        self.table = np.zeros((6, 0))
         """The columns below as the rows of one array, so that one call gathers them."""
         self._name_rows()
 
@@ -102,6 +122,8 @@ class Loads:
         self.slowness = self.table[4]
         """Its time for a prompt token, over that of its model's holders. It is 1 while we have no request
         there, since a holder that got no more picks could never show that it has recovered."""
+        self.cache_use = self.table[5]
+        """The share of its KV cache that running requests and paused conversations need."""
 
     @property
     def usual_new_tokens(self) -> float:
@@ -121,9 +143,16 @@ class Loads:
             self.running = np.pad(self.running, (0, more))
             self._last_turn = np.pad(self._last_turn, (0, more))
             self._holders += (_HolderLoad(Traffic()) for _ in range(more))
-        self.table[:, slot] = 0, 0, 0, _UNKNOWN_ROOM, 1
+        self.table[:, slot] = 0, 0, 0, _UNKNOWN_ROOM, 1, 0
         self.running[slot] = self._last_turn[slot] = 0
         self._holders[slot] = _HolderLoad(self._traffic.setdefault(model, Traffic()))
+        self.forget_events(slot)
+
+    def forget_events(self, slot: int) -> None:
+        """The holder counts as having room until it announces another of our prompts."""
+        self._holders[slot].intake.has_events = False
+        self.crowded &= ~(1 << slot)
+        self._judge(slot)
 
     def set_model(self, slot: int, model: str | None) -> None:
         self._holders[slot].traffic = self._traffic.setdefault(model, Traffic())
@@ -140,12 +169,22 @@ class Loads:
         return int(np.lexsort((self._last_turn[slots], self.running[slots]))[0])
 
     def charge(
-        self, slot: int, prompt_tokens: int, new_tokens: int, expects_events: bool, now: float
+        self,
+        slot: int,
+        prompt_tokens: int,
+        new_tokens: int,
+        expects_events: bool,
+        now: float,
+        unknown_tokens: int = 0,
     ) -> Charge:
+        """`unknown_tokens` are those at the prompt's end whose ids we lack."""
         load = self._holders[slot]
         seconds = (self.own_queued_tokens(slot) + new_tokens) / load.traffic.prefill_rate
         done_by = now + seconds + (_UNANNOUNCED_SECONDS if expects_events else 0)
-        charge = Charge(slot, prompt_tokens, new_tokens, done_by, now)
+        charge = Charge(
+            slot, prompt_tokens, new_tokens, done_by, now, unknown_tokens if expects_events else new_tokens
+        )
+        load.intake.sent(charge.watched_tokens, now)
         self.running[slot] += 1
         self.slowness[slot] = load.slowness
         load.queue[charge] = None
@@ -156,29 +195,40 @@ class Loads:
         if prompt_tokens:
             self._last_traffic = load.traffic
             load.traffic.add_request(prompt_tokens, new_tokens)
+        self._judge(slot)
         return charge
+
+    def unwatch(self, charge: Charge) -> None:
+        """The engine will announce nothing more of this prompt."""
+        self._holders[charge.slot].intake.backlog_tokens -= charge.watched_tokens
+        charge.unwatched_tokens = charge.queued_tokens
+        self._judge(charge.slot)
 
     def prefilled(self, charge: Charge, tokens_left: int, now: float) -> None:
         """The request's blocks were announced, but for `tokens_left`."""
-        if (done := charge.queued_tokens - tokens_left) <= 0:
-            return
         slot = charge.slot
         load = self._holders[slot]
+        if (done := charge.queued_tokens - tokens_left) <= 0:
+            load.intake.announced(0)
+            return
         self.queued_tokens[slot] -= done
         self.room_tokens[slot] -= done
         # The work began when the request was sent or when the work before it ended, whichever was later.
         seconds = now - max(charge.sent_at, load.announced_at)
         self.slowness[slot] = load.slowness = load.traffic.add_prefill(load.pace, done, seconds)
-        charge.queued_tokens = tokens_left
+        watched, charge.queued_tokens = charge.watched_tokens, tokens_left
+        load.intake.announced(watched - charge.watched_tokens)
         charge.done_by, load.announced_at = now + _UNANNOUNCED_SECONDS, now
         if not tokens_left:
             del load.queue[charge]
+        self._judge(slot)
 
     def dequeue(self, charge: Charge) -> None:
         """Takes the request's prefill to be over, and learns nothing of the holder's pace from it."""
         slot = charge.slot
         self._holders[slot].queue.pop(charge, None)
         if charge.queued_tokens:
+            self.unwatch(charge)
             self.queued_tokens[slot] -= charge.queued_tokens
             charge.queued_tokens = 0
 
@@ -190,12 +240,15 @@ class Loads:
             self.slowness[slot] = 1
         self.requests[slot] -= 1
         self.context_tokens[slot] -= charge.prompt_tokens
+        if self.saturated >> slot & 1:
+            self._judge(slot)
 
     def last_report(self, slot: int, now: float) -> EngineReport | None:
         load = self._holders[slot]
         return load.report if now <= load.stale_at else None
 
-    def report(self, slot: int, report: EngineReport, now: float) -> None:
+    def report(self, slot: int, report: EngineReport, now: float, protected_tokens: float = 0) -> None:
+        """`protected_tokens` are those that paused conversations are expected to use again."""
         load = self._holders[slot]
         self._dequeue_overdue(load, report.waiting, now)
         requests = max(0, report.running + report.waiting - int(self.running[slot]))
@@ -209,15 +262,36 @@ class Loads:
         load.report, load.reported_at = report, now
         load.stale_at = now + min(max(3 * interval, _LEAST_FRESH_SECONDS), _MOST_FRESH_SECONDS)
 
+        intake = load.intake
+        intake.reported(report.running, report.waiting, report.kv_use, self.is_contested, now)
+        intake.check_events(report.waiting, load.traffic, now)
+        intake.check_contention(waiting, len(report.adapters or ()) > (report.max_adapters or math.inf))
+        protected = protected_tokens / capacity if capacity else 0.0
+        self.cache_use[slot] = use = report.kv_use + protected
+        is_crowded = protected > _LEAST_PROTECTED and use > _CROWDED and report.running and intake.has_events
+        self.crowded = self.crowded | 1 << slot if is_crowded else self.crowded & ~(1 << slot)
+        self._judge(slot)
+
     def drop_stale_reports(self, now: float) -> None:
         """Also ends the overdue prefills of the holders that have no report to go by."""
         for slot, load in enumerate(self._holders):
             if load.stale_at < now:
                 load.report, load.stale_at = None, math.inf
                 self._set_others(slot, _Others())
-                self.room_tokens[slot] = _UNKNOWN_ROOM
+                self.room_tokens[slot], self.cache_use[slot] = _UNKNOWN_ROOM, 0
+                load.intake.has_reports = False
+                self.crowded &= ~(1 << slot)
+                self._judge(slot)
             if load.report is None:
                 self._dequeue_overdue(load, 0, now)
+
+    def _judge(self, slot: int) -> None:
+        """Brings the holder's bits in `saturated` and `reserved` up to date."""
+        load, bit = self._holders[slot], 1 << slot
+        pressure = load.intake.pressure(self.requests[slot], load.traffic, self.is_contested)
+        if pressure or self.saturated & bit:
+            self.saturated = self.saturated | bit if pressure else self.saturated & ~bit
+            self.reserved = self.reserved | bit if pressure is Pressure.RESERVED else self.reserved & ~bit
 
     def _dequeue_overdue(self, load: _HolderLoad, waiting: int, now: float) -> None:
         """An engine starts requests in order, so only the newest `waiting` of ours can still be waiting."""

@@ -8,15 +8,13 @@ from scorer.match import Column, Slots
 # Queued tokens are waited for, and those that come after this request wait too.
 _QUEUE = 2.0
 # New tokens stall the requests that are decoding there.
-_INTERFERENCE = 0.8
+_INTERFERENCE = 3.0
 # A token that is computed a second time also takes cache room from others.
 _AFFINITY = 8.0
 # Each running request on a prefix lowers the affinity, since a popular prefix is worth another copy.
-_PER_PREFIX_REQUEST = 1.0
+_PER_PREFIX_REQUEST = 3.0
 # Until the prefix is announced they lower it less, so a burst goes to one engine, which computes it once.
-_PER_BOOKED_PREFIX_REQUEST = 0.1
-# An overloaded fleet cannot afford copies, so each usual request in the mean queue raises the affinity.
-_BACKLOG = 0.03
+_PER_BOOKED_PREFIX_REQUEST = 0.3
 # The weights of a holder's share of the fleet's requests, and of its context tokens.
 _REQUESTS = 3.0
 _CONTEXT = 4.0
@@ -26,7 +24,9 @@ _UNIT_PER_PROMPT_TOKEN = 0.25
 # Added to the mean load, so that one request on an idle fleet is no hot spot.
 _QUIET_REQUESTS = 2.0
 # Tokens that will not fit in the KV cache wait for a running request to end.
-_OVERFLOW = 0.3
+_OVERFLOW = 1.0
+# A new token evicts more of value from a cache that is fuller.
+_CACHE_USE = 10.0
 
 
 def costs(
@@ -39,7 +39,7 @@ def costs(
     """
     table = loads.table.take(slots, 1)
     requests, context, queued, room, slowness = table[0], table[1], table[2], table[3], table[4]
-    all_requests, all_context, all_queued = np.add.reduce(table[:3], 1).tolist()
+    all_requests, all_context = np.add.reduce(table[:2], 1).tolist()
     traffic = loads.traffic(slots[0])
     usual_prompt = traffic.usual_prompt_tokens
     mean_requests = all_requests / len(slots)
@@ -47,13 +47,12 @@ def costs(
     unit = (_UNIT_TOKENS + _UNIT_PER_PROMPT_TOKEN * usual_prompt) * mean_requests / (mean_requests + 1)
     per_request = 1 / (mean_requests + _QUIET_REQUESTS)
     per_context_token = 1 / (all_context / len(slots) + _QUIET_REQUESTS * usual_prompt + 1)
-    overload = 1 + _BACKLOG * all_queued / len(slots) / (traffic.usual_new_tokens + 1)
     popularity = prefix_requests * (_PER_BOOKED_PREFIX_REQUEST if is_booked_only else _PER_PREFIX_REQUEST)
-    affinity = _AFFINITY * overload / (1 + popularity / overload)
+    affinity = _AFFINITY / (1 + popularity * per_request)
 
     new = prompt_tokens - cached
     total: Column = slowness * (queued * _QUEUE + new + new * requests * (_INTERFERENCE * per_request))
-    total += new * affinity
+    total += new * (affinity + _CACHE_USE * table[5])
     total += requests * (unit * _REQUESTS * per_request)
     total += context * (unit * _CONTEXT * per_context_token)
     total += np.maximum(queued + new - room, 0.0) * _OVERFLOW

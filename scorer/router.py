@@ -11,6 +11,7 @@ import numpy as np
 
 from scorer.adapters import Adapters
 from scorer.bookings import Booking, Bookings
+from scorer.conversations import Conversations
 from scorer.detached import DetachedBookings
 from scorer.events import Event
 from scorer.index.block_index import Applied, BlockIndex
@@ -87,7 +88,8 @@ class Router:
         self._bookings = Bookings(self.index)
         self._adapters = Adapters(self.loads)
         self._detached = DetachedBookings(self.loads, self.release)
-        self._expire_at = -math.inf
+        self._conversations = Conversations()
+        self._expired_at = self._reported_at = -math.inf
         self.index.watch(lambda holder: self.loads.open(holder.slot, holder.model), self._drop_holder)
 
     def add_holder(self, endpoint: str, model: str | None, rank: int = 0) -> Holder:
@@ -105,6 +107,9 @@ class Router:
     def clear(self, holder: Holder) -> None:
         """Forgets the holder's blocks, as after a restart or lost events. Its bookings stay open."""
         self.index.clear(holder)
+        if not holder.is_removed:
+            self._conversations.drop_holder(holder)
+            self.loads.forget_events(holder.slot)
 
     def running(self, holder: Holder) -> int:
         """Requests booked on the holder that have not ended."""
@@ -122,14 +127,20 @@ class Router:
 
     def report(self, holder: Holder, report: EngineReport, now: float) -> None:
         """Takes in the engine's own metrics, which also show the work that others sent."""
+        self._reported_at = now
         self._detached.match_report(holder, report, now)
         if not holder.is_removed:
-            self.loads.report(holder.slot, report, now)
+            protected = self._conversations.protected_tokens(
+                holder, self.loads.traffic(holder.slot).prefill_rate
+            )
+            self.loads.report(holder.slot, report, now, protected)
+        self.expire(now)
 
     def expire(self, now: float) -> None:
-        """Drops stale reports, and ends what is overdue. `decide` calls it, so it is for an idle router."""
-        if now >= self._expire_at:
-            self._expire_at = now + _EXPIRY_CHECK_SECONDS
+        """Drops stale reports, and ends what is overdue. `decide` and `report` call it themselves."""
+        if now >= self._expired_at + _EXPIRY_CHECK_SECONDS:
+            self._expired_at = now
+            self._conversations.expire(now)
             self.loads.drop_stale_reports(now)
             self._detached.expire(now)
 
@@ -173,6 +184,9 @@ class Router:
             self._adapters.open(charge, request.adapter)
         booking = Booking(holder, charge, decision.prefix)
         self._bookings.open(booking, request, decision.matches[-1] if decision.matches else None)
+        if request and not holder.is_removed:
+            self._conversations.open(charge, holder, request, expected, now)
+            self._check_for_events(booking, charge)
         return booking
 
     def move(self, booking: Booking, holder: Holder, now: float) -> Booking:
@@ -189,9 +203,12 @@ class Router:
         if (adapter := self._adapters.end(booking.charge)) is not None and not holder.is_removed:
             self._adapters.open(charge, adapter)
         moved = Booking(holder, charge, booking.prefix)
+        self._conversations.move(booking.charge, charge, holder)
         self._bookings.hand_over(booking, moved)
         self.release(booking)
         self._bookings.open(moved, request, match)
+        if request and not holder.is_removed:
+            self._check_for_events(moved, charge)
         return moved
 
     def release(self, booking: Booking) -> None:
@@ -199,6 +216,8 @@ class Router:
         if charge := booking.charge:
             self._bookings.end(booking)
             self._adapters.end(charge)
+            # `release` is not told the time, and the last that we were told is near enough.
+            self._conversations.end(charge, max(self._expired_at, self._reported_at))
             self._detached.discard(booking)
             if not booking.holder.is_removed:
                 self.loads.release(charge)
@@ -218,12 +237,23 @@ class Router:
         self._detached.drop_holder(holder)
         self._adapters.drop_holder(holder)
         self._bookings.drop_holder(holder)
+        self._conversations.drop_holder(holder)
+        self.loads.open(holder.slot)
+
+    def _check_for_events(self, booking: Booking, charge: Charge) -> None:
+        """A prompt whose blocks are all cached brings no event, so nothing must wait for one."""
+        if booking.is_unannounced:
+            return
+        if charge.queued_tokens <= booking.holder.block_size:
+            self.loads.dequeue(charge)
+        else:
+            self.loads.unwatch(charge)
 
     def _charge(
         self, holder: Holder, request: Request | None, tokens: int, cached: int, now: float
     ) -> Charge:
         if holder.is_removed:
             return Charge(holder.slot, tokens, 0, now)
-        return self.loads.charge(
-            holder.slot, tokens, tokens - cached, bool(request and holder.block_size), now
-        )
+        unknown = request.prompts[-1].unknown_tokens if request else 0
+        expects_events = bool(request and holder.block_size)
+        return self.loads.charge(holder.slot, tokens, tokens - cached, expects_events, now, unknown)

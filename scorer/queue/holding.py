@@ -1,0 +1,255 @@
+"""The queue: which requests wait, and when they leave.
+
+It does no I/O and reads no clock. The caller passes the time in, and calls `dispatch` whenever an engine may
+have gained room. A request is scored when it arrives and again when its turn comes, so the work for one
+release does not grow with the number held. Not thread-safe: one event loop owns it and its router.
+"""
+
+import itertools
+import math
+from bisect import bisect_left, insort
+from collections.abc import Iterable
+from heapq import nsmallest
+from operator import attrgetter
+
+import numpy as np
+
+from scorer.index.holder import Holder
+from scorer.match import slots_of
+from scorer.queue import placement
+from scorer.queue.demand import Demand
+from scorer.queue.order import Held, Kind, Lane, OpenMasks, Order
+from scorer.queue.ticket import Exit, QueueLimits, Ticket
+from scorer.router import Candidates, Decision, Router
+
+# A request is passed by smaller ones for at most this many times the time of its own prefill.
+_AGING = 20.0
+# Even a fully cached request takes a batch slot, so it counts as this many tokens against its tenant.
+_LEAST_TOKENS = 64
+_MAX_SCORED_PER_CALL = 16
+# The first request of a lane looks this often for room outside it, and only a few look at a time.
+_LOOK_AGAIN_SECONDS = 0.25
+_LOOK_ROUND_SECONDS = 0.05
+_LOOKS_PER_ROUND = 4
+_ALL_OPEN = (-1,) * len(Kind)
+_DEADLINE = attrgetter("deadline")
+
+
+class Queue:
+    def __init__(self, router: Router, limits: QueueLimits | None = None) -> None:
+        self.limits = limits or QueueLimits()
+        self.bytes = 0
+        """The bodies of the held requests."""
+        self._router = router
+        self._loads = router.loads
+        self._held: dict[Ticket, Held] = {}
+        """Oldest first."""
+        self._by_deadline: list[Held] = []
+        self._order = Order()
+        self._demand = Demand()
+        self._numbers = itertools.count()
+        self._held_by_slot = np.zeros(0)
+        self._stuck_at: OpenMasks | None = None
+        """With just these holders open, no lane can move."""
+        self._next_look_at = -math.inf
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def held_for(self, holder: Holder) -> int:
+        """The held requests that wait for the holder. One that waits for several is shared among them."""
+        return round(self._held_by_slot[holder.slot]) if holder.slot < len(self._held_by_slot) else 0
+
+    def saturation(self, holders: Iterable[Holder], now: float) -> float:
+        """The share of the holders that have no room for an uncached request."""
+        self._router.expire(now)
+        open_mask = self._open_masks()[Kind.COLD]
+        is_closed = [not open_mask >> holder.slot & 1 for holder in holders]
+        return sum(is_closed) / len(is_closed) if is_closed else 0.0
+
+    def admit(self, ticket: Ticket, decision: Decision, now: float) -> Decision | None:
+        """Returns the decision to book at once, or None if the request will leave through `on_exit`.
+
+        In that case `on_exit` may already have been called, for this request and for others.
+        """
+        ticket.arrived_at = now
+        if self.limits.longest_wait_s <= 0 or not decision.prompt_tokens:
+            return decision
+        # Only the name's hash is kept, so a long name takes no memory.
+        tenant = hash(ticket.tenant)
+        is_favoured = self._demand.add(tenant, ticket.priority, _tokens_owed(decision), now)
+        self._loads.is_contested = self._demand.is_contested(now)
+        longest_wait_s = min(self.limits.longest_wait_s, ticket.longest_wait_s)
+        closed = self._loads.saturated | self._loads.crowded
+        if longest_wait_s <= 0 or not (self._held or closed >> decision.holder.slot & 1):
+            return decision
+
+        kind = placement.kind_of(decision, is_favoured)
+        # Held requests that can move come first, if the caller has not dispatched them yet.
+        is_behind = self._first_movable() is not None
+        if not is_behind and (placed := self._place(decision, kind, 0.0)):
+            return placed
+        flow = self._order.join(ticket.priority, decision.holder.model or "", tenant)
+        deadline = now + longest_wait_s, next(self._numbers)
+        held = Held(ticket, decision.request, decision.prompt_tokens, is_favoured, flow, deadline)
+        self._held[ticket] = held
+        self.bytes += ticket.body_bytes
+        insort(self._by_deadline, held, key=_DEADLINE)
+        self._file(held, decision, now, was_tried=not is_behind)
+        if is_behind:
+            self.dispatch(now)
+        self._keep_within_limits(ticket, now)
+        return None
+
+    def dispatch(self, now: float) -> bool:
+        """Lets a few requests leave, if they can or must. Returns whether there may be more."""
+        if not self._held:
+            return False
+        self._router.expire(now)
+        for _ in range(_MAX_SCORED_PER_CALL):
+            if not self._held:
+                return False
+            if held := self._first_movable():
+                self._retry(held, now, may_copy=False)
+            elif (held := self._by_deadline[0]).deadline[0] <= now:
+                self._put_out(held, Exit.OVERDUE, Exit.REFUSED_OVERDUE, now)
+            elif not self._look_elsewhere(now):
+                return False
+        return bool(self._held)
+
+    def drop(self, ticket: Ticket) -> None:
+        """Forgets a request whose client has left. Does nothing if it is not held."""
+        if held := self._held.get(ticket):
+            self._remove(held, 0)
+
+    def flush(self, now: float) -> None:
+        """Sends every held request on, in the order in which they would have left."""
+        while held := self._order.first(_ALL_OPEN):
+            self._exit(held, Exit.FLUSHED, self._score(held, now))
+
+    def _open_masks(self) -> OpenMasks:
+        loads = self._loads
+        return ~loads.saturated | loads.reserved, ~loads.saturated, ~(loads.saturated | loads.crowded)
+
+    def _first_movable(self) -> Held | None:
+        open_masks = self._open_masks()
+        if open_masks == self._stuck_at:
+            return None
+        held = self._order.first(open_masks)
+        self._stuck_at = None if held else open_masks
+        return held
+
+    def _score(self, held: Held, now: float, candidates: Candidates | None = None) -> Decision | None:
+        candidates = candidates or held.ticket.candidates()
+        if candidates is None or not candidates.holders:
+            return None
+        return self._router.decide(held.request, candidates, now, held.prompt_tokens)
+
+    def _place(
+        self, decision: Decision, kind: Kind, waited_s: float, may_copy: bool = False
+    ) -> Decision | None:
+        """The cheapest holder that has room and suits the request, if there is one."""
+        open_masks = self._open_masks()
+        if open_masks[kind] >> decision.holder.slot & 1:
+            return decision
+        if not open_masks[kind] & decision.candidates.mask:
+            return None
+        suits = placement.as_warm(decision, self._loads)
+        if may_copy:
+            suits |= placement.worth_a_copy(decision, self._loads, open_masks, waited_s)
+        suits &= placement.flags_of(decision, open_masks[kind])
+        # While few wait, the pick will soon have room, and its lighter load is worth a short wait.
+        if 2 * len(self._held) < len(suits) and kind is not Kind.FAVOURED:
+            suits &= placement.worth_the_wait(decision, self._loads, waited_s)
+        return placement.cheapest(decision, suits) if suits.any() else None
+
+    def _retry(self, held: Held, now: float, may_copy: bool, candidates: Candidates | None = None) -> bool:
+        """Scores a request again. It leaves, or is filed under the holders that it now waits for."""
+        if (decision := self._score(held, now, candidates)) is None:
+            self._exit(held, Exit.NO_ENDPOINT, None)
+            return True
+        kind = placement.kind_of(decision, held.is_favoured)
+        if placed := self._place(decision, kind, now - held.ticket.arrived_at, may_copy):
+            self._exit(held, Exit.ROOM, placed)
+            return True
+        self._unfile(held)
+        self._file(held, decision, now, was_tried=True)
+        return False
+
+    def _look_elsewhere(self, now: float) -> bool:
+        """Offers room that no lane waits for to the first requests of the lanes. True if one has left.
+
+        This is also how held requests learn that their candidates have changed.
+        """
+        if now < self._next_look_at:
+            return False
+        due = (held for held in self._order.heads() if held.looked_at + _LOOK_AGAIN_SECONDS <= now)
+        for held in nsmallest(
+            _LOOKS_PER_ROUND, due, key=lambda held: (-held.ticket.priority, held.looked_at)
+        ):
+            held.looked_at = now
+            candidates = held.ticket.candidates()
+            mask = candidates.mask if candidates else 0
+            has_news = mask != held.candidates_mask or mask & self._open_masks()[held.lane.kind]
+            if has_news and self._retry(held, now, may_copy=True, candidates=candidates):
+                return True
+        self._next_look_at = now + _LOOK_ROUND_SECONDS
+        return False
+
+    def _keep_within_limits(self, newest: Ticket, now: float) -> None:
+        limits = self.limits
+        if newest.body_bytes > limits.max_bytes and newest in self._held:
+            self._put_out(self._held[newest], Exit.FULL, Exit.REFUSED_FULL, now)
+        while len(self._held) > limits.max_requests or self.bytes > limits.max_bytes:
+            held = self._order.last() if limits.refuses else next(iter(self._held.values()))
+            self._put_out(held, Exit.FULL, Exit.REFUSED_FULL, now)
+
+    def _put_out(self, held: Held, if_sent: Exit, if_refused: Exit, now: float) -> None:
+        if self.limits.refuses:
+            self._exit(held, if_refused, None)
+        elif decision := self._score(held, now):
+            must_give_way = not held.is_favoured and self._demand.is_contested(now)
+            self._exit(held, if_sent, placement.overflow(decision, self._loads, must_give_way))
+        else:
+            self._exit(held, Exit.NO_ENDPOINT, None)
+
+    def _exit(self, held: Held, reason: Exit, decision: Decision | None) -> None:
+        self._remove(held, _tokens_owed(decision) if decision else 0)
+        is_stranded = decision is None and reason is Exit.FLUSHED
+        held.ticket.on_exit(Exit.NO_ENDPOINT if is_stranded else reason, decision)
+
+    def _file(self, held: Held, decision: Decision, now: float, was_tried: bool) -> None:
+        kind = placement.kind_of(decision, held.is_favoured)
+        holders = placement.mask_of(decision, placement.as_warm(decision, self._loads))
+        if was_tried:
+            # It has turned down those of them that have room, and must not be offered them again at once.
+            holders &= ~self._open_masks()[kind]
+        else:
+            self._stuck_at = None
+        prefill_s = placement.new_tokens(decision) / self._loads.traffic(decision.holder.slot).prefill_rate
+        held.rank = held.ticket.arrived_at + _AGING * prefill_s, held.deadline[1]
+        held.lane, held.candidates_mask, held.looked_at = Lane(holders, kind), decision.candidates.mask, now
+        self._order.file(held)
+        self._count(holders, 1)
+        if self._stuck_at and holders & self._stuck_at[kind]:
+            self._stuck_at = None
+
+    def _unfile(self, held: Held) -> None:
+        self._order.unfile(held)
+        self._count(held.lane.holders, -1)
+
+    def _remove(self, held: Held, served_tokens: float) -> None:
+        self._unfile(held)
+        self._order.leave(held.flow, served_tokens)
+        del self._held[held.ticket]
+        del self._by_deadline[bisect_left(self._by_deadline, held.deadline, key=_DEADLINE)]
+        self.bytes -= held.ticket.body_bytes
+
+    def _count(self, holders: int, requests: int) -> None:
+        if (more := holders.bit_length() - len(self._held_by_slot)) > 0:
+            self._held_by_slot = np.pad(self._held_by_slot, (0, more))
+        self._held_by_slot[slots_of(holders)] += requests / holders.bit_count()
+
+
+def _tokens_owed(decision: Decision) -> float:
+    return max(_LEAST_TOKENS, placement.new_tokens(decision))

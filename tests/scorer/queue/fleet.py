@@ -1,0 +1,101 @@
+"""A router and its queue before engines that the test moves by hand."""
+
+from scorer import Candidates, EngineReport, Router
+from scorer.queue import Queue, QueueLimits, Ticket
+from tests.blocks import MODEL, ids, request_of, stored
+
+RATE = 10_000
+CACHE_TOKENS = 100_000
+
+
+class HandFleet:
+    """Each engine has shown a prefill rate of 10,000 tokens a second, so 4,000 tokens saturate it."""
+
+    def __init__(self, size, **limits):
+        self.router = Router()
+        self.queue = Queue(self.router, QueueLimits(**limits))
+        self.now = 0.0
+        self.holders = []
+        self.prefilling = {}
+        self.kv_use = {}
+        self.stalled = set()
+        self.bookings, self.tickets, self.exits = {}, {}, []
+        self._next_id = 1_000_000
+        for _ in range(size):
+            self.add_engine()
+
+    def add_engine(self):
+        holder = self.router.add_holder(f"pod:{len(self.prefilling)}", MODEL)
+        self.holders.append(holder)
+        self.prefilling[holder], self.kv_use[holder] = [], 0.0
+        booking = self.occupy(holder, self.text(1600))
+        self.prefill(holder)
+        self.router.release(booking)
+        return holder
+
+    def text(self, tokens):
+        self._next_id += tokens
+        return ids(tokens, self._next_id - tokens)
+
+    def occupy(self, holder, tokens=None):
+        """Books a request on the holder, past the queue. By default it saturates the holder."""
+        tokens = tokens or self.text(8000)
+        return self._book(self.router.decide(request_of(tokens), Candidates([holder]), self.now), tokens)
+
+    def send(self, name, tokens, **details):
+        """Returns the holder that the request went to at once, or None."""
+        tokens = self.text(tokens) if isinstance(tokens, int) else tokens
+
+        def on_exit(reason, decision):
+            self.exits.append((name, reason.value))
+            if decision:
+                self.bookings[name] = self._book(decision, tokens)
+
+        ticket = self.tickets[name] = Ticket(lambda: Candidates(self.holders), on_exit, **details)
+        decision = self.router.decide(request_of(tokens), Candidates(self.holders), self.now)
+        if decision := self.queue.admit(ticket, decision, self.now):
+            self.bookings[name] = self._book(decision, tokens)
+        return decision and decision.holder
+
+    def prefill(self, holder):
+        """The engine computes its oldest prompt and announces it."""
+        tokens, new_tokens = self.prefilling[holder].pop(0)
+        self.now += new_tokens / RATE
+        self.report()
+        self.router.apply(holder, [stored(tokens)], self.now)
+        self.wait(0)
+
+    def report(self):
+        for holder in self.holders:
+            waiting = len(self.prefilling[holder]) if holder in self.stalled else 0
+            running = self.router.running(holder) - waiting
+            self.router.report(
+                holder, EngineReport(running, waiting, self.kv_use[holder], CACHE_TOKENS), self.now
+            )
+
+    def wait(self, seconds, reports=True):
+        if seconds > 1:
+            self.wait(seconds - 1, reports)
+        self.now += min(seconds, 1)
+        if reports:
+            self.report()
+        while self.queue.dispatch(self.now):
+            pass
+
+    def drain(self):
+        """Lets every engine work until nothing is held, and returns the names in the order of leaving."""
+        while self.queue:
+            for holder in self.holders:
+                if self.prefilling[holder]:
+                    self.prefill(holder)
+            self.wait(0.001)
+        return self.left
+
+    @property
+    def left(self):
+        return [name for name, _ in self.exits]
+
+    def _book(self, decision, tokens):
+        booking = self.router.book(decision, self.now)
+        self.prefilling[decision.holder].append((tokens, booking.charge.queued_tokens))
+        return booking

@@ -1,0 +1,339 @@
+"""Which requests wait, and where and in what order they leave."""
+
+import random
+
+import pytest
+
+from scorer import Candidates, EngineReport
+from scorer.queue import Ticket
+from scorer.queue.demand import MAX_TENANTS
+from tests.blocks import request_of, stored
+from tests.scorer.queue.fleet import HandFleet
+
+
+def saturated(size=1, **limits):
+    """The engines report our requests as waiting, so they stay saturated until they announce them."""
+    fleet = HandFleet(size, **limits)
+    fleet.stalled.update(fleet.holders)
+    for holder in fleet.holders:
+        fleet.occupy(holder)
+    return fleet
+
+
+def test_a_fleet_with_room_holds_nothing():
+    fleet = HandFleet(2)
+    assert all(fleet.send(number, 1000) for number in range(8))
+    assert (len(fleet.queue), fleet.queue.saturation(fleet.holders, fleet.now)) == (0, 0)
+
+
+def test_a_request_takes_whichever_engine_has_room_first():
+    fleet = saturated(3)
+    assert not fleet.send("held", 2000, body_bytes=9)
+    assert (len(fleet.queue), fleet.queue.bytes, fleet.queue.saturation(fleet.holders, fleet.now)) == (
+        1,
+        9,
+        1,
+    )
+    fleet.prefill(fleet.holders[2])
+    assert (fleet.exits, fleet.queue.bytes) == ([("held", "room")], 0)
+    assert fleet.bookings["held"].holder is fleet.holders[2]
+
+
+def test_little_uncached_work_goes_first():
+    fleet = saturated()
+    prefix = fleet.text(16_000)
+    fleet.router.apply(fleet.holders[0], [stored(prefix)], fleet.now)
+    for name, tokens in [("long", 9000), ("short", 5000), ("cached", prefix + fleet.text(4500))]:
+        fleet.send(name, tokens)
+    assert fleet.drain() == ["cached", "short", "long"]
+
+
+def test_a_long_prompt_is_not_passed_for_ever():
+    fleet = saturated()
+    fleet.send("long", 10_000)
+    for number in range(100):
+        fleet.send(number, 5000)
+        fleet.prefill(fleet.holders[0])
+    assert ("long", "room") in fleet.exits[10:40]
+
+
+def test_a_request_waits_for_its_warm_engine_without_blocking_others():
+    fleet = HandFleet(2)
+    warm, other = fleet.holders
+    history = fleet.text(32_000)
+    fleet.router.apply(warm, [stored(history)], fleet.now)
+    fleet.occupy(warm)
+    assert not fleet.send("warm", history + fleet.text(100))
+    assert [fleet.queue.held_for(holder) for holder in fleet.holders] == [1, 0]
+    assert fleet.send("cold", 3000) is other
+    fleet.prefill(warm)
+    assert fleet.bookings["warm"].holder is warm
+
+
+def test_an_idle_engine_takes_a_request_once_waiting_has_cost_more_than_its_prefix():
+    fleet = HandFleet(2)
+    warm, idle = fleet.holders
+    history = fleet.text(16_000)
+    fleet.router.apply(warm, [stored(history)], fleet.now)
+    fleet.stalled.add(warm)
+    fleet.occupy(warm)
+    fleet.send("warm", history + fleet.text(100))
+    fleet.wait(1)
+    assert not fleet.exits
+    fleet.wait(1)
+    assert fleet.bookings["warm"].holder is idle
+
+
+def test_held_requests_find_an_engine_that_joins_and_learn_when_none_is_left():
+    fleet = saturated()
+    for name in "abc":
+        fleet.send(name, 8000)
+    joined = fleet.add_engine()
+    fleet.wait(0.3)
+    assert fleet.bookings["a"].holder is joined
+    while fleet.holders:
+        fleet.router.remove_holder(fleet.holders.pop())
+    fleet.wait(0.01)
+    assert sorted(fleet.exits[1:]) == [("b", "no_endpoint"), ("c", "no_endpoint")]
+
+
+@pytest.mark.parametrize(("report", "room"), [((4, 0, 0.999), 0), ((4, 1, 0.5), 2)], ids=["KV", "slots"])
+def test_a_full_engine_gets_a_request_for_each_that_ends(report, room):
+    fleet = HandFleet(1)
+    [holder] = fleet.holders
+    prompt = fleet.text(100)
+    fleet.router.apply(holder, [stored(prompt)], fleet.now)
+    running = [fleet.occupy(holder, prompt) for _ in range(sum(report[:2]))]
+    fleet.router.report(holder, EngineReport(*report, 100_000), fleet.now + 1)
+    fleet.now += 1
+    assert sum(bool(fleet.send(number, prompt)) for number in range(10)) == room
+    for booking in running[:3]:
+        fleet.router.release(booking)
+    fleet.wait(0, reports=False)
+    assert 2 <= len(fleet.exits) <= 3
+
+
+@pytest.mark.parametrize("signal", ["reports", "events", "index"])
+def test_nothing_is_held_once_a_signal_has_stopped(signal):
+    fleet = HandFleet(1)
+    fleet.occupy(fleet.holders[0])
+    assert not fleet.send("early", 8000)
+    if signal == "index":
+        fleet.router.clear(fleet.holders[0])
+    for _ in range(1 if signal == "index" else 16):
+        fleet.wait(0.25, reports=signal != "reports")
+    assert fleet.exits == [("early", "room")]
+    assert all(fleet.send(number, 8000) for number in range(5))
+
+
+def test_prefill_that_brings_no_events_does_not_saturate():
+    fleet = HandFleet(1)
+    router, candidates = fleet.router, Candidates(fleet.holders)
+    with_image = request_of(fleet.text(100))
+    with_image.prompts[0].unknown_tokens = 50_000
+    for request in (None, with_image):
+        router.book(router.decide(request, candidates, fleet.now, 50_000), fleet.now)
+    assert fleet.send("next", 100)
+
+
+def test_an_engine_that_other_clients_have_filled_is_not_waited_for():
+    fleet = saturated()
+    fleet.router.report(fleet.holders[0], EngineReport(50, 30, 1.0, 100_000), fleet.now)
+    assert fleet.send("ours", 8000)
+
+
+def test_tenants_share_by_uncached_tokens():
+    fleet = saturated()
+    for number in range(12):
+        fleet.send(("large", number), 15_000, tenant="large")
+    for number in range(36):
+        fleet.send(("small", number), 5000, tenant="small")
+    first_half = [tenant for tenant, _ in fleet.drain()[:24]]
+    assert (first_half.count("large"), first_half.count("small")) == (6, 18)
+
+
+def test_a_tenant_that_comes_late_goes_next_but_has_saved_up_nothing():
+    fleet = saturated()
+    for number in range(20):
+        fleet.send(("early", number), 5000, tenant="early")
+    for _ in range(10):
+        fleet.prefill(fleet.holders[0])
+    for number in range(10):
+        fleet.send(("late", number), 5000, tenant="late")
+    following = [tenant for tenant, _ in fleet.drain()[10:16]]
+    assert "late" in following[:2] and following.count("late") == 3
+
+
+def test_tenants_beyond_the_limit_share_one_turn():
+    fleet = saturated()
+    for number in range(MAX_TENANTS + 50):
+        fleet.send(number, 20, tenant=f"tenant {number}")
+    fleet.send("known", 20, tenant="tenant 0")
+    fleet.queue.flush(fleet.now)
+    first_round = fleet.left[: MAX_TENANTS + 1]
+    assert sum(name >= MAX_TENANTS for name in first_round) == 1
+    assert len(fleet.left) == MAX_TENANTS + 51
+
+
+@pytest.mark.parametrize("is_flushed", [False, True])
+def test_priorities_are_strict(is_flushed):
+    fleet = saturated()
+    for priority, tokens in [(-1, 5000), (0, 6000), (7, 20_000), (3, 9000)]:
+        fleet.send(priority, tokens, priority=priority)
+    if is_flushed:
+        fleet.queue.flush(fleet.now)
+    assert fleet.drain() == [7, 3, 0, -1]
+
+
+def test_an_arrival_does_not_pass_a_request_that_was_not_dispatched_yet():
+    fleet = saturated()
+    [holder] = fleet.holders
+    fleet.send("held", 5000)
+    fleet.router.apply(holder, [stored(fleet.prefilling[holder].pop()[0])], fleet.now + 0.8)
+    assert not fleet.send("new", 5000)
+    assert fleet.left == ["held"]
+
+
+@pytest.mark.parametrize(("refuses", "reason"), [(False, "overdue"), (True, "refused_overdue")])
+def test_no_request_waits_past_the_lesser_of_its_limits(refuses, reason):
+    fleet = saturated(longest_wait_s=10, refuses=refuses)
+    fleet.send("usual", 5000)
+    fleet.send("brief", 5000, longest_wait_s=3)
+    assert fleet.send("never", 5000, longest_wait_s=0)
+    for seconds, left in [(2.9, []), (0.2, ["brief"]), (7, ["brief", "usual"])]:
+        fleet.wait(seconds)
+        assert fleet.exits == [(name, reason) for name in left]
+    assert ("usual" in fleet.bookings) != refuses
+
+
+@pytest.mark.parametrize("limit", [{"max_requests": 2}, {"max_bytes": 250}])
+def test_a_full_queue_sends_its_oldest_request_on(limit):
+    fleet = saturated(**limit)
+    for name in "abc":
+        fleet.send(name, 5000, body_bytes=100)
+    assert (fleet.exits, len(fleet.queue)) == ([("a", "full")], 2)
+
+
+def test_a_body_larger_than_the_queue_does_not_push_the_others_out():
+    fleet = saturated(max_bytes=250)
+    fleet.send("small", 5000, body_bytes=100)
+    fleet.send("huge", 5000, body_bytes=300)
+    assert fleet.exits == [("huge", "full")]
+
+
+def test_a_full_queue_that_refuses_takes_the_lowest_priority_and_its_busiest_tenant():
+    fleet = saturated(max_requests=4, refuses=True)
+    for name, tenant in [("a1", "a"), ("a2", "a"), ("a3", "a"), ("b1", "b")]:
+        fleet.send(name, 5000, tenant=tenant)
+    fleet.send("urgent", 5000, priority=1)
+    fleet.send("batch", 5000, priority=-1)
+    assert fleet.exits == [("a3", "refused_full"), ("batch", "refused_full")]
+
+
+def test_a_flood_that_is_sent_on_leaves_an_engine_clear_for_a_quiet_tenant():
+    fleet = saturated(4, longest_wait_s=5)
+    for number in range(30):
+        fleet.send(number, 5000, tenant="noisy")
+    fleet.wait(1)
+    fleet.send("quiet", 1000, tenant="quiet")
+    fleet.wait(4.2)
+    assert {booking.holder for booking in fleet.bookings.values()} == set(fleet.holders[1:])
+
+
+def test_large_overdue_prompts_go_to_a_third_of_the_fleet():
+    fleet = saturated(6, longest_wait_s=5)
+    for number in range(3):
+        fleet.send(number, 40_000)
+    fleet.wait(6)
+    assert {booking.holder for booking in fleet.bookings.values()} == set(fleet.holders[4:])
+
+
+def test_a_client_that_leaves_is_dropped_at_once():
+    fleet = saturated()
+    for name in "ab":
+        fleet.send(name, 5000, body_bytes=10)
+    for _ in range(2):
+        fleet.queue.drop(fleet.tickets["a"])
+    assert (len(fleet.queue), fleet.queue.bytes, fleet.queue.held_for(fleet.holders[0])) == (1, 10, 1)
+    assert fleet.drain() == ["b"]
+
+
+def test_a_release_scores_one_request_however_many_are_held():
+    fleet = saturated()
+    asked = []
+    candidates = Candidates(fleet.holders)
+    decision = fleet.router.decide(request_of(fleet.text(5000)), candidates, fleet.now)
+    for number in range(3000):
+        ticket = Ticket(
+            lambda: asked.append(1) or candidates,
+            lambda _, decision: fleet.router.book(decision, fleet.now),
+            tenant=str(number % 100),
+        )
+        fleet.queue.admit(ticket, decision, fleet.now)
+    fleet.prefill(fleet.holders[0])
+    assert len(fleet.queue) == 2999
+    assert len(asked) <= 5
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_request_leaves_exactly_once_and_nothing_stays_behind(seed):
+    rng = random.Random(seed)
+    fleet = HandFleet(3, longest_wait_s=4, max_requests=12, refuses=bool(seed % 2))
+    prefixes = [fleet.text(3200) for _ in range(4)]
+    direct, dropped = [], []
+    for number in range(150):
+        tokens = rng.choice(prefixes) + fleet.text(rng.randrange(20, 5000))
+        if fleet.send(number, tokens, tenant=rng.choice("aab"), priority=rng.randrange(2), body_bytes=5):
+            direct.append(number)
+        action, holder = rng.random(), rng.choice(fleet.holders)
+        if action < 0.5 and fleet.prefilling[holder]:
+            fleet.prefill(holder)
+        elif action > 0.97:
+            fleet.holders.remove(holder)
+            fleet.router.remove_holder(holder)
+            fleet.add_engine()
+        elif action > 0.9 and number not in (*direct, *fleet.left):
+            fleet.queue.drop(fleet.tickets[number])
+            dropped.append(number)
+    fleet.queue.flush(fleet.now)
+    assert len(fleet.left) > 50
+    assert sorted([*direct, *dropped, *fleet.left]) == list(range(150))
+    assert (len(fleet.queue), fleet.queue.bytes, sum(map(fleet.queue.held_for, fleet.holders))) == (0, 0, 0)
+    for booking in fleet.bookings.values():
+        fleet.router.release(booking)
+    assert not fleet.router.loads.saturated
+
+
+def talk(fleet, conversations, turns, history_tokens):
+    """Each conversation takes its turns with a pause of 3 s, and ends paused. Returns their prompts."""
+    histories = [fleet.text(history_tokens) for _ in range(conversations)]
+    for _ in range(turns):
+        for history in histories:
+            history += fleet.text(200)
+            booking = fleet.occupy(fleet.holders[0], list(history))
+            fleet.prefill(fleet.holders[0])
+            fleet.router.release(booking)
+        fleet.wait(3)
+    return histories
+
+
+@pytest.mark.parametrize(
+    ("conversations", "turns", "history_tokens", "is_held"),
+    [(4, 2, 20_000, True), (4, 1, 20_000, False), (2, 2, 20_000, False), (30, 2, 2600, False)],
+    ids=["crowded", "none returns", "room for all", "quick to compute again"],
+)
+def test_a_new_conversation_does_not_evict_those_that_are_about_to_return(
+    conversations, turns, history_tokens, is_held
+):
+    fleet = HandFleet(1)
+    [holder] = fleet.holders
+    histories = talk(fleet, conversations, turns, history_tokens)
+    running = fleet.occupy(holder, fleet.text(20))
+    fleet.kv_use[holder] = 0.2
+    fleet.wait(0)
+    assert (fleet.send("new", 2000) is None) == is_held
+    assert fleet.send("returning", histories[0] + fleet.text(200))
+    for booking in (running, fleet.bookings["returning"]):
+        fleet.router.release(booking)
+    fleet.wait(0.1)
+    assert "new" in fleet.bookings, "an idle engine takes it"
