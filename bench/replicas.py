@@ -36,14 +36,14 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Chat:
+class ScriptedChat:
     at_s: float
     system: str
     turns: list[Turn]
 
 
 @dataclass
-class Outcome:
+class LiveOutcome:
     first_token_s: list[float] = field(default_factory=list)
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -71,7 +71,7 @@ class Outcome:
         )
 
 
-def make_chats(seed: int, seconds: float, rate: float) -> list[Chat]:
+def make_chats(seed: int, seconds: float, rate: float) -> list[ScriptedChat]:
     """2 to 6 turns of about 1,000 tokens, with about 60 out, on 3,000-token system prompts, some popular."""
     rng = random.Random(seed)
 
@@ -85,15 +85,15 @@ def make_chats(seed: int, seconds: float, rate: float) -> list[Chat]:
         turns = [
             Turn(rng.expovariate(1), words(rng, about(1000)), about(60)) for _ in range(rng.randint(2, 6))
         ]
-        chats.append(Chat(at_s, rng.choices(systems, popularity)[0], turns))
+        chats.append(ScriptedChat(at_s, rng.choices(systems, popularity)[0], turns))
     return chats
 
 
-async def send_chats(url: str, chats: Sequence[Chat]) -> Outcome:
+async def send_chats(url: str, chats: Sequence[ScriptedChat]) -> LiveOutcome:
     """Chats start on time, however slow the fleet is. No request is retried."""
-    outcome = Outcome()
+    outcome = LiveOutcome()
 
-    async def talk(session: aiohttp.ClientSession, chat: Chat) -> None:
+    async def talk(session: aiohttp.ClientSession, chat: ScriptedChat) -> None:
         await asyncio.sleep(chat.at_s)
         messages = [{"role": "system", "content": chat.system}]
         for turn in chat.turns:
@@ -135,7 +135,7 @@ def _fleet(engines: int, replicas: int) -> Iterator[tuple[str, list[RouterProces
         yield envoy.url, routers
 
 
-def _measure(engines: int, replicas: int, chats: list[Chat]) -> Outcome:
+def _measure(engines: int, replicas: int, chats: list[ScriptedChat]) -> LiveOutcome:
     with _fleet(engines, replicas) as (url, routers):
         outcome = uvloop.run(send_chats(url, chats))
         scored = [router.metric("requests_total", outcome="scored") for router in routers]
@@ -144,7 +144,9 @@ def _measure(engines: int, replicas: int, chats: list[Chat]) -> Outcome:
     return outcome
 
 
-async def _restart_under_load(url: str, routers: list[RouterProcess], chats: list[Chat]) -> Outcome:
+async def _restart_under_load(
+    url: str, routers: list[RouterProcess], chats: list[ScriptedChat]
+) -> LiveOutcome:
     load = asyncio.create_task(send_chats(url, chats))
     await asyncio.sleep(chats[-1].at_s / 8)
     await restart_in_turn(routers)
@@ -161,7 +163,7 @@ async def _restart_under_load(url: str, routers: list[RouterProcess], chats: lis
 @click.option("--seeds", type=click.IntRange(1), default=3, show_default=True)
 def main(engines: int, seconds: float, seeds: int) -> None:
     """Send the same chats through one router and through three. Exits 1 if a target is missed."""
-    runs: dict[int, list[Outcome]] = {1: [], _REPLICAS: []}
+    runs: dict[int, list[LiveOutcome]] = {1: [], _REPLICAS: []}
     for seed in range(seeds):
         chats = make_chats(seed, seconds, _CHATS_PER_ENGINE_SECOND * engines)
         # In changing order, so that a drift of the machine falls on both.

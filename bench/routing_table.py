@@ -11,11 +11,12 @@ from pathlib import Path
 import click
 
 from fleetsim.engine.job import EngineSettings
+from fleetsim.simulate.outcome import Outcome
 from fleetsim.simulate.plot import draw
 from fleetsim.simulate.rivals import POLICIES
-from fleetsim.simulate.simulation import Outcome, Simulation, pooled_hit_rate, simulate
+from fleetsim.simulate.simulation import Simulation, pooled_hit_rate, simulate
 from fleetsim.simulate.traces import read_trace
-from fleetsim.simulate.workload import Fleet, Workload
+from fleetsim.simulate.workload import Deployment, Workload
 from fleetsim.simulate.workloads import RAMP_REQUESTS, REQUESTS, WORKLOADS, built_in
 
 LOADS = (0.5, 0.8, 0.95)
@@ -28,7 +29,7 @@ _RAMP = "shared-prefix-ramp"
 
 
 @dataclass
-class Result:
+class WorkloadResult:
     name: str
     capacity: float
     """Requests a second."""
@@ -39,7 +40,7 @@ class Result:
 def mooncake(path: Path) -> Workload:
     trace = read_trace(path)
     engine = EngineSettings(trace.block_size, 1_000_000 // trace.block_size, prefill_rate=5500)
-    return Workload(trace.calls, Fleet(engine=engine))
+    return Workload(trace.calls, Deployment(engine=engine))
 
 
 def best_speed(workload: Workload) -> float:
@@ -50,7 +51,7 @@ def best_speed(workload: Workload) -> float:
     def sustains(policy: str, speed: float) -> bool:
         simulation = Simulation(workload, POLICIES[policy], speed)
         is_in_time = simulation.run().ttft_mean_s <= limit
-        times = simulation.answered_at
+        times = sorted(each.ended_at for each in simulation.timings)
         middle_half_s = times[3 * len(times) // 4] - times[len(times) // 4]
         return is_in_time and len(times) / 2 / middle_half_s >= _LEAST_KEPT_UP * speed * (workload.rate or 0)
 
@@ -68,7 +69,7 @@ def best_speed(workload: Workload) -> float:
     return best
 
 
-def measure(name: str, trace: Path | None, requests: int, seed: int) -> Result:
+def measure(name: str, trace: Path | None, requests: int, seed: int) -> WorkloadResult:
     workload = mooncake(trace) if trace and name == "mooncake" else built_in(name, seed, requests)
     speed = best_speed(workload)
     outcomes = {
@@ -76,7 +77,7 @@ def measure(name: str, trace: Path | None, requests: int, seed: int) -> Result:
         for load in LOADS
     }
     click.echo(f"{name} is done.", err=True)
-    return Result(name, speed * (workload.rate or 0), pooled_hit_rate(workload), outcomes)
+    return WorkloadResult(name, speed * (workload.rate or 0), pooled_hit_rate(workload), outcomes)
 
 
 def cell(outcomes: dict[str, Outcome], time: str) -> str:
@@ -87,7 +88,7 @@ def cell(outcomes: dict[str, Outcome], time: str) -> str:
     return f"**{text}**" if ours > max(best * 1.05, best + 0.01) else text
 
 
-def print_table(results: list[Result]) -> None:
+def print_table(results: list[WorkloadResult]) -> None:
     print("| Workload, capacity | Load | Hit rate / pooled | First token, s | Its p90, s | End to end, s |")
     print("|---|---|---|---|---|---|")
     for result in results:
@@ -120,7 +121,7 @@ def main(trace: Path | None, requests: int, seed: int, plot: Path | None) -> Non
         draw(plot, {result.name: _curves(result) for result in results})
 
 
-def _curves(result: Result) -> dict[str, dict[float, float]]:
+def _curves(result: WorkloadResult) -> dict[str, dict[float, float]]:
     return {
         policy: {result.capacity * load: each[policy].ttft_mean_s for load, each in result.outcomes.items()}
         for policy in POLICIES

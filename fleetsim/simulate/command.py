@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from fleetsim.simulate.simulation import Outcome
+    from fleetsim.simulate.outcome import Outcome
     from fleetsim.simulate.workload import Workload
 
 _COUNT = click.IntRange(1)
+_MAX_TENANTS_SHOWN = 8
 _PLOTTED_LOADS = (0.5, 0.75, 1.0, 1.25, 1.5)
 
 
@@ -37,6 +38,10 @@ _POSITIVE = _Positive(0, min_open=True)
 )
 @click.option("--block-size", type=_COUNT, help="Coarser is faster.  [default: by the trace]")
 @click.option("--replicas", type=click.IntRange(1, 64), default=1, show_default=True, help="Of the router.")
+@click.option("--standby", is_flag=True, help="One replica decides, and the others stand by.")
+@click.option(
+    "--behind-gateway", is_flag=True, help="Our policy does not see requests end, as behind a gateway."
+)
 @click.option("--rate", type=_POSITIVE, help="Requests a second.  [default: the trace's own]")
 @click.option("--requests", type=_COUNT, help="Stop after about so many.")
 @click.option("--policy", "policies", multiple=True, help="Repeat for each.  [default: all]")
@@ -46,7 +51,7 @@ _POSITIVE = _Positive(0, min_open=True)
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Also run at 0.5 to 1.5 times the rate, and draw first-token time into this PNG, SVG or PDF.",
+    help="Also run at 0.5 to 1.5 times the rate, and draw mean TTFT into this PNG, SVG or PDF.",
 )
 def simulate(
     trace: str, rate: float | None, policies: tuple[str, ...], as_json: bool, plot: Path | None, **setup: Any
@@ -54,7 +59,8 @@ def simulate(
     """Replay a trace in virtual time, with our policy and its rivals.
 
     TRACE is a JSONL file of Mooncake records or OpenAI requests, or one of: shared-prefix,
-    shared-prefix-ramp, hot-prefix, agents, burst, no-sharing, chats, joining-engine, slow-engine.
+    shared-prefix-ramp, full-caches, hot-prefix, agents, burst, no-sharing, chats, joining-engine,
+    slow-engine, quiet-tenant.
     """
     from rich.console import Console
     from rich.progress import Progress
@@ -115,13 +121,15 @@ def _workload(
     prefill_rate: float,
     block_size: int | None,
     replicas: int,
+    standby: bool,
+    behind_gateway: bool,
     requests: int | None,
     tokenizer: str | None,
     seed: int,
 ) -> "Workload":
     from fleetsim.engine.job import EngineSettings
     from fleetsim.simulate.traces import BadTrace, read_trace
-    from fleetsim.simulate.workload import Fleet, Workload
+    from fleetsim.simulate.workload import Deployment, Workload
     from fleetsim.simulate.workloads import REQUESTS, WORKLOADS, built_in
     from scorer.prompts import ModelError
 
@@ -137,9 +145,9 @@ def _workload(
         for note in read.notes:
             click.echo(note, err=True)
         engine = EngineSettings(read.block_size, 1_000_000 // read.block_size)
-        workload = Workload(read.calls[:requests], Fleet(engine=engine))
+        workload = Workload(read.first_calls(requests), Deployment(engine=engine))
 
-    engine = workload.fleet.engine
+    engine = workload.deployment.engine
     size = block_size or engine.block_size
     blocks = (cache_tokens or engine.block_size * engine.num_blocks) // size
     # The engine reserves a block, and refuses a request that could never fit.
@@ -149,21 +157,49 @@ def _workload(
         fix = f"do not fit in an engine. With --cache-tokens {needed} all would."
         if not calls:
             raise click.ClickException(f"The requests {fix}")
-        click.echo(f"Leaving out {len(workload.calls) - len(calls):,} requests that {fix}", err=True)
+        left_out = workload.requests - Workload(calls, workload.deployment).requests
+        click.echo(f"Leaving out {left_out:,} requests that, or whose conversations, {fix}", err=True)
     engine = replace(engine, block_size=size, num_blocks=blocks, prefill_rate=prefill_rate)
-    return Workload(calls, replace(workload.fleet, endpoints=endpoints, engine=engine, routers=replicas))
+    deployment = replace(workload.deployment, endpoints=endpoints, engine=engine, routers=replicas)
+    return Workload(calls, replace(deployment, standby=standby, sees_ends=not behind_gateway))
 
 
 def _print_table(outcomes: dict[str, "Outcome"], workload: "Workload", rate: float, ceiling: float) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    engines = workload.fleet.endpoints
+    engines = workload.deployment.endpoints
     click.echo(f"Simulated: {workload.requests:,} requests, {rate:.3g} a second, on {engines} engines.")
-    names = ("hit rate", "first token", "its p90", "end to end", "tokens/s out")
+    names = ("hit rate", "TTFT mean", "p50", "p90", "p99", "end to end", "tokens/s")
     table = Table("policy", *(Column(name, justify="right") for name in names), box=None, pad_edge=False)
     for name, each in outcomes.items():
-        times = (f"{seconds:.3f} s" for seconds in (each.ttft_mean_s, each.ttft_p90_s, each.e2e_mean_s))
-        table.add_row(name, f"{each.hit_rate:.1%}", *times, f"{each.output_tokens_per_s:,.0f}")
+        times = (each.ttft_mean_s, each.ttft_p50_s, each.ttft_p90_s, each.ttft_p99_s, each.e2e_mean_s)
+        table.add_row(name, f"{each.hit_rate:.1%}", *map(_seconds, times), f"{each.output_tokens_per_s:,.0f}")
     table.add_row("one pooled cache", f"{ceiling:.1%}")
-    Console().print(table)
+    # A narrow terminal wraps the lines, which is better than figures that are cut short.
+    console = Console(width=160, markup=False, emoji=False, highlight=False)
+    console.print(table)
+    for name, each in outcomes.items():
+        if each.refused:
+            click.echo(f"{name} refused {each.refused:,} requests, which count in none of its times.")
+
+    tenants = next(iter(outcomes.values())).tenants
+    if not tenants:
+        return
+    names_by_size = sorted(tenants, key=lambda tenant: -tenants[tenant].requests)
+    columns = (Column(name, justify="right") for name in ("requests", "refused", "TTFT p50", "p99"))
+    table = Table("tenant", "policy", *columns, box=None, pad_edge=False)
+    for tenant in names_by_size[:_MAX_TENANTS_SHOWN]:
+        for name, each in outcomes.items():
+            own = each.tenants[tenant]
+            counts = (f"{own.requests:,}", f"{own.refused:,}")
+            table.add_row(repr(tenant[:40]), name, *counts, *map(_seconds, (own.ttft_p50_s, own.ttft_p99_s)))
+    console.print("", table)
+    if len(tenants) > _MAX_TENANTS_SHOWN:
+        click.echo(f"These are the {_MAX_TENANTS_SHOWN} largest of {len(tenants):,} tenants. --json has all.")
+
+
+def _seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds:.3f} s" if seconds < 10 else f"{seconds:.1f} s"

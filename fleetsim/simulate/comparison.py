@@ -1,4 +1,4 @@
-"""Runs several policies on one workload, a process for each core."""
+"""Runs several policies on one workload, with one process for each core."""
 
 import multiprocessing
 import os
@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.sharedctypes import Synchronized
 
+from fleetsim.simulate.outcome import Outcome
 from fleetsim.simulate.rivals import POLICIES
-from fleetsim.simulate.simulation import Outcome, simulate
+from fleetsim.simulate.simulation import simulate
 from fleetsim.simulate.workload import Workload
 
 _MAX_PROCESSES = 8
@@ -21,7 +22,7 @@ class Trial:
     seed: int = 0
 
 
-# Set in each worker.
+# `_start_worker` sets these in each worker process.
 _workload: Workload
 _answers: "Synchronized[int]"
 
@@ -44,7 +45,7 @@ def compare(
 def _start_worker(workload: Workload, answers: "Synchronized[int]") -> None:
     global _workload, _answers
     _workload, _answers = workload, answers
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends us.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent process ends its workers.
 
 
 def _run(trial: Trial) -> Outcome:

@@ -1,10 +1,10 @@
-"""Draws first-token time against load."""
+"""Draws mean TTFT against load."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 Curves = Mapping[str, Mapping[float, float]]
-"""By policy: the mean first-token time at each rate."""
+"""For each policy, the mean TTFT at each rate."""
 
 
 def draw(path: Path, panels: Mapping[str, Curves]) -> None:
@@ -23,7 +23,7 @@ def draw(path: Path, panels: Mapping[str, Curves]) -> None:
                 axes.plot(rates, seconds, "o-", color="black", linewidth=2.5, zorder=3, label="prefixroute")
             else:
                 axes.plot(rates, seconds, ".-", linewidth=1, label=policy)
-        axes.set(xlabel="requests a second", ylabel="mean first-token time, s", yscale="log")
+        axes.set(xlabel="requests a second", ylabel="mean TTFT, s", yscale="log")
         axes.set_title(title, parse_math=False)
         axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
         axes.grid(alpha=0.3)

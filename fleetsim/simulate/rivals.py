@@ -1,181 +1,271 @@
-"""Other projects' routing rules, each with its own defaults. Ties are broken at random.
+"""Other projects' routing rules and queues, each with its own defaults. Ties are broken at random.
 
 For one endpoint, `cached` is the prompt's tokens that its events have confirmed, `queued` the uncached
 tokens sent to it that have not had a first token, and `running` the requests sent to it that have not ended.
 """
 
+import math
 import random
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Container, Sequence
 from itertools import takewhile
 
-from fleetsim.simulate.pickers import MODEL, Picker, Production, Sent
-from scorer.events import Event
-from scorer.index.block_index import BlockIndex
+from fleetsim.simulate.policy import Arrival, Policy, Send
+from fleetsim.simulate.production import Production, WithoutQueue
+from fleetsim.simulate.workload import Deployment
+from scorer.events import Event, Removed, Stored
 from scorer.load import EngineReport
 
 
-class Rival(Picker):
-    def __init__(self, endpoints: int, block_size: int, rng: random.Random) -> None:
-        super().__init__(endpoints, block_size, rng)
-        self.running = [0] * endpoints
-        self.queued = [0] * endpoints
-        self.reports = [EngineReport(0, 0, 0.0)] * endpoints
-        self._new_tokens: dict[Sent, int] = {}
-        self._index = BlockIndex()
-        self._holders = [self._index.add_holder(str(number), MODEL) for number in range(endpoints)]
-
-    def costs(self, sent: Sent, cached: list[int]) -> Sequence[float]:
-        """One for each ready endpoint."""
-        raise NotImplementedError
-
-    def pick(self, sent: Sent, ready: int, now: float) -> int:
-        cached = [0] * ready
-        if self.reads_events and sent.request:
-            cached = list(map(self._index.match(sent.request).cached_tokens, self._holders[:ready]))
-        costs = self.costs(sent, cached)
-        lowest = min(costs)
-        endpoint = self.rng.choice([number for number, cost in enumerate(costs) if cost == lowest])
-        self.running[endpoint] += 1
-        self._new_tokens[sent] = sent.prompt_tokens - cached[endpoint]
-        self.queued[endpoint] += self._new_tokens[sent]
-        return endpoint
-
-    def first_token(self, sent: Sent) -> None:
-        self.queued[sent.endpoint] -= self._new_tokens.pop(sent)
-
-    def ended(self, sent: Sent) -> None:
-        self.running[sent.endpoint] -= 1
-
-    def events(self, endpoint: int, events: Sequence[Event], now: float) -> None:
-        self._index.apply(self._holders[endpoint], events)
-
-    def report(self, endpoint: int, report: EngineReport, now: float) -> None:
-        self.reports[endpoint] = report
-
-    def prefill(self, sent: Sent, cached: list[int]) -> list[int]:
-        """Queued tokens, and this request's new ones."""
-        return [self.queued[number] + sent.prompt_tokens - hit for number, hit in enumerate(cached)]
+class Random(Policy):
+    def pick(self, arrival: Arrival) -> int:
+        return self.rng.randrange(self.ready)
 
 
-class Random(Picker):
-    def pick(self, sent: Sent, ready: int, now: float) -> int:
-        return self.rng.randrange(ready)
-
-
-class RoundRobin(Picker):
+class RoundRobin(Policy):
     _last = -1
 
-    def pick(self, sent: Sent, ready: int, now: float) -> int:
-        self._last = (self._last + 1) % ready
+    def pick(self, arrival: Arrival) -> int:
+        self._last = (self._last + 1) % self.ready
         return self._last
 
 
-class LeastRequest(Rival):
-    def costs(self, sent: Sent, cached: list[int]) -> Sequence[float]:
-        return self.running[: len(cached)]
+class LowestCost(Policy):
+    """Keeps the counts that the rivals' rules use, and picks the endpoint with the lowest of `costs`."""
+
+    def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
+        super().__init__(deployment, rng, send)
+        self.block_size = deployment.engine.block_size
+        self.running = [0] * self.ready
+        self.queued = [0] * self.ready
+        self.last_reports: Sequence[EngineReport] = [EngineReport(0, 0, 0.0)] * self.ready
+        self._new_tokens: dict[Arrival, int] = {}
+        self._announced: list[Counter[int]] = [Counter() for _ in range(self.ready)]
+
+    def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
+        """One cost for each ready endpoint."""
+        raise NotImplementedError
+
+    def pick(self, arrival: Arrival) -> int:
+        # An engine always computes the last token, so it cannot reuse the block that ends a prompt.
+        reusable = arrival.blocks[: (arrival.prompt_tokens - 1) // self.block_size]
+        cached = [_leading(reusable, held) * self.block_size for held in self._announced[: self.ready]]
+        costs = self.costs(arrival, cached)
+        lowest = min(costs)
+        endpoint = self.rng.choice([number for number, cost in enumerate(costs) if cost == lowest])
+        self.running[endpoint] += 1
+        self._new_tokens[arrival] = arrival.prompt_tokens - cached[endpoint]
+        self.queued[endpoint] += self._new_tokens[arrival]
+        return endpoint
+
+    def first_token(self, arrival: Arrival, now: float) -> None:
+        self.queued[arrival.endpoint] -= self._new_tokens.pop(arrival)
+
+    def ended(self, arrival: Arrival, now: float) -> None:
+        self.running[arrival.endpoint] -= 1
+
+    def events(self, endpoint: int, events: Sequence[Event], now: float) -> None:
+        for event in events:
+            if isinstance(event, Stored):
+                self._announced[endpoint].update(event.hashes)
+            elif isinstance(event, Removed):
+                _take_out(self._announced[endpoint], event.hashes)
+
+    def reports(self, reports: Sequence[EngineReport], now: float) -> None:
+        self.last_reports = reports
+
+    def prefill(self, arrival: Arrival, cached: list[int]) -> list[int]:
+        """Each endpoint's queued tokens, plus this request's uncached ones."""
+        return [self.queued[number] + arrival.prompt_tokens - hit for number, hit in enumerate(cached)]
 
 
-class PrefixOnly(Rival):
+def _leading(blocks: Sequence[int], held: Container[int]) -> int:
+    return len(list(takewhile(held.__contains__, blocks)))
+
+
+def _take_out(copies: Counter[int], blocks: Sequence[int]) -> None:
+    for block in blocks:
+        if left := copies.pop(block) - 1:
+            copies[block] = left
+
+
+class LeastRequest(LowestCost):
+    def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
+        return self.running[: self.ready]
+
+
+class PrefixOnly(LowestCost):
     """llm-d's precise scorer alone."""
 
     reads_events = True
 
-    def costs(self, sent: Sent, cached: list[int]) -> Sequence[float]:
+    def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
         return [-hit for hit in cached]
 
 
-class Weighted(Rival):
+class Weighted(LowestCost):
     """llm-d's built-in default: 3 x cached share + 2 x short waiting queue + 2 x free KV."""
 
     reads_events = True
     report_interval_s = 0.05
 
-    def costs(self, sent: Sent, cached: list[int]) -> Sequence[float]:
-        reports = self.reports[: len(cached)]
+    def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
+        reports = self.last_reports[: self.ready]
         waiting = [report.waiting for report in reports]
         span = max(waiting) - min(waiting) or 1
         return [
-            -3 * hit / sent.prompt_tokens + 2 * report.waiting / span + 2 * report.kv_use
+            -3 * hit / arrival.prompt_tokens + 2 * report.waiting / span + 2 * report.kv_use
             for hit, report in zip(cached, reports, strict=True)
         ]
 
 
-class Sticky(Rival):
-    """llm-d's guide: stay with those that hold 80% of the prompt, until they have 18 s more queued."""
+class Sticky(LowestCost):
+    """llm-d's guide: stay with the endpoints that hold 80% of the prompt until they have 18 s more queued."""
 
     reads_events = True
     _MOST_EXTRA_TOKENS = 18 * 15_928
 
-    def costs(self, sent: Sent, cached: list[int]) -> Sequence[float]:
-        prefill = self.prefill(sent, cached)
-        warm = [hit >= 0.8 * sent.prompt_tokens for hit in cached]
+    def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
+        prefill = self.prefill(arrival, cached)
+        warm = [hit >= 0.8 * arrival.prompt_tokens for hit in cached]
         if any(warm) and not all(warm):
             least_warm = min(self.queued[number] for number, is_warm in enumerate(warm) if is_warm)
             least_cold = min(self.queued[number] for number, is_warm in enumerate(warm) if not is_warm)
             if least_warm - least_cold <= self._MOST_EXTRA_TOKENS:
-                return [
-                    cost if is_warm else float("inf") for cost, is_warm in zip(prefill, warm, strict=True)
-                ]
+                return [cost if is_warm else math.inf for cost, is_warm in zip(prefill, warm, strict=True)]
         return prefill
 
 
-class Dynamo(Rival):
+class DynamoRule(LowestCost):
     """Prefill, plus the KV tokens of the prompts in flight. A block that they share counts once."""
 
     reads_events = True
 
-    def __init__(self, endpoints: int, block_size: int, rng: random.Random) -> None:
-        super().__init__(endpoints, block_size, rng)
-        self._held: list[Counter[int]] = [Counter() for _ in range(endpoints)]
+    def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
+        super().__init__(deployment, rng, send)
+        self._in_use: list[Counter[int]] = [Counter() for _ in range(self.ready)]
 
-    def costs(self, sent: Sent, cached: list[int]) -> Sequence[float]:
-        prefill = self.prefill(sent, cached)
-        return [cost + len(self._held[number]) * self.block_size for number, cost in enumerate(prefill)]
+    def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
+        prefill = self.prefill(arrival, cached)
+        return [cost + len(self._in_use[number]) * self.block_size for number, cost in enumerate(prefill)]
 
-    def pick(self, sent: Sent, ready: int, now: float) -> int:
-        endpoint = super().pick(sent, ready, now)
-        self._held[endpoint].update(sent.blocks)
+    def pick(self, arrival: Arrival) -> int:
+        endpoint = super().pick(arrival)
+        self._in_use[endpoint].update(arrival.blocks)
         return endpoint
 
-    def ended(self, sent: Sent) -> None:
-        super().ended(sent)
-        held = self._held[sent.endpoint]
-        for block in sent.blocks:
-            if users := held.pop(block) - 1:
-                held[block] = users
+    def ended(self, arrival: Arrival, now: float) -> None:
+        super().ended(arrival, now)
+        _take_out(self._in_use[arrival.endpoint], arrival.blocks)
 
 
-class LMetric(Rival):
+class LMetric(LowestCost):
+    """The product of prefill and batch size, from arXiv 2603.15202."""
+
     reads_events = True
 
-    def costs(self, sent: Sent, cached: list[int]) -> Sequence[float]:
-        return [cost * (self.running[number] + 1) for number, cost in enumerate(self.prefill(sent, cached))]
+    def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
+        prefill = self.prefill(arrival, cached)
+        return [cost * (self.running[number] + 1) for number, cost in enumerate(prefill)]
 
 
-class SGLang(Rival):
-    """`cache_aware`. It matches on what it has routed, not on events."""
+class SGLang(LowestCost):
+    """SGLang's `cache_aware`. It matches prompts against what it has routed, and reads no events."""
 
-    def __init__(self, endpoints: int, block_size: int, rng: random.Random) -> None:
-        super().__init__(endpoints, block_size, rng)
-        self._routed: list[set[int]] = [set() for _ in range(endpoints)]
+    def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
+        super().__init__(deployment, rng, send)
+        self._routed: list[set[int]] = [set() for _ in range(self.ready)]
 
-    def costs(self, sent: Sent, cached: list[int]) -> Sequence[float]:
-        running, routed = self.running[: len(cached)], self._routed[: len(cached)]
+    def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
+        running, routed = self.running[: self.ready], self._routed[: self.ready]
         if max(running) - min(running) > 64 and max(running) > 1.5 * min(running):
             return running
-        matches = [len(list(takewhile(blocks.__contains__, sent.blocks))) for blocks in routed]
-        if max(matches) * self.block_size > 0.3 * sent.prompt_tokens:
+        matches = [_leading(arrival.blocks, blocks) for blocks in routed]
+        if max(matches) * self.block_size > 0.3 * arrival.prompt_tokens:
             return [-match for match in matches]
         return [len(blocks) for blocks in routed]
 
-    def pick(self, sent: Sent, ready: int, now: float) -> int:
-        endpoint = super().pick(sent, ready, now)
-        self._routed[endpoint].update(sent.blocks)
+    def pick(self, arrival: Arrival) -> int:
+        endpoint = super().pick(arrival)
+        self._routed[endpoint].update(arrival.blocks)
         return endpoint
 
 
-POLICIES: dict[str, type[Picker]] = {
+class ThreeConstants(LowestCost):
+    """A baseline of our own, to show what a longer rule buys. It skips the endpoints with more than
+    1.25 x the mean + 8 requests, and then takes the least queued + 8 x uncached tokens."""
+
+    reads_events = True
+
+    def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
+        most = 1.25 * sum(self.running) / self.ready + 8
+        return [
+            self.queued[number] + 8 * (arrival.prompt_tokens - hit)
+            if self.running[number] <= most
+            else math.inf
+            for number, hit in enumerate(cached)
+        ]
+
+
+class FlowControl(Weighted):
+    """llm-d's flow control before its default scorers: first come, first served, while the pool's mean of
+    max(waiting / 5, KV use / 0.8) is under 1. It refuses a request after 60 s, or when 5,000 wait."""
+
+    _LONGEST_WAIT_S = 60
+    _MAX_WAITING = 5000
+    # Its loop releases a request each millisecond.
+    _RELEASES_PER_SCRAPE = 50
+
+    def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
+        super().__init__(deployment, rng, send)
+        self._waiting: deque[tuple[float, Arrival]] = deque()
+
+    def arrive(self, arrival: Arrival, now: float) -> None:
+        if len(self._waiting) >= self._MAX_WAITING:
+            self.send(arrival, None)
+        elif self._waiting or self._is_saturated():
+            self._waiting.append((now, arrival))
+        else:
+            super().arrive(arrival, now)
+
+    def reports(self, reports: Sequence[EngineReport], now: float) -> None:
+        super().reports(reports, now)
+        while self._waiting and now - self._waiting[0][0] > self._LONGEST_WAIT_S:
+            self.send(self._waiting.popleft()[1], None)
+        if self._waiting and not self._is_saturated():
+            for _ in range(min(len(self._waiting), self._RELEASES_PER_SCRAPE)):
+                super().arrive(self._waiting.popleft()[1], now)
+
+    def _is_saturated(self) -> bool:
+        reports = self.last_reports[: self.ready]
+        return sum(max(report.waiting / 5, report.kv_use / 0.8) for report in reports) >= self.ready
+
+
+class DynamoQueue(DynamoRule):
+    """Dynamo's router queue: first come, first served, while every endpoint has more than four full
+    batches queued. Dynamo now ships with the queue off, and four was its default before that."""
+
+    _BUSY_BATCHES = 4
+
+    def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
+        super().__init__(deployment, rng, send)
+        self._waiting: deque[Arrival] = deque()
+
+    def arrive(self, arrival: Arrival, now: float) -> None:
+        self._waiting.append(arrival)
+        self._release(now)
+
+    def first_token(self, arrival: Arrival, now: float) -> None:
+        super().first_token(arrival, now)
+        self._release(now)
+
+    def _release(self, now: float) -> None:
+        busy = self._BUSY_BATCHES * self.deployment.engine.max_step_tokens
+        while self._waiting and min(self.queued[: self.ready]) <= busy:
+            super().arrive(self._waiting.popleft(), now)
+
+
+POLICIES: dict[str, type[Policy]] = {
     "default": Production,
     "random": Random,
     "round-robin": RoundRobin,
@@ -183,7 +273,11 @@ POLICIES: dict[str, type[Picker]] = {
     "prefix-only": PrefixOnly,
     "weighted": Weighted,
     "sticky": Sticky,
-    "dynamo": Dynamo,
+    "dynamo": DynamoRule,
     "lmetric": LMetric,
     "sglang": SGLang,
+    "three-constants": ThreeConstants,
+    "llm-d-queue": FlowControl,
+    "dynamo-queue": DynamoQueue,
+    "no-queue": WithoutQueue,
 }

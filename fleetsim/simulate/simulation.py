@@ -3,58 +3,54 @@
 import itertools
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from heapq import heappop, heappush
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeVar
 
 from fleetsim.engine.block_cache import BlockCache
 from fleetsim.engine.job import EngineSettings, Job
 from fleetsim.engine.scheduler import Engine
-from fleetsim.simulate.pickers import MODEL, Picker, Sent
+from fleetsim.simulate.outcome import Outcome, Timing, summarize
+from fleetsim.simulate.policy import MODEL, Arrival, Policy
 from fleetsim.simulate.workload import Call, Workload
 from scorer.events import Event
 from scorer.load import EngineReport
 from scorer.request import Prompt, Request
 
+_Subject = TypeVar("_Subject")
+_Turn = tuple[Call, Iterator[Call]]
+"""A request, and the turns of its conversation that come after it."""
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    hit_rate: float
-    """Cached prompt tokens as a share of all prompt tokens, as the engines count them."""
-    ttft_mean_s: float
-    ttft_p90_s: float
-    e2e_mean_s: float
-    output_tokens_per_s: float
-    """From the start of the trace to the end of its last answer."""
+# Its multiples spread evenly over the scrape interval, so each seed scrapes at other moments.
+_GOLDEN_RATIO = 0.618034
 
 
 @dataclass(slots=True)
-class _Flight:
-    call: Call
-    sent: Sent
-    picker: Picker | None
-    sent_at: float
+class _OpenRequest:
+    job: Job
+    arrival: Arrival
+    router: Policy | None
+    timing: Timing
+    later_turns: Iterator[Call]
 
 
 def simulate(
     workload: Workload,
-    policy: type[Picker],
+    policy: type[Policy],
     speed: float = 1.0,
     seed: int = 0,
     on_answer: Callable[[], None] | None = None,
 ) -> Outcome:
-    """`speed` multiplies the arrival rate. `on_answer` is called as each request ends."""
+    """`speed` multiplies the rate at which conversations start. `on_answer` is called as requests end."""
     return Simulation(workload, policy, speed, seed, on_answer).run()
 
 
 def pooled_hit_rate(workload: Workload) -> float:
     """The hit rate of one cache as large as all the fleet's, with requests served one at a time."""
-    settings = workload.fleet.engine
+    settings = workload.deployment.engine
     size = settings.block_size
-    cache = BlockCache((settings.num_blocks - 1) * workload.fleet.endpoints + 1)
+    cache = BlockCache((settings.num_blocks - 1) * workload.deployment.endpoints + 1)
     cached = total = 0
     for _, call in sorted(workload.turns(), key=lambda turn: turn[0]):
         job = call.job(size)
@@ -81,114 +77,131 @@ class Simulation:
     def __init__(
         self,
         workload: Workload,
-        policy: type[Picker],
+        policy: type[Policy],
         speed: float = 1.0,
         seed: int = 0,
         on_answer: Callable[[], None] | None = None,
     ) -> None:
-        fleet = self._fleet = workload.fleet
+        deployment = self._deployment = workload.deployment
         self.engines = [
-            Engine(_half_speed(fleet.engine) if number < fleet.slow else fleet.engine)
-            for number in range(fleet.endpoints)
+            Engine(_half_speed(deployment.engine) if number < deployment.slow else deployment.engine)
+            for number in range(deployment.endpoints)
         ]
-        self.answered_at: list[float] = []
-        self.first_token_s: list[float] = []
-        self._end_to_end_s: list[float] = []
+        self.timings: list[Timing] = []
+        """One for each request, in order of arrival."""
         self._rng = random.Random(seed)
-        self._pickers = [
-            policy(fleet.endpoints, fleet.engine.block_size, random.Random(f"{seed} {number}"))
-            for number in range(fleet.routers)
+        self._routers = [
+            policy(deployment, random.Random(f"{seed} {number}"), self._send)
+            for number in range(deployment.routers)
         ]
+        self._active_routers = self._routers[:1] if deployment.standby else self._routers
         self._on_answer = on_answer
-        self._joins_at = fleet.joins_at * workload.calls[-1].at_s / speed
-        self._flights: dict[Job, _Flight] = {}
-        self._agenda: list[tuple[float, int, Callable[[Any], None], Any]] = []
+        self._at_router: dict[Arrival, _OpenRequest] = {}
+        self._at_engine: dict[Job, _OpenRequest] = {}
+        self._agenda: list[tuple[float, int, Callable[[Any], None], object]] = []
         self._order = itertools.count()
         self._now = 0.0
+        if deployment.joins_at:
+            self._set_ready(max(1, deployment.endpoints - 1))
+            joins_at = deployment.joins_at * workload.calls[-1].at_s / speed
+            self._at(joins_at, self._set_ready, deployment.endpoints)
         for call in workload.calls:
-            self._at(call.at_s / speed, self._arrive, call)
-        # Replicas do not poll in step with each other.
-        self._polling: set[Picker] = set()
-        self._phases = {picker: number / fleet.routers for number, picker in enumerate(self._pickers)}
+            self._at(call.at_s / speed, self._arrive, (call, iter(call.later_turns)))
+        self._scraping: set[Policy] = set()
+        # Replicas do not scrape in step with each other.
+        self._phases = {
+            router: (number / deployment.routers + seed * _GOLDEN_RATIO) % 1
+            for number, router in enumerate(self._routers)
+        }
 
     def run(self) -> Outcome:
         agenda = self._agenda
         while agenda:
             self._now, _, act, subject = heappop(agenda)
             act(subject)
-        engines = self.engines
-        return Outcome(
-            hit_rate=sum(each.cached_tokens for each in engines)
-            / sum(each.prompt_tokens for each in engines),
-            ttft_mean_s=float(np.mean(self.first_token_s)),
-            ttft_p90_s=float(np.percentile(self.first_token_s, 90)),
-            e2e_mean_s=float(np.mean(self._end_to_end_s)),
-            output_tokens_per_s=sum(each.output_tokens for each in engines) / self.answered_at[-1],
-        )
+        return summarize(self.timings, self.engines)
 
-    def _at(self, time: float, act: Callable[[Any], None], subject: object) -> None:
+    def _at(self, time: float, act: Callable[[_Subject], None], subject: _Subject) -> None:
         heappush(self._agenda, (time, next(self._order), act, subject))
 
-    def _arrive(self, call: Call) -> None:
-        fleet, now, rng = self._fleet, self._now, self._rng
-        job = call.job(fleet.engine.block_size)
-        sent = Sent(None, call.prompt_length, ())
-        if rng.random() >= fleet.unscored:
-            sent.request = Request(
-                MODEL, (Prompt(job.tokens[: call.prompt_length]),), call.adapter, call.salt
-            )
-            sent.blocks = job.hashes[: call.prompt_length // fleet.engine.block_size]
-        picker = rng.choice(self._pickers) if rng.random() >= fleet.unrouted else None
-        self._flights[job] = _Flight(call, sent, picker, now)
-        if picker:
-            if picker.report_interval_s and picker not in self._polling:
-                self._poll(picker)
-            sent.endpoint = picker.pick(sent, max(1, fleet.endpoints - (now < self._joins_at)), now)
-        engine = self.engines[sent.endpoint]
+    def _set_ready(self, endpoints: int) -> None:
+        for router in self._routers:
+            router.ready = endpoints
+
+    def _arrive(self, turn: _Turn) -> None:
+        call, later_turns = turn
+        deployment, rng = self._deployment, self._rng
+        job = call.job(deployment.engine.block_size)
+        arrival = Arrival(None, call.prompt_length, (), call.tenant)
+        if rng.random() >= deployment.unscored:
+            prompt = Prompt(job.tokens[: call.prompt_length])
+            arrival.request = Request(MODEL, (prompt,), call.adapter, call.salt)
+            arrival.blocks = job.hashes[: call.prompt_length // deployment.engine.block_size]
+        router = rng.choice(self._active_routers) if rng.random() >= deployment.unrouted else None
+        self.timings.append(Timing(call.tenant, self._now))
+        self._at_router[arrival] = _OpenRequest(job, arrival, router, self.timings[-1], later_turns)
+        if router is None:
+            self._send(arrival, 0)
+            return
+        if router.report_interval_s and router not in self._scraping:
+            self._scrape(router)
+        router.arrive(arrival, self._now)
+
+    def _send(self, arrival: Arrival, endpoint: int | None) -> None:
+        request = self._at_router.pop(arrival)
+        if endpoint is None:
+            self._end(request)
+            return
+        arrival.endpoint = endpoint
+        self._at_engine[request.job] = request
+        engine = self.engines[endpoint]
         due = engine.due
-        engine.submit(job, now)
+        engine.submit(request.job, self._now)
         if engine.due != due:
-            self._at(engine.due, self._finish_step, sent.endpoint)
+            self._at(engine.due, self._finish_step, endpoint)
 
     def _finish_step(self, endpoint: int) -> None:
         engine, now = self.engines[endpoint], self._now
         if engine.due != now:
-            return  # An arrival cut this run short.
+            return  # An arrival ended this run of decode steps early.
         step = engine.finish_step()
         if engine.due != math.inf:
             self._at(engine.due, self._finish_step, endpoint)
-        if step.events and self._pickers[0].reads_events and endpoint >= self._fleet.silent:
-            self._at(now + self._fleet.event_delay_s, self._deliver, (endpoint, step.events))
+        if step.events and self._routers[0].reads_events and endpoint >= self._deployment.silent:
+            self._at(now + self._deployment.event_delay_s, self._deliver, (endpoint, step.events))
         for job in step.started:
-            flight = self._flights[job]
-            self.first_token_s.append(now - flight.sent_at)
-            if flight.picker:
-                flight.picker.first_token(flight.sent)
+            request = self._at_engine[job]
+            request.timing.first_token_at = now
+            if request.router:
+                request.router.first_token(request.arrival, now)
         for job in step.finished:
-            flight = self._flights.pop(job)
-            self._end_to_end_s.append(now - flight.sent_at)
-            self.answered_at.append(now)
-            if flight.picker:
-                flight.picker.ended(flight.sent)
-            if following := flight.call.next_turn:
-                self._at(now + following.at_s, self._arrive, following)
-            if self._on_answer:
-                self._on_answer()
+            request = self._at_engine.pop(job)
+            if request.router:
+                request.router.ended(request.arrival, now)
+            self._end(request)
+
+    def _end(self, request: _OpenRequest) -> None:
+        """A conversation goes on after a refusal too, so that every policy is offered the same requests."""
+        request.timing.ended_at = self._now
+        if following := next(request.later_turns, None):
+            self._at(self._now + following.at_s, self._arrive, (following, request.later_turns))
+        if self._on_answer:
+            self._on_answer()
 
     def _deliver(self, batch: tuple[int, list[Event]]) -> None:
-        for picker in self._pickers:
-            picker.events(*batch, self._now)
+        for router in self._routers:
+            router.events(*batch, self._now)
 
-    def _poll(self, picker: Picker) -> None:
-        """Polling rests while the fleet is idle, so that the gaps of a trace cost nothing."""
-        for endpoint, engine in enumerate(self.engines):
-            report = EngineReport(
-                len(engine.running), len(engine.waiting), engine.kv_usage, engine.longest_job
-            )
-            picker.report(endpoint, report, self._now)
-        if self._flights and (interval := picker.report_interval_s):
-            self._polling.add(picker)
-            phase = self._phases[picker]
-            self._at((round(self._now / interval - phase) + 1 + phase) * interval, self._poll, picker)
+    def _scrape(self, router: Policy) -> None:
+        """Scraping pauses while no request is open, so that the gaps of a trace take no time to simulate."""
+        reports = [
+            EngineReport(len(engine.running), len(engine.waiting), engine.kv_usage, engine.longest_job)
+            for engine in self.engines
+        ]
+        router.reports(reports, self._now)
+        if (self._at_engine or self._at_router) and (interval := router.report_interval_s):
+            self._scraping.add(router)
+            phase = self._phases[router]
+            self._at((round(self._now / interval - phase) + 1 + phase) * interval, self._scrape, router)
         else:
-            self._polling.discard(picker)
+            self._scraping.discard(router)

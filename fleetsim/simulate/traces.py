@@ -1,6 +1,7 @@
 """Reads a user's trace: JSON lines of Mooncake records, or of OpenAI requests."""
 
 import gzip
+import io
 import itertools
 import json
 import math
@@ -22,7 +23,7 @@ from scorer.request import Unscorable
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Line = tuple[str, dict[str, Any]]
-"""Where a record stands, for messages, and the record."""
+"""The file and line number, for messages, and the record on that line."""
 
 _ID_SIZES = (512, 256, 128, 64, 32, 16, 1024, 2048)
 _FINEST_MOONCAKE_BLOCK = 64
@@ -50,9 +51,16 @@ class _MooncakeRecord(msgspec.Struct):
 class Trace:
     calls: list[Call]
     block_size: int
-    """As fine as the trace can tell prompts apart, or as is worth the time."""
+    """The finest block at which the trace tells prompts apart, unless that would be slow to simulate."""
     notes: list[str] = field(default_factory=list)
-    """What had to be assumed."""
+    """Tells the user what had to be assumed."""
+
+    def first_calls(self, requests: int | None) -> list[Call]:
+        """The earliest whole conversations that together have `requests` requests, or all of them."""
+        counts = itertools.accumulate((1 + len(call.later_turns) for call in self.calls), initial=0)
+        return [
+            call for call, before in zip(self.calls, counts, strict=False) if before < (requests or math.inf)
+        ]
 
 
 def read_trace(path: Path, tokenizer: str | None = None, seed: int = 0) -> Trace:
@@ -61,17 +69,48 @@ def read_trace(path: Path, tokenizer: str | None = None, seed: int = 0) -> Trace
         raise BadTrace(f"{path} has no requests. {_FORMATS}")
     is_mooncake = not lines[0][1].keys().isdisjoint(("hash_ids", "input_length"))
     trace = _mooncake(lines) if is_mooncake else _openai(lines, tokenizer)
+    for call, (_, record) in zip(trace.calls, lines, strict=True):
+        call.tenant = "" if record.get("tenant") is None else str(record["tenant"])
+    openings = _join_conversations(trace, lines)
     if any("timestamp" in record for _, record in lines):
-        times = [_seconds(where, record) for where, record in lines]
+        times = [_seconds(where, record) for where, record in openings]
     else:
         trace.notes.append("The trace has no timestamps: requests come at random, 1 a second or at --rate.")
         rng = random.Random(seed)
-        times = list(itertools.accumulate(rng.expovariate(1) for _ in lines))
+        times = list(itertools.accumulate(rng.expovariate(1) for _ in openings))
     start = min(times)
     for call, time in zip(trace.calls, times, strict=True):
         call.at_s = time - start
     trace.calls.sort(key=lambda call: call.at_s)
     return trace
+
+
+def _join_conversations(trace: Trace, lines: list[_Line]) -> list[_Line]:
+    """Moves each later turn from `trace.calls` into its conversation, and returns the other calls' lines.
+
+    A later turn has the `session_id` of an earlier line, a `delay` and no `timestamp` of its own.
+    """
+    turns_of: dict[str, list[Call]] = {}
+    calls, trace.calls, openings = trace.calls, [], []
+    for call, (where, record) in zip(calls, lines, strict=True):
+        session, delay_s = record.get("session_id"), _delay_seconds(record)
+        turns = None if session is None else turns_of.get(str(session))
+        if turns is not None and delay_s is not None and record.get("timestamp") in (None, ""):
+            call.at_s = delay_s
+            turns.append(call)
+        else:
+            call.later_turns = turns_of[str(session)] = []
+            trace.calls.append(call)
+            openings.append((where, record))
+    return openings
+
+
+def _delay_seconds(record: dict[str, Any]) -> float | None:
+    try:
+        milliseconds = msgspec.convert(record.get("delay"), float, strict=False)
+    except msgspec.ValidationError:
+        return None
+    return milliseconds / 1000 if 0 <= milliseconds < math.inf else None
 
 
 def _lines(path: Path) -> Iterator[_Line]:
@@ -84,12 +123,12 @@ def _lines(path: Path) -> Iterator[_Line]:
         raise BadTrace(f"{path} cannot be read: {error}") from None
     except UnicodeDecodeError as error:
         raise BadTrace(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8.") from None
-    # Not splitlines(): it also splits at characters that JSON allows inside strings.
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
         where = f"{path}, line {number}"
         if not line.strip():
             continue
         try:
+            # Files that were joined with `cat` can have a byte order mark on any line.
             record = json.loads(line.strip().lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
             detail = (
@@ -106,7 +145,7 @@ def _seconds(where: str, record: dict[str, Any]) -> float:
     try:
         number = msgspec.convert(stamp, float, strict=False)
         if math.isfinite(number):
-            # As milliseconds, these would lie weeks into the trace. As seconds they are dates since 2001.
+            # This range is Unix time in seconds. As milliseconds it would be weeks into the trace.
             return number if 1e9 <= number < 1e10 else number / 1000
     except msgspec.ValidationError:
         pass
@@ -114,7 +153,8 @@ def _seconds(where: str, record: dict[str, Any]) -> float:
         moment = datetime.fromisoformat(str(stamp))
     except ValueError:
         raise BadTrace(
-            f"{where}: timestamp is {str(stamp)[:40]}. Give every line milliseconds or an ISO 8601 time."
+            f"{where}: timestamp is {str(stamp)[:40]}. Give every line milliseconds or an ISO 8601 time, or "
+            "else the session_id of an earlier line and a delay of 0 or more milliseconds."
         ) from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
@@ -179,7 +219,7 @@ def _openai(lines: list[_Line], tokenizer: str | None) -> Trace:
         output_length = _OUTPUT_LENGTH if output_length is None else max(1, output_length)
         ids = np.append(prompt.tokens, np.uint32(_FIRST_OUTPUT_ID + position))
         repeats = np.append(np.ones_like(prompt.tokens), np.uint32(prompt.unknown_tokens + output_length))
-        # The model's name separates cache lines, as an adapter's does.
+        # Requests for different models share no blocks, so the model's name is used as an adapter's.
         name = body.get("model")
         trace.calls.append(
             Call(0, ids, repeats, prompt.length, output_length, name and str(name), request.salt)

@@ -10,7 +10,7 @@ from fleetsim.engine.job import EngineSettings, Job
 from scorer.request import TokenIds
 
 Piece = tuple[int, int]
-"""Made-up text: (a token id that no other text uses, how many times it stands there)."""
+"""Made-up text: a token id that no other text uses, and how many times it is repeated."""
 
 
 @dataclass(slots=True, eq=False)
@@ -18,28 +18,28 @@ class Call:
     """One request. Made-up text is kept as pieces, since an hour of tokens would take gigabytes."""
 
     at_s: float
-    """From the start of the trace. For a `next_turn`, from the end of the turn before."""
+    """Seconds from the start of the trace. For a later turn, from the end of the turn before it."""
     ids: TokenIds
     repeats: TokenIds
-    """With `ids`: the prompt, then the output."""
+    """How many times each of `ids` is repeated. Together they give the prompt, then the output."""
     prompt_length: int
     output_length: int
     adapter: str | None = None
     salt: str | None = None
-    next_turn: "Call | None" = None
+    tenant: str = ""
+    later_turns: "Sequence[Call]" = ()
+    """The rest of the conversation that this request opens."""
     _hashes: dict[int, list[int]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, at_s: float, prompt: Sequence[Piece], output: Piece) -> "Call":
+    def of(cls, at_s: float, prompt: Sequence[Piece], output: Piece, tenant: str = "") -> "Call":
         ids, repeats = np.array([*prompt, output], np.uint32).T
-        return cls(at_s, ids, repeats, int(repeats[:-1].sum()), output[1])
+        return cls(at_s, ids, repeats, int(repeats[:-1].sum()), output[1], tenant=tenant)
 
     @property
     def longest_turn(self) -> int:
-        """In tokens, output included."""
-        return max(
-            self.prompt_length + self.output_length, self.next_turn.longest_turn if self.next_turn else 0
-        )
+        """The most tokens, output included, of any request in its conversation."""
+        return max(turn.prompt_length + turn.output_length for turn in (self, *self.later_turns))
 
     def job(self, block_size: int) -> Job:
         tokens = self.ids.repeat(self.repeats)
@@ -49,16 +49,22 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
-class Fleet:
+class Deployment:
+    """The engines and routers that serve a workload."""
+
     endpoints: int = 8
     engine: EngineSettings = field(default_factory=EngineSettings)
     event_delay_s: float = 0.01
     routers: int = 1
     """Replicas that share nothing. Each request goes to one of them at random."""
+    standby: bool = False
+    """The first replica takes every request, and the others only follow the engines."""
+    sees_ends: bool = True
+    """False behind a gateway, where prefixroute leaves a request once it has been sent."""
     slow: int = 0
-    """So many endpoints, from the first on, run at half speed."""
+    """This many endpoints, from the first on, run at half speed."""
     silent: int = 0
-    """So many endpoints, from the first on, send no events."""
+    """This many endpoints, from the first on, send no events."""
     joins_at: float = 0.0
     """The share of the trace's time that passes before the last endpoint joins."""
     unscored: float = 0.0
@@ -70,24 +76,22 @@ class Fleet:
 @dataclass(frozen=True, slots=True)
 class Workload:
     calls: Sequence[Call]
-    """In order of time, without the later turns."""
-    fleet: Fleet
+    """The first request of each conversation, in order of time."""
+    deployment: Deployment
 
     def turns(self) -> Iterator[tuple[float, Call]]:
-        """Every request, with the time at which it would come if answers took none."""
+        """Every request, with the time at which it would come if answers took no time."""
         for first in self.calls:
             at_s = 0.0
-            call: Call | None = first
-            while call:
+            for call in (first, *first.later_turns):
                 at_s += call.at_s
                 yield at_s, call
-                call = call.next_turn
 
     @property
     def requests(self) -> int:
-        return sum(1 for _ in self.turns())
+        return sum(1 + len(call.later_turns) for call in self.calls)
 
     @property
     def rate(self) -> float | None:
-        """Requests a second. None if they all come at once."""
+        """Requests a second. None if all conversations start at once."""
         return self.requests / self.calls[-1].at_s if self.calls[-1].at_s else None

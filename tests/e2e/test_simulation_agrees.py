@@ -9,22 +9,20 @@ import pytest
 from fleetsim.engine.job import EngineSettings
 from fleetsim.simulate.rivals import POLICIES
 from fleetsim.simulate.simulation import simulate
-from fleetsim.simulate.workload import Call, Fleet, Workload
-from fleetsim.simulate.workloads import Writer
+from fleetsim.simulate.workload import Call, Deployment, Workload
+from fleetsim.simulate.workloads import WorkloadMaker
 from fleetsim.stack import MODEL, Stack
 
-FLEET = Fleet(endpoints=4, engine=EngineSettings(num_blocks=1024, prefill_rate=50_000, step_s=0.005))
+FLEET = Deployment(endpoints=4, engine=EngineSettings(num_blocks=1024, prefill_rate=50_000, step_s=0.005))
 
 
 def shared_prefix():
     """llm-d's benchmark in small: the prefixes do not quite fit the fleet, so eviction plays a part."""
-    writer = Writer(0)
-    prefixes = [writer.text(1200) for _ in range(40)]
-    prompts = [[prefix, writer.text(240)] for prefix in prefixes for _ in range(5)]
-    answer = writer.text(20)
-    return Workload(
-        [Call.of(at, writer.rng.choice(prompts), answer) for at in writer.arrivals(800, 25)], FLEET
-    )
+    make = WorkloadMaker(0)
+    prefixes = [make.text(1200) for _ in range(40)]
+    prompts = [[prefix, make.text(240)] for prefix in prefixes for _ in range(5)]
+    answer = make.text(20)
+    return Workload([Call.of(at, make.rng.choice(prompts), answer) for at in make.arrivals(800, 25)], FLEET)
 
 
 async def cached_tokens(session, call):

@@ -12,7 +12,7 @@ from fleetsim.simulate.workloads import FLEET, WORKLOADS, built_in
 
 def run(name, policy, speed=1.0, requests=600, **fleet):
     workload = built_in(name, 7, requests)
-    return simulate(Workload(workload.calls, replace(workload.fleet, **fleet)), POLICIES[policy], speed)
+    return simulate(Workload(workload.calls, replace(workload.deployment, **fleet)), POLICIES[policy], speed)
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -20,7 +20,7 @@ def test_every_request_is_answered_once(name):
     workload = built_in(name, requests=120)
     simulation = Simulation(workload, POLICIES["default"])
     simulation.run()
-    assert len(simulation.answered_at) == len(simulation.first_token_s) == workload.requests
+    assert sum(each.ended_at >= each.first_token_at for each in simulation.timings) == workload.requests
     assert sum(engine.output_tokens for engine in simulation.engines) == sum(
         call.output_length for _, call in workload.turns()
     )

@@ -1,0 +1,78 @@
+"""What a simulation measures. Times count from a request's arrival at the router."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fleetsim.engine.scheduler import Engine
+
+
+@dataclass(slots=True)
+class Timing:
+    """When one request came, got its first token and ended."""
+
+    tenant: str
+    arrived_at: float
+    first_token_at: float | None = None
+    """Stays None if the request is refused."""
+    ended_at: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class TenantOutcome:
+    """The times are None if all the tenant's requests were refused."""
+
+    requests: int
+    refused: int
+    ttft_p50_s: float | None
+    ttft_p99_s: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    hit_rate: float
+    """Cached prompt tokens as a share of all prompt tokens, as the engines count them."""
+    ttft_mean_s: float
+    ttft_p50_s: float
+    ttft_p90_s: float
+    ttft_p99_s: float
+    e2e_mean_s: float
+    output_tokens_per_s: float
+    """From the start of the trace to the end of its last answer."""
+    refused: int
+    """Requests that the policy turned away. They count in none of the times."""
+    tenants: dict[str, TenantOutcome]
+    """Empty if no request names a tenant."""
+
+
+def summarize(timings: Sequence[Timing], engines: Sequence[Engine]) -> Outcome:
+    served = [each for each in timings if each.first_token_at is not None]
+    ttfts = _ttfts(served)
+    p50, p90, p99 = np.percentile(ttfts, (50, 90, 99)).tolist()
+    by_tenant = defaultdict(list)
+    if any(each.tenant for each in timings):
+        for each in timings:
+            by_tenant[each.tenant].append(each)
+    return Outcome(
+        hit_rate=sum(each.cached_tokens for each in engines) / sum(each.prompt_tokens for each in engines),
+        ttft_mean_s=float(np.mean(ttfts)),
+        ttft_p50_s=p50,
+        ttft_p90_s=p90,
+        ttft_p99_s=p99,
+        e2e_mean_s=float(np.mean([each.ended_at - each.arrived_at for each in served])),
+        output_tokens_per_s=sum(each.output_tokens for each in engines) / max(t.ended_at for t in served),
+        refused=len(timings) - len(served),
+        tenants={name: _of_tenant(own) for name, own in sorted(by_tenant.items())},
+    )
+
+
+def _ttfts(timings: Sequence[Timing]) -> list[float]:
+    return [each.first_token_at - each.arrived_at for each in timings if each.first_token_at is not None]
+
+
+def _of_tenant(timings: Sequence[Timing]) -> TenantOutcome:
+    ttfts = _ttfts(timings)
+    p50, p99 = np.percentile(ttfts, (50, 99)).tolist() if ttfts else (None, None)
+    return TenantOutcome(len(timings), len(timings) - len(ttfts), p50, p99)

@@ -1,0 +1,80 @@
+"""The service's router and queue, behind the simulator's interface."""
+
+import random
+from collections.abc import Sequence
+from functools import partial
+
+from fleetsim.simulate.policy import MODEL, Arrival, Policy, Send
+from fleetsim.simulate.workload import Deployment
+from scorer.bookings import Booking
+from scorer.events import Event
+from scorer.load import EngineReport
+from scorer.queue import Exit, Queue, QueueLimits, Ticket
+from scorer.router import Candidates, Decision, Router
+
+# The service's pace: each endpoint four times a second, and less often in a large fleet.
+SCRAPE_SECONDS = 0.25
+SCRAPES_PER_SECOND = 64
+
+
+class Production(Policy):
+    """Like the service, it stays off the response path, so it never sees a first token."""
+
+    reads_events = True
+    limits = QueueLimits()
+
+    def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
+        super().__init__(deployment, rng, send)
+        self.report_interval_s = max(SCRAPE_SECONDS, deployment.endpoints / SCRAPES_PER_SECOND)
+        self._router = Router()
+        self._queue = Queue(self._router, self.limits)
+        self._holders = [self._router.add_holder(str(number), MODEL) for number in range(self.ready)]
+        self._known_candidates = Candidates(self._holders)
+        self._bookings: dict[Arrival, Booking] = {}
+        self._now = 0.0
+
+    def arrive(self, arrival: Arrival, now: float) -> None:
+        self._now = now
+        ticket = Ticket(self._candidates, partial(self._book, arrival), arrival.tenant)
+        decision = self._router.decide(arrival.request, self._candidates(), now, arrival.prompt_tokens)
+        if admitted := self._queue.admit(ticket, decision, now):
+            self._book(arrival, Exit.ROOM, admitted)
+
+    def ended(self, arrival: Arrival, now: float) -> None:
+        if self.deployment.sees_ends:
+            self._router.release(self._bookings.pop(arrival))
+            self._dispatch(now)
+
+    def events(self, endpoint: int, events: Sequence[Event], now: float) -> None:
+        self._router.apply(self._holders[endpoint], events, now)
+        self._dispatch(now)
+
+    def reports(self, reports: Sequence[EngineReport], now: float) -> None:
+        for holder, report in zip(self._holders, reports, strict=True):
+            self._router.report(holder, report, now)
+        self._dispatch(now)
+
+    def _candidates(self) -> Candidates:
+        if len(self._known_candidates.holders) != self.ready:
+            self._known_candidates = Candidates(self._holders[: self.ready])
+        return self._known_candidates
+
+    def _dispatch(self, now: float) -> None:
+        self._now = now
+        while self._queue.dispatch(now):
+            pass
+
+    def _book(self, arrival: Arrival, reason: Exit, decision: Decision | None) -> None:
+        if decision:
+            booking = self._router.book(decision, self._now)
+            if self.deployment.sees_ends:
+                self._bookings[arrival] = booking
+            else:
+                self._router.detach(booking, self._now)
+        self.send(arrival, decision.position if decision else None)
+
+
+class WithoutQueue(Production):
+    """The same rule with the queue turned off."""
+
+    limits = QueueLimits(longest_wait_s=0)
