@@ -54,6 +54,8 @@ class Charge:
     sent_at: float = 0.0
     unwatched_tokens: int = 0
     """The last of the queued tokens, for which we will see no event."""
+    number: int = 0
+    """Its place in the order of booking."""
 
     @property
     def watched_tokens(self) -> int:
@@ -191,7 +193,7 @@ class Loads:
         self.requests[slot] += 1
         self.context_tokens[slot] += prompt_tokens
         self.queued_tokens[slot] += new_tokens
-        self._last_turn[slot] = self._booked = self._booked + 1
+        self._last_turn[slot] = charge.number = self._booked = self._booked + 1
         if prompt_tokens:
             self._last_traffic = load.traffic
             load.traffic.add_request(prompt_tokens, new_tokens)

@@ -118,6 +118,9 @@ class Router:
     def apply(self, holder: Holder, events: Sequence[Event], now: float) -> Applied:
         """Applies one batch of a holder's events, and confirms the bookings that it announces."""
         applied, progress = self._bookings.apply(holder, events)
+        if len(progress) > 1:
+            # They come in the order of secret hashes. The pace that we learn must not depend on that.
+            progress.sort(key=lambda each: each[0].number)
         for charge, tokens_left in progress:
             if tokens_left is None:
                 self.loads.dequeue(charge)

@@ -5,6 +5,7 @@ within a tenant the lowest `rank`. A tenant's requests are filed in lanes by the
 so finding the next request for the holders that have room looks at one request in each lane.
 """
 
+import itertools
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
@@ -49,6 +50,8 @@ class Flow:
     """The held requests of one tenant, for one model and at one priority."""
 
     name: _FlowName
+    number: int = 0
+    """Breaks a tie in favour of the flow that has been waiting for longer."""
     served_tokens: float = 0.0
     last_tokens: float = 0.0
     size: int = 0
@@ -56,7 +59,7 @@ class Flow:
 
     @property
     def place(self) -> tuple[int, str, float, int]:
-        return self.name.negated_priority, self.name.model, self.served_tokens, self.name.tenant
+        return self.name.negated_priority, self.name.model, self.served_tokens, self.number
 
 
 @dataclass(slots=True, eq=False)
@@ -88,6 +91,7 @@ class Order:
         """The flows that hold requests, sorted by `place`."""
         self._resting: OrderedDict[_FlowName, Flow] = OrderedDict()
         """Flows that hold none. They are remembered so that a pause does not cancel a tenant's debt."""
+        self._numbers = itertools.count()
         self._lane_sizes: Counter[Lane] = Counter()
 
     def join(self, priority: int, model: str, tenant: int) -> Flow:
@@ -97,6 +101,7 @@ class Order:
             name = name._replace(tenant=_OTHER_TENANTS)
         if (flow := self._flows.get(name)) is None:
             flow = self._flows[name] = self._resting.pop(name, Flow(name))
+            flow.number = next(self._numbers)
             # A tenant earns no credit while it sends nothing, and owes at most its last request.
             at = bisect_left(self._in_turn, name[:2], key=_PLACE)
             if at < len(self._in_turn) and self._in_turn[at].name[:2] == name[:2]:

@@ -25,7 +25,7 @@ class QueueLimits:
     longest_wait_s: float = 60.0
     """0 turns the queue off."""
     max_requests: int = 5000
-    max_bytes: int = 1 << 30
+    max_bytes: int = 256 << 20
     refuses: bool = False
     """Whether a request that cannot stay is refused. Otherwise it is sent on."""
 
