@@ -99,3 +99,43 @@ def test_a_bad_trace_is_refused_with_its_line(trace, text, message):
     trace.write_text(text)
     with pytest.raises(BadTrace, match=message):
         read_trace(trace)
+
+
+def turn(session, number, **timing):
+    return {
+        "session_id": session,
+        "input_length": 512 * number,
+        "output_length": 5,
+        "hash_ids": [*range(number)],
+    } | timing
+
+
+def test_later_turns_follow_their_conversation_and_a_timestamp_makes_a_request_of_its_own(trace):
+    lines = [
+        turn("a", 1, timestamp=1000),
+        turn(7, 2, timestamp=0),
+        turn("a", 3, delay=2500),
+        turn(7, 4, delay="0", timestamp=None),
+        turn("a", 5, timestamp=3000, delay=9),
+    ]
+    trace.write_text(jsonl(lines))
+    read = read_trace(trace)
+    turns = [
+        [(each.at_s, each.prompt_length // 512) for each in (call, *call.later_turns)] for call in read.calls
+    ]
+    assert turns == [[(0, 2), (0, 4)], [(1, 1), (2.5, 3)], [(3, 5)]]
+    assert [len(read.first_calls(requests)) for requests in (2, 3, None)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("second", [turn("b", 2, delay=5), turn("a", 2, delay=-5), turn("a", 2)])
+def test_a_turn_that_cannot_be_timed_is_refused_with_its_line(trace, second):
+    trace.write_text(jsonl([turn("a", 1, timestamp=0), second]))
+    with pytest.raises(BadTrace, match=r"line 2: .* the session_id of an earlier line and a delay"):
+        read_trace(trace)
+
+
+def test_a_long_conversation_runs_and_each_tenant_is_shown_as_plain_text(trace):
+    later = [turn("a", 1, delay=1, tenant="[red]\x1b[2J")] * 1100
+    trace.write_text(jsonl([turn("a", 1, timestamp=0, tenant="first"), *later]))
+    table = command(trace, "--policy=random", "--endpoints=1").stdout
+    assert "'first'" in table and r"'[red]\x1b[2J'" in table and "1,100" in table

@@ -72,3 +72,40 @@ def test_with_no_scores_it_is_no_worse_than_round_robin(fleet):
     ours, plain = (run("no-sharing", policy, 1.3, **fleet) for policy in ("default", "round-robin"))
     assert ours.ttft_mean_s <= plain.ttft_mean_s
     assert ours.e2e_mean_s <= plain.e2e_mean_s
+
+
+def small_fleet(name, policy, speed, requests=300, **deployment):
+    return run(name, policy, speed / 4, requests, endpoints=2, **deployment)
+
+
+def test_times_count_from_arrival_at_the_router_and_a_turn_waits_for_the_answer_before_it():
+    calls = [Call.of(0, [(at, 30_000)], (99, 2)) for at in range(3)]
+    calls[2].later_turns = [Call.of(5, [(7, 100)], (99, 2))]
+    simulation = Simulation(Workload(calls, replace(FLEET, endpoints=1)), POLICIES["dynamo-queue"])
+    outcome = simulation.run()
+    assert outcome.ttft_p99_s == pytest.approx(3 * 30_000 / 15_000, rel=0.05)
+    assert simulation.timings[3].arrived_at == simulation.timings[2].ended_at + 5
+
+
+def test_llm_ds_queue_refuses_what_has_waited_a_minute():
+    calls = [Call.of(at / 10, [(at, 60_000)], (999, 2)) for at in range(120)]
+    outcome = simulate(Workload(calls, replace(FLEET, endpoints=1)), POLICIES["llm-d-queue"])
+    assert 0 < outcome.refused < 120
+
+
+def test_the_queue_cuts_the_mean_ttft_of_an_overloaded_fleet_and_costs_no_throughput():
+    ours, plain = (small_fleet("no-sharing", policy, 4) for policy in ("default", "no-queue"))
+    assert ours.ttft_mean_s < 0.8 * plain.ttft_mean_s
+    assert ours.output_tokens_per_s > 0.97 * plain.output_tokens_per_s
+
+
+def test_a_quiet_tenant_stays_fast_beside_a_flood():
+    ours, plain = (small_fleet("quiet-tenant", policy, 1) for policy in ("default", "no-queue"))
+    assert ours.tenants["quiet"].ttft_p50_s < 0.5 < 10 < plain.tenants["quiet"].ttft_p50_s
+    assert ours.output_tokens_per_s > 0.97 * plain.output_tokens_per_s
+
+
+def test_not_seeing_requests_end_costs_little_and_standbys_cost_nothing():
+    one = small_fleet("agents", "default", 1.7)
+    assert small_fleet("agents", "default", 1.7, sees_ends=False).ttft_mean_s < 1.1 * one.ttft_mean_s
+    assert small_fleet("agents", "default", 1.7, routers=3, standby=True).ttft_mean_s == one.ttft_mean_s
