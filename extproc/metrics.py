@@ -14,12 +14,14 @@ from extproc.discovery.endpoint_set import EndpointSet
 from extproc.fleet.endpoint import Endpoint, Health
 from extproc.fleet.fleet import Fleet
 from scorer import Reason, Router
+from scorer.queue import Exit
 
 _PREFIX = "prefixroute_"
 _BUCKETS = (
     *(0.000025, 0.00005, 0.0001, 0.00015, 0.0002, 0.0003, 0.0005, 0.00075),
     *(0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1),
 )
+_WAIT_BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300)
 
 _Reading = float | Mapping[str, float] | None
 _Row = tuple[str, str, str | None, Callable[[Endpoint], _Reading]]
@@ -56,6 +58,14 @@ class Metrics:
         bodies.set_function(body_bytes)
         self.decision_seconds = self._histogram(
             "decision_seconds", "From the whole body to the answer, with the wait for the router."
+        )
+        exits = [*map(str, Exit), "left"]
+        self.queue_exits = self._counter("queue_exits", "Held requests, by why they left.", "reason", exits)
+        self.queue_wait_seconds = Histogram(
+            _PREFIX + "queue_wait_seconds",
+            "How long requests were held.",
+            buckets=_WAIT_BUCKETS,
+            registry=self.registry,
         )
         tokenize = self._histogram("tokenize_seconds", "Parsing, rendering and tokenizing.", "model")
         self.tokenize_seconds = {model.name: tokenize.labels(model.name) for model in fleet.models.values()}
@@ -172,6 +182,15 @@ class _FleetCollector(Collector):
             "Batches from engines outside the pool.",
             self._fleet.senders.stray_batches,
         )
+        queue = self._fleet.queue
+        yield GaugeMetricFamily(_PREFIX + "queue_requests", "Requests that the router holds.", len(queue))
+        yield GaugeMetricFamily(_PREFIX + "queue_bytes", "The size of their bodies.", queue.bytes)
+        saturation = GaugeMetricFamily(
+            _PREFIX + "saturation", "The share of engines with no room.", labels=["model"]
+        )
+        for model in dict.fromkeys(self._fleet.models.values()):
+            saturation.add_metric([model.name], self._fleet.saturation(model.name))
+        yield saturation
         errors = CounterMetricFamily(_PREFIX + "discovery_errors", "Failed look-ups.", labels=["source"])
         for source, count in self._endpoint_set.errors.items():
             errors.add_metric([source], count)

@@ -23,14 +23,18 @@ from extproc.logs import fields, log
 from extproc.metrics import Metrics
 from extproc.proxy.body_budget import BodyBudget
 from extproc.proxy.bootstrap import NOTICE_SECONDS
+from extproc.proxy.exchange import ExchangeContext
 from extproc.proxy.grpc_port import GrpcPort
 from extproc.proxy.server.backlog import Backlog
 from extproc.proxy.server.open_streams import OpenStreams
 from extproc.proxy.server.processor import Processor
 from extproc.proxy.xds import EndpointDiscovery
+from extproc.routing.admission import Admission
 from extproc.routing.picker import Picker
 from extproc.routing.prepare import Preparer
 from extproc.routing.route import Routing
+from extproc.routing.sampler import Sampler
+from extproc.routing.tenants import Tenants
 from scorer.prompts import Model
 
 if TYPE_CHECKING:
@@ -73,8 +77,11 @@ class _Service:
         self._metrics = Metrics(self._fleet, self._endpoint_set, self._streams, lambda: budget.used)
         self._preparer = Preparer(self._fleet, config.patience_seconds)
         self._picker = Picker(config, self._fleet, self._metrics)
-        routing = Routing(config, self._fleet, self._preparer, self._picker)
-        self._processor = Processor(config, routing, self._metrics, self._streams, budget, self._backlog)
+        tenants = Tenants(config.queue, self._fleet.engine)
+        self._admission = Admission(self._fleet.queue, self._picker, tenants, self._metrics)
+        routing = Routing(config, self._fleet, self._preparer, self._picker, self._admission)
+        context = ExchangeContext(config, Sampler(config.audit_share), budget, tenants.headers)
+        self._processor = Processor(context, routing, self._metrics, self._streams, self._backlog)
         self._election: Election | None = None
         self._is_ready = False
 
@@ -155,6 +162,7 @@ class _Service:
         log.info("draining", extra=fields(open_streams=len(streams), grace_seconds=grace))
         until = loop.time() + grace
         self._is_ready = False
+        self._admission.stop_holding()
         await port.set_ready(False)
         self._xds.close()
         # Proxies need a moment to see that, and until then they send us new requests.

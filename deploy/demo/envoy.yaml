@@ -275,8 +275,11 @@ static_resources:
                 initial_metadata:
                 - key: x-prefixroute-fallbacks
                   value: '2'
+                - key: x-prefixroute-hold-seconds
+                  value: '60'
               failure_mode_allow: true
               message_timeout: 1s
+              max_message_timeout: 63s
               allow_mode_override: true
               processing_mode:
                 request_header_mode: SEND

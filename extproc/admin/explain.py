@@ -134,4 +134,8 @@ def status(fleet: Fleet) -> dict[str, Any]:
         notes.append(
             "Requests are not going where we pick. Compare the proxy with `prefixroute envoy-config`."
         )
-    return {"endpoints": rows, "problems": notes}
+    return {
+        "endpoints": rows,
+        "problems": notes,
+        "queue": {"requests": len(fleet.queue), "saturation": fleet.saturation("")},
+    }

@@ -184,5 +184,6 @@ def _keys_at(place: Place) -> list[str]:
     for part in place:
         if isinstance(part, str):
             annotation = section.model_fields[part].annotation
-            section = next(kind for kind in typing.get_args(annotation) if hasattr(kind, "model_fields"))
+            kinds: tuple[Any, ...] = (annotation, *typing.get_args(annotation))
+            section = next(kind for kind in kinds if hasattr(kind, "model_fields"))
     return list(section.model_fields)

@@ -14,6 +14,7 @@ from pydantic import (
 
 from extproc import addresses
 from extproc.config.models import ModelConfig
+from extproc.config.queue import QueueConfig
 from extproc.config.values import (
     Address,
     Count,
@@ -129,6 +130,7 @@ class Config(Section):
     tier_weights: dict[Annotated[str, StringConstraints(to_lower=True)], Share] = {}
     fallbacks: Annotated[Count, Field(ge=0, le=8)] = 0
     max_waiting: Annotated[Count, Field(ge=0)] | None = None
+    queue: QueueConfig = QueueConfig()
     audit_share: Share = 0.01
     response_headers: bool = False
     score_metadata: bool = False

@@ -120,6 +120,11 @@ class EngineAdapter(Protocol):
     """`target` is an engine's `ip:port`. A call that fails raises `EngineError`."""
 
     events: EventFormat
+    priority_header: str
+
+    def priority(self, header: str | None, in_body: int | None) -> int:
+        """Returns the priority that the engine would give a request, with higher going first."""
+
     fixes: Fixes
 
     def rank_headers(self, position: int | None) -> Mapping[str, str]:

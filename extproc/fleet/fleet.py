@@ -11,7 +11,7 @@ from extproc.errors import ConfigError
 from extproc.events.sockets import EventSocket, EventSockets
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.ejection.ejector import Ejector
-from extproc.fleet.eligibility import Eligibility
+from extproc.fleet.eligibility import Eligibility, Need
 from extproc.fleet.endpoint import Endpoint, Health
 from extproc.fleet.pick_checks import PickChecks
 from extproc.fleet.poller import Poller
@@ -21,6 +21,7 @@ from extproc.fleet.tokenizer_check import TokenizerCheck
 from extproc.logs import fields, log
 from scorer import BlockIndex, Router
 from scorer.prompts import Model, ModelError
+from scorer.queue import Queue
 
 _CONNECT_SECONDS = 1.0
 _WARM_UP_SECONDS = 60.0
@@ -49,6 +50,7 @@ class Fleet:
         """A backlog of events waits while `is_deciding` says that a request needs the event loop."""
         self.models = models
         self.router = Router(BlockIndex(max_blocks=config.max_index_blocks, tier_weights=config.tier_weights))
+        self.queue = Queue(self.router, config.queue.limits())
         self.endpoints: dict[str, Endpoint] = {}
         self.engine = open_adapter(config)
         self.sockets = EventSockets(is_deciding)
@@ -78,6 +80,10 @@ class Fleet:
         if self._eligibility is None:
             self._eligibility = Eligibility(self.catalog)
         return self._eligibility
+
+    def saturation(self, name: str) -> float:
+        """The share of a model's eligible ranks that have no room. An empty name stands for all models."""
+        return self.queue.saturation(self.eligibility.of(Need(name)).candidates.holders, time.monotonic())
 
     def refresh_names(self) -> asyncio.Future[list[None]] | None:
         """Asks the engines for their model lists, unless we just did. Returns the asking while it lasts."""

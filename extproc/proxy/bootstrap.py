@@ -14,6 +14,8 @@ from extproc.proxy.names import (
     ENGINES_CLUSTER,
     EXT_PROC_SERVICE,
     FALLBACKS_METADATA,
+    HOLD_MARGIN_SECONDS,
+    HOLD_METADATA,
     LB_NAMESPACE,
     LIVE_LIST_KEY,
     RUNTIME_LAYER,
@@ -203,10 +205,15 @@ def _ext_proc(config: Config) -> Node:
         "filters.http.ext_proc.v3.ExternalProcessor",
         grpc_service={
             "envoy_grpc": {"cluster_name": "prefixroute"},
-            "initial_metadata": [{"key": FALLBACKS_METADATA, "value": str(_FALLBACKS)}],
+            "initial_metadata": [
+                {"key": FALLBACKS_METADATA, "value": str(_FALLBACKS)},
+                {"key": HOLD_METADATA, "value": f"{config.queue.max_wait_seconds:g}"},
+            ],
         },
         failure_mode_allow=True,
         message_timeout=_seconds(config.deadline_seconds + 0.5),
+        # A second more than the router will ask for, since Envoy ignores a longer time without a word.
+        max_message_timeout=_seconds(config.queue.max_wait_seconds + HOLD_MARGIN_SECONDS + 1),
         allow_mode_override=True,
         processing_mode={
             "request_header_mode": "SEND",

@@ -11,11 +11,13 @@ request has been sent back, and the response never depends on us.
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 from extproc.config.schema import Config
 from extproc.proxy import protocol
 from extproc.proxy.body_budget import BodyBudget
 from extproc.proxy.messages import BodyChunk, Headers, ProxyMessage
+from extproc.proxy.names import HOLD_MARGIN_SECONDS
 from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
 from extproc.routing.request import Incoming, OwnAnswer, Refused, RequestHead
 from extproc.routing.routed import Route
@@ -31,18 +33,24 @@ class Proxy:
 
     modes: BodyModes
     fallbacks: int = 0
+    hold_seconds: float = 0.0
     lets_us_leave: bool = True
     """Envoy carries on after a stream that ends with an OK status. agentgateway fails the response."""
 
 
+class ExchangeContext(NamedTuple):
+    """What all exchanges share."""
+
+    config: Config
+    sampler: Sampler
+    budget: BodyBudget
+    queue_headers: frozenset[str] = frozenset()
+
+
 class Exchange:
-    def __init__(
-        self, config: Config, sampler: Sampler, budget: BodyBudget, proxy: Proxy, waited: float = 0.0
-    ) -> None:
+    def __init__(self, context: ExchangeContext, proxy: Proxy, waited: float = 0.0) -> None:
         """`waited` is how long the stream waited before we could take it."""
-        self._config = config
-        self._sampler = sampler
-        self._budget = budget
+        self._config, self._sampler, self._budget, self._queue_headers = context
         self._modes = proxy.modes
         self._waited = waited
         self._route: Route | None = None
@@ -56,7 +64,7 @@ class Exchange:
         self._has_whole_request = False
         self._may_leave = proxy.lets_us_leave
         self._wants_to_leave = proxy.modes.response is None
-        self.head = RequestHead(fallbacks=proxy.fallbacks)
+        self.head = RequestHead(fallbacks=proxy.fallbacks, hold_seconds=proxy.hold_seconds)
         self.is_over = False
         """Whether the stream must end with the last of the answers just given."""
 
@@ -97,12 +105,19 @@ class Exchange:
         rest, self._after_destination = self._after_destination, ()
         return chain((answer,), rest)
 
+    def hold(self, seconds: float) -> Answers:
+        """The request will wait in the queue. In full duplex no timer runs, and we must keep the body."""
+        if self._modes.request == FULL_DUPLEX:
+            return ()
+        self._release_body()
+        return (protocol.more_time(seconds + HOLD_MARGIN_SECONDS),)
+
     def sent(self) -> None:
         """Call it once the answers have been written. Only then is their memory free."""
         if self._route:
-            self.release_body()
+            self._release_body()
 
-    def release_body(self) -> None:
+    def _release_body(self) -> None:
         self._budget.release(self._reserved)
         self._reserved = 0
 
@@ -111,7 +126,7 @@ class Exchange:
         self.is_over = self._may_leave = False
 
     def close(self, now: float) -> None:
-        self.release_body()
+        self._release_body()
         if self._route:
             if self.is_over:
                 self._route.detach(now)
@@ -119,7 +134,7 @@ class Exchange:
 
     def _on_request_headers(self, headers: Headers, now: float) -> Answers | Incoming:
         config, (request_mode, response_mode) = self._config, self._modes
-        protocol.read_head(headers, self.head)
+        protocol.read_head(headers, self.head, self._queue_headers)
         self._check_size(self.head.content_length)
         # Reading a response in full duplex ties it to us, so there it takes an explicit `audit_share`.
         if not headers.end_of_stream and (not self.carries_bytes or "audit_share" in config.model_fields_set):

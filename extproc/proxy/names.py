@@ -13,6 +13,10 @@ DECISION_NAMESPACE = "prefixroute"
 
 FALLBACKS_METADATA = "x-prefixroute-fallbacks"
 """gRPC metadata in which a proxy says how many fallback endpoints it can use after the picked one."""
+HOLD_METADATA = "x-prefixroute-hold-seconds"
+"""gRPC metadata in which a proxy says how long it lets the router hold a request."""
+HOLD_MARGIN_SECONDS = 2
+"""The router asks for this much more time than it may hold a request, to pick and answer in."""
 ENGINES_CLUSTER = "engines"
 RUNTIME_LAYER = "prefixroute"
 LIVE_LIST_KEY = "prefixroute.live_list"

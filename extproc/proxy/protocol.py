@@ -50,7 +50,7 @@ def read_modes(first: ProxyMessage) -> BodyModes | None:
     return BodyModes(stated.request_body_mode, stated.response_body_mode)
 
 
-def read_head(headers: Headers, head: RequestHead) -> None:
+def read_head(headers: Headers, head: RequestHead, others: frozenset[str]) -> None:
     for header in headers.headers.headers:
         key = header.key
         if key == ":path":
@@ -70,6 +70,8 @@ def read_head(headers: Headers, head: RequestHead) -> None:
             head.content_length = int(length) if length.isdecimal() and len(length) < 20 else 0
         elif key == "content-encoding":
             head.compressed = _text(header).lower() not in ("", "identity")
+        elif key in others:
+            head.others[key] = _text(header)
 
 
 def read_status(headers: Headers) -> int:

@@ -15,7 +15,7 @@ from extproc.routing.adapter_spread import AdapterSpread
 from extproc.routing.prepare import Prepared
 from extproc.routing.request import Incoming, Refused, RequestHead
 from extproc.routing.routed import Route, RouteContext
-from scorer import Candidates, Decision, Request, cached_tokens, score
+from scorer import Candidates, Decision, Holder, Request, cached_tokens, score
 
 # The load of a request that has no token ids is estimated from the size of its body.
 _BYTES_PER_TOKEN = 4
@@ -43,7 +43,7 @@ class Picker:
         now = time.monotonic()
         candidates = self.eligible(head, prepared, now).candidates
         if not candidates.holders:
-            raise Refused(503, "no_endpoint", "No endpoint is ready to serve this model. Try again shortly.")
+            raise no_endpoint()
         if self._config.max_waiting is not None:
             candidates = self._with_room(candidates, self._config.max_waiting, now)
         return self._router.decide(prepared.request, candidates, now, _unscored_tokens(prepared))
@@ -79,8 +79,11 @@ class Picker:
         return route
 
     def _with_room(self, candidates: Candidates, max_waiting: int, now: float) -> Candidates:
-        reports = ((holder, self._router.last_report(holder, now)) for holder in candidates.holders)
-        with_room = [holder for holder, report in reports if not report or report.waiting <= max_waiting]
+        def waiting(holder: Holder) -> int:
+            report = self._router.last_report(holder, now)
+            return (report.waiting if report else 0) + self._fleet.queue.held_for(holder)
+
+        with_room = [holder for holder in candidates.holders if waiting(holder) <= max_waiting]
         if not with_room:
             raise Refused(429, "overloaded", "Every endpoint's queue is full. Try again shortly.")
         return candidates if len(with_room) == len(candidates.holders) else Candidates(with_room)
@@ -137,6 +140,10 @@ class Picker:
                 cached_tokens=route.cached_tokens,
             )
             log.debug("routed", extra=details)
+
+
+def no_endpoint() -> Refused:
+    return Refused(503, "no_endpoint", "No endpoint is ready to serve this model. Try again shortly.")
 
 
 def _unscored_tokens(prepared: Prepared) -> int:

@@ -39,6 +39,8 @@ class Prepared:
     problem: Unscorable | None
     body_bytes: int
     seconds: float
+    priority: int | None
+    """The body's `priority` field."""
 
 
 @dataclass(slots=True, eq=False)
@@ -110,7 +112,9 @@ class Preparer:
         if name is None:
             name = job.body.model if job.body else model_in_json(raw, catalog)
         size = max(len(raw), head.content_length)
-        return Prepared(name, request, problem, size, time.perf_counter() - started)
+        priority = job.body.fields.get("priority") if job.body else None
+        seconds = time.perf_counter() - started
+        return Prepared(name, request, problem, size, seconds, priority if type(priority) is int else None)
 
     async def _read_form(self, job: _Job, content_type: str, deadline: float) -> str:
         with self._in_line(job, 0.0):

@@ -19,6 +19,10 @@ class RequestHead:
     """The only addresses that the proxy allows."""
     fallbacks: int = 0
     """How many endpoints the proxy can retry on."""
+    hold_seconds: float = 0.0
+    """How long the proxy lets us hold the request."""
+    others: dict[str, str] = field(default_factory=dict)
+    """The headers that tell the tenant and the priority."""
 
 
 @dataclass(slots=True)

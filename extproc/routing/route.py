@@ -6,6 +6,7 @@ import time
 from extproc.config.schema import Config
 from extproc.fleet.eligibility import Need
 from extproc.fleet.fleet import Fleet
+from extproc.routing.admission import Admission, AskForTime
 from extproc.routing.model_list import asks_for_models, list_models
 from extproc.routing.picker import Picker
 from extproc.routing.prepare import Prepared, Preparer
@@ -18,14 +19,17 @@ _FRESH_LISTS_SECONDS = 0.15
 
 
 class Routing:
-    def __init__(self, config: Config, fleet: Fleet, preparer: Preparer, picker: Picker) -> None:
+    def __init__(
+        self, config: Config, fleet: Fleet, preparer: Preparer, picker: Picker, admission: Admission
+    ) -> None:
         self._deadline_seconds = config.deadline_seconds
         self._fleet = fleet
         self._preparer = preparer
         self._picker = picker
+        self._admission = admission
         self._stored = StoredResponses(fleet)
 
-    async def route(self, incoming: Incoming) -> Route | OwnAnswer:
+    async def route(self, incoming: Incoming, ask_for_time: AskForTime) -> Route | OwnAnswer:
         """Raises `Refused` if no endpoint may take the request. The caller must end the route."""
         head = incoming.head
         if asks_for_models(head) and (union := await list_models(self._fleet, head, time.monotonic())):
@@ -33,9 +37,8 @@ class Routing:
         if response_id := stored_id(incoming):
             await self._pin_to_its_engine(incoming, response_id)
         prepared = await self._prepare(incoming)
-        # Nothing is awaited between these two, so the next request sees this one's load.
         decision = self._picker.decide(head, prepared)
-        return self._picker.book(incoming, prepared, decision)
+        return await self._admission.admit(incoming, prepared, decision, ask_for_time)
 
     async def _pin_to_its_engine(self, incoming: Incoming, response_id: str) -> None:
         head = incoming.head

@@ -135,6 +135,10 @@ class Route:
             endpoint.audits.add_unseen(Prediction(self._prompt_tokens, self.cached_tokens, booked))
         self._context.fleet.router.detach(self._booking, now, partial(_detached_ended, endpoint, holder, now))
 
+    def cancel(self) -> None:
+        """The request was never sent, so it says nothing about the endpoint."""
+        self._context.fleet.router.release(self._booking)
+
     def end(self, now: float) -> None:
         if self._is_detached:
             return

@@ -1,6 +1,7 @@
 """vLLM's HTTP routes, turned into the router's own types."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 import msgspec
 
@@ -37,6 +38,8 @@ class _Publisher(msgspec.Struct):
 
 
 class VllmAdapter:
+    priority_header = "x-vllm-priority"
+
     def __init__(self, calls: EngineCalls) -> None:
         self._calls = calls
         self.events: EventFormat = VllmEvents()
@@ -44,6 +47,12 @@ class VllmAdapter:
 
     def rank_headers(self, position: int | None) -> Mapping[str, str]:
         return {} if position is None else {"x-data-parallel-rank": str(position)}
+
+    def priority(self, header: str | None, in_body: int | None) -> int:
+        """vLLM serves lower numbers first, and lets the header override the body."""
+        with suppress(ValueError):
+            return -int(header or "")
+        return -(in_body or 0)
 
     def usage_reader(self) -> VllmUsageReader:
         return VllmUsageReader()

@@ -2,19 +2,19 @@
 
 import asyncio
 import time
+from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 import grpc
 from google.protobuf.message import DecodeError
 
-from extproc.config.schema import Config
 from extproc.logs import fields, log
 from extproc.metrics import Metrics
 from extproc.proxy import protocol
-from extproc.proxy.body_budget import BodyBudget
-from extproc.proxy.exchange import Answers, Exchange, Proxy
+from extproc.proxy.exchange import Answers, Exchange, ExchangeContext, Proxy
 from extproc.proxy.messages import ProxyMessage
-from extproc.proxy.names import EXT_PROC_SERVICE, FALLBACKS_METADATA
+from extproc.proxy.names import EXT_PROC_SERVICE, FALLBACKS_METADATA, HOLD_METADATA
 from extproc.proxy.protocol import BodyModes
 from extproc.proxy.server.backlog import Backlog
 from extproc.proxy.server.grpc_stream import MessageReader, Stream
@@ -22,7 +22,6 @@ from extproc.proxy.server.open_streams import OpenStreams
 from extproc.proxy.server.unstated_modes import BODY_WAIT_SECONDS, UnstatedModes
 from extproc.routing.request import Incoming, Refused
 from extproc.routing.route import Routing
-from extproc.routing.sampler import Sampler
 
 _METHOD = f"/{EXT_PROC_SERVICE}/Process"
 _MAX_FALLBACKS = 8
@@ -40,20 +39,17 @@ class Processor:
 
     def __init__(
         self,
-        config: Config,
+        context: ExchangeContext,
         routing: Routing,
         metrics: Metrics,
         streams: OpenStreams,
-        budget: BodyBudget,
         backlog: Backlog,
     ) -> None:
-        self._config = config
+        self._context = context
         self._routing = routing
         self._metrics = metrics
         self._streams = streams
-        self._budget = budget
         self._backlog = backlog
-        self._sampler = Sampler(config.audit_share)
         self._unstated = UnstatedModes()
         self._for_envoy = grpc.stream_unary_rpc_method_handler(self._serve_envoy)
         self._for_others = grpc.stream_stream_rpc_method_handler(self._serve_other)
@@ -87,14 +83,15 @@ class Processor:
             if (message := await reader.next()) is None:
                 return None
             modes = protocol.read_modes(message) or await self._guess_modes(stream.peer(), reader, message)
-            proxy = Proxy(modes, self._fallbacks(stream), lets_us_leave=is_envoy or modes.response is None)
-            exchange = Exchange(self._config, self._sampler, self._budget, proxy, waited)
+            exchange = Exchange(self._context, self._describe_proxy(stream, modes, is_envoy), waited)
             while message is not None:
                 answers = exchange.receive(message, time.monotonic())
                 # The stream may stay open for hours, and the message may hold a large body.
                 del message
                 if isinstance(answers, Incoming):
-                    answers = exchange.answer(await self._routing.route(answers))
+                    answers = exchange.answer(
+                        await self._routing.route(answers, partial(_hold, stream, exchange))
+                    )
                     self._streams.decided(task)
                 if last := await _send(stream, reader, exchange, answers):
                     return last
@@ -133,12 +130,22 @@ class Processor:
             self._unstated.note(peer, await reader.comes_within(BODY_WAIT_SECONDS))
         return self._unstated.of(peer, sends_headers)
 
-    def _fallbacks(self, stream: Stream) -> int:
-        """`ORIGINAL_DST` takes one address, so a list goes only to a proxy that is known to use it."""
+    def _describe_proxy(self, stream: Stream, modes: BodyModes, is_envoy: bool) -> Proxy:
+        """A proxy gets a fallback list, and has requests held, only if it or the config says that it can."""
+        config = self._context.config
+        fallbacks, hold_seconds = config.fallbacks, config.queue.proxy_hold_seconds or 0.0
         for key, value in stream.invocation_metadata():
             if key == FALLBACKS_METADATA and value.isdecimal():
-                return self._config.fallbacks or min(int(value[:2]), _MAX_FALLBACKS)
-        return self._config.fallbacks
+                fallbacks = fallbacks or min(int(value[:2]), _MAX_FALLBACKS)
+            elif key == HOLD_METADATA:
+                with suppress(ValueError):
+                    hold_seconds = max(0.0, float(value))
+        return Proxy(modes, fallbacks, hold_seconds, lets_us_leave=is_envoy or modes.response is None)
+
+
+async def _hold(stream: Stream, exchange: Exchange, seconds: float) -> None:
+    for answer in exchange.hold(seconds):
+        await stream.write(answer)
 
 
 async def _send(stream: Stream, reader: MessageReader, exchange: Exchange, answers: Answers) -> bytes | None:

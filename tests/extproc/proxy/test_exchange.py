@@ -12,7 +12,7 @@ from extproc.fleet.endpoint import Health
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
 from extproc.proxy.body_budget import BodyBudget
-from extproc.proxy.exchange import Exchange, Proxy
+from extproc.proxy.exchange import Exchange, ExchangeContext, Proxy
 from extproc.proxy.messages import ProcessingRequest, ProcessingResponse
 from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
 from extproc.routing.picker import Picker
@@ -71,7 +71,7 @@ class Rig:
         metrics = Metrics(self.fleet, EndpointSet(config, self.fleet.sync), [], lambda: 0)
         self.preparer, self.picker = Preparer(self.fleet), Picker(config, self.fleet, metrics)
         sampler = Sampler(settings.get("audit_share", 0))
-        self.exchange = Exchange(config, sampler, self.budget, proxy, waited)
+        self.exchange = Exchange(ExchangeContext(config, sampler, self.budget), proxy, waited)
 
     async def feed(self, message):
         answers = self.exchange.receive(message, 0.0)

@@ -1,0 +1,38 @@
+"""Tells a request's tenant and priority, for the queue."""
+
+from extproc.config.queue import QueueConfig
+from extproc.engines.adapter import EngineAdapter
+from extproc.routing.prepare import Prepared
+from extproc.routing.request import RequestHead
+
+# These are llm-d's headers, each with its older name.
+_TENANT_HEADERS = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
+_OBJECTIVE_HEADERS = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
+# Priorities are strict, and each has a line of its own, so their number must be bounded.
+_MOST_PRIORITY = 100
+
+
+class Tenants:
+    def __init__(self, config: QueueConfig, engine: EngineAdapter) -> None:
+        self._config = config
+        self._engine = engine
+        self._tenant_headers = (config.tenant_header,) if config.tenant_header else _TENANT_HEADERS
+        self.headers = frozenset((*self._tenant_headers, *_OBJECTIVE_HEADERS, engine.priority_header))
+        """The headers that `RequestHead.others` must have."""
+
+    def tenant_of(self, head: RequestHead) -> str:
+        return _first(head, self._tenant_headers)
+
+    def priority_of(self, head: RequestHead, prepared: Prepared) -> int:
+        """Higher goes first. A source that the config does not trust counts for nothing."""
+        config = self._config
+        if config.objectives and (objective := _first(head, _OBJECTIVE_HEADERS)) in config.objectives:
+            return config.objectives[objective]
+        if config.trust_priority:
+            priority = self._engine.priority(head.others.get(self._engine.priority_header), prepared.priority)
+            return min(max(priority, -_MOST_PRIORITY), _MOST_PRIORITY)
+        return 0
+
+
+def _first(head: RequestHead, names: tuple[str, ...]) -> str:
+    return next((head.others[name] for name in names if name in head.others), "") if head.others else ""

@@ -1,0 +1,146 @@
+"""The queue behind real Envoy. The engine's prefill is slow, so one long prompt saturates it."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from fleetsim.stack import Stack
+from tests.e2e.clients import begin, chat, ext_proc_of, send, text
+from tests.e2e.modes import MODES, start_envoys
+from tests.waiting import eventually
+
+
+@pytest.fixture(scope="module")
+def stack():
+    with Stack() as stack:
+        stack.fakes = stack.start_fakes(1, prefill_rate=4000, max_step_tokens=512, num_blocks=32768)
+        yield stack
+
+
+@pytest.fixture
+def start(stack):
+    started = len(stack.processes)
+
+    def start(**settings):
+        router = stack.start_router(stack.fakes, response_headers=True, **settings)
+        return SimpleNamespace(router=router, fake=stack.fakes[0], envoys=start_envoys(stack, router))
+
+    yield start
+    for process in stack.processes[started:]:
+        process.kill()
+    eventually(lambda: not stack.fakes[0].stats()["running"])
+
+
+def saturate(pool, envoy):
+    """Returns the connection of a request with a minute of prefill. Closing it frees the engine."""
+    eventually(lambda: send(envoy, chat()).headers["x-prefixroute-reason"] == "scored")
+    eventually(lambda: pool.router.status()[pool.fake.address]["blocks"])
+    long_one = begin(envoy, {"prompt": [time.monotonic_ns() % 200] + [7, 8, 9] * 80_000}, "/v1/completions")
+    eventually(lambda: pool.router.metric("saturation") == 1)
+    return long_one
+
+
+def hold(pool, envoy, body=None, headers=None):
+    before = pool.router.metric("queue_requests")
+    connection = begin(envoy, body or chat(text(500)), headers=headers)
+    eventually(lambda: pool.router.metric("queue_requests") == before + 1)
+    return connection
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_request_waits_past_envoys_timeout_and_a_client_that_leaves_is_dropped(start, mode):
+    pool = start(deadline_seconds=2)
+    envoy, router = pool.envoys[mode], pool.router
+    long_one = saturate(pool, envoy)
+    sent = pool.fake.stats()["requests"]
+    staying, leaving = hold(pool, envoy), hold(pool, envoy)
+    leaving.close()
+    eventually(lambda: router.metric("queue_exits_total", reason="left") == 1)
+    time.sleep(3)
+    assert (router.metric("queue_requests"), pool.fake.stats()["requests"]) == (1, sent)
+
+    long_one.close()
+    response = staying.getresponse()
+    assert (response.status, response.headers["x-prefixroute-reason"]) == (200, "scored")
+    assert router.metric("queue_wait_seconds_sum") > 3 > router.metric("decision_seconds_sum")
+    response.read()
+    eventually(lambda: not any(map(router.metric, ("in_flight_requests", "queue_bytes", "body_bytes"))))
+
+
+def test_a_proxy_that_allows_no_hold_has_nothing_held(stack, start):
+    def as_released(document):
+        ext_proc = ext_proc_of(document)[1]
+        del ext_proc["max_message_timeout"], ext_proc["grpc_service"]["initial_metadata"][1]
+
+    pool = start(deadline_seconds=20)
+    envoy = stack.start_envoy(pool.router, edit=as_released)
+    long_one = saturate(pool, envoy)
+    sent = pool.fake.stats()["requests"]
+    other = begin(envoy, chat(text(500)))
+    eventually(lambda: pool.fake.stats()["requests"] == sent + 1)
+    assert pool.router.metric("queue_wait_seconds_count") == 0
+    long_one.close()
+    other.close()
+
+
+def test_a_full_queue_refuses_the_lowest_trusted_priority(start):
+    queue = {"max_requests": 2, "overflow": "refuse", "objectives": {"batch": -5}, "trust_priority": True}
+    pool = start(deadline_seconds=20, queue=queue)
+    envoy = pool.envoys["buffered"]
+    long_one = saturate(pool, envoy)
+    low = hold(pool, envoy, chat(text(500), priority=3))
+    lowest = hold(pool, envoy, headers={"x-gateway-inference-objective": "batch"})
+    kept = []
+    for loser in (lowest, low):
+        kept.append(begin(envoy, chat(text(500), priority=9), headers={"x-vllm-priority": "-1"}))
+        refused = loser.getresponse()
+        assert (refused.status, refused.headers["retry-after"]) == (429, "5")
+    long_one.close()
+    assert [each.getresponse().status for each in kept] == [200, 200]
+
+
+def test_held_requests_count_towards_max_waiting_and_go_on_at_sigterm(start):
+    pool = start(deadline_seconds=20, max_waiting=1)
+    envoy = pool.envoys["buffered"]
+    long_one = saturate(pool, envoy)
+    held = [hold(pool, envoy) for _ in range(2)]
+    assert send(envoy, chat()).status == 429
+    sent = pool.fake.stats()["requests"]
+    pool.router.send(signal.SIGTERM)
+    eventually(lambda: pool.fake.stats()["requests"] == sent + 2)
+    long_one.close()
+    assert [each.getresponse().headers["x-prefixroute-reason"] for each in held] == ["scored"] * 2
+
+
+def test_after_the_longest_wait_a_request_is_sent_on(start):
+    pool = start(deadline_seconds=20, queue={"max_wait_seconds": 1})
+    envoy = pool.envoys["buffered"]
+    long_one = saturate(pool, envoy)
+    overdue = begin(envoy, chat(text(500)))
+    eventually(lambda: pool.router.metric("queue_exits_total", reason="overdue"))
+    long_one.close()
+    assert overdue.getresponse().headers["x-prefixroute-reason"] == "scored"
+
+
+def test_a_quiet_tenant_passes_a_loud_ones_backlog(start):
+    pool = start(deadline_seconds=20)
+    envoy = pool.envoys["buffered"]
+    long_one = saturate(pool, envoy)
+    finished = []
+
+    def ask(tenant):
+        assert send(envoy, chat(text(1000)), headers={"x-llm-d-inference-fairness-id": tenant}).status == 200
+        finished.append(tenant)
+
+    with ThreadPoolExecutor(21) as threads:
+        asked = [threads.submit(ask, "loud") for _ in range(20)]
+        eventually(lambda: pool.router.metric("queue_requests") == 20)
+        asked.append(threads.submit(ask, "quiet"))
+        eventually(lambda: pool.router.metric("queue_requests") == 21)
+        long_one.close()
+        for each in asked:
+            each.result()
+    assert finished.index("quiet") < 10
