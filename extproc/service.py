@@ -150,6 +150,8 @@ class _Service:
             self._election.join()
         # So that whoever waits for /readyz finds Envoy using us already.
         await asyncio.sleep(NOTICE_SECONDS)
+        # An Envoy that started with no engines in its bootstrap answers 503 until it has our list.
+        await self._xds.wait_until_accepted()
         self._is_ready = True
         log.info(
             "ready",

@@ -5,6 +5,7 @@ runtime key (RTDS) switches its route over. It keeps both when we are gone.
 """
 
 import asyncio
+import time
 
 import grpc
 from envoy_data_plane.envoy.config.endpoint.v3 import ClusterLoadAssignment
@@ -19,6 +20,7 @@ from extproc.proxy.server.grpc_stream import Stream, read_message
 
 _ENDPOINTS = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment"
 _RUNTIME = "type.googleapis.com/envoy.service.runtime.v3.Runtime"
+_ACCEPT_SECONDS = 10
 
 
 class EndpointDiscovery:
@@ -27,7 +29,7 @@ class EndpointDiscovery:
         self._targets: list[str] = []
         self._version = 0
         self._answer: asyncio.Task[bytes] | None = None
-        self._wakers: set[asyncio.Event] = set()
+        self._proxies: set[_Proxy] = set()
         self._is_closing = False
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -48,14 +50,20 @@ class EndpointDiscovery:
         self._is_closing = True
         self._wake()
 
+    async def wait_until_accepted(self) -> None:
+        """Waits a few seconds at most for each connected Envoy to accept our list."""
+        until = time.monotonic() + _ACCEPT_SECONDS
+        while not all(proxy.has_our_list for proxy in self._proxies) and time.monotonic() < until:
+            await asyncio.sleep(0.05)
+
     def _wake(self) -> None:
-        for waker in self._wakers:
-            waker.set()
+        for proxy in self._proxies:
+            proxy.changed.set()
 
     async def _serve(self, _: object, stream: Stream) -> None:
         proxy = _Proxy()
         reading = asyncio.create_task(proxy.read(stream))
-        self._wakers.add(proxy.changed)
+        self._proxies.add(proxy)
         sent_version, is_switched = None, False
         try:
             # Half a list would take endpoints away from an Envoy that has them all.
@@ -74,7 +82,7 @@ class EndpointDiscovery:
                     await stream.write(_switch())
                 await proxy.changed.wait()
         finally:
-            self._wakers.discard(proxy.changed)
+            self._proxies.discard(proxy)
             reading.cancel()
 
 
