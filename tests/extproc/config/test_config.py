@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from extproc.config.file import load_config
+from extproc.config.queue import QueueConfig
 from extproc.config.schema import (
     Config,
     DiscoveryConfig,
@@ -18,7 +19,16 @@ from extproc.config.schema import (
 from extproc.errors import ConfigError
 from tests.tools import ROOT
 
-SECTIONS = (Config, ModelConfig, EndpointConfig, DiscoveryConfig, KubernetesConfig, LeaseConfig, TlsConfig)
+SECTIONS = (
+    QueueConfig,
+    Config,
+    ModelConfig,
+    EndpointConfig,
+    DiscoveryConfig,
+    KubernetesConfig,
+    LeaseConfig,
+    TlsConfig,
+)
 PLAIN = """\
 models:
   - name: smol
