@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import uvloop
 
 from extproc.cli.doctor_tokens import check_chat, check_probes
-from extproc.cli.findings import Finding, Outcome, failed, judged, passed, skipped
+from extproc.cli.findings import Finding, Verdict, failed, judged, passed, skipped
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSet
 from extproc.discovery.sources import open_sources
@@ -50,7 +50,7 @@ async def _examine(config: Config, models: Mapping[str, Model]) -> list[Finding]
     async def findings(endpoint: Endpoint) -> list[Finding]:
         async with at_once:
             checks = _Examination(fleet, preparer, endpoint).checks()
-            return [Finding(endpoint.address, *outcome) async for outcome in checks]
+            return [Finding(endpoint.address, *verdict) async for verdict in checks]
 
     try:
         await endpoint_set.refresh()
@@ -83,7 +83,7 @@ class _Examination:
     preparer: Preparer
     endpoint: Endpoint
 
-    async def checks(self) -> AsyncIterator[Outcome]:
+    async def checks(self) -> AsyncIterator[Verdict]:
         endpoint, engine = self.endpoint, self.endpoint.engine
         try:
             await engine.check_health(endpoint.target)
@@ -105,15 +105,15 @@ class _Examination:
         )
         if model is None:
             return
-        for outcome in check_probes(endpoint, model):
-            yield outcome
+        for verdict in check_probes(endpoint, model):
+            yield verdict
         yield await check_chat(endpoint, model, self.preparer, _PROBE_SECONDS)
         for number, rank in list(endpoint.ranks.items()):
             suffix = f" (rank {number})" if len(endpoint.ranks) > 1 else ""
-            async for outcome in self._check_rank(rank, model):
-                yield outcome._replace(check=outcome.check + suffix)
+            async for verdict in self._check_rank(rank, model):
+                yield verdict._replace(check=verdict.check + suffix)
 
-    async def _check_rank(self, rank: Rank, model: Model) -> AsyncIterator[Outcome]:
+    async def _check_rank(self, rank: Rank, model: Model) -> AsyncIterator[Verdict]:
         """Sends a new prompt twice. The first must cause events, and the second must hit as predicted."""
         fixes = self.endpoint.engine.fixes
         try:
@@ -186,7 +186,7 @@ class _Examination:
                 break
         return predicted
 
-    async def _check_replay(self, rank: Rank) -> Outcome:
+    async def _check_replay(self, rank: Rank) -> Verdict:
         engine, url = self.endpoint.engine, rank.source.replay
         if url is None:
             return skipped("replay", f"none set; {engine.fixes.no_replay}")

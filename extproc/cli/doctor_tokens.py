@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from extproc.cli.findings import Outcome, failed, passed, skipped
+from extproc.cli.findings import Verdict, failed, passed, skipped
 from extproc.engines.calls import EngineError
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.tokenizer_check import mismatches
@@ -17,7 +17,7 @@ from scorer.prompts.settings import Json
 _CHAT_PATH = "/v1/chat/completions"
 
 
-def check_probes(endpoint: Endpoint, model: Model) -> Iterator[Outcome]:
+def check_probes(endpoint: Endpoint, model: Model) -> Iterator[Verdict]:
     """Reports on the probes that the router sent when it first reached the engine."""
     differing, probes = mismatches(endpoint, model), model.probes()
     for name in PROBE_NAMES:
@@ -34,7 +34,7 @@ def check_probes(endpoint: Endpoint, model: Model) -> Iterator[Outcome]:
             yield skipped(check, "the engine did not tokenize the probe")
 
 
-async def check_chat(endpoint: Endpoint, model: Model, preparer: Preparer, seconds: float) -> Outcome:
+async def check_chat(endpoint: Endpoint, model: Model, preparer: Preparer, seconds: float) -> Verdict:
     """Sends the fullest chat that the engine takes, and compares the prompt that it reports with ours."""
     refusal = None
     for chat in TOOL_CHATS:

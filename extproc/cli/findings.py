@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Outcome(NamedTuple):
+class Verdict(NamedTuple):
     check: str
     result: str
     """It is `ok`, `FAIL` or `skipped`."""
@@ -14,7 +14,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
-    """An outcome, and the endpoint that it is about."""
+    """A verdict, and the endpoint that it is about."""
 
     endpoint: str
     check: str
@@ -24,17 +24,17 @@ class Finding:
     """Only a failure has one."""
 
 
-def passed(check: str, found: str) -> Outcome:
-    return Outcome(check, "ok", found)
+def passed(check: str, found: str) -> Verdict:
+    return Verdict(check, "ok", found)
 
 
-def failed(check: str, found: str, fix: str) -> Outcome:
-    return Outcome(check, "FAIL", found, fix)
+def failed(check: str, found: str, fix: str) -> Verdict:
+    return Verdict(check, "FAIL", found, fix)
 
 
-def skipped(check: str, why: str) -> Outcome:
-    return Outcome(check, "skipped", why)
+def skipped(check: str, why: str) -> Verdict:
+    return Verdict(check, "skipped", why)
 
 
-def judged(check: str, is_ok: bool, found: str, fix: str) -> Outcome:
+def judged(check: str, is_ok: bool, found: str, fix: str) -> Verdict:
     return passed(check, found) if is_ok else failed(check, found, fix)

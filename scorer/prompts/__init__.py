@@ -1,4 +1,4 @@
-"""From request bytes to the token ids that vLLM computes: `model.read(parse_body(path, data))`."""
+"""Turns request bytes into the token ids that vLLM computes: `model.read(parse_body(path, data))`."""
 
 from scorer.prompts.apis.body import Api, Body, api_of, parse_body
 from scorer.prompts.model import Model

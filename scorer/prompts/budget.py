@@ -1,4 +1,4 @@
-"""The work that reading one request may do."""
+"""Bounds the work that reading one request may do."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ _MAX_BUILT_CHARS = 512_000_000
 
 
 class Budget:
-    """Loops call `step`. It ends them when the caller says so, or after a fixed count if nobody does."""
+    """Every loop calls `step`, which raises once the caller's time is up or too many steps were taken."""
 
     __slots__ = ("_chars", "_keep_going", "_steps")
 

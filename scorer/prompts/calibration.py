@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from msgspec import convert
 
-from scorer.prompts.apis.options import Chat
+from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.renderer import Renderer
 from scorer.prompts.parts import encode_parts
@@ -38,7 +38,7 @@ class Reading:
         if "prompt" in probe:
             prompt = self.encoder.encode(probe["prompt"], True, None, Budget())
         else:
-            parts = self.renderer.sample(convert(probe, Chat)) or []
+            parts = self.renderer.sample(convert(probe, ChatRequest)) or []
             prompt = encode_parts(parts, self.chat_encoder, False, None, Budget(), 1 << 30)
         ids: list[int] = prompt.tokens.tolist()
         return ids

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from scorer.prompts.apis.options import Chat, Options
+from scorer.prompts.apis.options import ChatRequest, Options
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.jinja import JinjaRenderer
 from scorer.prompts.chat.media import count_media
@@ -60,7 +60,7 @@ def recognize(renderer: Renderer, chat_ids: Sequence[int]) -> Renderer:
 
 
 def tokenize_query(
-    options: Options, prompt: Chat | str, validated: bool, renderer: Renderer, budget: Budget
+    options: Options, prompt: ChatRequest | str, validated: bool, renderer: Renderer, budget: Budget
 ) -> Json:
     query: Json = {"add_special_tokens": options.add_special_tokens}
     if isinstance(prompt, str):
@@ -89,7 +89,7 @@ def tokenize_query(
     return query | {"messages": messages, **flags} | {key: value for key, value in optional.items() if value}
 
 
-def unasked_tokens(prompt: Chat | str, was_asked: bool) -> int:
+def unasked_tokens(prompt: ChatRequest | str, was_asked: bool) -> int:
     """Estimate the length of what `tokenize_query` left out of a prompt."""
     if isinstance(prompt, str):
         return 0 if was_asked else len(prompt) // CHARS_PER_TOKEN + 1
@@ -116,7 +116,7 @@ def _as_the_chat_route_has_it(message: Message, validated: bool, prompt_format: 
     return message | {"content": [p | {"type": "text"} if p.get("type") in renamed else p for p in parts]}
 
 
-def _kimi_variables(chat: Chat) -> Json:
+def _kimi_variables(chat: ChatRequest) -> Json:
     """Kimi K3 prints these two fields, which its renderer takes as variables too."""
     variables: Json = {}
     if chat.tools and (choice := chat.tool_choice) not in (None, "auto"):
@@ -133,7 +133,7 @@ def _kimi_variables(chat: Chat) -> Json:
     return variables
 
 
-def _messages_before_media(chat: Chat) -> int:
+def _messages_before_media(chat: ChatRequest) -> int:
     return next((at for at, message in enumerate(chat.messages) if count_media(message)), len(chat.messages))
 
 

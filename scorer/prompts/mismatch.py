@@ -10,6 +10,7 @@ from scorer.prompts.engine import format_of_ids
 from scorer.prompts.model import Model
 
 _IDS_BEFORE, _IDS_AFTER = 6, 8
+_OPENING_CHARS = 40
 _TOKENIZER = (
     "set `tokenizer` and `revision` as vLLM's --tokenizer and --tokenizer-revision, or set `tokenizer` to a "
     "folder saved from the engine's own environment (docs/tokenization.md)"
@@ -64,7 +65,7 @@ def _fixes(
     if model.prints_date and re.sub(r"\d", "", our_text) == re.sub(r"\d", "", their_text):
         return [_DATE]
     # Switches such as `enable_thinking` mostly change only the opening of the answer.
-    if model.format.startswith("deepseek") or (theirs and len(ours) - same <= _IDS_AFTER):
+    if model.format.startswith("deepseek") or (theirs and len(model.decode(ours[same:])) <= _OPENING_CHARS):
         return [_KWARGS, renderer, _ENGINE]
     if "plain" not in differing and name == "multi_turn" and model.format == "hf":
         return [_CONTENT_FORMAT, renderer, _ENGINE]

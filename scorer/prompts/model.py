@@ -14,7 +14,7 @@ from msgspec import ValidationError
 from scorer.prompts import engine
 from scorer.prompts.apis.body import Api, Body
 from scorer.prompts.apis.inputs import Input, inputs_of, token_ids
-from scorer.prompts.apis.options import Chat, Options
+from scorer.prompts.apis.options import ChatRequest, Options
 from scorer.prompts.apis.truncation import truncate
 from scorer.prompts.budget import Budget
 from scorer.prompts.calibration import Calibration
@@ -134,7 +134,7 @@ class Model:
         """Whether the body itself can go to `<its path>/render`. With media, the engine would fetch it."""
         try:
             first = self._inputs(body, Budget())[1][0]
-            has_media = isinstance(first, Chat) and any(map(count_media, first.messages))
+            has_media = isinstance(first, ChatRequest) and any(map(count_media, first.messages))
         except Exception:
             return False
         return body.api is not Api.EMBEDDINGS and not has_media
@@ -169,7 +169,7 @@ class Model:
         answer = _engine_answer(token_ids)
         try:
             options, inputs = self._inputs(body, Budget())
-            if isinstance(options, Chat) and len(answer) and answer[0] == harmony_ids.START:
+            if isinstance(options, ChatRequest) and len(answer) and answer[0] == harmony_ids.START:
                 answer = harmony_ids.with_effort(answer, self._renderer.effort(options) or "medium")
             prompts = []
             for at, each in enumerate(inputs):
@@ -222,7 +222,7 @@ class Model:
 
     def _inputs(self, body: Body, budget: Budget) -> tuple[Options, Sequence[Input]]:
         options, inputs = inputs_of(body, self._renderer, budget)
-        if isinstance(options, Chat) and not self.settings.trust_request_chat_template:
+        if isinstance(options, ChatRequest) and not self.settings.trust_request_chat_template:
             kwargs = options.chat_template_kwargs
             if options.chat_template is not None or (kwargs and kwargs.get("chat_template") is not None):
                 raise Unscorable(

@@ -4,7 +4,7 @@ import datetime
 
 from msgspec import convert
 
-from scorer.prompts.apis.options import Chat
+from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.chat.renderer import Renderer
 from scorer.prompts.settings import EngineTraits, Json
 
@@ -65,14 +65,16 @@ def choose_probes(renderer: Renderer, special_token: str) -> dict[str, Json]:
     # What follows a special token shows whether each stretch of text gains a leading space.
     probes: dict[str, Json] = {"awkward": {"prompt": f"a{_AWKWARD}{special_token}b {special_token} c"}}
     for name, chats in _CHATS.items():
-        if chat := next((chat for chat in chats if renderer.sample(convert(chat, Chat)) is not None), None):
+        if chat := next(
+            (chat for chat in chats if renderer.sample(convert(chat, ChatRequest)) is not None), None
+        ):
             probes[name] = chat
     return probes
 
 
 def chat_sample(renderer: Renderer) -> str:
     """The text of a chat of several turns. It is empty if the format takes none."""
-    samples = (renderer.sample(convert(chat, Chat)) for chat in _CHATS["multi_turn"])
+    samples = (renderer.sample(convert(chat, ChatRequest)) for chat in _CHATS["multi_turn"])
     return "".join(part for part in next(filter(None, samples), ()) if isinstance(part, str))
 
 
@@ -80,7 +82,7 @@ def prints_date(renderer: Renderer, probe: Json) -> bool:
     if "messages" not in probe:
         return False
     first, second = (
-        renderer.with_traits(EngineTraits(date=date)).sample(convert(probe, Chat))
+        renderer.with_traits(EngineTraits(date=date)).sample(convert(probe, ChatRequest))
         for date in (datetime.date(1999, 1, 1), datetime.date(2002, 2, 2))
     )
     return first != second

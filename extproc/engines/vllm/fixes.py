@@ -4,7 +4,7 @@ from extproc.engines.adapter import Fixes
 
 _EVENTS_FLAG = (
     """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", """
-    """"replay_endpoint": "tcp://*:5558"}'"""
+    """"replay_endpoint": "tcp://*:5857"}'"""
 )
 
 VLLM_FIXES = Fixes(

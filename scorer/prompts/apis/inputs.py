@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from scorer.prompts.apis.anthropic import messages_as_chat
 from scorer.prompts.apis.body import Api, Body
-from scorer.prompts.apis.options import Chat, Completion, Options
+from scorer.prompts.apis.options import ChatRequest, CompletionRequest, Options
 from scorer.prompts.apis.responses import responses_as_chat
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.media import count_media
@@ -19,7 +19,7 @@ from scorer.prompts.chat.renderer import Renderer
 from scorer.prompts.settings import Json
 from scorer.request import Reason, TokenIds, Unscorable
 
-Input = Chat | str | TokenIds
+Input = ChatRequest | str | TokenIds
 
 _MAX_PROMPTS = 4096
 _MAX_MESSAGES = 100_000
@@ -68,15 +68,15 @@ def token_ids(ids: Sequence[int]) -> TokenIds:
     return np.frombuffer(array("I", ids), np.uint32)
 
 
-def _chat(fields: Json) -> Chat:
-    chat = convert(fields, Chat, strict=False)
+def _chat(fields: Json) -> ChatRequest:
+    chat = convert(fields, ChatRequest, strict=False)
     if len(chat.messages) > _MAX_MESSAGES:
         raise Unscorable(Reason.TOO_LARGE, f"the chat has more than {_MAX_MESSAGES} messages")
     return chat
 
 
 def _completion(fields: Json) -> tuple[Options, Sequence[Input]]:
-    completion = convert(fields, Completion, strict=False)
+    completion = convert(fields, CompletionRequest, strict=False)
     if completion.suffix is not None or completion.prompt_embeds is not None:
         raise Unscorable(Reason.BAD_REQUEST, "a prompt with `suffix` or `prompt_embeds` cannot be scored")
     prompt = completion.prompt

@@ -54,7 +54,7 @@ class Options(Struct, kw_only=True):
         )
 
 
-class Completion(Options, kw_only=True):
+class CompletionRequest(Options, kw_only=True):
     prompt: Any = None
     prompt_embeds: Any = None
     suffix: str | None = None
@@ -70,7 +70,7 @@ class Completion(Options, kw_only=True):
         return bool(self.echo) and self.logprobs is not None
 
 
-class Chat(Options, kw_only=True):
+class ChatRequest(Options, kw_only=True):
     messages: Annotated[list[Any], Meta(min_length=1)]
     tools: list[Any] | None = None
     tool_choice: Any = None

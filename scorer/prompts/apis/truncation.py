@@ -1,4 +1,4 @@
-"""`truncate_prompt_tokens`."""
+"""Shortens a prompt as vLLM does for `truncate_prompt_tokens`."""
 
 import numpy as np
 
@@ -15,7 +15,7 @@ def truncate(
         keep = max_model_len and max_model_len - options.leaves_room_for_output
     if keep is None or prompt.length <= keep:
         return prompt
-    # With no side given the tokenizer truncates, and spares its own tokens. With one, vLLM slices.
+    # With no side given, the tokenizer truncates and keeps its special tokens. Otherwise vLLM slices the ids.
     before, after = (0, 0) if options.truncation_side or keep < sum(specials) else specials
     tokens = prompt.tokens
     if (options.truncation_side or ("right" if pooling else "left")) == "left":

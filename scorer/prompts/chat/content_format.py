@@ -57,7 +57,7 @@ def _arguments(tree: nodes.Template, macro: nodes.Macro) -> Iterator[tuple[str, 
 
 
 def _unwrap(node: nodes.Node | None) -> nodes.Node | None:
-    """What is left without filters, tests and slices."""
+    """Returns the expression under any filters, tests and slices."""
     while isinstance(node, nodes.Filter | nodes.Test) or (
         isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
     ):

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from jinja2 import TemplateSyntaxError
 
-from scorer.prompts.apis.options import Chat
+from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.media import STAND_INS, Part, end_at_first_item, split_at_markers
 from scorer.prompts.chat.messages import Conversation
@@ -62,7 +62,7 @@ class JinjaRenderer(Renderer):
         )
         self._markers = {each: self._find_markers(each) for each in set(templates) if each}
 
-    def render(self, chat: Chat, validated: bool, budget: Budget) -> list[Part]:
+    def render(self, chat: ChatRequest, validated: bool, budget: Budget) -> list[Part]:
         variables = self.variables(chat, self._defaults, budget)
         if chat.chat_template_kwargs:
             variables = _without_reserved(variables)
@@ -83,7 +83,7 @@ class JinjaRenderer(Renderer):
         other_text = template.render(other.messages, variables, other.has_developer, budget)
         return end_at_first_item(text, _common_length(text, other_text), len(conversation.media))
 
-    def _choose(self, chat: Chat, variables: Json) -> ChatTemplate:
+    def _choose(self, chat: ChatRequest, variables: Json) -> ChatTemplate:
         in_kwargs = variables.pop("chat_template", None)
         source = chat.chat_template or (in_kwargs if self.settings.chat_template is None else None)
         if source:

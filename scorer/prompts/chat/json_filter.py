@@ -26,7 +26,7 @@ def to_json(
         text = _PLAIN.encode(value)
         if indent is None:
             return text
-        # Python indents in a slow loop of its own, and tool lists are long.
+        # Python's encoder is slow when it indents, and tool lists are long, so msgspec does the indenting.
         if type(indent) is int and indent > 0:
             containers = text.count("{") + text.count("[")
             if (text.count(",") + 2 * containers) * containers * indent < _MAX_QUICK_CHARS:

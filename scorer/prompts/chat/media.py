@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import xxhash
 
-from scorer.prompts.apis.options import Chat
+from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.settings import Json
 
 MODALITIES = {
@@ -50,7 +50,7 @@ def count_media(message: Json) -> int:
     return items + isinstance(message.get("reasoning") or message.get("reasoning_content"), dict)
 
 
-def media_of(part: Json, chat: Chat) -> Media:
+def media_of(part: Json, chat: ChatRequest) -> Media:
     """Hash all that decides how the engine processes the item. The API that carried it does not count."""
     modality = modality_of(part)
     if modality == "embeds":
@@ -66,7 +66,7 @@ def media_of(part: Json, chat: Chat) -> Media:
 
 
 def split_at_markers(
-    text: str, markers: Mapping[str, str], items: Sequence[Json], chat: Chat
+    text: str, markers: Mapping[str, str], items: Sequence[Json], chat: ChatRequest
 ) -> list[Part] | None:
     """Put each item in the place of its modality's next marker, as vLLM does.
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Self
 
-from scorer.prompts.apis.options import Chat
+from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.media import Part
 from scorer.prompts.chat.tools import rebuild_tool
@@ -38,11 +38,11 @@ class Renderer:
         other.traits = traits
         return other
 
-    def render(self, chat: Chat, validated: bool, budget: Budget) -> list[Part]:
+    def render(self, chat: ChatRequest, validated: bool, budget: Budget) -> list[Part]:
         """`validated` says that vLLM passes the messages through its chat schema, which Responses skips."""
         raise refusal("only an engine can render this format")
 
-    def sample(self, chat: Chat) -> list[Part] | None:
+    def sample(self, chat: ChatRequest) -> list[Part] | None:
         """Render a small chat of our own. Returns None if the format refuses it."""
         try:
             return self.render(chat, True, Budget(steps=SAMPLE_STEPS))
@@ -60,22 +60,24 @@ class Renderer:
             return "low"
         if self._disabled_effort is None:
             none, *others = (
-                self.sample(Chat(messages=[{"role": "user", "content": "Hi"}], reasoning_effort=effort))
+                self.sample(
+                    ChatRequest(messages=[{"role": "user", "content": "Hi"}], reasoning_effort=effort)
+                )
                 for effort in ("none", "low", "medium", "high", "xhigh", "max")
             )
             self._disabled_effort = "low" if any(others) and (none is None or none in others) else "none"
         return self._disabled_effort
 
-    def effort(self, chat: Chat) -> str | None:
+    def effort(self, chat: ChatRequest) -> str | None:
         given = chat.reasoning_effort
         return given and self.settings.reasoning_effort_map.get(given, given)
 
-    def tools(self, chat: Chat, budget: Budget) -> list[Json] | None:
+    def tools(self, chat: ChatRequest, budget: Budget) -> list[Json] | None:
         """The request's tools, as vLLM's schema leaves them."""
         excluded = chat.tool_choice == "none" and self.settings.exclude_tools_when_tool_choice_none
         return None if chat.tools is None or excluded else [rebuild_tool(tool, budget) for tool in chat.tools]
 
-    def request_variables(self, chat: Chat) -> Json:
+    def request_variables(self, chat: ChatRequest) -> Json:
         """The template variables that the request itself sets, apart from its tools."""
         given = chat.chat_template_kwargs or {}
         variables = {key: value for key, value in given.items() if value not in (None, "auto")}
@@ -90,7 +92,7 @@ class Renderer:
                 variables["enable_thinking"] = effort != "none"
         return variables
 
-    def variables(self, chat: Chat, defaults: Mapping[str, object], budget: Budget) -> Json:
+    def variables(self, chat: ChatRequest, defaults: Mapping[str, object], budget: Budget) -> Json:
         """All template variables. The request's override the defaults, and its kwargs override its tools."""
         variables = {**defaults, **self.request_variables(chat)}
         kwargs = chat.chat_template_kwargs

@@ -48,7 +48,7 @@ class _GenerationTag(Extension):
 class _Compiler(CodeGenerator):
     """Compiles `message.role` and `message["role"]` to a plain lookup, and `loop.first` likewise.
 
-    The sandbox allows just that, but takes a Python call to say so, and templates do little else.
+    The sandbox would allow these too, but its check costs a Python call, and templates do little else.
     """
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
@@ -80,7 +80,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**", "%"))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Short cuts for what templates do all the time, where the sandbox's checks cannot fail.
+        # Templates do these lookups all the time, and the sandbox's checks cannot fail for them.
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
@@ -126,7 +126,7 @@ class _Metering(NodeTransformer):
         return node
 
     def _visit_block(self, node: Any) -> nodes.Node:
-        """Jinja gathers the output of these in a list, out of sight of `render`."""
+        """Jinja gathers a block's output in a list that `render` cannot see, so it is counted here."""
         outer, self._buffered = self._buffered, True
         node.body = [self.visit(statement) for statement in node.body]
         self._buffered = outer
@@ -179,7 +179,7 @@ def _built(context: Context, value: Any) -> Any:
 
 @pass_context
 def _buffered(context: Context, value: Any) -> Any:
-    # Counted four times, since a buffer is all held at once and then copied.
+    # The text counts four times, since a buffer is all held at once and then copied.
     text: Sized = value if isinstance(value, str) else str(value)
     context.parent[_BUDGET].build(4 * len(text))
     return text

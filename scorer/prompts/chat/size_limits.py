@@ -11,7 +11,7 @@ from jinja2.runtime import Context
 from scorer.request import Reason, Unscorable
 
 MAX_CHARS = 40_000_000
-"""Above any text that a 32 MiB body can hold."""
+"""This is more than any text that a 32 MiB body can hold."""
 FILTERS = ("center", "indent", "replace", "join", "format", "batch", "slice")
 _MAX_WIDTH = 100_000
 _MAX_INTEGER_BITS = 100_000

@@ -12,7 +12,7 @@ from scorer.prompts.chat.renderer import SAMPLE_STEPS
 from scorer.prompts.settings import Json
 from scorer.request import Reason, Unscorable
 
-# transformers' own marker, since a template may change its case or escape it.
+# This must be the very marker that transformers uses, since a template may change its case or escape it.
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\b")
 

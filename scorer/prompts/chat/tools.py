@@ -40,13 +40,9 @@ def rebuild_tool_call(call: Json, validated: bool, budget: Budget) -> Json:
     return call | {"function": function | {"arguments": _parse_arguments(function["arguments"], budget)}}
 
 
-def charge_for_json(text: str, budget: Budget) -> None:
-    """Count the values in a text that is about to be parsed. Escapes can hide them from the body's count."""
-    budget.build(_VALUE_CHARS * (text.count(",") + text.count("[") + text.count("{")))
-
-
 def _parse_arguments(text: str, budget: Budget) -> Json:
-    charge_for_json(text, budget)
+    # Escapes can hide these values from the count that was made of the whole body.
+    budget.build(_VALUE_CHARS * (text.count(",") + text.count("[") + text.count("{")))
     try:
         arguments = json.loads(text)
     except json.JSONDecodeError:

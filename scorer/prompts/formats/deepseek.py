@@ -6,7 +6,7 @@ DeepSeek's own library converts requests by other rules than vLLM does, and lack
 import json
 from collections.abc import Iterator, Mapping
 
-from scorer.prompts.apis.options import Chat
+from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.media import STAND_INS, Part, end_at_first_item, split_at_markers
 from scorer.prompts.chat.messages import Conversation, Message
@@ -27,7 +27,7 @@ class _DeepSeekRenderer(Renderer):
     takes_parts: bool
     markers: Mapping[str, str]
 
-    def render(self, chat: Chat, validated: bool, budget: Budget) -> list[Part]:
+    def render(self, chat: ChatRequest, validated: bool, budget: Budget) -> list[Part]:
         variables = self.variables(chat, self.settings.default_chat_template_kwargs, budget)
         conversation = Conversation(chat.messages, self.takes_parts, budget, validated, self.traits)
         text = _BOS + "".join(self._write(conversation.messages, variables, budget))

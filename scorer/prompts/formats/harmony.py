@@ -15,7 +15,7 @@ from typing import NamedTuple
 import openai_harmony as library
 
 from scorer.prompts.apis.harmony_responses import EmptyTurn, joined_text
-from scorer.prompts.apis.options import Chat
+from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.media import Part
 from scorer.prompts.chat.messages import Message
@@ -51,7 +51,7 @@ class HarmonyRenderer(Renderer):
         self._signatures = IdCache()
         self._signatures.max_bytes = _SIGNATURE_CACHE_BYTES
 
-    def render(self, chat: Chat, validated: bool, budget: Budget) -> list[Part]:
+    def render(self, chat: ChatRequest, validated: bool, budget: Budget) -> list[Part]:
         messages, instructions = chat.messages, None
         if messages[0]["role"] in _INSTRUCTION_ROLES:
             messages, instructions = messages[1:], joined_text(messages[0].get("content"))

@@ -20,12 +20,12 @@ from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy, Tokenizer
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
-from scorer.prompts.apis.options import Chat
+from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.media import Part, media_of, modality_of
 from scorer.prompts.chat.messages import Message, with_reasoning_renamed, with_short_call_ids
 from scorer.prompts.chat.renderer import Renderer, refusal
-from scorer.prompts.chat.tools import charge_for_json
+from scorer.prompts.chat.tools import rebuild_tool_call
 from scorer.prompts.settings import Json, ModelSettings
 from scorer.prompts.tokenizer.encoder import Encoder
 from scorer.prompts.tokenizer.split_points import WORD_PATTERNS
@@ -52,7 +52,7 @@ class MistralRenderer(Renderer):
         self._tokenizer: Tokenizer = self._layout.tokenizer
         self._normalizer = get_normalizer(self._tokenizer.version, self._tokenizer.model_settings_builder)
 
-    def render(self, chat: Chat, validated: bool, budget: Budget) -> list[Part]:
+    def render(self, chat: ChatRequest, validated: bool, budget: Budget) -> list[Part]:
         recorder = _Recorder(self._tokenizer, budget)
         layout = copy.copy(self._layout)
         layout.tokenizer = recorder  # type: ignore[assignment]
@@ -68,7 +68,7 @@ class MistralRenderer(Renderer):
         return [number if number >= 0 else recorder.parts[~number] for number in ids]
 
     def _request(
-        self, chat: Chat, validated: bool, recorder: "_Recorder", budget: Budget
+        self, chat: ChatRequest, validated: bool, recorder: "_Recorder", budget: Budget
     ) -> ChatCompletionRequest:  # type: ignore[type-arg]
         variables = self.variables(chat, self.settings.default_chat_template_kwargs, budget)
         messages, items = [], 0
@@ -80,8 +80,9 @@ class MistralRenderer(Renderer):
                     Reason.TOO_LARGE, f"the chat has over {_MAX_ITEMS} messages, parts and calls"
                 )
             budget.step()
-            for call in calls:
-                charge_for_json(call["function"]["arguments"], budget)
+            if calls:
+                # vLLM has parsed the arguments by now, and has emptied those that are not an object.
+                message = message | {"tool_calls": [rebuild_tool_call(call, False, budget) for call in calls]}
             if validated:
                 message = with_short_call_ids(with_reasoning_renamed(message))
             messages += convert_openai_messages([_with_media_noted(message, chat, recorder)])
@@ -99,7 +100,7 @@ class MistralRenderer(Renderer):
         return ChatCompletionRequest(**fields)
 
 
-def _with_media_noted(message: Message, chat: Chat, recorder: "_Recorder") -> Message:
+def _with_media_noted(message: Message, chat: ChatRequest, recorder: "_Recorder") -> Message:
     """Replace each item's address or data with the number that the recorder gave it."""
     content = message.get("content")
     if not isinstance(content, list):

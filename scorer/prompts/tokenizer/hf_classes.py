@@ -57,7 +57,7 @@ _BY_TYPE = {
 
 
 def class_of(source: str, config: Json, model_config: Json) -> str:
-    """The rule that vLLM's `AutoTokenizer` ends up with. Classes with no rule here count as the file."""
+    """Returns the variant that vLLM's `AutoTokenizer` builds. A class with no rule here counts as `FILE`."""
     model_type = str(model_config.get("model_type"))
     if any(fnmatchcase(source.lower(), pattern) for pattern in _FILE_IDS):
         return FILE

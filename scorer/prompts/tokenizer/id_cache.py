@@ -16,13 +16,13 @@ _ENTRY_BYTES = 500  # the table's share, object headers, a salt and a span's ope
 _OPENING_CHARS = 48
 
 _Key = tuple[str | None, bool, str]
-"""The salt, whether it is a span's, and the piece or the span's opening."""
+"""The salt, whether the entry is a span, and the piece's text or the span's opening."""
 Span = tuple[bytes, str, int]
 """The ids, the text that must be there for them to hold, and how many of its characters they stand for."""
 
 
 class IdCache:
-    """Drops what was used longest ago. Safe to use from several threads."""
+    """A cache that evicts the least recently used entry. It is safe to use from several threads."""
 
     def __init__(self) -> None:
         self.max_bytes = CACHE_BYTES
@@ -39,7 +39,7 @@ class IdCache:
             return None
 
     def span(self, salt: str | None, text: str, start: int, end: int) -> Span | None:
-        """One with which `text[start:end]` begins."""
+        """Returns a cached span with which `text[start:end]` begins."""
         key = salt, True, text[start : start + _OPENING_CHARS]
         span = self._entries.get(key)
         if span is None or not text.startswith(span[1], start, end):
@@ -52,7 +52,7 @@ class IdCache:
         self._keep((salt, False, piece), (ids, piece, len(piece)))
 
     def keep_span(self, salt: str | None, span: Span) -> None:
-        """The first with an opening stays, or prompts that share it would keep replacing each other's."""
+        """Of the spans with one opening, the first stays. Otherwise they would keep replacing each other."""
         self._keep((salt, True, span[1][:_OPENING_CHARS]), span)
 
     def _keep(self, key: _Key, entry: Span) -> None:
@@ -65,5 +65,5 @@ class IdCache:
 
 
 def _size(entry: Span) -> int:
-    # It includes the UTF-8 copy that Python keeps once the tokenizer has asked for it.
+    # `getsizeof` includes the UTF-8 copy that Python keeps once the tokenizer has asked for it.
     return sys.getsizeof(entry[1]) + len(entry[0]) + _ENTRY_BYTES

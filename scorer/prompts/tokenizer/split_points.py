@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from scorer.prompts.settings import Json
 from scorer.prompts.tokenizer.hf_classes import QWEN_WORDS
 
-# Letters in every Unicode version, which NFC leaves alone.
+# These are letters in every Unicode version, and NFC leaves them alone.
 _LETTER = "[a-zA-Zà-öø-ÿα-ωа-яא-תا-غぁ-ゖァ-ヺ一-龥가-힣]"  # fmt: skip
 WORD_END = re.compile(f" (?<={_LETTER} )")
 """Finds a space that follows a letter."""
@@ -99,10 +99,10 @@ def cuts_at_word_ends(definition: Json) -> bool:
 
 
 def with_words_split(definition: Json) -> Json:
-    """An equal tokenizer that is faster on new text, if this one is of SentencePiece's kind.
+    """Returns a tokenizer that gives the same ids faster, if this one is of SentencePiece's kind.
 
-    Those merge a whole text as one word. Split where no token could span, words are short and repeat,
-    so the tokenizer's own word cache serves them.
+    Such a tokenizer merges a whole text as one word. If the text is first split where no token could span,
+    the words are short and repeat, so the tokenizer's own word cache serves them.
     """
     model = definition["model"]
     splitters = list(_steps(definition.get("pre_tokenizer"), "pretokenizers"))

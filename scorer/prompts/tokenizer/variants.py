@@ -84,7 +84,7 @@ class HfVariants:
         return definition
 
     def _added_tokens(self, definition: Json) -> list[Json]:
-        """The file's, then the config's, then any special token still missing, numbered as they come."""
+        """Numbers the file's added tokens, then the config's, and then any special token still missing."""
         tokens = {token["content"]: token for token in definition.get("added_tokens", ())}
         tokens |= {token["content"]: token for token in self._added}
         for token in self._special:

@@ -260,12 +260,12 @@ def body(api="chat/completions", **fields):
     return parse_body(f"/v1/{api}", json.dumps(fields).encode())
 
 
-def ids(model, api="chat/completions", **fields):
+def ids(model, /, api="chat/completions", **fields):
     (prompt,) = model.read(body(api, **fields)).prompts
     return prompt.tokens.tolist()
 
 
-def text(model, api="chat/completions", **fields):
+def text(model, /, api="chat/completions", **fields):
     return model.decode(ids(model, api, **fields))
 
 

@@ -62,7 +62,7 @@ def write_family(name, folder):
             shutil.copy(_fetched(source) / file, folder)
         return folder
     # vLLM chooses Mistral's own tokenizer only where it finds Mistral's own weights.
-    (folder / "consolidated.safetensors").touch()
+    (folder / "consolidated.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
     path = Path(find_spec("mistral_common").origin).with_name("data") / source
     version = name.removeprefix("mistral-")
     if version == "v7":
@@ -86,7 +86,6 @@ def _later_tekken(tekken, version):
         {"rank": rank, "token_str": text, "is_control": True} for rank, text in enumerate(names)
     ]
     tekken["config"]["version"] = version
-    tekken["image"] = tekken.pop("multimodal")
     if version == "v15":
         tekken["model_settings_builder"] = {
             "reasoning_effort": {"type": "enum", "default": "none", "values": ["none", "low", "high"]},

@@ -1,27 +1,24 @@
 """Records vLLM's own token ids for the conversations of each family, as digests.
 
-    python -m tests.scorer.prompts.formats.record VLLM [FAMILY...]
-    python -m tests.scorer.prompts.formats.record VLLM [FAMILY...] --seed 1 --count 1000
+    python -m tests.scorer.prompts.formats.record PYTHON [FAMILY...]
+    python -m tests.scorer.prompts.formats.record PYTHON [FAMILY...] --seed 1 --count 1000
 
-VLLM is the `vllm` program, which needs no GPU and no weights for this. The first form rewrites the digests of
-that release. With `--seed`, it writes nothing, and compares our ids with vLLM's on other conversations.
+PYTHON is that of an environment with vLLM, which needs no GPU and no weights for this. The first form
+rewrites that release's digests. The second compares our ids with vLLM's on other conversations.
 """
 
 import argparse
 import hashlib
-import http.client
 import json
 import os
-import socket
 import subprocess
 import tempfile
-import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from scorer import Unscorable
 from scorer.prompts import Model, ModelSettings
 from scorer.prompts.mismatch import explain_mismatch
+from scorer.prompts.probes import PLAIN_CHAT
 from tests.scorer.prompts.formats.conversations import conversations
 from tests.scorer.prompts.formats.families import FAMILIES, write_family
 from tests.scorer.prompts.small_models import body, ids
@@ -36,22 +33,20 @@ def digest(value):
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-class RenderServer:
-    """A client of `vllm launch render` on a Unix socket."""
+class VllmRoutes:
+    """A client of vllm_renderer.py, for one family."""
 
-    def __init__(self, path):
-        self._path = str(path)
+    def __init__(self, process, family, folder):
+        parser = _TOOL_PARSERS.get(family, "mistral" if family.startswith("mistral") else "hermes")
+        self._process = process
+        self.flags = ["--model", str(folder), "--served-model-name", "m", "--max-model-len", "131072"]
+        self.flags += ["--enable-auto-tool-choice", "--tool-call-parser", parser, "--dtype", "bfloat16"]
 
     def call(self, path, fields=None):
         """Returns the answer, or None if vLLM refuses the request."""
-        connection = http.client.HTTPConnection("localhost")
-        with socket.socket(socket.AF_UNIX) as connection.sock:
-            connection.sock.connect(self._path)
-            data = fields and json.dumps(fields)
-            connection.request("POST" if data else "GET", path, data, {"content-type": "application/json"})
-            answer = connection.getresponse()
-            self.last_answer = answer.read()
-            return json.loads(self.last_answer) if answer.status == 200 else None
+        print(json.dumps([self.flags, path, fields]), file=self._process.stdin, flush=True)
+        status, self.last_answer = json.loads(self._process.stdout.readline())
+        return json.loads(self.last_answer) if status == 200 else None
 
     def render(self, api, fields):
         answer = self.call(f"/v1/{api}/render", fields)
@@ -62,28 +57,14 @@ class RenderServer:
         return answer and answer["tokens"]
 
 
-@contextmanager
-def serving(program, family, folder):
-    path = folder / "socket"
-    parser = _TOOL_PARSERS.get(family, "mistral" if family.startswith("mistral") else "hermes")
-    command = [program, "launch", "render", folder, "--served-model-name", "m", "--uds", path]
-    command += ["--enable-auto-tool-choice", "--tool-call-parser", parser, "--max-model-len", "131072"]
-    variables = {"VLLM_SYSTEM_START_DATE": DATE, "VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1"}
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | variables)
-    try:
-        server = RenderServer(path)
-        while True:
-            with suppress(OSError):
-                server.call("/version")
-                break
-            if process.poll() is not None:
-                raise SystemExit((folder / "log").read_text())
-            time.sleep(0.5)
-        yield server
-    finally:
-        process.terminate()
-        process.wait()
+def start_vllm(python):
+    variables = {
+        "VLLM_SYSTEM_START_DATE": DATE,
+        "VLLM_TARGET_DEVICE": "cpu",
+        "VLLM_LOGGING_LEVEL": "CRITICAL",
+    }
+    command, pipe = [python, "-P", Path(__file__).with_name("vllm_renderer.py")], subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=os.environ | variables)
 
 
 def load(folder, version, plain_ids, **settings):
@@ -129,7 +110,7 @@ def engine_ids(server, remote, api, fields):
 def compare(server, family, folder, seed, count):
     """Returns how many conversations we render differently. Engine mode's misses are only counted."""
     version = server.call("/version")["version"]
-    plain = server.tokenize({"messages": [{"role": "user", "content": "Hi"}]})
+    plain = server.tokenize(PLAIN_CHAT)
     model, remote = load(folder, version, plain), load(folder, version, plain, tokenize="engine")
     rendered = wrong = wrong_remotely = 0
     for at, (api, fields) in enumerate(conversations(seed, count)):
@@ -152,19 +133,19 @@ def compare(server, family, folder, seed, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("vllm")
+    parser.add_argument("python")
     parser.add_argument("families", nargs="*", default=list(FAMILIES))
     parser.add_argument("--seed", type=int)
     parser.add_argument("--count", type=int, default=1000)
     options, wrong = parser.parse_args(), 0
-    for family in options.families:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = write_family(family, Path(scratch))
-            with serving(options.vllm, family, folder) as server:
-                if options.seed is None:
-                    record(server, family, folder)
-                else:
-                    wrong += compare(server, family, folder, options.seed, options.count)
+    with start_vllm(options.python) as process, tempfile.TemporaryDirectory() as scratch:
+        for family in options.families:
+            folder = write_family(family, Path(scratch, family))
+            server = VllmRoutes(process, family, folder)
+            if options.seed is None:
+                record(server, family, folder)
+            else:
+                wrong += compare(server, family, folder, options.seed, options.count)
     raise SystemExit(bool(wrong))
 
 

@@ -1,0 +1,91 @@
+"""The token checks of `doctor`, against fake engines in this process."""
+
+from contextlib import AsyncExitStack
+
+import pytest
+
+from extproc.cli import doctor
+from extproc.cli.reports import print_findings
+from extproc.config.schema import Config
+from extproc.engines.calls import EngineError
+from extproc.engines.vllm.adapter import VllmAdapter
+from extproc.fleet.fleet import load_models
+from fleetsim.server import FakeSettings, FakeVllm
+from tests.scorer.prompts.small_models import CHATML, write_tokenizer
+
+DATED = "Today is {{ strftime_now('%Y-%m-%d') }}. " + CHATML
+TOKEN_CHECKS = ["tokens: awkward", "tokens: plain", "tokens: multi-turn", "tokens: tools"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A tokenizer with no chat template."""
+    return str(write_tokenizer(tmp_path_factory.mktemp("tokenizer")))
+
+
+async def examine(folder, engine_template, **settings):
+    """Returns the findings by the name of their check."""
+    async with AsyncExitStack() as stack:
+        fake = await stack.enter_async_context(
+            FakeVllm(FakeSettings(tokenizer=folder, chat_template=engine_template))
+        )
+        models = [{"name": "tiny", "tokenizer": folder, **settings}]
+        config = Config.model_validate({"models": models, "endpoints": [fake.address]})
+        return {each.check: each for each in await doctor._examine(config, load_models(config))}
+
+
+def results(findings):
+    return [findings[check].result for check in (*TOKEN_CHECKS, "chat")]
+
+
+async def test_a_dated_template_has_every_chat_compared(folder):
+    findings = await examine(folder, DATED, chat_template=DATED)
+    assert results(findings) == ["ok"] * 5
+    assert "with a system prompt and tools" in findings["chat"].found
+
+
+async def test_a_dated_template_that_differs_fails_and_shows_where(folder):
+    findings = await examine(folder, DATED.replace("m['role']", "m['role'] | upper"), chat_template=DATED)
+    assert results(findings) == ["ok", "FAIL", "FAIL", "FAIL", "FAIL"]
+    assert 'the engine has "USER' in findings["tokens: plain"].found
+    assert findings["tokens: plain"].fix.startswith("set `chat_template`")
+
+
+async def test_a_switch_that_changes_the_answers_opening_is_named_first(folder):
+    findings = await examine(
+        folder, CHATML, chat_template=CHATML, default_chat_template_kwargs={"enable_thinking": False}
+    )
+    assert findings["tokens: plain"].fix.startswith("set `default_chat_template_kwargs`")
+
+
+async def test_the_real_chat_finds_what_tokenize_cannot_show(folder):
+    findings = await examine(folder, CHATML, chat_template=CHATML, exclude_tools_when_tool_choice_none=True)
+    assert results(findings) == ["ok", "ok", "ok", "ok", "FAIL"]
+    assert findings["chat"].fix.startswith("set `exclude_tools_when_tool_choice_none`")
+
+
+async def test_a_chat_that_only_the_engine_can_render_fails(folder):
+    findings = await examine(folder, CHATML)
+    assert results(findings) == ["ok", "skipped", "skipped", "skipped", "FAIL"]
+    assert "`tokenizer_mode`" in findings["chat"].fix
+
+
+async def test_a_base_model_shows_its_chat_checks_as_skipped(folder, capsys):
+    findings = await examine(folder, None)
+    assert results(findings) == ["ok", "skipped", "skipped", "skipped", "skipped"]
+    print_findings(list(findings.values()))
+    assert f"No check failed. 4 of {len(findings)} were skipped." in capsys.readouterr().out
+
+
+async def test_engine_mode_is_checked_by_the_real_chat(folder):
+    assert results(await examine(folder, CHATML, tokenize="engine")) == ["skipped"] * 4 + ["ok"]
+
+
+async def test_an_engine_that_does_not_tokenize_is_still_checked(folder, monkeypatch):
+    async def absent(*_):
+        raise EngineError("/tokenize answered 404", 404)
+
+    monkeypatch.setattr(VllmAdapter, "tokenize", absent)
+    assert results(await examine(folder, CHATML, chat_template="Hello " + CHATML)) == ["skipped"] * 4 + [
+        "FAIL"
+    ]

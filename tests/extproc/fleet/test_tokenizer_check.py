@@ -1,0 +1,78 @@
+"""The vote on how a model's requests are read, with fake engines."""
+
+from datetime import date, timedelta
+
+import pytest
+
+from extproc.fleet import tokenizer_check
+from tests.scorer.prompts.small_models import CHATML, text, user, write_tokenizer
+from tests.waiting import until
+
+
+@pytest.fixture(autouse=True)
+def quick_watch(monkeypatch):
+    monkeypatch.setattr(tokenizer_check, "_WATCH_SECONDS", 0.02)
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """One vocabulary under two classes, by the name of the variant that each runs."""
+    root = tmp_path_factory.mktemp("variants")
+    classes = {"gpt2": "GPT2Tokenizer", "file": "PreTrainedTokenizerFast"}
+    return {
+        variant: str(write_tokenizer(root / variant, chat_template=CHATML, tokenizer_class=name))
+        for variant, name in classes.items()
+    }
+
+
+def keep_only(bench, fakes):
+    bench.fleet.sync([bench.endpoint(fake).spec for fake in fakes])
+
+
+@pytest.mark.parametrize("odd_place", [0, 3])
+async def test_one_odd_engine_is_outvoted_whenever_it_answers(bench, folders, odd_place, caplog):
+    variants = ["gpt2" if at == odd_place else "file" for at in range(4)]
+    fakes = [await bench.fake(tokenizer=folders[variant]) for variant in variants]
+    await bench.start(*fakes, models=[{"name": "tiny", "tokenizer": folders["gpt2"]}])
+    assert bench.fleet.models["tiny"].variant == "file"
+    assert [bench.endpoint(fake).tokenizer_differs for fake in fakes] == [each == "gpt2" for each in variants]
+    assert "and the engine has" in caplog.text
+
+
+async def test_the_vote_is_taken_again_when_engines_leave(bench, folders):
+    fakes = [await bench.fake(tokenizer=folders[variant]) for variant in ("file", "file", "gpt2")]
+    await bench.start(*fakes, models=[{"name": "tiny", "tokenizer": folders["gpt2"]}])
+    model, last = bench.fleet.models["tiny"], bench.endpoint(fakes[2])
+    assert (model.variant, last.tokenizer_differs) == ("file", True)
+    keep_only(bench, fakes[2:])
+    await until(lambda: (model.variant, last.tokenizer_differs) == ("gpt2", False))
+
+
+async def test_the_engines_release_decides_how_a_refusal_is_rendered(bench, monkeypatch):
+    async def version(self, target):
+        return "0.35.1.dev7+g1234"
+
+    messages = [user("U"), {"role": "assistant", "content": None, "refusal": "I cannot."}, user("V")]
+    fake = await bench.fake()
+    await bench.start(fake)
+    assert "I cannot." not in text(bench.fleet.models["tiny"], messages=messages)
+    monkeypatch.setattr(type(bench.fleet.engine), "version", version)
+    await bench.start(fake)
+    assert "I cannot." in text(bench.fleet.models["tiny"], messages=messages)
+
+
+async def test_a_dated_prompt_is_probed_again_when_a_day_may_have_begun(bench, monkeypatch):
+    template = "{{ strftime_now('%d %B') }}" + CHATML
+    round_number, tomorrow = [0], (date.today() + timedelta(1)).strftime("%d %B")
+    monkeypatch.setattr(tokenizer_check, "_date_round", lambda: tuple(round_number))
+    fake, later = await bench.fake(chat_template=template), await bench.fake(chat_template=tomorrow + CHATML)
+    await bench.start(
+        fake, models=[{"name": "tiny", "tokenizer": fake.settings.tokenizer, "chat_template": template}]
+    )
+    model, endpoint = bench.fleet.models["tiny"], bench.endpoint(fake)
+    assert len(endpoint.probe_answers) == 4
+    assert not text(model, messages=[user("U")]).startswith(tomorrow)
+    # Midnight passes on the engine.
+    endpoint.target, round_number[0] = later.address, 1
+    await until(lambda: text(model, messages=[user("U")]).startswith(tomorrow))
+    assert not endpoint.tokenizer_differs
