@@ -2,7 +2,7 @@
 
 from scorer.bookings import Booking
 from scorer.events import Attention, Cleared, Removed, Stored
-from scorer.index.block_index import Applied, BlockIndex
+from scorer.index import Applied, BlockIndex
 from scorer.index.holder import Holder
 from scorer.load import EngineReport
 from scorer.match import Match

@@ -17,33 +17,30 @@ Invariants
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
-from scorer.events import Event, Stored
-from scorer.index.block_index import Applied, BlockIndex
+from scorer.events import Event
+from scorer.index import Applied, BlockIndex
+from scorer.index.hints import SentRequests
 from scorer.index.holder import Holder
-from scorer.index.keys import TOKEN_BYTES, chain, key_at, root_key
+from scorer.index.keys import chain, count_equal, key_at, root_key
 from scorer.load import Charge
 from scorer.match import Column, Match, slots_of
-from scorer.request import Request, TokenIds
-from scorer.scores import common_tokens
+from scorer.media.learner import MediaLearner
+from scorer.request import Request, common_tokens
 
 # This is vLLM's default on a GPU. It stands in until a holder's events tell its own.
 _ASSUMED_BLOCK_SIZE = 16
 # This bounds a pick's time. Earlier prompts of a longer list count as not cached.
 _MAX_PROMPTS_MATCHED = 32
 _MAX_SIBLINGS_COMPARED = 32
-_MAX_ORIGINS_TRIED = 256
 # A short request can end before its event arrives, so the last few that ended are kept.
 _MAX_ENDED = 256
 _MAX_KEPT_BYTES = 64 << 20
-_MAX_REANNOUNCING = 1024
-# A reannouncement is recognised by this many of its first bytes.
-_HEAD_BYTES = 256 * TOKEN_BYTES
 
 
 @dataclass(slots=True, eq=False)
@@ -75,17 +72,20 @@ Progress = tuple[Charge, int | None]
 
 
 class Bookings:
-    """Finds bookings by the block that they wait for. It is also the index's `RequestHints`."""
+    """Finds bookings by the block that they wait for."""
 
     def __init__(self, index: BlockIndex) -> None:
         self._index = index
         # A dict whose values are None serves as an ordered set.
         self._waiting: dict[int, dict[Booking, None]] = {}
         self._unannounced: defaultdict[Holder, dict[Booking, None]] = defaultdict(dict)
+        self._last_keys: dict[Booking, int] = {}
+        """On a holder that is not plain the hit can be longer than predicted, and skip the awaited block."""
         self._ended: dict[Booking, None] = {}
         self._kept: dict[Booking, int] = {}
         self._kept_bytes = 0
-        self._reannouncing: dict[Booking, bytes] = {}
+        self._hints = SentRequests(self._unannounced_requests)
+        self._media = MediaLearner(index.media)
         self._requests_by_prefix: dict[int | None, int] = {}
 
     def requests_on(self, prefix: int | None) -> int:
@@ -101,33 +101,30 @@ class Bookings:
         _add_confirmed(matches[-1], expected)
         if self._waiting:
             self._add_booked(request, matches[-1], expected)
+        if request.prompts[-1].media and request.prompts[-1].unknown_tokens:
+            self._media.add_expected(request, expected)
         for match in matches[:-1]:
             _add_confirmed(match, expected)
         return matches, expected
 
     def apply(self, holder: Holder, events: Sequence[Event]) -> tuple[Applied, list[Progress]]:
         """Applies a batch to the index, and moves on the bookings whose blocks it announced."""
-        block_size = holder.block_size
-        applied = self._index.apply(holder, events, hints=self)
-        progress: list[Progress] = []
-        if not (unannounced := self._unannounced.get(holder)):
-            return applied, progress
-        is_resized = holder.block_size != block_size
-        for booking in list(unannounced) if is_resized else self._confirmed_by(holder, applied):
-            if booking.charge and (request := booking.request):
-                self._wait(booking, request, self._index.match(request))
-                last = request.prompts[-1]
-                is_done = not booking.is_unannounced
-                progress.append(
-                    (
-                        booking.charge,
-                        last.unknown_tokens if is_done else last.length - booking.confirmed_tokens,
-                    )
-                )
-            else:
-                self._forget(booking)
-                if booking.charge:
-                    progress.append((booking.charge, None))
+        keying = holder.layout.keying
+        applied = self._index.apply(holder, events, hints=self._hints)
+        taught = self._media.learn(holder, applied.announcements) if applied.announcements else []
+        moved_on: dict[Booking, None] = {}
+        if unannounced := self._unannounced.get(holder):
+            if holder.layout.keying != keying:
+                moved_on.update(unannounced)
+            elif applied.confirmed:
+                moved_on = dict.fromkeys(self._confirmed_by(holder, applied))
+        if taught:
+            moved_on.update((each, None) for each in taught if isinstance(each, Booking))
+        progress = []
+        for booking in moved_on:
+            tokens_left = self._move_on(booking, applied.confirmed)
+            if booking.charge:
+                progress.append((booking.charge, tokens_left))
         return applied, progress
 
     def open(self, booking: Booking, request: Request | None, match: Match | None) -> None:
@@ -135,28 +132,73 @@ class Bookings:
             self._requests_by_prefix[booking.prefix] = self.requests_on(booking.prefix) + 1
         if request is None or booking.holder.is_removed:
             return
+        match = match or self._index.match(request)
+        if request.salt is not None:
+            self._index.note_salt()
         if request.reannounces:
-            self._reannouncing[booking] = request.prompts[-1].tokens.data.cast("B")[:_HEAD_BYTES].tobytes()
-            if len(self._reannouncing) > _MAX_REANNOUNCING:
-                del self._reannouncing[next(iter(self._reannouncing))]
-        self._wait(booking, request, match or self._index.match(request))
+            self._hints.expect_reannouncement(booking, booking.holder, request)
+        if request.prompts[-1].media:
+            self._media.follow(booking, booking.holder, request)
+        self._wait_after(booking, request, match)
 
     def hand_over(self, booking: Booking, successor: Booking) -> None:
         """Expects nothing more of a booking whose request went to another holder."""
         self._forget(booking)
-        if (head := self._reannouncing.pop(booking, None)) is not None:
-            self._reannouncing[successor] = head
+        self._media.cancel(booking)
+        if not successor.holder.is_removed:
+            self._hints.move(booking, successor, successor.holder)
 
-    def _wait(self, booking: Booking, request: Request, match: Match) -> None:
-        """Files the booking under the first block that `match` lacks, if there is one."""
+    def _move_on(self, booking: Booking, confirmed: list[int]) -> int | None:
+        """Files the booking under its next unannounced block. Returns the tokens left, if we can tell."""
+        request, holder, key = booking.request, booking.holder, booking.awaited_key
+        if request is None or not booking.is_open:
+            self._forget(booking)
+            return None
+        prompt = request.prompts[-1]
+        if holder.is_plain and not holder.drops_block:
+            self._wait_after(booking, request, self._index.match(request))
+        elif self._last_keys.get(booking) in confirmed and not prompt.unknown_tokens:
+            self._forget(booking)
+        else:
+            # Such a holder computes more than a repeat could hit, so the match does not show its progress.
+            match = self._index.match(request)
+            if key is None or key not in confirmed:
+                self._wait_after(booking, request, match)
+                key = booking.awaited_key
+            if key is not None and key in confirmed:
+                size, lookahead = holder.layout.keying
+                at, start = confirmed.index(key), booking.confirmed_tokens + size
+                rest = memoryview(prompt.tokens[start + lookahead :].tobytes())
+                more = count_equal(key, rest, size, confirmed[at + 1 :])
+                self._wait(booking, request, start + more * size, confirmed[at + more])
+        return prompt.length - booking.confirmed_tokens if booking.is_unannounced else prompt.unknown_tokens
+
+    def _wait_after(self, booking: Booking, request: Request, match: Match) -> None:
+        if level := match.level(booking.holder):
+            self._wait(booking, request, level.blocks * level.block_size, level.last_key)
+        else:
+            root = root_key(request.adapter, request.salt)
+            self._wait(
+                booking,
+                request,
+                0,
+                booking.holder.layout.keying.first_parent(root, request.prompts[-1].tokens),
+            )
+
+    def _wait(self, booking: Booking, request: Request, start: int, parent: int) -> None:
+        """Files the booking under the block at token `start`, if the engine will store one there."""
         self._forget(booking)
-        level = match.level(booking.holder)
-        size = booking.holder.block_size or _ASSUMED_BLOCK_SIZE
-        booking.confirmed_tokens = level.blocks * size if level else 0
-        parent = level.last_key if level else root_key(request.adapter, request.salt)
-        key = key_at(request.prompts[-1].tokens, booking.confirmed_tokens, size, parent)
-        if key is None:
+        layout, tokens = booking.holder.layout, request.prompts[-1].tokens
+        end = len(tokens) - len(tokens) % (layout.alignment or 1)
+        booking.confirmed_tokens = start
+        size, lookahead = layout.keying
+        key = key_at(tokens.data, start + lookahead, size or _ASSUMED_BLOCK_SIZE, parent)
+        if key is None or start >= end:
             return
+        if size and not booking.holder.is_plain:
+            self._last_keys[booking] = chain(
+                parent, tokens[start + lookahead : end + lookahead].tobytes(), size
+            )[-1]
         booking.request, booking.awaited_key = request, key
         self._waiting.setdefault(key, {})[booking] = None
         self._unannounced[booking.holder][booking] = None
@@ -172,6 +214,7 @@ class Bookings:
         if booking.prefix is not None and (others := self._requests_by_prefix.pop(booking.prefix) - 1):
             self._requests_by_prefix[booking.prefix] = others
         self._stop_waiting(booking)
+        self._media.end(booking)
         booking.charge = None
         if booking.request is None:
             self._forget(booking)
@@ -186,6 +229,7 @@ class Bookings:
             self._stop_waiting(booking)
             self._drop_request(booking)
             self._ended.pop(booking, None)
+            self._last_keys.pop(booking, None)
             del self._unannounced[booking.holder][booking]
             booking.awaited_key = None
 
@@ -193,16 +237,21 @@ class Bookings:
         for booking in list(self._unannounced[holder]):
             self._forget(booking)
         del self._unannounced[holder]
-        self._reannouncing = {
-            booking: head for booking, head in self._reannouncing.items() if booking.holder is not holder
-        }
+        self._media.drop_holder(holder)
+
+    def _unannounced_requests(self, holder: Holder) -> Iterator[Request]:
+        return (each.request for each in reversed(self._unannounced.get(holder, {})) if each.request)
 
     def _confirmed_by(self, holder: Holder, applied: Applied) -> list[Booking]:
         """The holder's bookings whose awaited block the batch stored."""
-        if applied.inferred:
-            # Ended bookings are not filed by key, and one of them may have given the prefix.
+        if applied.inferred or not holder.is_plain:
+            # Ended bookings are not filed by key, and one of them may have explained an event.
             keys = set(applied.confirmed)
-            return [each for each in self._unannounced[holder] if each.awaited_key in keys]
+            return [
+                each
+                for each in self._unannounced[holder]
+                if each.awaited_key in keys or self._last_keys.get(each) in keys
+            ]
         awaited = self._waiting.keys() & applied.confirmed
         return [each for key in awaited for each in self._waiting[key] if each.holder is holder]
 
@@ -210,10 +259,17 @@ class Bookings:
         """Raises `expected`, in tokens by slot, where a booked request shares more than is confirmed."""
         tokens = request.prompts[-1].tokens
         root = root_key(request.adapter, request.salt)
-        edges = [(0, size or _ASSUMED_BLOCK_SIZE, root) for size in self._index.block_sizes]
-        edges += [(each.blocks * each.block_size, each.block_size, each.last_key) for each in match.levels]
-        for start, size, parent in edges:
-            key = key_at(tokens, start, size, parent)
+        edges = [
+            (0, each.block_size or _ASSUMED_BLOCK_SIZE, each.lookahead, each.first_parent(root, tokens))
+            for each in self._index.keyings
+        ]
+        edges += [
+            (each.blocks * each.block_size, each.block_size, each.lookahead, each.last_key)
+            for each in match.levels
+        ]
+        view = tokens.data
+        for start, size, lookahead, parent in edges:
+            key = key_at(view, start + lookahead, size, parent)
             if key is None or key not in self._waiting:
                 continue
             for booking in islice(reversed(self._waiting[key]), _MAX_SIBLINGS_COMPARED):
@@ -221,36 +277,6 @@ class Bookings:
                     shared = start + common_tokens(tokens[start:], booking.request.prompts[-1].tokens[start:])
                     slot = booking.holder.slot
                     expected[slot] = max(expected[slot], match.reusable(shared // size, size))
-
-    def inferred_prefix(self, holder: Holder, orphan: Stored) -> list[int] | None:
-        if orphan.opaque:
-            return None
-        size = orphan.block_size
-        announced = np.frombuffer(orphan.tokens, np.uint32)
-        prefix: list[int] | None = None
-        for booking in islice(reversed(self._unannounced[holder]), _MAX_ORIGINS_TRIED):
-            request = booking.request
-            if request is None or request.adapter != orphan.adapter:
-                continue
-            tokens = request.prompts[-1].tokens
-            starts = _starts_of(announced, tokens, size)
-            if not starts:
-                continue
-            keys = chain(root_key(request.adapter, request.salt), tokens[: starts[0]].tobytes(), size)
-            # A guess between two prefixes could credit one that is not cached.
-            if len(starts) > 1 or (prefix and prefix[-1] != keys[-1]):
-                return None
-            prefix = keys
-        return prefix
-
-    def is_reannouncement(self, holder: Holder, event: Stored) -> bool:
-        if not self._reannouncing or event.parent is not None or not holder.position_of(event.hashes[-1]):
-            return False
-        for booking, head in self._reannouncing.items():
-            if booking.holder is holder and head.startswith(event.tokens[:_HEAD_BYTES]):
-                del self._reannouncing[booking]
-                return True
-        return False
 
     def _stop_waiting(self, booking: Booking) -> None:
         if booking.is_open and booking.awaited_key is not None:
@@ -271,20 +297,3 @@ def _add_confirmed(match: Match, expected: Column) -> None:
             expected[slots_of(level.mask)] += tokens
         else:
             expected[level.mask.bit_length() - 1] += tokens
-
-
-def _starts_of(announced: TokenIds, tokens: TokenIds, block_size: int) -> list[int]:
-    """Up to two block edges after the first block at which `announced` continues `tokens`.
-
-    At least one whole block must overlap. What lies past the prompt's end is output.
-    """
-    blocks = tokens[: len(tokens) - len(tokens) % block_size].reshape(-1, block_size)[1:]
-    likely = np.flatnonzero(blocks[:, -1] == announced[block_size - 1])
-    equal = likely[(blocks[likely] == announced[:block_size]).all(axis=1)]
-    if len(equal) > _MAX_SIBLINGS_COMPARED:
-        return [block_size, block_size]  # Text that repeats so often proves nothing.
-    starts = ((block + 1) * block_size for block in equal.tolist())
-    fitting = (
-        at for at in starts if common_tokens(tokens[at:], announced) == min(len(tokens) - at, len(announced))
-    )
-    return list(islice(fitting, 2))

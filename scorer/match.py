@@ -30,6 +30,8 @@ class Level:
     """Less than `blocks` where some are in a slower tier."""
     last_key: int
     """The key of the last matched block, or the root key."""
+    lookahead: int = 0
+    """How many tokens after its block each key also covers."""
 
 
 @dataclass(slots=True)

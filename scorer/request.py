@@ -1,6 +1,6 @@
 """What is left of a request once its body has been read: all that scoring and picking need."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 import numpy as np
@@ -54,7 +54,9 @@ class Prompt:
     unknown_tokens: int = 0
     """An estimate of the rest: what follows the first media item, or the tokenized head."""
     media: tuple[MediaItem, ...] = ()
-    """The items from the end of `tokens` on, in order. Empty unless all the text around them is known."""
+    """The media items, in the order of the prompt. Empty unless all the text around them is known."""
+    before_media: TokenIds | None = field(default=None, repr=False)
+    """The ids before the first item. A match keeps them here when it splices known items into `tokens`."""
 
     @property
     def length(self) -> int:
@@ -83,3 +85,13 @@ class Request:
     @property
     def prompt_tokens(self) -> int:
         return sum(prompt.length for prompt in self.prompts)
+
+
+def common_tokens(first: TokenIds, second: TokenIds) -> int:
+    """The length of the prefix that both share."""
+    length = min(len(first), len(second))
+    if not length:
+        return 0
+    differs = first[:length] != second[:length]
+    at = int(np.argmax(differs))
+    return at if differs[at] else length

@@ -14,7 +14,7 @@ from scorer.bookings import Booking, Bookings
 from scorer.conversations import Conversations
 from scorer.detached import DetachedBookings
 from scorer.events import Event
-from scorer.index.block_index import Applied, BlockIndex
+from scorer.index import Applied, BlockIndex
 from scorer.index.holder import Holder
 from scorer.index.keys import prefix_name
 from scorer.load import Charge, EngineReport, Loads

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from enum import StrEnum
 
-import numpy as np
-
 from scorer.index.block_index import BlockIndex
 from scorer.index.holder import Holder
-from scorer.request import Request, TokenIds
+from scorer.request import Request
+from scorer.request import common_tokens as common_tokens
 
 
 class Scale(StrEnum):
@@ -58,13 +57,3 @@ def cached_tokens(index: BlockIndex, request: Request, holders: Iterable[Holder]
         else 0
         for holder in holders
     }
-
-
-def common_tokens(first: TokenIds, second: TokenIds) -> int:
-    """The length of the prefix that both share."""
-    length = min(len(first), len(second))
-    if not length:
-        return 0
-    differs = first[:length] != second[:length]
-    at = int(np.argmax(differs))
-    return at if differs[at] else length

@@ -1,6 +1,7 @@
 """Requests and events recorded from a real vLLM, and the model that each scenario ran."""
 
 import base64
+import gzip
 import json
 import tempfile
 from functools import cache
@@ -20,7 +21,9 @@ assert SCENARIOS, f"{FOLDER} has no recordings"
 
 def records(name, folder=FOLDER):
     """Return a scenario's records in time order. The first is the `meta` record."""
-    return [json.loads(line) for line in (folder / f"{name}.jsonl").read_bytes().splitlines()]
+    path = folder / f"{name}.jsonl"
+    data = path.read_bytes() if path.exists() else gzip.decompress(path.with_suffix(".jsonl.gz").read_bytes())
+    return [json.loads(line) for line in data.splitlines()]
 
 
 def predictions(meta, steps):

@@ -20,58 +20,60 @@ The index is not thread-safe: one event loop owns it.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from scorer.events import GPU, Attention, Cleared, Event, Removed, Stored
+from scorer.events import GPU, Cleared, Event, Removed, Stored
 from scorer.index.hints import RequestHints, Witness, WitnessHints
 from scorer.index.holder import Holder
-from scorer.index.keys import TOKEN_BYTES, chain, root_key
+from scorer.index.keys import Keying, root_key
 from scorer.index.segments import HeldSegments, Path, Segments
-from scorer.index.tier_blocks import TierBlocks
+from scorer.index.writer import Applied, BatchWriter, WriterContext
 from scorer.match import Level, Match, slots_of
+from scorer.media.table import MediaTable
 from scorer.request import Prompt, Request
 
 TIER_WEIGHTS: Mapping[str, float] = {GPU: 1.0, "cpu": 0.5, "storage": 0.25}
 MAX_BLOCKS = 20_000_000
-
-
-@dataclass(slots=True)
-class Applied:
-    """What one batch of events did to the index."""
-
-    orphaned: int = 0
-    """Blocks that earn no credit, because their parent is unknown."""
-    inferred: int = 0
-    """Blocks that were never announced, but that a request and a later block proved to be cached."""
-    over_cap: int = 0
-    """Blocks that were left out, because the index is full."""
-    confirmed: list[int] = field(default_factory=list, compare=False, repr=False)
-    """The keys of the blocks that were stored or inferred."""
+# The holders share this equally.
+_MAX_ORPHAN_BYTES = 128 << 20
+# One audit can be off by a block because of an eviction, but hardly this many in a row.
+_AUDITS_TO_CONVINCE = 3
 
 
 @dataclass(slots=True)
 class _Masks:
+    """The holders of one model and keying, by the way in which their hits are worked out."""
+
     plain: int = 0
+    dropping: int = 0
+    """They are plain, but drop the last block of a hit."""
     layered: int = 0
 
 
 @dataclass(slots=True)
 class _Census:
-    """The holders by model and block size. It is derived from them, and dropped when one changes."""
+    """The holders by model and keying. It is derived from them, and dropped when one changes."""
 
-    masks: dict[str | None, dict[int, _Masks]] = field(default_factory=dict)
-    block_sizes: set[int] = field(default_factory=set)
+    masks: dict[str | None, dict[Keying, _Masks]] = field(default_factory=dict)
+    keyings: set[Keying] = field(default_factory=set)
 
 
 class BlockIndex:
+    """The blocks of every holder. Feed it events with `apply`, and ask it about prompts with `match`."""
+
     def __init__(self, *, max_blocks: int = MAX_BLOCKS, tier_weights: Mapping[str, float] | None = None):
         self.max_blocks = max_blocks
         self.blocks = 0
         self.holders: list[Holder | None] = []
         """By slot. A slot is reused once its holder is gone."""
+        self.media = MediaTable()
         self._tier_weights = {**TIER_WEIGHTS, **(tier_weights or {})}
         self._segments = Segments()
         self._census: _Census | None = None
         self._watchers: list[tuple[Callable[[Holder], None], Callable[[Holder], None]]] = []
+        self._context = WriterContext(
+            self._segments, self._make_room, lambda: _MAX_ORPHAN_BYTES // len(self.holders)
+        )
 
     @property
     def segments(self) -> int:
@@ -84,9 +86,9 @@ class BlockIndex:
         return self.segments
 
     @property
-    def block_sizes(self) -> set[int]:
-        """Those of all holders, with 0 for a holder that has told none yet."""
-        return (self._census or self._take_census()).block_sizes
+    def keyings(self) -> set[Keying]:
+        """Those of all holders, with a block size of 0 for a holder that has told none yet."""
+        return (self._census or self._take_census()).keyings
 
     def __contains__(self, holder: Holder) -> bool:
         return holder.slot < len(self.holders) and self.holders[holder.slot] is holder
@@ -127,9 +129,7 @@ class BlockIndex:
     def clear(self, holder: Holder) -> None:
         """Forgets the holder's blocks and its block size."""
         if holder in self:
-            self.blocks -= holder.blocks
-            holder.forget()
-            self._census = None
+            self._change(holder, holder.forget)
 
     def apply(
         self,
@@ -142,132 +142,133 @@ class BlockIndex:
         """Applies one batch. Its groups may come in any order."""
         if witness:
             applied = self.apply(holder, events, hints=WitnessHints(witness))
-            if applied.confirmed:
-                witness.saw(holder, applied.confirmed)
+            given = set(map(id, events))
+            for announced, _, keys in applied.announcements:
+                if id(announced) in given:
+                    witness.saw(holder, keys)
             return applied
-        applied = Applied()
         if holder not in self:
-            return applied
+            return Applied()
         changes: list[Stored | Removed] = []
         for event in events:
-            if isinstance(event, Cleared):
+            if isinstance(event, Stored):
+                if event.salt is not None:
+                    self.note_salt()
+                if holder.layout.is_new(event):
+                    self._change(holder, partial(holder.learn, event))
+            elif isinstance(event, Cleared):
                 self.clear(holder)
                 changes.clear()
-            else:
-                changes.append(event)
-        others = self.blocks - holder.blocks
-        for event in changes:
-            if isinstance(event, Stored) and holder.learn(event):
-                self._census = None
-
-        # An event that names hashes only must wait for the one that says what they stand for.
-        waiting: list[Stored | Removed] = []
-        waiting_tiers: set[tuple[int, str]] = set()
-        for event in changes:
-            if (waiting and (event.group, event.tier) in waiting_tiers) or _must_wait(holder, event):
-                waiting.append(event)
-                waiting_tiers.add((event.group, event.tier))
-            else:
-                self._change(holder, event, others, hints, applied)
-        for event in waiting:
-            self._change(holder, event, others, hints, applied)
-        self.blocks = others + holder.blocks
+                continue
+            changes.append(event)
+        was_plain = holder.is_plain
+        applied = Applied(0, 0, holder.unreported_over_cap, [], [])
+        holder.unreported_over_cap = 0
+        BatchWriter(self._context, holder, hints, changes, applied, self.max_blocks - self.blocks).write()
+        self._recount(holder)
+        if holder.is_plain != was_plain:
+            self._census = None
         return applied
 
+    def note_salt(self) -> None:
+        """Tells that clients use `cache_salt`. From now on, blocks whose salt is unknown earn nothing."""
+        if not self._context.has_seen_salt:
+            self._context.has_seen_salt = True
+            for holder in filter(None, self.holders):
+                self._change(holder, holder.drop_assumed_unsalted)
+
+    def note_usage(self, holder: Holder, predicted_tokens: int, cached_tokens: int) -> None:
+        """Takes in an audit: `cached_tokens` as we predicted them, and as the engine reported them.
+
+        With EAGLE or MTP an engine may compute the last block of a hit again. Only its usage shows that.
+        """
+        if holder not in self or not holder.block_size:
+            return
+        error = predicted_tokens - cached_tokens
+        if error == (-holder.block_size if holder.drops_block else holder.block_size):
+            holder.contrary_audits += 1
+        elif predicted_tokens and not error:
+            holder.contrary_audits = 0
+        if holder.contrary_audits == _AUDITS_TO_CONVINCE:
+            holder.drops_block, holder.contrary_audits = not holder.drops_block, 0
+            self._census = None
+
     def match(self, request: Request, prompt: Prompt | None = None) -> Match:
-        """Matches one prompt of the request: by default the last, which the engine's usage describes."""
+        """Matches one prompt of the request: by default the last, which the engine's usage describes.
+
+        The media items that are known by now are spliced into the prompt's tokens.
+        """
         prompt = prompt or request.prompts[-1]
-        match = Match(prompt.length)
+        if prompt.media:
+            self.media.splice(request.model, prompt)
+        match = Match(prompt.length, [])
         if not len(prompt.tokens):
             return match
         root = root_key(request.adapter, request.salt)
-        tokens = prompt.tokens.data.cast("B")
         census = self._census or self._take_census()
-        for block_size, masks in census.masks.get(request.model, {}).items():
-            if path := self._segments.walk(root, tokens, block_size):
-                _match_plain(self._segments, path, masks.plain, block_size, match)
-                if masks.layered:
-                    self._match_layered(path, masks.layered, block_size, match)
+        for keying, masks in census.masks.get(request.model, {}).items():
+            size, lookahead = keying
+            tokens, parent = prompt.tokens, root
+            if lookahead:
+                tokens, parent = tokens[lookahead:], keying.first_parent(root, tokens)
+            if len(tokens) < size or not (path := self._segments.walk(parent, tokens.data.cast("B"), size)):
+                continue
+            if masks.plain:
+                _match_plain(self._segments, path, masks.plain, size, match)
+            if masks.dropping:
+                self._match_dropping(path, masks.dropping, size, match)
+            if masks.layered:
+                self._match_layered(path, masks.layered, size, match)
+            for level in match.levels if lookahead else ():
+                if level.mask & (masks.plain | masks.dropping | masks.layered):
+                    level.lookahead = lookahead
         return match
 
-    def _change(
-        self,
-        holder: Holder,
-        event: Stored | Removed,
-        others: int,
-        hints: RequestHints | None,
-        applied: Applied,
-    ) -> None:
-        tier_blocks = holder.tiers.get((event.group, event.tier))
-        if isinstance(event, Removed):
-            if tier_blocks:
-                tier_blocks.remove(event.hashes)
-                if holder.inferred.by_last_hash and event.tier == GPU:
-                    holder.inferred.removed(event.hashes, tier_blocks)
-            return
-        if not event.hashes or not _lines_up(holder, event):
-            return
-        if tier_blocks is None:
-            tier_blocks = holder.open_tier(event.group, event.tier)
-            self._census = None
-        if tier_blocks is None or others + holder.blocks + len(event.hashes) > self.max_blocks:
-            applied.over_cap += len(event.hashes)
-        elif _has_content(holder, event):
-            self._store_content(holder, tier_blocks, event, hints, applied)
-        else:
-            for block_hash in event.hashes:
-                if position := holder.position_of(block_hash):
-                    tier_blocks.add((block_hash,), *self._segments.locate(position))
-                else:
-                    applied.orphaned += 1
+    def _change(self, holder: Holder, change: Callable[[], None]) -> None:
+        """Makes a change that can drop the holder's blocks, and keeps what is derived from them true."""
+        change()
+        self._recount(holder)
+        self._census = None
 
-    def _store_content(
-        self,
-        holder: Holder,
-        tier_blocks: TierBlocks,
-        event: Stored,
-        hints: RequestHints | None,
-        applied: Applied,
-    ) -> None:
-        parent = None
-        if event.parent is None:
-            parent_key = root_key(event.adapter, event.salt)
-        else:
-            parent = holder.position_of(event.parent)
-            can_prove = event.tier == GPU and event.attention is Attention.FULL
-            if parent is None and can_prove and hints and (prefix := hints.inferred_prefix(holder, event)):
-                holder.inferred.add(event.parent, prefix)
-                applied.inferred += len(prefix)
-                applied.confirmed += prefix
-                parent = holder.inferred.position_of(event.parent)
-            if can_prove and event.parent in holder.inferred.by_last_hash:
-                holder.inferred.prove(event.parent, event.hashes[0])
-                parent = holder.position_of(event.parent)
-            if parent is None:
-                applied.orphaned += len(event.hashes)
-                return
-            parent_key = self._segments.key_at(parent)
+    def _recount(self, holder: Holder) -> None:
+        blocks = holder.count_blocks()
+        self.blocks += blocks - holder.blocks
+        holder.blocks = blocks
 
-        keys = chain(parent_key, event.tokens, event.block_size, event.opaque)
-        count_copies = not (hints and hints.is_reannouncement(holder, event))
-        done = 0
-        for segment, offset, count in self._segments.extend(parent, keys):
-            tier_blocks.add(event.hashes[done : done + count], segment, offset, count_copies)
-            self._segments.release(segment)
-            done += count
-        applied.confirmed += keys
+    def _make_room(self, holder: Holder, new_blocks: int) -> int:
+        """Returns how many blocks fit. In a full index, a holder that never removes any loses its own."""
+        self._recount(holder)
+        if self.blocks + new_blocks <= self.max_blocks:
+            return self.max_blocks - self.blocks
+        hoarder = max(filter(None, self.holders), key=lambda each: each.stored_since_removal)
+        # A healthy engine with a full cache removes about as much as it stores, in every batch.
+        if hoarder.stored_since_removal > max(
+            2 * (holder.stored_since_removal + new_blocks), hoarder.blocks // 4
+        ):
+            hoarder.unreported_over_cap += hoarder.blocks
+            self._change(hoarder, hoarder.drop_blocks)
+        return self.max_blocks - self.blocks
 
     def _take_census(self) -> _Census:
         census = self._census = _Census()
         for holder in filter(None, self.holders):
-            census.block_sizes.add(holder.block_size)
+            census.keyings.add(holder.layout.keying)
             if holder.block_size:
-                masks = census.masks.setdefault(holder.model, {}).setdefault(holder.block_size, _Masks())
-                if holder.is_plain:
-                    masks.plain |= 1 << holder.slot
-                else:
+                masks = census.masks.setdefault(holder.model, {}).setdefault(holder.layout.keying, _Masks())
+                if not holder.is_plain:
                     masks.layered |= 1 << holder.slot
+                elif holder.drops_block:
+                    masks.dropping |= 1 << holder.slot
+                else:
+                    masks.plain |= 1 << holder.slot
         return census
+
+    def _match_dropping(self, path: Path, mask: int, block_size: int, match: Match) -> None:
+        held = Match(match.prompt_tokens)
+        _match_plain(self._segments, path, mask, block_size, held)
+        for level in held.levels:
+            if (blocks := match.reusable(level.blocks, block_size) // block_size - 1) > 0:
+                match.levels.append(Level(level.mask, block_size, blocks, blocks, _key_of(path, blocks - 1)))
 
     def _match_layered(self, path: Path, mask: int, block_size: int, match: Match) -> None:
         bitmaps: dict[HeldSegments, int] = {}
@@ -279,12 +280,11 @@ class BlockIndex:
                     bitmap = held.bitmaps[segment] & ((1 << passed) - 1)
                     bitmaps[held] = bitmaps.get(held, 0) | bitmap << depth
             depth += passed
-        most_reusable = min(depth, (match.prompt_tokens - 1) // block_size)
         found: dict[tuple[int, float], int] = {}
         for slot in slots_of(present).tolist():
             if holder := self.holders[slot]:
-                held_prefix = holder.match(bitmaps, most_reusable, self._tier_weights)
-                found[held_prefix] = found.get(held_prefix, 0) | 1 << slot
+                hit = holder.match(bitmaps, depth, match.prompt_tokens, self._tier_weights)
+                found[hit] = found.get(hit, 0) | 1 << slot
         for (blocks, weighted), holders in found.items():
             if blocks:
                 match.levels.append(Level(holders, block_size, blocks, weighted, _key_of(path, blocks - 1)))
@@ -325,27 +325,3 @@ def _key_of(path: Path, block: int) -> int:
             return segment.keys()[block]
         block -= passed
     raise IndexError(block)
-
-
-def _lines_up(holder: Holder, event: Stored) -> bool:
-    """Offload tiers may work in larger chunks, yet still name our blocks by hash."""
-    return event.group in holder.needed_groups and (
-        event.block_size in (0, holder.block_size) or event.tier != GPU
-    )
-
-
-def _has_content(holder: Holder, event: Stored) -> bool:
-    """Sparse groups list only the blocks they keep, so their tokens cannot be told apart by block."""
-    return (
-        event.block_size == holder.block_size
-        and len(event.tokens) == len(event.hashes) * event.block_size * TOKEN_BYTES
-        and (event.attention is Attention.FULL or not holder.has_full_group)
-    )
-
-
-def _must_wait(holder: Holder, event: Stored | Removed) -> bool:
-    return (
-        isinstance(event, Stored)
-        and not _has_content(holder, event)
-        and not all(map(holder.position_of, event.hashes))
-    )

@@ -1,12 +1,37 @@
 """What the requests that were sent to a holder tell the index, beyond what its events say."""
 
-from typing import Protocol
+from collections.abc import Callable, Hashable, Iterable
+from itertools import islice
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from scorer.events import Stored
 from scorer.index.holder import Holder
+from scorer.index.keys import event_tokens, root_key
+from scorer.request import Request, TokenIds, common_tokens
+
+_MAX_REQUESTS_TRIED = 256
+_MAX_EQUAL_BLOCKS = 32
+_MAX_REANNOUNCING = 1024
+# A reannouncement is recognised by this many of its first tokens, and no more of its prompt is kept.
+_HEAD_TOKENS = 256
+
+
+class Sender(NamedTuple):
+    """What is known of the request that caused an event."""
+
+    root: int
+    prefix: list[int]
+    """The keys from block 0 up to the event's range."""
+    reusable_blocks: int | None
+    """How many blocks from the range's start a repeat of the prompt could hit, if its length is known."""
 
 
 class RequestHints(Protocol):
+    def sender(self, holder: Holder, event: Stored) -> Sender | None:
+        """The request whose tokens fit the event, unless several fit with different prefixes or salts."""
+
     def inferred_prefix(self, holder: Holder, orphan: Stored) -> list[int] | None:
         """The keys from block 0 up to the event's unknown parent, if exactly one prefix fits."""
 
@@ -30,8 +55,98 @@ class WitnessHints:
     def __init__(self, witness: Witness) -> None:
         self._witness = witness
 
+    def sender(self, holder: Holder, event: Stored) -> Sender | None:
+        return None
+
     def inferred_prefix(self, holder: Holder, orphan: Stored) -> list[int] | None:
         return self._witness.prefix_before(holder, orphan)
 
     def is_reannouncement(self, holder: Holder, event: Stored) -> bool:
         return self._witness.is_echo(holder, event)
+
+
+class _Reannouncing(NamedTuple):
+    """A request with `kv_cache_report_mode: full`, and the groups that have repeated its hit so far."""
+
+    holder: Holder
+    head: bytes
+    groups: set[int]
+
+
+class SentRequests:
+    """Gives `RequestHints` from the requests whose blocks a holder has not announced yet."""
+
+    def __init__(self, unannounced: Callable[[Holder], Iterable[Request]]) -> None:
+        """`unannounced` gives a holder's requests, the newest first."""
+        self._unannounced = unannounced
+        self._reannouncing: dict[Hashable, _Reannouncing] = {}
+
+    def expect_reannouncement(self, ticket: Hashable, holder: Holder, request: Request) -> None:
+        head = request.prompts[-1].tokens[:_HEAD_TOKENS].tobytes()
+        self._reannouncing[ticket] = _Reannouncing(holder, head, set())
+        if len(self._reannouncing) > _MAX_REANNOUNCING:
+            del self._reannouncing[next(iter(self._reannouncing))]
+
+    def move(self, ticket: Hashable, new_ticket: Hashable, holder: Holder) -> None:
+        if found := self._reannouncing.pop(ticket, None):
+            self._reannouncing[new_ticket] = _Reannouncing(holder, found.head, set())
+
+    def is_reannouncement(self, holder: Holder, event: Stored) -> bool:
+        if not self._reannouncing or event.parent is not None or not holder.position_of(event.hashes[-1]):
+            return False
+        head = event_tokens(event)[:_HEAD_TOKENS].tobytes()
+        for ticket, each in self._reannouncing.items():
+            if each.holder is holder and event.group not in each.groups and each.head.startswith(head):
+                each.groups.add(event.group)
+                if len(each.groups) >= len(holder.layout.groups):
+                    del self._reannouncing[ticket]
+                return True
+        return False
+
+    def inferred_prefix(self, holder: Holder, orphan: Stored) -> list[int] | None:
+        sender = None if orphan.opaque else self.sender(holder, orphan)
+        return sender.prefix if sender else None
+
+    def sender(self, holder: Holder, event: Stored) -> Sender | None:
+        size, announced = event.block_size, None
+        found: Sender | None = None
+        for request in islice(self._unannounced(holder), _MAX_REQUESTS_TRIED):
+            if request.adapter != event.adapter:
+                continue
+            if announced is None:
+                announced = event_tokens(event)
+            prompt = request.prompts[-1]
+            tokens = prompt.tokens
+            if event.parent is not None:
+                starts = _starts_of(announced, tokens, size)
+            else:
+                starts = [0] if len(tokens) >= size and _continues(announced, tokens) else []
+            if not starts:
+                continue
+            root = root_key(request.adapter, request.salt)
+            prefix = holder.layout.keying.keys_before(root, tokens, starts[0])
+            # A guess between two prefixes could credit one that is not cached.
+            if len(starts) > 1 or (found and (found.root, found.prefix[-1:]) != (root, prefix[-1:])):
+                return None
+            reusable = None if prompt.unknown_tokens else (len(tokens) - 1 - starts[0]) // size
+            found = Sender(root, prefix, reusable if not found or found.reusable_blocks == reusable else None)
+        return found
+
+
+def _starts_of(announced: TokenIds, tokens: TokenIds, block_size: int) -> list[int]:
+    """Up to two block edges after the first block at which `announced` continues `tokens`.
+
+    At least one whole block must overlap.
+    """
+    blocks = tokens[: len(tokens) - len(tokens) % block_size].reshape(-1, block_size)[1:]
+    likely = np.flatnonzero(blocks[:, -1] == announced[block_size - 1])
+    equal = likely[(blocks[likely] == announced[:block_size]).all(axis=1)]
+    if len(equal) > _MAX_EQUAL_BLOCKS:
+        return [block_size, block_size]  # Text that repeats so often proves nothing.
+    starts = ((block + 1) * block_size for block in equal.tolist())
+    return list(islice((at for at in starts if _continues(announced, tokens[at:])), 2))
+
+
+def _continues(announced: TokenIds, tokens: TokenIds) -> bool:
+    """Whether the two are equal as far as both go. What lies past the prompt's end is output."""
+    return common_tokens(tokens, announced) == min(len(tokens), len(announced))

@@ -1,27 +1,21 @@
-"""One cache: a data-parallel rank of an endpoint, with its cache groups and tiers."""
+"""One KV cache: a data-parallel rank of an endpoint, with its cache groups and tiers."""
 
+from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from scorer.events import GPU, Attention, Stored
 from scorer.index.inferred import InferredPrefixes
+from scorer.index.layout import Layout, whole_chunks
+from scorer.index.orphans import Orphans
 from scorer.index.segments import HeldSegments, Segments, leading_blocks
+from scorer.index.small_blocks import SmallBlocks
+from scorer.index.sparse import SparsePlacer
 from scorer.index.tier_blocks import TierBlocks
 
 MAX_TIERS = 256
+_RECENT_SALTED_PROMPTS = 256
 
-
-@dataclass(frozen=True, slots=True)
-class _Group:
-    attention: Attention
-    block_size: int
-    window: int
-    on_gpu: bool
-
-    @property
-    def authority(self) -> tuple[bool, bool, int]:
-        """The highest sets the holder's block size. Smaller sizes are partial blocks or side groups."""
-        return self.on_gpu, self.attention is Attention.FULL, self.block_size
+GroupTier = tuple[int, str]
 
 
 class Holder:
@@ -34,64 +28,108 @@ class Holder:
         self.rank = rank
         self.model = model
         self.is_removed = False
-        self.block_size = 0
-        """0 until an event tells."""
-        self.tiers: dict[tuple[int, str], TierBlocks] = {}
-        self.inferred = InferredPrefixes(segments, slot)
-        self._groups: dict[int, _Group] = {}
-        self.needed_groups: dict[int, _Group] = {}
-        """The groups whose blocks line up with ours. The others cannot be checked."""
-        self.has_full_group = False
+        self.blocks = 0
+        """The index brings it up to date after each change."""
+        self.is_plain = False
+        """Whether holding a prompt's leading blocks is all that a hit takes."""
+        self.layout = Layout()
+        self.drops_block = False
+        """Whether the engine computes the last block of every hit again, as EAGLE and MTP can."""
+        self.contrary_audits = 0
+        """How many audits in a row have contradicted `drops_block`."""
+        self.unreported_over_cap = 0
+        """Blocks that were dropped to make room for another holder, until its next batch reports them."""
+        self._start_empty()
+
+    def _start_empty(self) -> None:
+        self.tiers: dict[GroupTier, TierBlocks] = {}
+        self.small_tiers: dict[GroupTier, SmallBlocks] = {}
+        self.placers: dict[int, SparsePlacer] = {}
+        self.inferred = InferredPrefixes(self._segments, self.slot)
+        self.orphans = Orphans()
+        self.stored_since_removal = 0
+        self.salted_roots: deque[int] = deque(maxlen=_RECENT_SALTED_PROMPTS)
+        """The root keys of the last salted prompts that it stored on the GPU."""
+        self.assumed_unsalted: set[GroupTier] = set()
+        """Where it has blocks whose events could not show a salt, and which were taken to have none."""
 
     def __repr__(self) -> str:
         return f"Holder({self.endpoint!r}, rank={self.rank})"
 
     @property
-    def blocks(self) -> int:
-        return sum(tier_blocks.blocks for tier_blocks in self.tiers.values())
+    def block_size(self) -> int:
+        """0 until an event tells."""
+        return self.layout.keying.block_size
+
+    def count_blocks(self) -> int:
+        blocks = 0
+        for tier_blocks in self.tiers.values():
+            blocks += tier_blocks.blocks
+        for small_blocks in self.small_tiers.values():
+            blocks += small_blocks.blocks
+        return blocks
 
     @property
-    def is_plain(self) -> bool:
-        """Whether holding a prompt's leading blocks is all that a hit takes."""
-        return (
-            self.has_full_group
-            and len(self.needed_groups) == 1
-            and all(tier == GPU and group in self.needed_groups for group, tier in self.tiers)
+    def offload_needs_tokens(self) -> bool:
+        """Whether it offloads chunks of several blocks and names each by one hash, which earns no credit."""
+        return any(
+            each.has_placeholders
+            and each.bitmaps
+            and self.layout.groups[group].attention is Attention.FULL
+            and not any(
+                bitmap & (bitmap >> 1 | (segment.parent is None)) for segment, bitmap in each.bitmaps.items()
+            )
+            for (group, _), each in self.tiers.items()
         )
 
     def forget(self) -> None:
-        self._drop_blocks()
-        self._groups = {}
-        self.needed_groups = {}
-        self.has_full_group = False
-        self.block_size = 0
+        self.layout = Layout()
+        self.drop_blocks()
 
-    def learn(self, event: Stored) -> bool:
-        """Notes the event's group. True if that told us something new."""
-        known = self._groups.get(event.group)
-        if known and known.on_gpu and known.block_size >= event.block_size:
-            return False
-        group = _Group(event.attention, event.block_size, event.window, event.tier == GPU)
-        if not event.block_size or event.attention is Attention.UNRELATED:
-            return False
-        if known.authority >= group.authority if known else len(self._groups) >= MAX_TIERS:
-            return False
-        self._groups[event.group] = group
-        block_size = max(self._groups.values(), key=lambda each: each.authority).block_size
-        if block_size != self.block_size:
-            self._drop_blocks()
-            self.block_size = block_size
-        self.needed_groups = {
-            number: each for number, each in self._groups.items() if each.block_size == block_size
-        }
-        self.has_full_group = any(each.attention is Attention.FULL for each in self.needed_groups.values())
-        return True
+    def drop_blocks(self) -> None:
+        for held in (*self.tiers.values(), self.inferred):
+            held.drop()
+        for small_blocks in self.small_tiers.values():
+            small_blocks.drop()
+        for placer in self.placers.values():
+            placer.unconfirmed.drop()
+        self._start_empty()
+        self._note_shape()
 
-    def open_tier(self, group: int, tier: str) -> TierBlocks | None:
-        if len(self.tiers) >= MAX_TIERS:
+    def drop_assumed_unsalted(self) -> None:
+        for group, tier in self.assumed_unsalted:
+            self.tiers.pop((group, tier)).drop()
+            if tier == GPU and (placer := self.placers.pop(group, None)):
+                placer.unconfirmed.drop()
+        self.assumed_unsalted.clear()
+        self._note_shape()
+
+    def learn(self, event: Stored) -> None:
+        """Notes the group of an event for which `layout.is_new` holds."""
+        if not self.layout.learn(event):
+            self.drop_blocks()
+        self._note_shape()
+
+    def _note_shape(self) -> None:
+        layout = self.layout
+        self.is_plain = (
+            layout.has_full_group and len(layout.groups) == 1 and all(tier == GPU for _, tier in self.tiers)
+        )
+
+    def open_tier(self, number: int, tier: str) -> TierBlocks | SmallBlocks | None:
+        if len(self.tiers) + len(self.small_tiers) >= MAX_TIERS:
             return None
-        tier_blocks = self.tiers[group, tier] = TierBlocks(self._segments, self.slot)
-        return tier_blocks
+        group = self.layout.groups[number]
+        if group.block_size >= self.block_size:
+            tier_blocks = self.tiers[number, tier] = TierBlocks(self._segments, self.slot)
+            self._note_shape()
+            return tier_blocks
+        parts = self.block_size // group.block_size
+        tail_parts = 0 if group.attention is Attention.FULL else group.needed_blocks % parts
+        small_blocks = self.small_tiers[number, tier] = SmallBlocks(
+            self._segments, self.slot, parts, tail_parts
+        )
+        return small_blocks
 
     def position_of(self, block_hash: int) -> int | None:
         for tier_blocks in self.tiers.values():
@@ -100,53 +138,56 @@ class Holder:
         return self.inferred.position_of(block_hash)
 
     def match(
-        self, bitmaps: Mapping[HeldSegments, int], most_reusable: int, tier_weights: Mapping[str, float]
+        self,
+        bitmaps: Mapping[HeldSegments, int],
+        depth: int,
+        prompt_tokens: int,
+        tier_weights: Mapping[str, float],
     ) -> tuple[int, float]:
-        """Matched blocks, plain and weighted by tier, given which of a prompt's blocks each tier has."""
+        """The hit in blocks, plain and weighted by tier, from bitmaps over the first `depth` blocks."""
+        groups, size = self.layout.groups, self.block_size
         inferred = bitmaps.get(self.inferred, 0)
-        by_group = dict.fromkeys(self.needed_groups, 0)
+        whole, tails = dict.fromkeys(groups, 0), dict.fromkeys(groups, 0)
         by_tier = {GPU: inferred}
         for (number, tier), tier_blocks in self.tiers.items():
-            if number in by_group:
-                by_group[number] |= bitmaps.get(tier_blocks, 0)
-                if self.needed_groups[number].attention is Attention.FULL:
-                    by_tier[tier] = by_tier.get(tier, 0) | bitmaps.get(tier_blocks, 0)
+            bitmap = whole_chunks(bitmaps.get(tier_blocks, 0), tier_blocks.chunk_blocks)
+            whole[number] |= bitmap
+            if groups[number].attention is Attention.FULL:
+                by_tier[tier] = by_tier.get(tier, 0) | bitmap
+        for (number, tier), small_blocks in self.small_tiers.items():
+            if tier == GPU and small_blocks.cannot_be_checked:
+                whole[number] = tails[number] = -1
+            whole[number] |= bitmaps.get(small_blocks.whole, 0)
+            tails[number] |= bitmaps.get(small_blocks.tails, 0)
 
-        limits, windows = [], []
-        for number, group in self.needed_groups.items():
+        longest, ruled_out = depth, 0
+        for number, group in groups.items():
             if group.attention is Attention.FULL:
-                limits.append(leading_blocks(by_group[number] | inferred))
+                longest = min(longest, leading_blocks((whole[number] | inferred) & ((1 << depth) - 1)))
             else:
-                limits.append(most_reusable)
-                span = -(-(group.window - 1) // self.block_size) if group.attention is Attention.WINDOW else 1
-                windows.append((by_group[number], max(span, 1)))
-        blocks = _longest_with_windows(min(limits, default=0), windows)
-
-        unweighed = (1 << blocks) - 1 if self.has_full_group else 0
-        lost = 0.0
-        lowest = min(tier_weights.values())
-        for weight, bitmap in sorted(
-            ((tier_weights.get(tier, lowest), bitmap) for tier, bitmap in by_tier.items()), reverse=True
+                ruled_out |= group.ruled_out(size, whole[number], tails[number], depth, self.drops_block)
+        if self.drops_block and any(each.attention is not Attention.STATE for each in groups.values()):
+            # With several groups, vLLM lets the dropped block be the one that ends the prompt.
+            longest = max(0, min(longest, (prompt_tokens - (len(groups) == 1)) // size) - 1)
+        if ruled_out:
+            longest = min(longest, (prompt_tokens - 1) // size)
+        blocks = (((1 << longest) - 1) & ~ruled_out).bit_length()
+        if blocks and any(
+            bitmaps.get(each.unconfirmed, 0) >> (blocks - 1) & 1 for each in self.placers.values()
         ):
-            lost += (1 - weight) * (unweighed & bitmap).bit_count()
-            unweighed &= ~bitmap
-        return blocks, blocks - lost
-
-    def _drop_blocks(self) -> None:
-        for held in (*self.tiers.values(), self.inferred):
-            held.drop()
-        self.tiers = {}
-        self.inferred = InferredPrefixes(self._segments, self.slot)
+            blocks -= 1
+        if len(by_tier) == 1:
+            return blocks, blocks
+        return blocks, blocks - _lost_to_slow_tiers(blocks, by_tier, tier_weights)
 
 
-def _longest_with_windows(blocks: int, windows: list[tuple[int, int]]) -> int:
-    """The longest hit of at most `blocks` whose last `span` blocks are in each (bitmap, span)."""
-    while True:
-        before = blocks
-        for bitmap, span in windows:
-            blocks = (bitmap & ((1 << blocks) - 1)).bit_length()
-            missing = ~bitmap & ((1 << blocks) - (1 << max(blocks - span, 0)))
-            if missing:
-                blocks = missing.bit_length() - 1
-        if blocks == before:
-            return blocks
+def _lost_to_slow_tiers(blocks: int, by_tier: Mapping[str, int], tier_weights: Mapping[str, float]) -> float:
+    """Each block counts in the fastest tier that has it. A tier with no weight of its own gets the lowest."""
+    unweighed = (1 << blocks) - 1
+    lost = 0.0
+    lowest = min(tier_weights.values())
+    weighted = [(tier_weights.get(tier, lowest), bitmap) for tier, bitmap in by_tier.items()]
+    for weight, bitmap in sorted(weighted, reverse=True):
+        lost += (1 - weight) * (unweighed & bitmap).bit_count()
+        unweighed &= ~bitmap
+    return lost

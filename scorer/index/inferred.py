@@ -44,7 +44,7 @@ class InferredPrefixes(HeldSegments):
         return segment.position(blocks - 1)
 
     def add(self, last_hash: int, keys: list[int]) -> None:
-        """Takes `last_hash` for the last of `keys`, which start at block 0. `prove` must follow."""
+        """Names the last of `keys`, which start at block 0. `drop_if_unproved` must follow."""
         path = [(segment, offset + count) for segment, offset, count in self._segments.extend(None, keys)]
         self.by_last_hash[last_hash] = _InferredPrefix(path)
         for segment, blocks in path:
@@ -56,8 +56,10 @@ class InferredPrefixes(HeldSegments):
         prefix = self.by_last_hash[parent_hash]
         if self._parent_of_proof.setdefault(child_hash, parent_hash) == parent_hash:
             prefix.proofs.add(child_hash)
-        elif not prefix.proofs:
-            self._forget(parent_hash)
+
+    def drop_if_unproved(self, last_hash: int) -> None:
+        if (prefix := self.by_last_hash.get(last_hash)) and not prefix.proofs:
+            self._forget(last_hash)
 
     def removed(self, hashes: Sequence[int], tier_blocks: TierBlocks) -> None:
         """Follows a removal that `tier_blocks` has already applied."""

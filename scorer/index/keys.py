@@ -2,14 +2,24 @@
 
 A block's key is a hash of its token ids, seeded with its parent's key, so one key stands for a whole prefix.
 The engine's own hashes are never recomputed, so its seed and algorithm do not matter.
+
+Two things change what is hashed, in the same way for requests and events:
+
+- All images of one size have the same ids. So the first two ids of a media item are mixed with a hash of the
+  engine's identifier for it, its mark. From there on the item is plain tokens to the index.
+- With speculative decoding, a block is reused only if the next few tokens are equal too. So every block is
+  shifted by that lookahead, and the prompt's first tokens go into the root.
 """
 
 import secrets
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from scorer.events import Stored
 from scorer.request import Request, TokenIds
 
 TOKEN_BYTES = 4
@@ -20,6 +30,22 @@ _SEED = secrets.randbits(64)
 
 key_of = xxh3_64_intdigest
 """`key_of(tokens, parent)` is the key of the tokens after `parent`. A wrapper would double its cost."""
+
+
+class Keying(NamedTuple):
+    """How a holder's prompts are cut into keys. Holders that agree on it share their keys."""
+
+    block_size: int
+    lookahead: int = 0
+
+    def first_parent(self, root: int, tokens: TokenIds) -> int:
+        """What the key of block 0 is chained to."""
+        return key_of(tokens[: self.lookahead].data, root) if self.lookahead else root
+
+    def keys_before(self, root: int, tokens: TokenIds, end: int) -> list[int]:
+        """The keys of a prompt's blocks before token `end`."""
+        shifted = tokens[self.lookahead : end + self.lookahead]
+        return chain(self.first_parent(root, tokens), shifted.tobytes(), self.block_size)
 
 
 def root_key(adapter: str | None, salt: str | None) -> int:
@@ -40,6 +66,37 @@ def chain(
     return [key := key_of(block + opaque.get(at, b""), key) for at, (block,) in enumerate(blocks)]
 
 
+def event_keys(event: Stored, parent: int, block_size: int) -> list[int]:
+    """The keys of the event's whole range. For an event that starts a prompt, `parent` is the root key."""
+    if not event.media and not event.lookahead:
+        return chain(parent, event.tokens, block_size, event.opaque)
+    tokens = event_tokens(event)
+    keying = Keying(block_size, len(event.lookahead) // TOKEN_BYTES)
+    if event.parent is None:
+        parent = keying.first_parent(parent, tokens)
+    return chain(parent, tokens[keying.lookahead :].tobytes(), block_size, event.opaque)
+
+
+def event_tokens(event: Stored) -> TokenIds:
+    """The event's ids with their lookahead, and with its media marked."""
+    tokens = np.frombuffer(event.tokens + event.lookahead, np.uint32)
+    return marked(tokens, [(each.start, mark_of(each.identifier)) for each in event.media])
+
+
+def mark_of(identifier: str) -> int:
+    return key_of(ascii(identifier).encode(), _SEED)
+
+
+def marked(tokens: TokenIds, marks: Iterable[tuple[int, int]]) -> TokenIds:
+    """A copy of the tokens in which each (start, mark) is mixed into the two ids from `start` on."""
+    tokens = tokens.copy()
+    for start, mark in marks:
+        for at, half in enumerate(divmod(mark, 1 << 32), start):
+            if 0 <= at < len(tokens):
+                tokens[at] ^= half
+    return tokens
+
+
 def count_equal(parent: int, tokens: memoryview, block_size: int, keys: Sequence[int]) -> int:
     """How many leading blocks of `tokens` have these keys. It stops hashing at the first that differs."""
     equal = 0
@@ -50,11 +107,10 @@ def count_equal(parent: int, tokens: memoryview, block_size: int, keys: Sequence
     return equal
 
 
-def key_at(tokens: TokenIds, start: int, block_size: int, parent: int) -> int | None:
-    """The key of the block that begins at token `start`, or None if the tokens do not fill it."""
-    if start + block_size > len(tokens):
-        return None
-    return key_of(tokens.data.cast("B")[start * TOKEN_BYTES : (start + block_size) * TOKEN_BYTES], parent)
+def key_at(tokens: memoryview, start: int, block_size: int, parent: int) -> int | None:
+    """The key of the ids from `start` on, or None if they do not fill a block. `tokens` is a view of ids."""
+    end = start + block_size
+    return key_of(tokens[start:end], parent) if end <= len(tokens) else None
 
 
 def prefix_name(request: Request, length: int) -> int:

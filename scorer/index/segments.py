@@ -7,18 +7,21 @@ another segment, and no segment is ever split. A block's position is `segment.nu
 one integer so that it fits a C hash table. What a holder has of a segment is a bitmap, bit 0 first.
 
     walk     one look-up and one hash for each segment that was walked before, else one hash for each block
-    extend   one look-up for each block
+    extend   one look-up for each segment
 
 Invariants
 
 - A position never changes its key, and a segment's number is never used again.
-- A segment exists only while somebody holds a block of it. It can outlive the segment before it.
+- A segment exists exactly while somebody holds a block of it or of a segment after it. So a walk from the
+  root reaches every held block, even where a window group has kept only the end of a prompt.
 - `segment.held_by` lists exactly the `HeldSegments` that have a bitmap for the segment, and no bitmap is 0.
 - `segment.held_prefixes` is None or current: every change of a bitmap resets it.
 """
 
+import struct
 from array import array
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 
@@ -27,6 +30,8 @@ from scorer.index.keys import TOKEN_BYTES, count_equal, key_of
 OFFSET_BITS = 8
 SEGMENT_BLOCKS = 1 << OFFSET_BITS
 OFFSET_MASK = SEGMENT_BLOCKS - 1
+_KEY_BYTES = 8
+_unpack_key = struct.Struct("Q").unpack_from
 
 
 def leading_blocks(bitmap: int) -> int:
@@ -39,6 +44,10 @@ class Segment(msgspec.Struct, eq=False, gc=False):
 
     number: int
     packed_keys: bytes
+    parent: int | None
+    """The position of the block before its first."""
+    pins: int = 0
+    """How many segments branch from it, plus the callers that need it to stay for a moment."""
     held_by: tuple[int, ...] = ()
     """Keys of `Segments.held_by_id`."""
     held_prefixes: tuple[tuple[int, int], ...] | None = None
@@ -75,7 +84,17 @@ class Segments:
         return self.by_number[position >> OFFSET_BITS], position & OFFSET_MASK
 
     def key_at(self, position: int) -> int:
-        return self.by_number[position >> OFFSET_BITS].keys()[position & OFFSET_MASK]
+        key: int = _unpack_key(
+            self.by_number[position >> OFFSET_BITS].packed_keys, (position & OFFSET_MASK) * _KEY_BYTES
+        )[0]
+        return key
+
+    def before(self, position: int) -> int | None:
+        """The position of the block's parent."""
+        return position - 1 if position & OFFSET_MASK else self.by_number[position >> OFFSET_BITS].parent
+
+    def exists(self, position: int) -> bool:
+        return position >> OFFSET_BITS in self.by_number
 
     def held_prefixes(self, segment: Segment) -> tuple[tuple[int, int], ...]:
         """Pairs of (leading blocks, mask of the holders that have just so many), longest first."""
@@ -121,46 +140,75 @@ class Segments:
             start = end
         return path
 
-    def extend(self, parent: int | None, keys: list[int]) -> Iterator[tuple[Segment, int, int]]:
+    def extend(self, parent: int | None, keys: list[int]) -> list[tuple[Segment, int, int]]:
         """Gives `keys` their positions after the position `parent`, as (segment, first offset, count).
 
-        The caller must hold something in each segment, or `release` it.
+        The caller must hold something in the last segment, or `release` it.
         """
-        segment = None if parent is None else self.by_number[parent >> OFFSET_BITS]
-        offset = 0 if parent is None else (parent & OFFSET_MASK) + 1
+        segment, offset = None, 0
+        if parent is not None:
+            segment, offset = self.by_number[parent >> OFFSET_BITS], (parent & OFFSET_MASK) + 1
+            # Most events add a few blocks of output to the end of a segment.
+            is_at_end = offset * _KEY_BYTES == len(segment.packed_keys)
+            if (
+                is_at_end
+                and keys
+                and offset + len(keys) <= SEGMENT_BLOCKS
+                and keys[0] not in self._by_first_key
+            ):
+                segment.packed_keys += _pack(keys)
+                return [(segment, offset, len(keys))]
         placed = segment.keys() if segment else ()
+        pieces = []
         done = 0
         while done < len(keys):
             if segment is None or offset == len(placed) or placed[offset] != keys[done]:
                 if known := self._by_first_key.get(keys[done]):
                     segment, offset = known, 0
                 elif segment is not None and offset == len(placed) < SEGMENT_BLOCKS:
-                    segment.packed_keys += _pack(self._unplaced(keys[done : done + SEGMENT_BLOCKS - offset]))
+                    segment.packed_keys += _pack(keys[done : done + SEGMENT_BLOCKS - offset])
                 else:
-                    segment, offset = self._open(self._unplaced(keys[done : done + SEGMENT_BLOCKS])), 0
+                    segment, offset = self._open(segment, offset, keys[done : done + SEGMENT_BLOCKS]), 0
                 placed = segment.keys()
             count = min(len(placed) - offset, len(keys) - done)
             # Keys are chained: where the last ones are equal, so are all before them.
             while placed[offset + count - 1] != keys[done + count - 1]:
                 count -= 1
-            yield segment, offset, count
+            pieces.append((segment, offset, count))
             offset += count
             done += count
+        return pieces
+
+    @contextmanager
+    def extended(self, parent: int | None, keys: list[int]) -> Iterator[list[int]]:
+        """Like `extend`, but gives one position for each key, and afterwards drops what nobody holds."""
+        pieces = self.extend(parent, keys)
+        last = pieces[-1][0]
+        last.pins += 1
+        yield [
+            at
+            for each, offset, count in pieces
+            for at in range(each.position(offset), each.position(offset) + count)
+        ]
+        last.pins -= 1
+        self.release(last)
 
     def release(self, segment: Segment) -> None:
-        """Drops the segment if nobody holds any of it."""
-        if not segment.held_by and segment.number in self.by_number:
+        """Drops the segment if nothing needs it, and then those before it that only it needed."""
+        while not segment.held_by and not segment.pins and segment.number in self.by_number:
             del self._by_first_key[segment.keys()[0]], self.by_number[segment.number]
+            if segment.parent is None:
+                return
+            segment = self.by_number[segment.parent >> OFFSET_BITS]
+            segment.pins -= 1
 
-    def _unplaced(self, keys: list[int]) -> list[int]:
-        """`keys` up to the first one that already starts a segment."""
-        if self._by_first_key.keys().isdisjoint(keys):
-            return keys
-        return keys[: next(at for at, key in enumerate(keys) if key in self._by_first_key)]
-
-    def _open(self, keys: list[int]) -> Segment:
+    def _open(self, previous: Segment | None, offset: int, keys: list[int]) -> Segment:
+        """Starts a segment that follows the first `offset` blocks of `previous`."""
         self._last_number += 1
-        segment = Segment(self._last_number, _pack(keys))
+        segment = Segment(self._last_number, _pack(keys), None)
+        if previous:
+            segment.parent = previous.position(offset - 1)
+            previous.pins += 1
         self._by_first_key[keys[0]] = self.by_number[segment.number] = segment
         return segment
 
@@ -174,6 +222,10 @@ class HeldSegments:
         self.bitmaps: dict[Segment, int] = {}
         # Most segments have one holder, and all of those share this tuple as their `held_by`.
         self._alone = (id(self),)
+
+    def set(self, position: int, is_held: bool) -> None:
+        segment, offset = self._segments.locate(position)
+        self._hold(segment, self.bitmaps.get(segment, 0) & ~(1 << offset) | is_held << offset)
 
     def drop(self) -> None:
         for segment in list(self.bitmaps):

@@ -19,9 +19,13 @@ class TierBlocks(HeldSegments):
     def __init__(self, segments: Segments, slot: int) -> None:
         super().__init__(segments, slot)
         self.blocks = 0
+        self.chunk_blocks = 0
+        """The length of an offload tier's chunks, which it loads only whole. Their last blocks count."""
+        self.has_placeholders = False
+        """Whether events with no tokens stored blocks here."""
         self._positions = [PreshMap() for _ in range(_TABLES)]
         self._more_copies: dict[int, int] = {}
-        # With speculative decoding a hash also covers later tokens, so one position can have several.
+        # An engine's hash can cover more than our key does, so one position can have several hashes.
         self._more_hashes: dict[int, int] = {}
 
     def position_of(self, block_hash: int) -> int | None:
@@ -50,6 +54,9 @@ class TierBlocks(HeldSegments):
         if added:
             self.blocks += added.bit_count()
             self._hold(segment, before | added)
+
+    def add_at(self, block_hash: int, position: int) -> None:
+        self.add((block_hash,), *self._segments.locate(position))
 
     def remove(self, hashes: Sequence[int]) -> None:
         """Takes one copy of each away. Unknown hashes are passed over."""

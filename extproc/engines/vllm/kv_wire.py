@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from scorer.events import GPU, Attention, Cleared, Event, Removed, Stored
+from scorer.events import GPU, Attention, Cleared, Event, MediaRange, Removed, Stored
 
 _Hash = int | bytes
 _UINT64 = (1 << 64) - 1
@@ -19,8 +19,9 @@ _ATTENTION = {
     "sliding_window": Attention.WINDOW,
     "sliding_window_mla": Attention.WINDOW,
     "mamba": Attention.STATE,
-    # Which blocks these need cannot be told from their events.
-    "chunked_local_attention": Attention.UNRELATED,
+    # Its events do not give the chunk size. To demand every block errs low.
+    "chunked_local_attention": Attention.FULL,
+    # These hold no prompt blocks.
     "encoder_only_attention": Attention.UNRELATED,
     "cross_attention": Attention.UNRELATED,
 }
@@ -41,6 +42,9 @@ class BlockStored(msgspec.Struct, tag=True, gc=False):
     kv_cache_spec_kind: str | None = None
     kv_cache_spec_sliding_window: int | None = None
     locality: str | None = None
+    ownership: Any = None
+    session_id: str | None = None
+    lookahead_token_ids: list[tuple[int, ...]] | None = None
 
 
 class BlockRemoved(msgspec.Struct, tag=True, gc=False):
@@ -173,15 +177,25 @@ def _stored(wire: BlockStored) -> Stored:
         group=wire.group_idx or 0,
         attention=_ATTENTION.get(wire.kv_cache_spec_kind or "", Attention.FULL),
         window=wire.kv_cache_spec_sliding_window or 0,
+        session_id=wire.session_id,
     )
+    if event.tier != GPU:
+        event.is_chunk = True  # Every offload connector sends one event for each chunk.
+    if wire.lookahead_token_ids:
+        last = wire.lookahead_token_ids[-1]
+        event.lookahead = _packer(len(last)).pack(*last)
     if wire.extra_keys and any(wire.extra_keys):
         _read_extra_keys(wire.extra_keys, wire.lora_name, event)
     return event
 
 
 def _read_extra_keys(extra_keys: list[list[Any] | None], adapter: str | None, event: Stored) -> None:
-    """The items carry no tags: the adapter's name comes first, and a string in block 0 is the salt."""
+    """The items carry no tags: the adapter is first, a pair is media, a string in block 0 the salt."""
     opaque = {}
+    ends: dict[tuple[str, int], int] = {}
+    size = event.block_size
+    # Where only some blocks are listed, an offset in one of them locates nothing.
+    lists_all = len(event.tokens) == len(extra_keys) * size * 4
     for position, items in enumerate(extra_keys):
         if items and adapter is not None and items[0] == adapter:
             items = items[1:]
@@ -190,9 +204,17 @@ def _read_extra_keys(extra_keys: list[list[Any] | None], adapter: str | None, ev
             if salts:
                 event.salt = salts[-1]
                 items.remove(event.salt)
-        if items:
-            opaque[position] = msgspec.msgpack.encode(items)
+        others = []
+        for item in items or ():
+            match item:
+                case [str(identifier), int(offset)] if lists_all:
+                    ends[identifier, position * size + offset] = (position + 1) * size
+                case _:
+                    others.append(item)
+        if others:
+            opaque[position] = msgspec.msgpack.encode(others)
     event.opaque = opaque
+    event.media = [MediaRange(*item, end) for item, end in ends.items()]
 
 
 def _hashes(hashes: list[Any]) -> list[int]:

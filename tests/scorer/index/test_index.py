@@ -264,3 +264,41 @@ def test_agrees_with_a_plain_twin(seed):
     for holder in holders:
         index.apply(holder, [Removed(list(held[holder].elements()))])
     assert (index.blocks, index.runs) == (0, 0)
+
+
+@pytest.mark.parametrize("healthy_prompts", [2, 7])
+def test_in_a_full_index_only_the_holder_that_never_removes_loses(healthy_prompts):
+    index = BlockIndex(max_blocks=100)
+    healthy, hoarder = index.add_holder("a:1", MODEL), index.add_holder("b:1", MODEL)
+    prompts = [ids(8 * 16 + 1, start=1000 * number) for number in range(60)]
+    over_cap = {healthy: 0, hoarder: 0}
+    for prompt in prompts[:healthy_prompts]:
+        index.apply(healthy, [stored(prompt)])
+    for evicted, prompt in zip(prompts, prompts[healthy_prompts:], strict=False):
+        index.apply(healthy, [Removed(hashes_of(evicted))])
+        over_cap[hoarder] += index.apply(hoarder, [stored(prompt), stored(prompt[1:])]).over_cap
+        over_cap[healthy] += index.apply(healthy, [stored(prompt)]).over_cap
+        assert cached(index, healthy, prompt) == 128
+        assert index.blocks == healthy.blocks + hoarder.blocks <= 100
+    assert over_cap[healthy] == 0
+    assert over_cap[hoarder] == 16 * (60 - healthy_prompts) - hoarder.blocks - hoarder.unreported_over_cap
+
+
+def test_a_window_group_is_found_though_the_start_of_its_prompt_is_evicted(index, holder):
+    tokens = ids(600 * 16 + 1)
+    index.apply(
+        holder, [stored(tokens, attention=Attention.WINDOW, window=33), Removed(hashes_of(tokens)[:598])]
+    )
+    assert cached(index, holder, tokens) == 600 * 16
+
+
+def test_audits_teach_a_dropped_block_only_when_they_agree_and_can_unteach_it(index, holder):
+    index.apply(holder, [stored(TOKENS)])
+    for actual in (112, 112, 128, 112, 0, 112):
+        index.note_usage(holder, 128, actual)
+    assert cached(index, holder) == 128
+    index.note_usage(holder, 128, 112)
+    assert [cached(index, holder, TOKENS[:length]) for length in (17, 49, 64, 133)] == [0, 32, 32, 112]
+    for _ in range(3):
+        index.note_usage(holder, 112, 128)
+    assert cached(index, holder) == 128

@@ -1,0 +1,428 @@
+"""Writes one batch of a holder's events into the index.
+
+Theory of operation
+
+What a stored event can tell depends on its source:
+
+    full attention on the GPU    its tokens give the keys, and its hashes their names
+    another group beside that    its hashes are looked up; its tokens cannot be told apart by block
+    a model with no such group   `sparse.py` works out which blocks are listed
+    an offload tier              its hashes are looked up, and only where they are new do its tokens count
+
+Events of the first kind go first, since the others need their hashes. Within one group and tier, the order of
+the batch is kept.
+
+Only an event that lists block 0 on the GPU shows its salt. For any other start of a prompt, the salt comes
+from the request that we sent, or from the one prompt on the GPU that has these tokens. Failing both, the
+blocks count as unsalted while no salt has been seen anywhere, and otherwise earn nothing.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from scorer.events import GPU, Attention, Removed, Stored
+from scorer.index.hints import RequestHints
+from scorer.index.holder import Holder
+from scorer.index.keys import TOKEN_BYTES, event_keys, root_key
+from scorer.index.orphans import Orphan
+from scorer.index.segments import Segments
+from scorer.index.small_blocks import Part, SmallBlocks
+from scorer.index.sparse import Span, SparsePlacer
+from scorer.index.tier_blocks import TierBlocks
+
+Announcement = tuple[Stored, int, list[int]]
+"""A GPU event that found its place, with the key before its range and the keys of its range."""
+
+
+@dataclass(slots=True)
+class Applied:
+    """What one batch of events did to the index."""
+
+    orphaned: int = 0
+    """Blocks that earn no credit for now, because their parent or their salt is unknown."""
+    inferred: int = 0
+    """Blocks that were never announced, but that a request and a later block proved to be cached."""
+    over_cap: int = 0
+    """Blocks that were left out or dropped, because the index is full."""
+    confirmed: list[int] = field(default_factory=list, compare=False, repr=False)
+    """The keys of the blocks that the engine is now known to have computed."""
+    announcements: list[Announcement] = field(default_factory=list, compare=False, repr=False)
+
+
+@dataclass(slots=True)
+class WriterContext:
+    """What the writers of all batches share."""
+
+    segments: Segments
+    make_room: Callable[[Holder, int], int]
+    """Is asked for room for this many blocks of a holder, and returns how many fit."""
+    max_orphan_bytes: Callable[[], int]
+    has_seen_salt: bool = False
+
+
+@dataclass(slots=True)
+class BatchWriter:
+    """The state of one call of `BlockIndex.apply`."""
+
+    context: WriterContext
+    holder: Holder
+    hints: RequestHints | None
+    batch: Sequence[Stored | Removed]
+    applied: Applied
+    room: int
+    """At least this many more blocks fit in the index."""
+
+    def write(self) -> None:
+        waiting: list[Stored | Removed] = []
+        waiting_tiers: set[tuple[int, str]] = set()
+        for event in self.batch:
+            if waiting and (event.group, event.tier) in waiting_tiers:
+                waiting.append(event)
+            elif isinstance(event, Removed):
+                self._remove(event)
+            elif (has_content := self._has_content(event)) or all(map(self.holder.position_of, event.hashes)):
+                self._store(event, has_content)
+            else:
+                waiting.append(event)
+                waiting_tiers.add((event.group, event.tier))
+        for event in waiting:
+            if isinstance(event, Removed):
+                self._remove(event)
+            else:
+                self._store(event, self._has_content(event))
+
+    def _has_content(self, event: Stored) -> bool:
+        """Whether the event's own tokens say what its GPU blocks are."""
+        layout = self.holder.layout
+        size, lookahead = layout.keying
+        if event.tier != GPU or event.block_size != size or not size:
+            return False
+        if event.hashes and len(event.lookahead) != lookahead * TOKEN_BYTES:
+            return False
+        blocks, rest = divmod(len(event.tokens), size * TOKEN_BYTES)
+        if layout.has_full_group:
+            return event.attention is Attention.FULL and blocks == len(event.hashes) and not rest
+        return blocks >= max(1, len(event.hashes)) and not rest
+
+    def _remove(self, event: Removed) -> None:
+        holder = self.holder
+        holder.stored_since_removal = 0
+        if tier_blocks := holder.tiers.get((event.group, event.tier)):
+            tier_blocks.remove(event.hashes)
+            if holder.inferred.by_last_hash and event.tier == GPU:
+                holder.inferred.removed(event.hashes, tier_blocks)
+            if holder.placers and event.tier == GPU and (placer := holder.placers.get(event.group)):
+                placer.unconfirmed.remove(
+                    [each for each in event.hashes if not tier_blocks.position_of(each)]
+                )
+        elif small_blocks := holder.small_tiers.get((event.group, event.tier)):
+            small_blocks.remove(event.hashes)
+        if holder.orphans.size and event.tier == GPU:
+            holder.orphans.remove(event)
+
+    def _store(self, event: Stored, has_content: bool, adopts: bool = True) -> None:
+        holder = self.holder
+        layout = holder.layout
+        if event.group not in layout.groups or not (
+            event.hashes or (has_content and not layout.has_full_group)
+        ):
+            return
+        where = event.group, event.tier
+        held = holder.tiers.get(where) or holder.small_tiers.get(where) or holder.open_tier(*where)
+        count = len(event.hashes)
+        if count > self.room:
+            self.room = self.context.make_room(holder, count)
+        if held is None or count > self.room:
+            self.applied.over_cap += count
+            return
+        self.room -= count
+        holder.stored_since_removal += count
+        is_full = has_content and layout.has_full_group
+        if not is_full and self._is_reannouncement(event):
+            return  # It lists every block of the hit, even those that a window group does not hold.
+        if isinstance(held, SmallBlocks):
+            self._store_small(held, event)
+        elif not has_content:
+            self._store_named(held, event)
+        elif not is_full:
+            self._store_sparse(held, event)
+        elif not self._store_full(held, event):
+            self._keep_orphan(event)
+        elif adopts and holder.orphans.size:
+            self._adopt(event.hashes)
+
+    def _store_full(self, tier_blocks: TierBlocks, event: Stored) -> bool:
+        """Stores a full-attention event of the GPU. Returns False if its parent is unknown."""
+        holder, hashes = self.holder, event.hashes
+        if event.parent is None:
+            parent, parent_key = None, root_key(event.adapter, event.salt)
+            if event.salt is not None:
+                holder.salted_roots.append(parent_key)
+        elif parent := holder.position_of(event.parent):
+            parent_key = self.context.segments.key_at(parent)
+            if event.parent in holder.inferred.by_last_hash:
+                holder.inferred.prove(event.parent, hashes[0])
+        else:
+            return False
+        keys = event_keys(event, parent_key, event.block_size)
+        count_copies = event.parent is not None or not self._is_reannouncement(event)
+        done = 0
+        for segment, offset, count in self.context.segments.extend(parent, keys):
+            tier_blocks.add(hashes[done : done + count], segment, offset, count_copies)
+            done += count
+        if not segment.held_by:
+            self.context.segments.release(segment)
+        self.applied.confirmed += keys
+        self.applied.announcements.append((event, parent_key, keys))
+        return True
+
+    def _is_reannouncement(self, event: Stored) -> bool:
+        lists_all = len(event.tokens) == len(event.hashes) * event.block_size * TOKEN_BYTES > 0
+        return bool(
+            self.hints
+            and lists_all
+            and event.tier == GPU
+            and self.hints.is_reannouncement(self.holder, event)
+        )
+
+    def _store_named(self, tier_blocks: TierBlocks, event: Stored) -> None:
+        """Stores blocks by their hashes, which another group or tier has told us."""
+        holder = self.holder
+        group = holder.layout.groups[event.group]
+        positions = list(map(holder.position_of, event.hashes))
+        if event.tier != GPU:
+            if not self._learn_chunk(tier_blocks, event):
+                return
+            if event.tokens and not all(positions) and self._store_offloaded(tier_blocks, event):
+                return
+        elif event.block_size not in (0, group.block_size) and group.attention is not Attention.STATE:
+            return  # It is a partial block, and only a Mamba state is of use on its own.
+        elif not all(positions) and self._follows_orphan(event):
+            return
+        for block_hash, position in zip(event.hashes, positions, strict=True):
+            if position:
+                tier_blocks.add_at(block_hash, position)
+            else:
+                self.applied.orphaned += 1
+
+    def _store_small(self, small_blocks: SmallBlocks, event: Stored) -> None:
+        holder = self.holder
+        group = holder.layout.groups[event.group]
+        if event.tier != GPU:
+            on_gpu = holder.small_tiers.get((event.group, GPU))
+            placed = [
+                (each, part) for each in event.hashes for part in (on_gpu.parts_of(each) if on_gpu else ())
+            ]
+            small_blocks.add(event.hashes, placed)
+        elif event.block_size == group.block_size:
+            most = small_blocks.parts if holder.layout.has_full_group else group.needed_blocks
+            placed = list(self._parts_of(event.hashes, small_blocks.parts, most))
+            if placed or not self._follows_orphan(event):
+                small_blocks.add(event.hashes, placed)
+
+    def _parts_of(self, hashes: Sequence[int], parts: int, most: int) -> Iterator[tuple[int, Part]]:
+        """Places small blocks by counting back, at most `most` of them, from each hash that we know.
+
+        A hash covers all the tokens up to its block's end, so a block and its last part have the same one.
+        vLLM keeps runs of small blocks that end at such an edge.
+        """
+        position, number, left = None, 0, 0
+        for block_hash in reversed(hashes):
+            if known := self.holder.position_of(block_hash):
+                position, number, left = known, parts, most
+            if position and left and not number:
+                position, number = self.context.segments.before(position), parts
+            if position and left:
+                number, left = number - 1, left - 1
+                yield block_hash, Part(position, number)
+
+    def _learn_chunk(self, tier_blocks: TierBlocks, event: Stored) -> bool:
+        """Notes the size of an offload tier's chunks. Returns False for a chunk that does not fill one."""
+        if not event.tokens:
+            tier_blocks.has_placeholders = True
+            return True
+        if self.holder.layout.groups[event.group].attention is not Attention.FULL:
+            return True
+        blocks, rest = divmod(event.block_size, self.holder.block_size)
+        if rest or not blocks:
+            return False
+        if blocks > 1:
+            tier_blocks.chunk_blocks = max(tier_blocks.chunk_blocks, blocks)
+        elif event.is_chunk and (len(event.hashes) > 1 or not tier_blocks.chunk_blocks):
+            tier_blocks.chunk_blocks = math.gcd(tier_blocks.chunk_blocks, len(event.hashes))
+        return True
+
+    def _store_offloaded(self, tier_blocks: TierBlocks, event: Stored) -> bool:
+        """Stores chunks by their tokens, as for LMCache, which has hashes of its own."""
+        size = self.holder.block_size
+        blocks = event.block_size // size
+        if not blocks or len(event.tokens) != len(event.hashes) * blocks * size * TOKEN_BYTES:
+            return False
+        if event.parent is None:
+            parent, parent_key = None, self._root_on_gpu(event)
+        else:
+            parent = self.holder.position_of(event.parent)
+            parent_key = parent and self.context.segments.key_at(parent)
+        if parent_key is None:
+            return False
+        with self.context.segments.extended(parent, event_keys(event, parent_key, size)) as positions:
+            for block_hash, position in zip(event.hashes, positions[blocks - 1 :: blocks], strict=False):
+                tier_blocks.add_at(block_hash, position)
+        return True
+
+    def _root_on_gpu(self, event: Stored) -> int | None:
+        """The root key of an offloaded first chunk, which was on the GPU just before."""
+        told = root_key(event.adapter, event.salt)
+        if event.salt is not None:
+            return told
+        size, on_gpu = self.holder.block_size, self.holder.tiers.get((event.group, GPU))
+        blocks = len(event.tokens) // (size * TOKEN_BYTES)
+        roots = []
+        for root in {told, *self.holder.salted_roots} if on_gpu else ():
+            path = self.context.segments.walk(root, memoryview(event.tokens), size)
+            if on_gpu and sum(passed for _, passed in path) == blocks:
+                segment, passed = path[-1]
+                if on_gpu.bitmaps.get(segment, 0) >> (passed - 1) & 1:
+                    roots.append(root)
+        if roots:
+            return roots[0] if len(roots) == 1 else None
+        return self._assume_unsalted(event)
+
+    def _assume_unsalted(self, event: Stored) -> int | None:
+        if self.context.has_seen_salt:
+            return None
+        self.holder.assumed_unsalted.add((event.group, event.tier))
+        return root_key(event.adapter, None)
+
+    def _store_sparse(self, tier_blocks: TierBlocks, event: Stored) -> None:
+        holder = self.holder
+        placer = holder.placers.get(event.group)
+        if placer is None:
+            group = holder.layout.groups[event.group]
+            placer = holder.placers[event.group] = SparsePlacer(self.context.segments, tier_blocks, group)
+        placer.confirm(event)
+        blocks = len(event.tokens) // (event.block_size * TOKEN_BYTES)
+        start = self._start_of(event, placer, blocks)
+        if start is None or len(event.lookahead) != holder.layout.keying.lookahead * TOKEN_BYTES:
+            self.applied.orphaned += len(event.hashes)
+            if event.parent is None or start:
+                placer.break_off()
+            return
+        before, parent_key, reusable_blocks = start
+        keys = event_keys(event, parent_key, event.block_size)
+        span = Span(before.parent, before.keys + keys)
+        placer.place(event.hashes, span, blocks, reusable_blocks)
+        self.applied.confirmed += keys
+        if blocks == len(event.hashes):
+            self.applied.announcements.append((event, parent_key, keys))
+
+    def _start_of(
+        self, event: Stored, placer: SparsePlacer, blocks: int
+    ) -> tuple[Span, int, int | None] | None:
+        """The blocks before a sparse event's range, the key that it follows, and `Sender.reusable_blocks`."""
+        parent = None if event.parent is None else self.holder.position_of(event.parent)
+        is_output = blocks == 1 and not event.hashes and event.parent is not None
+        sender = self.hints.sender(self.holder, event) if self.hints and not is_output else None
+        if parent:
+            key = self.context.segments.key_at(parent)
+            return (
+                Span(parent, []),
+                key,
+                sender.reusable_blocks if sender and sender.prefix[-1:] == [key] else None,
+            )
+        if event.parent is None and (event.salt is not None or blocks == len(event.hashes)):
+            return (
+                Span(None, []),
+                root_key(event.adapter, event.salt),
+                sender.reusable_blocks if sender else None,
+            )
+        if sender:
+            return Span(None, sender.prefix), (sender.prefix or [sender.root])[-1], sender.reusable_blocks
+        if event.parent is None:
+            root = self._assume_unsalted(event)
+            return None if root is None else (Span(None, []), root, None)
+        if (
+            not self.context.has_seen_salt
+            and self._is_last_to_continue(event)
+            and (span := placer.continue_last())
+        ):
+            if event.hashes:
+                self.holder.assumed_unsalted.add((event.group, event.tier))
+            return span, span.keys[-1], None
+        return None
+
+    def _is_last_to_continue(self, event: Stored) -> bool:
+        """Whether no later event of the batch and group has a parent that is nowhere listed."""
+        for each in reversed(self.batch):
+            if each is event:
+                break
+            if isinstance(each, Stored) and each.group == event.group and self._is_unlisted(each.parent):
+                return False
+        return True
+
+    def _is_unlisted(self, block_hash: int | None) -> bool:
+        if block_hash is None or self.holder.position_of(block_hash):
+            return False
+        return not any(isinstance(each, Stored) and block_hash in each.hashes for each in self.batch)
+
+    def _follows_orphan(self, event: Stored) -> bool:
+        """Keeps another group's event with the full-attention event that it belongs to, if that is kept."""
+        holder = self.holder
+        if event.parent is None or not holder.layout.has_full_group or holder.position_of(event.parent):
+            return False
+        # Its tokens are never read, and are most of its size.
+        holder.orphans.add(replace(event, tokens=b""), event.parent, self.context.max_orphan_bytes())
+        self.applied.orphaned += len(event.hashes)
+        return True
+
+    def _keep_orphan(self, event: Stored) -> None:
+        """Keeps a full-attention event whose parent is unknown, and asks whether a request explains it."""
+        if event.parent is None:
+            return
+        holder, parent = self.holder, event.parent
+        prefix = self._prefix_before(event, parent)
+        if prefix and (found := holder.orphans.ancestry(event.group, parent)):
+            first, blocks = found
+            # The request also shows what lies before the kept events that lead up to this one.
+            if blocks < len(prefix):
+                key = event_keys(first.event, prefix[-blocks - 1], event.block_size)[0]
+                if key == prefix[-blocks]:
+                    parent, prefix = first.parent, prefix[:-blocks]
+        holder.orphans.add(event, event.parent, self.context.max_orphan_bytes())
+        if not prefix or holder.position_of(parent):
+            self.applied.orphaned += len(event.hashes)
+            return
+        holder.inferred.add(parent, prefix)
+        self.applied.inferred += len(prefix)
+        self.applied.confirmed += prefix
+        self._adopt([parent])
+        holder.inferred.drop_if_unproved(parent)
+
+    def _prefix_before(self, event: Stored, parent: int) -> list[int] | None:
+        if not self.hints:
+            return None
+        if prefix := self.hints.inferred_prefix(self.holder, event):
+            return prefix
+        longer = self.holder.orphans.with_parent_block(event, parent)
+        if longer and (prefix := self.hints.inferred_prefix(self.holder, longer)):
+            return [*prefix, event_keys(longer, prefix[-1], event.block_size)[0]]
+        return None
+
+    def _adopt(self, hashes: Sequence[int]) -> None:
+        """Applies the kept events that follow these blocks, and then the removals that came meanwhile."""
+        holder = self.holder
+        adopted = holder.orphans.take_children(hashes)
+        named: list[Orphan] = []
+        for orphan in adopted:  # The list grows as the loop finds their children.
+            if not self._has_content(orphan.event):
+                named.append(orphan)
+            elif holder.position_of(orphan.parent):
+                self._store(orphan.event, has_content=True, adopts=False)
+                adopted += holder.orphans.take_children(orphan.event.hashes)
+        for orphan in named:
+            if holder.position_of(orphan.parent):
+                self._store(orphan.event, has_content=False)
+        for orphan in adopted:
+            if orphan.removed:
+                self._remove(Removed(orphan.removed, GPU, orphan.event.group))
