@@ -13,14 +13,27 @@ from scorer.request import TokenIds
 
 
 def block_hashes(
-    tokens: TokenIds, block_size: int, seed: int = 0, adapter: str | None = None, salt: str | None = None
+    tokens: TokenIds,
+    block_size: int,
+    seed: int = 0,
+    adapter: str | None = None,
+    salt: str | None = None,
+    media: Sequence[tuple[str, int, int]] = (),
 ) -> list[int]:
-    """One unsigned 64-bit hash for each full block, chained so that it covers all that came before."""
+    """One unsigned 64-bit hash for each full block, chained so that it covers all that came before.
+
+    Blocks that end together have one hash, whatever their size. `media` is as in `Job`.
+    """
     chain = blake2b(repr((seed, adapter, salt)).encode(), digest_size=8)
     hashes = []
     for end in range(block_size, len(tokens) + 1, block_size):
         chain.update(tokens[end - block_size : end].data)
-        hashes.append(int.from_bytes(chain.digest(), "big"))
+        whole = chain
+        if media:
+            whole = chain.copy()
+            for identifier, start, _ in media:
+                whole.update(repr((identifier, start)).encode() if start < end else b"")
+        hashes.append(int.from_bytes(whole.digest(), "big"))
     return hashes
 
 

@@ -1,6 +1,7 @@
 """What an engine is set up with, what it is asked to do, and what a step gives back."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fleetsim.engine.block_cache import Block
 from scorer.events import Event
@@ -19,6 +20,18 @@ class EngineSettings:
     context_s: float = 40e-9
     max_step_tokens: int = 8192
     max_running: int = 256
+    window: int = 0
+    """Above 0, the model also has a sliding-window group, with a window of this many tokens."""
+    window_block_size: int = 16
+    window_blocks: int = 4096
+
+
+class JobItem(NamedTuple):
+    """An image, a sound or a video in a job's prompt."""
+
+    identifier: str
+    start: int
+    end: int
 
 
 @dataclass(slots=True, eq=False)
@@ -34,10 +47,16 @@ class Job:
     salt: str | None = None
     reads_cache: bool = True
     reannounces: bool = False
+    media: tuple[JobItem, ...] = ()
+    session_id: str | None = None
+    window_hashes: list[int] = field(default_factory=list)
+    """`block_hashes` in the blocks of the window group, if there is one."""
 
     # The rest is the engine's to write.
     cached_tokens: int | None = None
     """The hit when it first ran."""
+    shared_blocks: int = 0
+    """How many of its blocks the full-attention group held, even if the window group did not."""
     generated: int = 0
     """Out of date while it decodes: ask `Engine.generated`."""
     computed: int = 0

@@ -14,7 +14,10 @@ from heapq import heappop, heappush
 
 from fleetsim.engine.block_cache import BlockCache
 from fleetsim.engine.job import EngineSettings, Job, Step
-from scorer.events import Cleared, Event, Removed, Stored
+from fleetsim.engine.window_cache import WindowCache
+from scorer.events import Attention, Cleared, Event, MediaRange, Removed, Stored
+
+_WINDOW_GROUP = 1
 
 
 class Engine:
@@ -22,6 +25,11 @@ class Engine:
         """`longest_run_s` is for a caller that streams tokens. It changes no outcome."""
         self.settings = settings
         self.cache = BlockCache(settings.num_blocks)
+        self.windows = None
+        if settings.window:
+            self.windows = WindowCache(
+                settings.window, settings.window_block_size, settings.block_size, settings.window_blocks
+            )
         self.due = math.inf
         """When the present step ends. Infinite while idle."""
         self.waiting: deque[Job] = deque()
@@ -73,6 +81,8 @@ class Engine:
         """As in vLLM, the event waits for the next step."""
         if not self.cache.reset():
             return False
+        if self.windows:
+            self.windows.reset()
         self._events.append(Cleared())
         return True
 
@@ -139,6 +149,9 @@ class Engine:
         length = job.prompt_length + job.generated
         # The last token is always computed, as its logits give the next.
         hit = self.cache.find(job.hashes[: (length - 1) // size]) if job.reads_cache else []
+        if self.windows:
+            job.shared_blocks = len(hit)
+            del hit[self.windows.longest_hit(job.window_hashes, len(hit)) :]
         if -(-length // size) - sum(block.users > 0 for block in hit) > self.cache.free:
             return False
         self.cache.hold(hit)
@@ -178,14 +191,45 @@ class Engine:
         job.unsealed += needed - (full - sealed)
         if full > sealed:
             job.blocks += self.cache.seal(job.hashes[sealed:full])
+            if self.windows:
+                self._store_windows(self.windows, job, sealed, full)
             self._announce(job, sealed, full)
         return True
 
+    def _store_windows(self, windows: WindowCache, job: Job, first: int, end: int) -> None:
+        """Its event has all the tokens of the full blocks `first` to `end`, but only the kept hashes."""
+        settings = self.settings
+        kept = windows.kept(first, end, ((job.prompt_length - 1) // settings.block_size, job.shared_blocks))
+        hashes = [job.window_hashes[at] for at in kept]
+        if evicted := windows.store(hashes):
+            self._events.append(Removed(evicted, group=_WINDOW_GROUP))
+        event = self._stored(job, first, end)
+        event.hashes, event.block_size, event.media = hashes, settings.window_block_size, ()
+        event.group, event.attention, event.window = _WINDOW_GROUP, Attention.WINDOW, settings.window
+        if 0 not in kept:
+            event.salt = None
+        self._events.append(event)
+
     def _announce(self, job: Job, first: int, end: int) -> None:
+        self._events.append(self._stored(job, first, end))
+
+    def _stored(self, job: Job, first: int, end: int) -> Stored:
         size = self.settings.block_size
         parent, salt = (job.hashes[first - 1], None) if first else (None, job.salt)
-        tokens = job.tokens[first * size : end * size].tobytes()
-        self._events.append(Stored(job.hashes[first:end], parent, tokens, size, job.adapter, salt))
+        start, stop = first * size, end * size
+        event = Stored(
+            job.hashes[first:end], parent, job.tokens[start:stop].tobytes(), size, job.adapter, salt
+        )
+        event.session_id = job.session_id
+        if job.media:
+            event.media = [
+                MediaRange(
+                    item.identifier, item.start - start, min(-(-item.end // size) * size, stop) - start
+                )
+                for item in job.media
+                if item.start < stop and item.end > start
+            ]
+        return event
 
     def _begin_decoding(self, job: Job) -> None:
         self._prefilling.remove(job)

@@ -10,7 +10,7 @@ from aiohttp import web
 from fleetsim.engine.job import Job
 from fleetsim.server.faults import Faults
 from fleetsim.server.live_engine import LiveEngine
-from fleetsim.server.replies import REPLIES, Embedding, Json, Reply, Response, Usage
+from fleetsim.server.replies import REPLIES, Embedding, FakeReply, Json, Response, TokenCounts
 from fleetsim.server.response_store import ResponseStore
 from fleetsim.server.served_model import RequestError, ServedModel, decode_body
 from fleetsim.server.settings import FakeSettings
@@ -20,11 +20,11 @@ RANK = web.RequestKey("rank", int)
 
 
 @dataclass(slots=True)
-class _Call:
+class _OpenRequest:
     """One request, from its admission to the end of its answer."""
 
     rank: LiveEngine
-    reply: Reply
+    reply: FakeReply
     jobs: list[Job]
     prompt_tokens: int
     generated: list[int]
@@ -62,7 +62,7 @@ class Inference:
             body["prompt"] = body["prompt"][: int(characters)]
         if path == "/v1/responses":
             body = self.store.with_history(body)
-        call = self._admit(self._ranks[request[RANK]], path, body)
+        call = self._admit(self._ranks[request[RANK]], path, body, request.headers.get("x-session-id"))
         if body.get("stream") and not isinstance(call.reply, Embedding):
             return await self._stream(request, call)
         if body.get("background") and isinstance(call.reply, Response):
@@ -81,10 +81,11 @@ class Inference:
             raise RequestError(400, f"data_parallel_rank {named} is out of range [0, {len(self._ranks)}).")
         return int(named)
 
-    def _admit(self, rank: LiveEngine, path: str, body: Json) -> _Call:
+    def _admit(self, rank: LiveEngine, path: str, body: Json, session_id: str | None) -> _OpenRequest:
         read = self._model.read(path, body)
+        read.session_id = read.session_id or session_id
         reply = REPLIES[path](body.get("model") or self._settings.model, body)
-        jobs = self._model.jobs(read, generates=not isinstance(reply, Embedding))
+        jobs = self._model.jobs(read, body, generates=not isinstance(reply, Embedding))
         limit = 1 if self._faults.full else self._settings.max_num_queued_reqs
         if limit is not None and self._unfinished_jobs + len(jobs) > limit:
             self.rejected += 1
@@ -92,9 +93,10 @@ class Inference:
                 503, "The engine is busy. Try again later, or on another.", "Service Unavailable"
             )
         self.admitted += 1
-        return _Call(rank, reply, jobs, read.prompt_tokens, [0] * len(jobs))
+        prompt_tokens = sum(job.prompt_length for job in jobs[:: read.samples])
+        return _OpenRequest(rank, reply, jobs, prompt_tokens, [0] * len(jobs))
 
-    async def _run(self, call: _Call, stream: bool) -> AsyncGenerator[None]:
+    async def _run(self, call: _OpenRequest, stream: bool) -> AsyncGenerator[None]:
         """Yield whenever `call.generated` has grown."""
         if self._faults.paused:
             raise RequestError(503, "Generation is paused. Please retry after it resumes.")
@@ -110,12 +112,12 @@ class Inference:
         if isinstance(call.reply, Response):
             self.store.keep(call.reply.body, call.reply.whole(self._texts(call), self._usage(call)))
 
-    async def _run_to_end(self, call: _Call) -> None:
+    async def _run_to_end(self, call: _OpenRequest) -> None:
         async with contextlib.aclosing(self._run(call, stream=False)) as progress:
             async for _ in progress:
                 pass
 
-    async def _stream(self, request: web.Request, call: _Call) -> web.StreamResponse:
+    async def _stream(self, request: web.Request, call: _OpenRequest) -> web.StreamResponse:
         response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
         reply, sent = call.reply, call.generated
         # Like vLLM, send the headers at once, and the opening chunk with the first token.
@@ -136,23 +138,23 @@ class Inference:
             await response.write_eof(pending + reply.closing(self._texts(call), self._usage(call)))
         return response
 
-    def _token_chunks(self, call: _Call, sent: list[int]) -> bytes:
+    def _token_chunks(self, call: _OpenRequest, sent: list[int]) -> bytes:
         return b"".join(
             call.reply.token(index, text, position == _output_length(job) - 1)
             for index, (job, start, end) in enumerate(zip(call.jobs, sent, call.generated, strict=True))
             for position, text in enumerate(self._model.texts(job, start, end), start)
         )
 
-    def _texts(self, call: _Call) -> list[str]:
+    def _texts(self, call: _OpenRequest) -> list[str]:
         return [
             "".join(self._model.texts(job, 0, end))
             for job, end in zip(call.jobs, call.generated, strict=True)
         ]
 
-    def _usage(self, call: _Call) -> Usage:
+    def _usage(self, call: _OpenRequest) -> TokenCounts:
         # vLLM reports the hit of the last prompt, not the sum.
         cached = call.jobs[-1].cached_tokens if self._settings.prompt_tokens_details else None
-        return Usage(call.prompt_tokens, sum(call.generated), cached)
+        return TokenCounts(call.prompt_tokens, sum(call.generated), cached)
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         body = decode_body(await request.read())

@@ -173,9 +173,7 @@ def _wire_events(event: Event, settings: FakeSettings) -> Iterator[dict[str, Any
         return blake2b(tail, digest_size=24).digest() + tail
 
     if isinstance(event, Stored):
-        adapter = [event.adapter] if event.adapter else []
-        first = [*adapter, event.salt] if event.salt else adapter
-        yield {
+        fields: dict[str, Any] = {
             "type": "BlockStored",
             "block_hashes": [wire(block_hash) for block_hash in event.hashes],
             "parent_block_hash": None if event.parent is None else wire(event.parent),
@@ -184,17 +182,32 @@ def _wire_events(event: Event, settings: FakeSettings) -> Iterator[dict[str, Any
             "lora_id": settings.adapters.index(event.adapter) + 1 if event.adapter else None,
             "medium": "GPU",
             "lora_name": event.adapter,
-            "extra_keys": [first or None] + [adapter or None] * (len(event.hashes) - 1),
-            "group_idx": 0,
-            "kv_cache_spec_kind": "full_attention",
+            "extra_keys": [_extra_keys(event, block) or None for block in range(len(event.hashes))] or None,
+            "group_idx": event.group,
+            "kv_cache_spec_kind": "sliding_window" if event.window else "full_attention",
         }
+        if event.window:
+            fields["kv_cache_spec_sliding_window"] = event.window
+        if event.session_id is not None and not settings.array_events:
+            fields["session_id"] = event.session_id
+        yield fields
     elif isinstance(event, Removed):
         for block_hash in event.hashes:
             yield {
                 "type": "BlockRemoved",
                 "block_hashes": [wire(block_hash)],
                 "medium": "GPU",
-                "group_idx": 0,
+                "group_idx": event.group,
             }
     else:
         yield {"type": "AllBlocksCleared"}
+
+
+def _extra_keys(event: Stored, block: int) -> list[Any]:
+    """The adapter, each media item that overlaps the block with its offset, and in block 0 the salt."""
+    keys: list[Any] = [event.adapter] if event.adapter else []
+    start = block * event.block_size
+    for item in event.media:
+        if item.start < start + event.block_size and start < item.listed_until:
+            keys.append([item.identifier, item.start - start])
+    return [*keys, event.salt] if event.salt and not block else keys

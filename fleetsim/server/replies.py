@@ -12,7 +12,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
-class Usage:
+class TokenCounts:
     prompt: int
     output: int
     cached: int | None
@@ -27,7 +27,7 @@ def _named(kind: str, **payload: Any) -> bytes:
     return f"event: {kind}\n".encode() + _data({"type": kind, **payload})
 
 
-class Reply:
+class FakeReply:
     """`whole` is an answer that is not streamed. A stream is `opening`, each `token`, then `closing`."""
 
     id_prefix = ""
@@ -38,16 +38,16 @@ class Reply:
         self.head = {"id": self.id_prefix + uuid.uuid4().hex[:16], "model": model}
         self.created = int(time.time())
 
-    def whole(self, texts: Sequence[str], usage: Usage) -> Json:
+    def whole(self, texts: Sequence[str], usage: TokenCounts) -> Json:
         raise NotImplementedError
 
-    def opening(self, choices: int, usage: Usage) -> bytes:
+    def opening(self, choices: int, usage: TokenCounts) -> bytes:
         return b""
 
     def token(self, index: int, text: str, last: bool) -> bytes:
         return b""
 
-    def closing(self, texts: Sequence[str], usage: Usage) -> bytes:
+    def closing(self, texts: Sequence[str], usage: TokenCounts) -> bytes:
         return b""
 
     def failure(self, error: Json) -> bytes:
@@ -55,18 +55,18 @@ class Reply:
         return _named("error", **error)
 
 
-class Completion(Reply):
+class CompletionReply(FakeReply):
     id_prefix = "cmpl-"
     whole_kind = chunk_kind = "text_completion"
 
-    def whole(self, texts: Sequence[str], usage: Usage) -> Json:
+    def whole(self, texts: Sequence[str], usage: TokenCounts) -> Json:
         choices = [self._choice(index, self._text(text), True) for index, text in enumerate(texts)]
         return {**self._frame(self.whole_kind, choices), "usage": self._usage(usage)}
 
     def token(self, index: int, text: str, last: bool) -> bytes:
         return _data(self._frame(self.chunk_kind, [self._choice(index, self._delta(text), last)]))
 
-    def closing(self, texts: Sequence[str], usage: Usage) -> bytes:
+    def closing(self, texts: Sequence[str], usage: TokenCounts) -> bytes:
         options = self.body.get("stream_options")
         wanted = isinstance(options, dict) and options.get("include_usage")
         chunk = _data({**self._frame(self.chunk_kind, []), "usage": self._usage(usage)}) if wanted else b""
@@ -89,7 +89,7 @@ class Completion(Reply):
         return {"index": index, **content, "logprobs": None, "finish_reason": reason}
 
     @staticmethod
-    def _usage(usage: Usage) -> Json:
+    def _usage(usage: TokenCounts) -> Json:
         return {
             "prompt_tokens": usage.prompt,
             "total_tokens": usage.prompt + usage.output,
@@ -98,11 +98,11 @@ class Completion(Reply):
         }
 
 
-class Chat(Completion):
+class ChatReply(CompletionReply):
     id_prefix = "chatcmpl-"
     whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
 
-    def opening(self, choices: int, usage: Usage) -> bytes:
+    def opening(self, choices: int, usage: TokenCounts) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}}
         frames = (self._frame(self.chunk_kind, [self._choice(i, role, False)]) for i in range(choices))
         return b"".join(map(_data, frames))
@@ -114,7 +114,7 @@ class Chat(Completion):
         return {"delta": {"content": text}}
 
 
-class Response(Reply):
+class Response(FakeReply):
     id_prefix = "resp_"
 
     def __init__(self, model: str, body: Json) -> None:
@@ -125,7 +125,7 @@ class Response(Reply):
     def queued(self) -> Json:
         return {**self._frame("queued", []), "usage": None}
 
-    def whole(self, texts: Sequence[str], usage: Usage) -> Json:
+    def whole(self, texts: Sequence[str], usage: TokenCounts) -> Json:
         content = [{"type": "output_text", "text": texts[0], "annotations": []}]
         item = {"id": "msg_0", "type": "message", "role": "assistant", "status": "completed"}
         return {
@@ -139,7 +139,7 @@ class Response(Reply):
             },
         }
 
-    def opening(self, choices: int, usage: Usage) -> bytes:
+    def opening(self, choices: int, usage: TokenCounts) -> bytes:
         return _named("response.created", response={**self._frame("in_progress", []), "usage": None})
 
     def token(self, index: int, text: str, last: bool) -> bytes:
@@ -147,7 +147,7 @@ class Response(Reply):
             "response.output_text.delta", item_id="msg_0", output_index=0, content_index=0, delta=text
         )
 
-    def closing(self, texts: Sequence[str], usage: Usage) -> bytes:
+    def closing(self, texts: Sequence[str], usage: TokenCounts) -> bytes:
         return _named("response.completed", response=self.whole(texts, usage))
 
     def _frame(self, status: str, output: list[Json]) -> Json:
@@ -160,10 +160,10 @@ class Response(Reply):
         }
 
 
-class Message(Reply):
+class MessageReply(FakeReply):
     id_prefix = "msg_"
 
-    def whole(self, texts: Sequence[str], usage: Usage) -> Json:
+    def whole(self, texts: Sequence[str], usage: TokenCounts) -> Json:
         return {
             **self.head,
             "type": "message",
@@ -173,38 +173,38 @@ class Message(Reply):
             "usage": self._usage(usage),
         }
 
-    def opening(self, choices: int, usage: Usage) -> bytes:
-        start = _named("message_start", message=self.whole([], Usage(usage.prompt, 0, None)))
+    def opening(self, choices: int, usage: TokenCounts) -> bytes:
+        start = _named("message_start", message=self.whole([], TokenCounts(usage.prompt, 0, None)))
         return start + _named("content_block_start", index=0, content_block={"type": "text", "text": ""})
 
     def token(self, index: int, text: str, last: bool) -> bytes:
         return _named("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
 
-    def closing(self, texts: Sequence[str], usage: Usage) -> bytes:
+    def closing(self, texts: Sequence[str], usage: TokenCounts) -> bytes:
         delta = _named("message_delta", delta={"stop_reason": "max_tokens"}, usage=self._usage(usage))
         return _named("content_block_stop", index=0) + delta + _named("message_stop")
 
     @staticmethod
-    def _usage(usage: Usage) -> Json:
+    def _usage(usage: TokenCounts) -> Json:
         counts = {"input_tokens": usage.prompt - (usage.cached or 0), "output_tokens": usage.output}
         if usage.cached is not None:
             counts |= {"cache_read_input_tokens": usage.cached, "cache_creation_input_tokens": 0}
         return counts
 
 
-class Embedding(Reply):
+class Embedding(FakeReply):
     id_prefix = "embd-"
 
-    def whole(self, texts: Sequence[str], usage: Usage) -> Json:
+    def whole(self, texts: Sequence[str], usage: TokenCounts) -> Json:
         data = [{"index": i, "object": "embedding", "embedding": [0.6, 0.8]} for i in range(len(texts))]
         counts = {"prompt_tokens": usage.prompt, "total_tokens": usage.prompt, "completion_tokens": 0}
         return {**self.head, "object": "list", "created": self.created, "data": data, "usage": counts}
 
 
-REPLIES: dict[str, type[Reply]] = {
-    "/v1/completions": Completion,
-    "/v1/chat/completions": Chat,
+REPLIES: dict[str, type[FakeReply]] = {
+    "/v1/completions": CompletionReply,
+    "/v1/chat/completions": ChatReply,
     "/v1/responses": Response,
-    "/v1/messages": Message,
+    "/v1/messages": MessageReply,
     "/v1/embeddings": Embedding,
 }

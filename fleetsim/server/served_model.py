@@ -3,6 +3,7 @@
 import random
 import tempfile
 import zlib
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
@@ -10,12 +11,13 @@ import msgspec
 import numpy as np
 
 from fleetsim.engine.block_cache import block_hashes
-from fleetsim.engine.job import Job
+from fleetsim.engine.job import Job, JobItem
+from fleetsim.server.media import expand, identifiers
 from fleetsim.server.replies import Json
 from fleetsim.server.settings import FakeSettings
 from fleetsim.tiny_model import words, write_tiny_model
 from scorer.prompts import Model, ModelSettings, parse_body
-from scorer.request import Prompt, Request, Unscorable
+from scorer.request import Prompt, Request, TokenIds, Unscorable
 
 _SCRIPT_WORDS = 4096
 _MOST_JOBS = 4096
@@ -84,45 +86,66 @@ class ServedModel:
         except Unscorable as error:
             raise RequestError(400, str(error)) from None
 
-    def jobs(self, request: Request, generates: bool) -> list[Job]:
+    def jobs(self, request: Request, body: Json, generates: bool) -> list[Job]:
         if not 1 <= len(request.prompts) * request.samples <= _MOST_JOBS:
             raise RequestError(400, f"A request may have 1 to {_MOST_JOBS} choices.")
-        return [
-            self._job(request, prompt, sample, self._output_length(request, prompt) if generates else 1)
-            for prompt in request.prompts
-            for sample in range(request.samples)
-        ]
+        jobs = []
+        for prompt in request.prompts:
+            tokens, items = self._expand(prompt, body)
+            output_length = self._output_length(request, len(tokens)) if generates else 1
+            jobs += [
+                self._job(request, tokens, items, sample, output_length) for sample in range(request.samples)
+            ]
+        return jobs
 
     def texts(self, job: Job, start: int = 0, end: int | None = None) -> list[str]:
         """The text of each output token in that range."""
         return [self._texts[token] for token in job.tokens[job.prompt_length :][start:end].tolist()]
 
-    def _output_length(self, request: Request, prompt: Prompt) -> int:
+    def _output_length(self, request: Request, prompt_length: int) -> int:
         if request.max_output_tokens is None:
-            return max(1, min(self._settings.output_tokens, self._settings.context_length - prompt.length))
+            return max(1, min(self._settings.output_tokens, self._settings.context_length - prompt_length))
         return max(1, request.max_output_tokens)
 
-    def _job(self, request: Request, prompt: Prompt, sample: int, output_length: int) -> Job:
+    def _expand(self, prompt: Prompt, body: Json) -> tuple[TokenIds, tuple[JobItem, ...]]:
+        if prompt.media and len(names := list(identifiers(body))) == len(prompt.media):
+            return expand(prompt, names)
+        # Random tokens, which never hit the cache, stand in for those that the body does not determine.
+        unknown = np.full(prompt.unknown_tokens, random.getrandbits(31), dtype=np.uint32)
+        return np.concatenate([prompt.tokens, unknown]), ()
+
+    def _job(
+        self, request: Request, prompt: TokenIds, items: tuple[JobItem, ...], sample: int, output_length: int
+    ) -> Job:
         settings = self._settings
-        if not prompt.length:
+        if not len(prompt):
             raise RequestError(400, "The prompt cannot be empty.")
-        if prompt.length + output_length > settings.context_length:
+        if len(prompt) + output_length > settings.context_length:
             raise RequestError(
                 400,
                 f"This model's maximum context length is {settings.context_length} tokens, but the request "
-                f"has {prompt.length} input tokens and asks for {output_length} more.",
+                f"has {len(prompt)} input tokens and asks for {output_length} more.",
             )
-        # Random tokens, which never hit the cache, stand in for unknown ones such as an image's.
-        unknown = np.full(prompt.unknown_tokens, random.getrandbits(31), dtype=np.uint32)
-        start = zlib.crc32(prompt.tokens.data) + sample
+        start = zlib.crc32(prompt.data) + sample
         output = self._script[np.arange(start, start + output_length) % len(self._script)]
-        tokens = np.concatenate([prompt.tokens, unknown, output])
+        tokens = np.concatenate([prompt, output])
+        hashes = partial(
+            block_hashes,
+            tokens,
+            seed=settings.hash_seed,
+            adapter=request.adapter,
+            salt=request.salt,
+            media=items,
+        )
         return Job(
             tokens,
-            prompt.length,
-            block_hashes(tokens, settings.block_size, settings.hash_seed, request.adapter, request.salt),
+            len(prompt),
+            hashes(settings.block_size),
             adapter=request.adapter,
             salt=request.salt,
             reads_cache=request.reads_cache,
             reannounces=request.reannounces,
+            media=items,
+            session_id=request.session_id,
+            window_hashes=hashes(settings.window_block_size) if settings.window else [],
         )

@@ -39,6 +39,10 @@ class FakeSettings:
     """Data-parallel engines behind the one HTTP port. Rank r adds r to both event ports."""
     block_size: int = 16
     num_blocks: int = 4096
+    window: int = 0
+    """Above 0, the model also has a sliding-window group, with a window of this many tokens."""
+    window_block_size: int = 16
+    window_blocks: int = 4096
     max_running: int = 256
     max_step_tokens: int = 8192
     # A step takes step_s + its tokens / prefill_rate + context_s x the tokens that it attends to.
@@ -72,6 +76,12 @@ class FakeSettings:
                 raise ValueError(f"{name} is {getattr(self, name)}: it must be above 0")
         if self.max_loras is not None and self.max_loras <= 0:
             raise ValueError(f"max_loras is {self.max_loras}: it must be above 0")
+        if self.window and (
+            self.window < 2 or self.window_block_size <= 0 or self.block_size % self.window_block_size
+        ):
+            raise ValueError(
+                "a window needs at least 2 tokens, and a window_block_size that divides block_size"
+            )
         if self.max_step_tokens < self.max_running:
             raise ValueError("max_step_tokens is below max_running: each running job needs a token a step")
         if not 2 <= self.context_length <= (self.num_blocks - 1) * self.block_size:
@@ -94,4 +104,7 @@ class FakeSettings:
             context_s=self.context_s,
             max_step_tokens=self.max_step_tokens,
             max_running=self.max_running,
+            window=self.window,
+            window_block_size=self.window_block_size,
+            window_blocks=self.window_blocks,
         )
