@@ -25,7 +25,7 @@ TOLD_BY_REQUESTS = ["only-window", "window-and-mamba", "only-window-salted", "on
 
 
 def errors(name, routed, audited=False, drops_block=False):
-    """For each request, the predicted cached tokens less vLLM's. Unless `routed`, the router sees only events."""
+    """Each request's predicted cached tokens less vLLM's. Unless `routed`, the router sees only events."""
     router = Router()
     holder = router.add_holder("engine:8000", MODEL)
     holder.drops_block = drops_block

@@ -1,4 +1,4 @@
-"""Chats about images, recorded from SmolVLM on a real vLLM, through the renderer, the decoder and the router."""
+"""Chats about images, recorded from SmolVLM on a real vLLM, from their bodies to our predictions."""
 
 import base64
 import json

@@ -51,7 +51,7 @@ class Chat:
         return Request(MODEL, (prompt,), session_id=self.session_id, **line)
 
     def tokens(self):
-        return sum(self.family(self.before, self.after), [])
+        return [token for part in self.family(self.before, self.after) for token in part]
 
     def event(self, first=0, end=None):
         before, run, _ = self.family(self.before, self.after)
