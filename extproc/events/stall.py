@@ -6,6 +6,8 @@ that it computes. If its own counters show such blocks and no batch follows, eve
 
 _MISSING_BLOCKS = 4
 _UNANNOUNCED_REQUESTS = 3
+# Until an event gives the block size we assume a large one, so that short prompts raise no alarm.
+_ASSUMED_BLOCK_SIZE = 256
 
 
 class StallWatch:
@@ -13,6 +15,7 @@ class StallWatch:
         self.overdue_since: float | None = None
         self._has_counters = False
         self._totals: tuple[int, int] | None = None
+        self._block_size = _ASSUMED_BLOCK_SIZE
         self._missing_tokens = 0
         self._unannounced_requests = 0
         # An event can arrive before the scrape that counts its tokens, so two scrapes' worth are kept.
@@ -35,7 +38,8 @@ class StallWatch:
             self.missed(now)
 
     def saw_work(self, uncached_tokens: int, started_requests: int, block_size: int, now: float) -> None:
-        """Takes the engine's running totals, once for each scrape."""
+        """Takes the engine's running totals, once for each scrape. `block_size` is 0 while it is unknown."""
+        self._block_size = block_size = block_size or self._block_size
         before, self._totals, self._has_counters = self._totals, (uncached_tokens, started_requests), True
         announced = self._announced_tokens + self._announced_tokens_before
         self._announced_tokens_before, self._announced_tokens = self._announced_tokens, 0

@@ -234,3 +234,11 @@ def test_a_connection_is_stuck_when_batches_keep_coming_only_by_replay():
         verdicts.append(rig.wait(2))
         rig.replay([number])
     assert (verdicts, rig.cached()) == ([False, False, True], [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize(("tokens", "is_stuck"), [(20, False), (5000, True)])
+def test_before_any_event_only_long_prompts_make_a_connection_look_stuck(tokens, is_stuck):
+    rig = Rig(has_replay=False)
+    rig.stream.connected(rig.now)
+    rig.scrape((0, 0), (tokens, 1), (2 * tokens, 2))
+    assert rig.wait(5) == is_stuck
