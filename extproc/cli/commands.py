@@ -123,26 +123,35 @@ def _parse_ip_listen(text: str) -> str:
 @click.option(
     "--metrics", metavar="HOST:PORT", help="/metrics, /healthz, /readyz.  [default: 127.0.0.1:9090]"
 )
-@click.option("--admin", metavar="HOST:PORT", help="/explain and /status.  [default: 127.0.0.1:9091]")
+@click.option("--admin", metavar="HOST:PORT", help="/explain, /status, /misses.  [default: 127.0.0.1:9091]")
 @click.option("--log-format", type=click.Choice(["text", "json"]))
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]))
 def serve(**options: Any) -> None:
     """Run the router."""
     config, source = _load(**options)
     from extproc import logs, service
+    from extproc.config.event_ports import find_collisions
 
     logs.set_up(config.log_format, config.log_level)
+    for collision in find_collisions(config):
+        logs.log.warning(collision.message)
     service.serve(config, source)
 
 
 @main.command("check-config")
 @_pool_options
 def check_config(**options: Any) -> None:
-    """Check the config, and load its tokenizers, templates and certificates."""
+    """Check the config and its event ports, and load its tokenizers, templates and certificates."""
     config, _ = _load(**options)
+    from extproc.config.event_ports import find_collisions
     from extproc.config.tls import check_dates, read_tls
     from extproc.fleet.fleet import load_models
 
+    collisions = find_collisions(config)
+    if certain := [each.message for each in collisions if each.is_certain]:
+        raise ConfigError("\n".join(certain))
+    for collision in collisions:
+        click.echo(f"Warning: {collision.message}", err=True)
     load_models(config)
     if config.tls:
         check_dates(config.tls, read_tls(config.tls))
@@ -228,29 +237,40 @@ def envoy_config(
     click.echo(render(config, envoy), nl=False)
 
 
+_admin_option = click.option(
+    "--admin",
+    metavar="HOST:PORT",
+    callback=_parsed_by(addresses.parse_address),
+    help="The running router's admin port.  [default: the config's, or 127.0.0.1:9091]",
+)
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
 @main.command()
 @_pool_options
-def doctor(**options: Any) -> None:
-    """Check that each endpoint can be routed to exactly. Sends each two short prompts."""
+@_admin_option
+@_json_option
+def doctor(admin: str | None, as_json: bool, **options: Any) -> None:
+    """Check that each endpoint can be routed to exactly. Sends each a few short prompts.
+
+    With `events_listen`, it asks the running router, if there is one, which events came.
+    """
     config, _ = _load(**options)
     from extproc.cli.doctor import examine
-    from extproc.cli.reports import print_findings
+    from extproc.cli.doctor_report import doctor_json, doctor_lines
+    from extproc.cli.layout import print_json, print_lines
 
-    findings = examine(config)
-    print_findings(findings)
+    findings = examine(config, admin)
+    if as_json:
+        print_json(doctor_json(findings))
+    else:
+        print_lines(doctor_lines(findings))
     sys.exit(any(finding.fix for finding in findings))
 
 
 def _admin_options(command: _F) -> _F:
-    command = click.option("--config", "path", type=_FILE, help="Take the admin address and token from it.")(
-        command
-    )
-    return click.option(
-        "--admin",
-        metavar="HOST:PORT",
-        callback=_parsed_by(addresses.parse_address),
-        help="The running router's admin port.  [default: 127.0.0.1:9091]",
-    )(command)
+    config = click.option("--config", "path", type=_FILE, help="Take the admin address and token from it.")
+    return _admin_option(config(command))
 
 
 @main.command()
@@ -262,21 +282,48 @@ def explain(
     request: Path, second_request: Path | None, api_path: str | None, path: Path | None, admin: str | None
 ) -> None:
     """Show where a request would go and why; or, given two, where their prompts first differ."""
-    from extproc.cli import reports
     from extproc.cli.admin_client import AdminClient
+    from extproc.cli.explain_report import comparison_lines, explanation_lines
+    from extproc.cli.layout import print_lines
 
     client = AdminClient.find(path, admin)
     if second_request:
-        reports.print_comparison(client.compare(request, second_request, api_path))
+        print_lines(comparison_lines(client.compare(request, second_request, api_path)))
     else:
-        reports.print_explanation(client.explain(request, api_path))
+        print_lines(explanation_lines(client.explain(request, api_path)))
 
 
 @main.command()
 @_admin_options
-def status(path: Path | None, admin: str | None) -> None:
+@click.option("--watch", is_flag=True, help="Keep the view up to date, until Ctrl-C.")
+@_json_option
+def status(path: Path | None, admin: str | None, watch: bool, as_json: bool) -> None:
     """Show the running router's fleet."""
-    from extproc.cli import reports
     from extproc.cli.admin_client import AdminClient
+    from extproc.cli.layout import print_json, print_lines
+    from extproc.cli.status_report import status_lines
+    from extproc.cli.status_watch import watch_status
 
-    reports.print_status(AdminClient.find(path, admin).status())
+    client = AdminClient.find(path, admin)
+    if watch:
+        watch_status(client, as_json)
+    elif as_json:
+        print_json(client.status())
+    else:
+        print_lines(status_lines(client.status()))
+
+
+@main.command()
+@_admin_options
+@_json_option
+def misses(path: Path | None, admin: str | None, as_json: bool) -> None:
+    """Show why prompt tokens were not cached, and the prefixes that waste the most prefill."""
+    from extproc.cli.admin_client import AdminClient
+    from extproc.cli.layout import print_json, print_lines
+    from extproc.cli.misses_report import misses_lines
+
+    answer = AdminClient.find(path, admin).misses()
+    if as_json:
+        print_json(answer)
+    else:
+        print_lines(misses_lines(answer))

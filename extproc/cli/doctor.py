@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import uvloop
 
+from extproc.cli.doctor_router import Heard, RunningRouter, find_router, without_own_listeners
 from extproc.cli.doctor_tokens import check_chat, check_probes
 from extproc.cli.findings import Finding, Verdict, failed, judged, passed, skipped
 from extproc.config.schema import Config
@@ -17,6 +18,7 @@ from extproc.discovery.endpoint_set import EndpointSet
 from extproc.discovery.sources import open_sources
 from extproc.engines.adapter import Usage
 from extproc.engines.calls import EngineError
+from extproc.errors import ConfigError
 from extproc.events.replay import ReplaySilent, replay
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet, load_models
@@ -35,12 +37,31 @@ _AT_ONCE = 16
 _PREDICTION_FIX = "fix any failed token check; else see the limits in docs/exactness.md"
 
 
-def examine(config: Config) -> list[Finding]:
+class _CannotListen(ConfigError):
+    pass
+
+
+def examine(config: Config, admin: str | None = None) -> list[Finding]:
+    """`admin` is the admin port of a running router, where it is not the config's."""
     log.setLevel(logging.CRITICAL)
-    return uvloop.run(_examine(config, load_models(config)))
+    models, router = load_models(config), find_router(config, admin)
+    if isinstance(router, RunningRouter):
+        return uvloop.run(_examine(config, models, router, may_listen=False))
+    try:
+        return uvloop.run(_examine(config, models))
+    except _CannotListen as error:
+        if router is None:
+            raise
+        fix = f"if a router has the socket, give its admin port with --admin. We tried: {router}"
+        findings = uvloop.run(_examine(config, models, may_listen=False))
+        return [*findings, Finding("-", *failed("events_listen", str(error), fix))]
 
 
-async def _examine(config: Config, models: Mapping[str, Model]) -> list[Finding]:
+async def _examine(
+    config: Config, models: Mapping[str, Model], router: RunningRouter | None = None, may_listen: bool = True
+) -> list[Finding]:
+    if not may_listen:
+        config = without_own_listeners(config)
     fleet = Fleet(config, models)
     endpoint_set = EndpointSet(config, fleet.sync)
     preparer = Preparer(fleet)
@@ -49,12 +70,16 @@ async def _examine(config: Config, models: Mapping[str, Model]) -> list[Finding]
 
     async def findings(endpoint: Endpoint) -> list[Finding]:
         async with at_once:
-            checks = _Examination(fleet, preparer, endpoint).checks()
+            checks = _Examination(fleet, preparer, endpoint, router, may_listen).checks()
             return [Finding(endpoint.address, *verdict) async for verdict in checks]
 
     try:
         await endpoint_set.refresh()
-        fleet.listen()
+        try:
+            if may_listen:
+                fleet.listen()
+        except ConfigError as error:
+            raise _CannotListen(str(error)) from None
         tasks = [asyncio.create_task(job) for job in await open_sources(config, endpoint_set)]
         with suppress(TimeoutError):
             await asyncio.wait_for(endpoint_set.complete.wait(), 15)
@@ -82,6 +107,8 @@ class _Examination:
     fleet: Fleet
     preparer: Preparer
     endpoint: Endpoint
+    router: RunningRouter | None
+    may_listen: bool
 
     async def checks(self) -> AsyncIterator[Verdict]:
         endpoint, engine = self.endpoint, self.endpoint.engine
@@ -116,6 +143,13 @@ class _Examination:
     async def _check_rank(self, rank: Rank, model: Model) -> AsyncIterator[Verdict]:
         """Sends a new prompt twice. The first must cause events, and the second must hit as predicted."""
         fixes = self.endpoint.engine.fixes
+        sends_elsewhere = not self.may_listen and rank.socket is None
+        router = self.router if sends_elsewhere else None
+        if sends_elsewhere and router is None:
+            yield skipped("events", "they go to `events_listen`")
+            yield await self._check_replay(rank)
+            yield skipped("prediction", "it needs events")
+            return
         try:
             path, body, request = await self._probe(model)
             events_before = self.endpoint.counters.events["stored"]
@@ -126,10 +160,14 @@ class _Examination:
                     raise
                 path, body = "/v1/embeddings", {"model": body["model"], "input": body["prompt"]}
                 await self._send(rank, path, body)
-            predicted = await self._await_events(rank, request)
-            arrived = self.endpoint.counters.events["stored"] > events_before
+            predicted, block_size = await self._await_events(rank, router, path, body, request)
+            arrived = predicted > 0 if router else self.endpoint.counters.events["stored"] > events_before
             if arrived:
-                yield passed("events", f"blocks of {rank.holder.block_size}")
+                yield passed(
+                    "events", f"blocks of {block_size}" + ", heard by the running router" * bool(router)
+                )
+            elif router:
+                yield failed("events", "the running router heard none for the probe", fixes.no_events)
             else:
                 fix = self.endpoint.rank_set.problem or fixes.no_events
                 yield failed("events", f"none from {rank.source.events or 'anywhere'}", fix)
@@ -138,6 +176,9 @@ class _Examination:
                 yield skipped("prediction", "it needs events")
                 return
             usage = await self._send(rank, path, body)
+        except ConfigError as error:
+            yield failed("events", str(error), "give the config and the --admin of the running router")
+            return
         except EngineError as error:
             yield failed("probe", str(error), "see the engine's log for why it refuses a plain completion")
             return
@@ -176,15 +217,23 @@ class _Examination:
         position = self.endpoint.rank_position(rank.holder)
         return await self.endpoint.engine.send(self.endpoint.target, path, body, _PROBE_SECONDS, position)
 
-    async def _await_events(self, rank: Rank, request: Request) -> int:
+    async def _await_events(
+        self, rank: Rank, router: RunningRouter | None, path: str, body: Json, request: Request
+    ) -> Heard:
         """Returns the prediction, once it covers the whole probe or the wait is over."""
-        holder = rank.holder
-        for _ in range(int(_EVENT_WAIT_SECONDS / 0.05)):
-            await asyncio.sleep(0.05)
-            predicted = cached_tokens(self.fleet.router.index, request, [holder])[holder]
-            if predicted and request.prompt_tokens - predicted <= holder.block_size:
+        holder, endpoint = rank.holder, self.endpoint
+        pause = 0.25 if router else 0.05
+        for _ in range(int(_EVENT_WAIT_SECONDS / pause)):
+            await asyncio.sleep(pause)
+            if router:
+                heard = await router.heard(endpoint.address, endpoint.rank_position(holder), path, body)
+            else:
+                heard = Heard(
+                    cached_tokens(self.fleet.router.index, request, [holder])[holder], holder.block_size
+                )
+            if heard.cached_tokens and request.prompt_tokens - heard.cached_tokens <= heard.block_size:
                 break
-        return predicted
+        return heard
 
     async def _check_replay(self, rank: Rank) -> Verdict:
         engine, url = self.endpoint.engine, rank.source.replay

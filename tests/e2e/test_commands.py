@@ -97,8 +97,10 @@ def test_doctor_passes_a_good_pool_and_names_each_fix_for_a_bad_one():
         no_replay = f"--endpoint={good.address},{good.events},tcp://127.0.0.1:{free_port(2)}"
         result = run(*flags, no_replay, *(f"--endpoint={address}" for address in faults))
         assert result.returncode == 1
+        # Each endpoint has a paragraph, whose lines are wrapped.
+        sections = dict(" ".join(each.split()).split(" ", 1) for each in result.stdout.split("\n\n"))
         for address, row in (faults | {good.address: "replay.*FAIL.*replay_endpoint"}).items():
-            assert re.search(f"{address} .*{row}", result.stdout), result.stdout
+            assert re.search(row, sections[address]), result.stdout
 
 
 def start_demo(*flags):

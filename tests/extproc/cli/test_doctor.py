@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from extproc.cli import doctor
-from extproc.cli.reports import print_findings
+from extproc.cli.doctor_report import doctor_lines
 from extproc.config.schema import Config
 from extproc.engines.calls import EngineError
 from extproc.engines.vllm.adapter import VllmAdapter
@@ -70,11 +70,10 @@ async def test_a_chat_that_only_the_engine_can_render_fails(folder):
     assert "`tokenizer_mode`" in findings["chat"].fix
 
 
-async def test_a_base_model_shows_its_chat_checks_as_skipped(folder, capsys):
+async def test_a_base_model_shows_its_chat_checks_as_skipped(folder):
     findings = await examine(folder, None)
     assert results(findings) == ["ok", "skipped", "skipped", "skipped", "skipped"]
-    print_findings(list(findings.values()))
-    assert f"No check failed. 4 of {len(findings)} were skipped." in capsys.readouterr().out
+    assert f"No check failed. 4 of {len(findings)} were skipped." in doctor_lines(list(findings.values()))
 
 
 async def test_engine_mode_is_checked_by_the_real_chat(folder):

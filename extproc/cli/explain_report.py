@@ -1,0 +1,59 @@
+"""What `prefixroute explain` prints, for one request and for two."""
+
+import json
+from collections import defaultdict
+
+from extproc.cli.layout import Answer, escaped, paragraphs, table, wrapped
+
+
+def explanation_lines(answer: Answer) -> list[str]:
+    rows, picked = answer["endpoints"], answer["picked"]
+    skipped: defaultdict[str, list[str]] = defaultdict(list)
+    for row in rows:
+        if row["cost"] is None:
+            skipped[row.get("skipped") or "not a candidate"].append(row["address"])
+    costs = table(
+        ["  endpoint", "cached", "with\nbookings", "score", "in\nflight", "queued\ntokens", "cost"],
+        (
+            (
+                ("* " if row["address"] == picked else "  ") + _named(row),
+                row["cached_tokens"],
+                row["expected_tokens"],
+                f"{row['score']:.2f}",
+                row["in_flight"],
+                row["queued_tokens"],
+                None if row["cost"] is None else f"{row['cost']:.6g}",
+            )
+            for row in rows
+        ),
+    )
+    name = next((_named(row) for row in rows if row["address"] == picked), "none")
+    return paragraphs(
+        [f"{answer['prompt_tokens']} prompt tokens"],
+        costs,
+        [line for why, names in skipped.items() for line in wrapped(f"Skipped {', '.join(names)}: {why}.")],
+        wrapped(f"Picked {name}: {answer['why']}."),
+    )
+
+
+def _named(row: Answer) -> str:
+    has_ranks = row["rank"] or "cached_tokens_by_rank" in row
+    return f"{row['address']} rank {row['rank']}" if has_ranks else str(row["address"])
+
+
+def comparison_lines(answer: Answer) -> list[str]:
+    shared, first, second = answer["shared_tokens"], answer["first_tokens"], answer["second_tokens"]
+    if answer["differs_in"]:
+        lines = [f"The requests differ in {' and '.join(answer['differs_in'])}, so they share no blocks."]
+    elif shared == min(first, second):
+        return [f"The prompts never part: they have {first} and {second} tokens, and share {shared}."]
+    else:
+        lines = [f"The prompts part after {shared} tokens."]
+        # These are not wrapped, because the difference may be a space.
+        for label, key in (("both", "before"), ("first", "first"), ("second", "second")):
+            if answer[key] is not None:
+                lines.append(f"  {label:<7}{escaped(json.dumps(answer[key], ensure_ascii=False))}")
+    return [
+        *lines,
+        f"That costs the second request up to {min(first, second) - shared} of its {second} tokens.",
+    ]
