@@ -1,14 +1,14 @@
 """The Grafana dashboard. `python -m deploy.generate` writes it to dashboards/prefixroute.json.
 
-With several router replicas, each counts its own requests, so those series are summed. All hear the same
-events, so those series take the largest.
+Each router replica counts its own requests, so the panels sum those series. All replicas hear the same events
+and read the same engine counters, so for those the panels take the largest.
 """
 
 import json
 import warnings
 from string import ascii_uppercase
 
-# The SDK urges its v2 format, which older Grafanas cannot read.
+# The SDK warns that this format is old, but older versions of Grafana cannot read the new one.
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
     from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
     from grafana_foundation_sdk.cog.encoder import JSONEncoder
@@ -71,7 +71,7 @@ def _number(title: str, description: str, unit: str, query: str, width: int = 5)
 def _graph(
     title: str, description: str, unit: str, queries: dict[str, str], width: int = 8
 ) -> timeseries.Panel:
-    """`queries` are by legend."""
+    """The keys of `queries` are the legends."""
     panel = (
         timeseries.Panel()
         .title(title)
@@ -113,7 +113,8 @@ def _verdict() -> list[Panel]:
         ),
         _number(
             "Best possible hit rate",
-            "Had each request gone to its longest match. What predicted lacks of this was traded for load.",
+            "The hit rate if every request had gone to its longest match. The router gave up the "
+            "difference from the predicted rate to avoid busy endpoints.",
             "percentunit",
             _hit_rate("Best possible", _WHOLE_RANGE),
         ),
@@ -151,8 +152,8 @@ def _latency() -> list[Panel]:
     return [
         _graph(
             "Decision latency",
-            "From the whole request body to the answer to Envoy, tokenizing included. "
-            "For all models and endpoints.",
+            "The time from a request's whole body to its pick, for all models and endpoints. It includes "
+            "tokenizing and waiting for a busy router, but not time in the queue.",
             "s",
             _quantiles("decision_seconds"),
             width=12,
@@ -174,11 +175,11 @@ def _endpoints() -> list[Panel]:
     return [
         per_endpoint("Requests", "Requests routed there, scored or not.", "reqps", "sum", _rate("requests")),
         per_endpoint(
-            "In flight", "Requests booked there that have not ended.", "short", "sum",
+            "In flight", "Requests sent there that have not ended.", "short", "sum",
             _gauge("in_flight_requests"),
         ),
         per_endpoint(
-            "Queued prefill tokens", "Prompt tokens booked there and not yet computed.", "short", "sum",
+            "Queued prefill tokens", "Uncached tokens sent there and not yet computed.", "short", "sum",
             _gauge("queued_tokens"),
         ),
         _graph(
@@ -188,30 +189,77 @@ def _endpoints() -> list[Panel]:
             {"{{endpoint}}": _hit_rate("Predicted", _STEP, " by (endpoint) ")},
         ).max(1),
         per_endpoint(
-            "Index size", "Blocks that the index knows it to hold. Levels off when its cache is full.",
+            "Index size", "The endpoint's blocks in the index. It levels off when the KV cache is full.",
             "short", "max", _gauge("index_blocks"),
         ),
         _graph(
             "Endpoints in trouble",
-            "How many are down, blind (no KV events), drifting (audits differ) or tokenize otherwise.",
+            "How many are down, ejected, blind (no KV events), drifting (audits differ from predictions) "
+            "or tokenize differently from the router.",
             "short",
             {
                 "down": f"sum(1 - min by (endpoint) ({_gauge('endpoint_up')}))",
                 **{
                     state.replace("_", " "): f"sum(max by (endpoint) ({_gauge('endpoint_' + state)}))"
-                    for state in ("blind", "drifting", "tokenizer_mismatch")
+                    for state in ("ejected", "blind", "drifting", "tokenizer_mismatch")
                 },
             },
         ).decimals(0),
     ]  # fmt: skip
 
 
-def _events() -> list[Panel]:
-    def by(label: str, counter: str) -> dict[str, str]:
-        return {f"{{{{{label}}}}}": f"sum by ({label}) (max by (endpoint, {label}) ({_rate(counter)}))"}
+def _shared_by(label: str, counter: str) -> dict[str, str]:
+    """Splits by a label a count that every replica has, such as an engine's events."""
+    return {f"{{{{{label}}}}}": f"sum by ({label}) (max by (endpoint, {label}) ({_rate(counter)}))"}
 
+
+def _responses() -> list[Panel]:
+    failed = _rate("engine_responses", only='status="5xx"')
+    checks = f"sum({_rate('pick_checks')})"
+    not_followed = _rate("pick_checks", only='result="not_followed"')
     return [
-        _graph("Events", "KV events received, by type.", "ops", by("type", "events"), width=6),
+        _graph(
+            "Responses",
+            "Responses whose status the router saw, after any retry. Behind a gateway it usually sees none.",
+            "reqps",
+            {"{{status}}": f"sum by (status) ({_rate('responses')})"},
+        ).no_value("The router sees no responses"),
+        _graph(
+            "Responses, by the engines' count",
+            "Read from each engine's /metrics. It includes the tries that Envoy repeated elsewhere.",
+            "reqps",
+            _shared_by("status", "engine_responses"),
+        ),
+        _graph(
+            "Server errors, by endpoint",
+            "5xx responses, by the engine's count.",
+            "reqps",
+            {"{{endpoint}}": f"max by (endpoint) ({failed})"},
+        ),
+        _graph(
+            "Ejections",
+            "How often an endpoint was taken out of use, by reason. It returns by itself once it answers.",
+            "ops",
+            _shared_by("reason", "ejections"),
+        ),
+        _graph(
+            "Picks not followed",
+            "The share of sampled requests whose blocks turned up on another endpoint than the picked one.",
+            "percentunit",
+            {"not followed": _ratio(f"sum({not_followed})", checks)},
+        ).max(1),
+        _graph(
+            "Request bodies in the router",
+            "Bytes of bodies that each replica holds or has asked for. Past its budget it routes by load.",
+            "bytes",
+            {"{{instance}}": "max by (instance) (prefixroute_body_bytes)"},
+        ),
+    ]
+
+
+def _events() -> list[Panel]:
+    return [
+        _graph("Events", "KV events received, by type.", "ops", _shared_by("type", "events"), width=6),
         _graph(
             "Event lag",
             "The age of the last batch when it arrived. Includes the difference between the two clocks.",
@@ -221,16 +269,17 @@ def _events() -> list[Panel]:
         ),
         _graph(
             "Event gaps",
-            "Gaps in the sequence numbers. Replayed ones cost nothing; a lost one empties that index.",
+            "Gaps in the sequence numbers. A replayed gap costs nothing. After a lost one, the router "
+            "forgets that endpoint's blocks.",
             "ops",
-            by("outcome", "event_gaps"),
+            _shared_by("outcome", "event_gaps"),
             width=6,
         ),
         _graph(
             "Index resets",
             "Times that an endpoint's blocks were forgotten, by reason.",
             "ops",
-            by("reason", "index_resets"),
+            _shared_by("reason", "index_resets"),
             width=6,
         ),
     ]
@@ -268,6 +317,7 @@ def render() -> str:
         "Is cache routing working?": _verdict(),
         "Latency": _latency(),
         "Endpoints": _endpoints(),
+        "Responses and faults": _responses(),
         "KV events": _events(),
     }
     for row, (title, panels) in enumerate(rows.items(), 1):

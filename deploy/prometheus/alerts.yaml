@@ -2,6 +2,57 @@
 groups:
   - name: prefixroute
     rules:
+      # An ejected endpoint is tried again now and then. The window bridges those tries.
+      - alert: PrefixrouteEndpointEjected
+        expr: max by (namespace, job, model, endpoint) (max_over_time(prefixroute_endpoint_ejected[2m])) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.endpoint }} is ejected: it passes its health check, but does not serve requests."
+          action: Run `prefixroute status` for the reason, and read that engine's log.
+
+      # The router never ejects a whole pool, so this is the alert for a fault that all engines share.
+      # Every replica reads the same counts from an engine, so the largest stands for all.
+      - alert: PrefixrouteEnginesFailing
+        expr: |
+          sum by (namespace, job, model) (
+            max without (instance, pod) (rate(prefixroute_engine_responses_total{status="5xx"}[5m]))
+          )
+            /
+          sum by (namespace, job, model) (
+            max without (instance, pod) (rate(prefixroute_engine_responses_total[5m]))
+          )
+            > 0.05
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The engines of {{ $labels.model }} answer {{ $value | humanizePercentage }} of requests with 5xx."
+          action: Read the engines' logs. If they answer 503 because their queues are full, add engines.
+
+      - alert: PrefixroutePicksNotFollowed
+        expr: max by (namespace, job) (prefixroute_picks_not_followed) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The proxy sends requests to other engines than the router picks.
+          action: Check that the proxy routes by x-gateway-destination-endpoint, and knows the router's endpoints.
+
+      - alert: PrefixrouteOverloaded
+        expr: |
+          sum by (namespace, job, instance) (rate(prefixroute_unscored_requests_total{reason="overloaded"}[5m]))
+            /
+          sum by (namespace, job, instance) (rate(prefixroute_requests_total[5m]))
+            > 0.01
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot keep up, and routes {{ $value | humanizePercentage }} of requests by load alone."
+          action: Check the router's CPU and prefixroute_body_bytes. Add replicas that decide.
+
       - alert: PrefixrouteEndpointBlind
         expr: max by (namespace, job, model, endpoint) (prefixroute_endpoint_blind) == 1
         for: 5m
@@ -62,7 +113,7 @@ groups:
           summary: "1% of decisions on {{ $labels.instance }} take over {{ $value | humanizeDuration }}."
           action: Check the router's CPU. Add replicas, or lower max_prompt_chars if tokenizing is the slow part.
 
-      # Envoy goes on without a router, so no client will tell you.
+      # The shipped Envoy goes on without a router, so no client would report this.
       - alert: PrefixrouteAbsent
         expr: absent(prefixroute_build_info)
         for: 5m

@@ -3,6 +3,73 @@ rule_files:
   - ../../deploy/prometheus/alerts.yaml
 evaluation_interval: 1m
 tests:
+  - name: an endpoint that stays ejected between its tries fires, and one that returns does not
+    interval: 1m
+    input_series:
+      - {series: 'prefixroute_endpoint_ejected{instance="r1", endpoint="a:1"}', values: 1 1 0 1 1 0 1 1}
+      - {series: 'prefixroute_endpoint_ejected{instance="r1", endpoint="b:1"}', values: 1 1 0x6}
+    alert_rule_test:
+      - {alertname: PrefixrouteEndpointEjected, eval_time: 4m}
+      - alertname: PrefixrouteEndpointEjected
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, endpoint: "a:1"}
+            exp_annotations:
+              summary: "a:1 is ejected: it passes its health check, but does not serve requests."
+              action: Run `prefixroute status` for the reason, and read that engine's log.
+
+  - name: 5xx above 5% fires for its model, each engine counts once, and clients' errors do not count
+    interval: 1m
+    input_series:
+      - {series: 'prefixroute_engine_responses_total{instance="r1", model="m", endpoint="a:1", status="5xx"}', values: 0+10x12}
+      - {series: 'prefixroute_engine_responses_total{instance="r2", model="m", endpoint="a:1", status="5xx"}', values: 0+10x12}
+      - {series: 'prefixroute_engine_responses_total{instance="r1", model="m", endpoint="b:1", status="2xx"}', values: 0+90x12}
+      - {series: 'prefixroute_engine_responses_total{instance="r1", model="n", endpoint="c:1", status="4xx"}', values: 0+96x12}
+      - {series: 'prefixroute_engine_responses_total{instance="r1", model="n", endpoint="c:1", status="5xx"}', values: 0+4x12}
+    alert_rule_test:
+      - {alertname: PrefixrouteEnginesFailing, eval_time: 4m}
+      - alertname: PrefixrouteEnginesFailing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations:
+              summary: The engines of m answer 10% of requests with 5xx.
+              action: Read the engines' logs. If they answer 503 because their queues are full, add engines.
+
+  - name: ignored picks fire for the pool where one replica sees them, and a short spell does not
+    interval: 1m
+    input_series:
+      - {series: 'prefixroute_picks_not_followed{job="a", instance="r1"}', values: 1x8}
+      - {series: 'prefixroute_picks_not_followed{job="a", instance="r2"}', values: 0x8}
+      - {series: 'prefixroute_picks_not_followed{job="b", instance="r3"}', values: 1x2 0x5}
+    alert_rule_test:
+      - {alertname: PrefixroutePicksNotFollowed, eval_time: 4m}
+      - alertname: PrefixroutePicksNotFollowed
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: a}
+            exp_annotations:
+              summary: The proxy sends requests to other engines than the router picks.
+              action: Check that the proxy routes by x-gateway-destination-endpoint, and knows the router's endpoints.
+
+  - name: overload fires for the replica that gives up on 2% of requests, not on 0.5%
+    interval: 1m
+    input_series:
+      - {series: 'prefixroute_requests_total{instance="r1"}', values: 0+1000x12}
+      - {series: 'prefixroute_unscored_requests_total{instance="r1", reason="overloaded"}', values: 0+20x12}
+      - {series: 'prefixroute_requests_total{instance="r2"}', values: 0+1000x12}
+      - {series: 'prefixroute_unscored_requests_total{instance="r2", reason="overloaded"}', values: 0+5x12}
+      - {series: 'prefixroute_unscored_requests_total{instance="r2", reason="bad_json"}', values: 0+40x12}
+    alert_rule_test:
+      - {alertname: PrefixrouteOverloaded, eval_time: 4m}
+      - alertname: PrefixrouteOverloaded
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: r1}
+            exp_annotations:
+              summary: r1 cannot keep up, and routes 2% of requests by load alone.
+              action: Check the router's CPU and prefixroute_body_bytes. Add replicas that decide.
+
   - name: a blind endpoint fires once for all replicas, and a short spell does not
     interval: 1m
     input_series:
