@@ -18,13 +18,13 @@ from tests.tools import ROOT
 class Stage:
     base: str
     steps: list = field(default_factory=list)
-    """(instruction, arguments), those of the stage that it starts from first."""
+    """Pairs of an instruction and its arguments. Those of the base stage come first."""
 
     def all(self, instruction):
         return [arguments for each, arguments in self.steps if each == instruction]
 
     def argv(self, instruction):
-        """Of the last ENTRYPOINT, CMD or HEALTHCHECK."""
+        """The arguments of the last ENTRYPOINT, CMD or HEALTHCHECK."""
         found = self.all(instruction)
         return json.loads(found[-1][found[-1].index("[") :]) if found else []
 
@@ -47,7 +47,7 @@ def read_stages():
 
 
 def is_in_context(path):
-    """By .dockerignore, where the last pattern that matches the path or a folder above it wins."""
+    """Applies .dockerignore, in which the last pattern that matches the path or a folder above it wins."""
     is_sent = True
     for line in (ROOT / ".dockerignore").read_text().splitlines():
         if any(fnmatch(str(each), line.removeprefix("!")) for each in (path, *path.parents[:-1])):
@@ -64,7 +64,7 @@ class Images:
         return re.sub(r"(?<![\w/.])/(?=opt/|src\b|e2e\b)", f"{self.root}/", text)
 
     def folder(self, name):
-        """Where that stage's processes start."""
+        """The folder in which that stage's processes start."""
         return Path(self.inside([str(self.root), *self.stages[name].all("WORKDIR")][-1]))
 
     def build(self):

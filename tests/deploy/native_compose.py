@@ -41,7 +41,7 @@ class NativeCompose:
         # It listens nowhere, and the one address that it writes down is Envoy's.
         self.hosts["prepare"] = self.hosts["envoy"]
         self.edits = {}
-        """By the path of a mounted file, what a user would change in it."""
+        """What a user would change in each mounted file, by its path."""
         self._processes = {}
 
     def up(self, *names):
@@ -50,7 +50,7 @@ class NativeCompose:
                 self._start(name)
 
     def run(self, name):
-        """Its exit code and output."""
+        """Returns the service's exit code and output."""
         self.up(name)
         process = self._processes[name]
         eventually(lambda: process.exit_code() is not None, f"{name} to end")

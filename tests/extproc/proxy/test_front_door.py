@@ -166,6 +166,12 @@ async def test_a_websocket_carries_messages_both_ways(envoy):
             assert await websocket.receive_str(timeout=30) == word.upper()
 
 
+def test_an_upgrade_header_alone_does_not_get_a_request_past_the_router(envoy, router):
+    before = router.metric("requests_total")
+    assert send(envoy, chat(), headers={"upgrade": "websocket"}).status == 200
+    assert router.metric("requests_total") == before + 1
+
+
 def test_an_upgrade_that_the_engine_declines_opens_no_tunnel(engine, envoy):
     engine.seen.clear()
     headers = "".join(f"{name}: {value}\r\n" for name, value in UPGRADE.items())
