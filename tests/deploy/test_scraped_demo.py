@@ -156,8 +156,12 @@ def test_the_other_numbers_of_the_top_row_agree_with_the_traffic(scraped):
     cached = sum(cached for cached, _ in scraped.reported.values())
     # increase() extends the samples at both ends, which shows in so short a series.
     assert scraped.number("Prefill tokens saved") == pytest.approx(cached, rel=0.3)
-    for title in ("Not scored", "Not scored, by reason"):
-        assert scraped.number(title) == pytest.approx(UNSCORED / (SCORED + UNSCORED), abs=0.01)
+    share = pytest.approx(UNSCORED / (SCORED + UNSCORED), abs=0.01)
+    # On a busy machine the demo's own traffic may have left series for other reasons.
+    series = scraped.query(PANELS["Not scored, by reason"]["targets"][0]["expr"])
+    by_reason = {labels["outcome"]: value for labels, value in series}
+    print(by_reason)
+    assert [scraped.number("Not scored"), by_reason["unknown_model"], sum(by_reason.values())] == [share] * 3
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule["alert"])
