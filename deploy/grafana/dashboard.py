@@ -168,6 +168,45 @@ def _latency() -> list[Panel]:
     ]
 
 
+def _queue() -> list[Panel]:
+    # A quantile of no requests is NaN, and here that means a wait of zero.
+    nobody_waited = f"0 * sum(rate(prefixroute_queue_wait_seconds_count[{_STEP}]))"
+    waits = _quantiles("queue_wait_seconds")
+    return [
+        _graph(
+            "Waiting requests",
+            "Requests that wait in the router, for all models, and in the chosen engines' own queues.",
+            "short",
+            {
+                "in the router": "sum(prefixroute_queue_requests)",
+                "in the engines": f"sum(max by (endpoint) ({_gauge('engine_waiting_requests')}))",
+            },
+            width=6,
+        ),
+        _graph(
+            "Time in the queue",
+            "How long the router held a request. Requests that it did not hold are left out.",
+            "s",
+            {rank: f"{query} >= 0 or {nobody_waited}" for rank, query in waits.items()},
+            width=6,
+        ),
+        _graph(
+            "Saturation",
+            "The share of a model's engines that have no room for an uncached request.",
+            "percentunit",
+            {"{{model}}": 'max by (model) (prefixroute_saturation{model=~"$model"})'},
+            width=6,
+        ).max(1),
+        _graph(
+            "Queue exits",
+            "Why held requests left the queue. In a pool that keeps up, the reason is `room`.",
+            "reqps",
+            {"{{reason}}": f"sum by (reason) (rate(prefixroute_queue_exits_total[{_STEP}]))"},
+            width=6,
+        ),
+    ]
+
+
 def _endpoints() -> list[Panel]:
     def per_endpoint(title: str, description: str, unit: str, combine: str, series: str) -> Panel:
         return _graph(title, description, unit, {"{{endpoint}}": f"{combine} by (endpoint) ({series})"})
@@ -316,6 +355,7 @@ def render() -> str:
     rows = {
         "Is cache routing working?": _verdict(),
         "Latency": _latency(),
+        "Queue": _queue(),
         "Endpoints": _endpoints(),
         "Responses and faults": _responses(),
         "KV events": _events(),

@@ -53,6 +53,22 @@ groups:
           summary: "{{ $labels.instance }} cannot keep up, and routes {{ $value | humanizePercentage }} of requests by load alone."
           action: Check the router's CPU and prefixroute_body_bytes. Add replicas that decide.
 
+      # Waiting is normal under load. This counts the requests that found no room in time, or no place.
+      - alert: PrefixrouteQueueOverflowing
+        expr: |
+          sum by (namespace, job) (
+            rate(prefixroute_queue_exits_total{reason=~"overdue|full|refused_overdue|refused_full"}[5m])
+          )
+            /
+          sum by (namespace, job) (rate(prefixroute_requests_total[5m]))
+            > 0.01
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The engines cannot keep up, so requests outstay the router's queue or find it full.
+          action: Add engines, or have the autoscaler count prefixroute_queue_requests.
+
       - alert: PrefixrouteEndpointBlind
         expr: max by (namespace, job, model, endpoint) (prefixroute_endpoint_blind) == 1
         for: 5m

@@ -70,6 +70,25 @@ tests:
               summary: r1 cannot keep up, and routes 2% of requests by load alone.
               action: Check the router's CPU and prefixroute_body_bytes. Add replicas that decide.
 
+  - name: the queue fires where 2% of requests overflow it, and not where all wait and then find room
+    interval: 1m
+    input_series:
+      - {series: 'prefixroute_requests_total{job="a"}', values: 0+1000x12}
+      - {series: 'prefixroute_queue_exits_total{job="a", reason="overdue"}', values: 0+10x12}
+      - {series: 'prefixroute_queue_exits_total{job="a", reason="refused_full"}', values: 0+10x12}
+      - {series: 'prefixroute_requests_total{job="b"}', values: 0+1000x12}
+      - {series: 'prefixroute_queue_exits_total{job="b", reason="room"}', values: 0+995x12}
+      - {series: 'prefixroute_queue_exits_total{job="b", reason="overdue"}', values: 0+5x12}
+    alert_rule_test:
+      - {alertname: PrefixrouteQueueOverflowing, eval_time: 4m}
+      - alertname: PrefixrouteQueueOverflowing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: a}
+            exp_annotations:
+              summary: The engines cannot keep up, so requests outstay the router's queue or find it full.
+              action: Add engines, or have the autoscaler count prefixroute_queue_requests.
+
   - name: a blind endpoint fires once for all replicas, and a short spell does not
     interval: 1m
     input_series:

@@ -226,3 +226,18 @@ def test_with_standby_the_pool_calls_a_service_that_reaches_the_decider(provider
     assert all(rule["resourceNames"] for rule in objects["Role", "prefixroute-lease"]["rules"])
     if provider == "istio":
         assert objects["DestinationRule", picker]["spec"]["host"] == picker
+
+
+@pytest.mark.parametrize(
+    ("provider", "queue", "expected"),
+    [
+        ("istio", {}, (True, 60)),
+        ("agentgateway", {"queue": {"max_requests": 5}}, (True, 60)),
+        ("envoy-ai-gateway", {"queue": {"proxy_hold_seconds": 0}}, (True, 0)),
+        ("istio", {"queue": False}, (False, 60)),
+        ("gke", {}, (True, None)),
+    ],
+)
+def test_the_router_holds_requests_where_the_gateway_allows_it(provider, queue, expected, tmp_path):
+    config = router_config(behind(provider, config={"models": ["tiny"], **queue}), tmp_path)
+    assert (config.queue.enabled, config.queue.proxy_hold_seconds) == expected

@@ -18,6 +18,7 @@ import yaml
 from fleetsim.stack import MODEL, Process, Stack, fetch, free_port
 from fleetsim.tiny_model import words
 from tests.deploy.native_compose import eventually
+from tests.deploy.test_autoscaling import QUERIES
 from tests.tools import ROOT, tool
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboards/prefixroute.json").read_text())
@@ -160,8 +161,13 @@ def test_the_other_numbers_of_the_top_row_agree_with_the_traffic(scraped):
     # On a busy machine the demo's own traffic may have left series for other reasons.
     series = scraped.query(PANELS["Not scored, by reason"]["targets"][0]["expr"])
     by_reason = {labels["outcome"]: value for labels, value in series}
-    print(by_reason)
     assert [scraped.number("Not scored"), by_reason["unknown_model"], sum(by_reason.values())] == [share] * 3
+
+
+@pytest.mark.parametrize("trigger", QUERIES)
+def test_an_autoscaling_query_reads_series_that_the_router_has(scraped, trigger):
+    assert len(scraped.query(QUERIES[trigger])) == 1
+    assert all(scraped.query(name) for name in re.findall(r"prefixroute_\w+", QUERIES[trigger]))
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule["alert"])

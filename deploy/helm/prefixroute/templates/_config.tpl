@@ -44,5 +44,17 @@ discovery:
   {{- with $engines.ranks }}
   ranks: {{ . }}
   {{- end }}
-{{ toYaml .Values.config }}
+{{- $config := deepCopy .Values.config }}
+{{- /* These gateways run no timer while the router holds a request. GKE's limit is not known. */}}
+{{- if has .Values.gateway.provider (list "istio" "envoy-ai-gateway" "agentgateway") }}
+  {{- $queue := ternary $config.queue dict (hasKey $config "queue") }}
+  {{- if not (kindIs "map" $queue) }}
+    {{- $queue = dict "enabled" $queue }}
+  {{- end }}
+  {{- if not (hasKey $queue "proxy_hold_seconds") }}
+    {{- $_ := set $queue "proxy_hold_seconds" 60 }}
+  {{- end }}
+  {{- $_ := set $config "queue" $queue }}
+{{- end }}
+{{ toYaml $config }}
 {{- end -}}
