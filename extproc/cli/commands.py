@@ -190,6 +190,13 @@ def check_config(**options: Any) -> None:
     help="Open Envoy's admin port.",
 )
 @click.option(
+    "--envoy-stats",
+    metavar="HOST:PORT",
+    callback=_parsed_by(_parse_ip_listen),
+    help="Serve Envoy's /stats/prometheus, and nothing else of its admin port.",
+)
+@click.option("--add", type=_FILE, help="YAML with http_filters, clusters, transport_socket or tracing.")
+@click.option(
     "--paths",
     multiple=True,
     metavar="inference|all|PATH",
@@ -204,6 +211,8 @@ def envoy_config(
     routers: tuple[str, ...],
     standby: bool,
     envoy_admin: str | None,
+    envoy_stats: str | None,
+    add: Path | None,
     access_log: bool,
     router_ca: str | None,
     client_cert: str | None,
@@ -217,6 +226,8 @@ def envoy_config(
 
     if standby and len(set(routers)) < 2:
         raise click.UsageError("--standby needs two routers or more; repeat --router, with the decider first")
+    if envoy_stats and not envoy_admin:
+        raise click.UsageError("--envoy-stats reads the admin port; add --envoy-admin 127.0.0.1:9901")
     if config.tls and not router_ca:
         raise click.UsageError("the config has tls, so Envoy needs --router-ca")
     if (client_cert or client_key or (config.tls and config.tls.client_ca)) and not (
@@ -232,7 +243,16 @@ def envoy_config(
             err=True,
         )
     envoy = EnvoyOptions(
-        listen, routers, envoy_admin, access_log, router_ca, client_cert, client_key, standby
+        listen,
+        routers,
+        envoy_admin,
+        access_log,
+        router_ca,
+        client_cert,
+        client_key,
+        standby,
+        envoy_stats,
+        add,
     )
     click.echo(render(config, envoy), nl=False)
 

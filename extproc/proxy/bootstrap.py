@@ -1,13 +1,14 @@
 """A complete Envoy bootstrap for a router config. `docs/envoy.md` gives the reason for each setting."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from extproc import addresses
 from extproc.config.schema import Config
-from extproc.proxy import front_door, standby
+from extproc.proxy import additions, front_door, standby
 from extproc.proxy.names import (
     DECISION_NAMESPACE,
     DESTINATION,
@@ -46,6 +47,8 @@ class EnvoyOptions:
     client_cert: str | None = None
     client_key: str | None = None
     standby: bool = False
+    stats: str | None = None
+    additions: Path | None = None
 
 
 class _Dumper(yaml.SafeDumper):
@@ -103,6 +106,10 @@ def bootstrap(config: Config, options: EnvoyOptions) -> Node:
     }
     if options.admin:
         document["admin"] = {"address": _socket(options.admin)}
+        if options.stats:
+            additions.add_stats_listener(document, options.stats, options.admin)
+    if options.additions:
+        additions.add_from_file(document, options.additions)
     return document
 
 

@@ -18,7 +18,10 @@ from tests.tools import ROOT
 from tests.waiting import eventually
 
 TLS, FILTERS = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/security.md").read_text(), re.DOTALL)
-KEYS = {each["client"]: each["key"] for each in yaml.safe_load(FILTERS)[-1]["typed_config"]["credentials"]}
+KEYS = {
+    each["client"]: each["key"]
+    for each in yaml.safe_load(FILTERS)["http_filters"][-1]["typed_config"]["credentials"]
+}
 TENANT = "x-llm-d-inference-fairness-id"
 LOGGED = (TENANT, "x-llm-d-inference-objective", "authorization", "x-api-key", "x-request-id")
 
@@ -32,17 +35,17 @@ def door():
         server.private_key_pem.write_to_path(folder / "server.key")
         authority.cert_pem.write_to_path(folder / "clients-ca.crt")
 
-        def as_the_page_says(document):
-            chain = document["static_resources"]["listeners"][0]["filter_chains"][0]
-            chain |= yaml.safe_load(TLS.replace("/etc/envoy/tls", str(folder)))
+        additions = folder / "secure.yaml"
+        additions.write_text(TLS.replace("/etc/envoy/tls", str(folder)) + FILTERS)
+
+        def log_headers(document):
             manager, _ = ext_proc_of(document)
-            manager["http_filters"][:0] = yaml.safe_load(FILTERS)
             # The access log shows the headers as the filters have left them.
             line = manager["access_log"][0]["typed_config"]["log_format"]["json_format"]
             line |= {name: f"%REQ({name})%" for name in LOGGED}
 
         router = stack.start_router(stack.start_fakes(1), paths="inference", response_headers=True)
-        envoy = stack.start_envoy(router, edit=as_the_page_says, access_log=True)
+        envoy = stack.start_envoy(router, edit=log_headers, additions=additions, access_log=True)
         yield SimpleNamespace(authority=authority, router=router, envoy=envoy)
 
 
