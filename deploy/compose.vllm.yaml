@@ -12,7 +12,8 @@ services:
       - -c
       - >-
         prefixroute envoy-config --config /etc/prefixroute/prefixroute.yaml
-        --listen 0.0.0.0:8080 --router router:9002 > /var/cache/prefixroute/envoy.yaml
+        --listen 0.0.0.0:8080 --router router:9002 --envoy-admin 127.0.0.1:9901 --envoy-stats 0.0.0.0:9902
+        > /var/cache/prefixroute/envoy.yaml
     volumes:
       - ./vllm:/etc/prefixroute:ro
 

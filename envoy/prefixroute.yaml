@@ -7,5 +7,5 @@ models:
 endpoints:
   - address: 127.0.0.1:8001
   - address: 127.0.0.1:8002
-    events: tcp://127.0.0.1:5567
-    replay: tcp://127.0.0.1:5568
+    events: tcp://127.0.0.1:5558
+    replay: tcp://127.0.0.1:5858

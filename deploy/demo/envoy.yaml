@@ -298,6 +298,31 @@ static_resources:
           - name: envoy.filters.http.router
             typed_config:
               '@type': type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+  - name: stats
+    address:
+      socket_address:
+        address: 0.0.0.0
+        port_value: 9902
+    filter_chains:
+    - filters:
+      - name: envoy.filters.network.http_connection_manager
+        typed_config:
+          '@type': type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+          stat_prefix: stats
+          route_config:
+            virtual_hosts:
+            - name: stats
+              domains:
+              - '*'
+              routes:
+              - match:
+                  path: /stats/prometheus
+                route:
+                  cluster: envoy_admin
+          http_filters:
+          - name: envoy.filters.http.router
+            typed_config:
+              '@type': type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
   clusters:
   - name: engines
     connect_timeout: 1s
@@ -482,6 +507,16 @@ static_resources:
         max_pending_requests: 100000
         max_requests: 100000
         max_retries: 100000
+  - name: envoy_admin
+    load_assignment:
+      cluster_name: envoy_admin
+      endpoints:
+      - lb_endpoints:
+        - endpoint:
+            address:
+              socket_address:
+                address: 127.0.0.1
+                port_value: 9901
 dynamic_resources:
   ads_config:
     api_type: GRPC
@@ -509,3 +544,8 @@ overload_manager:
     typed_config:
       '@type': type.googleapis.com/envoy.extensions.resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig
       max_active_downstream_connections: 100000
+admin:
+  address:
+    socket_address:
+      address: 127.0.0.1
+      port_value: 9901

@@ -47,7 +47,7 @@ def _hit_rate(kind: str, window: str, by: str = "") -> str:
 
 
 def _quantiles(histogram: str, labels: str = "") -> dict[str, str]:
-    buckets = f"sum by (le) (rate(prefixroute_{histogram}_bucket{labels}[{_STEP}]))"
+    buckets = f"sum by (le) (rate({histogram}_bucket{labels}[{_STEP}]))"
     return {f"p{rank}": f"histogram_quantile({rank / 100}, {buckets})" for rank in (50, 90, 99)}
 
 
@@ -148,6 +148,42 @@ def _verdict() -> list[Panel]:
     ]
 
 
+def _clients() -> list[Panel]:
+    def envoy(counter: str, only: str = "") -> str:
+        listener = 'envoy_http_conn_manager_prefix="inference"'
+        return f"rate(envoy_http_{counter}{{{listener}{only and ', ' + only}}}[{_STEP}])"
+
+    def status_share(status_class: int) -> str:
+        responses = envoy("downstream_rq_xx", f'envoy_response_code_class="{status_class}"')
+        return _ratio(f"sum({responses})", f"sum({envoy('downstream_rq_xx')})")
+
+    retries = 'envoy_cluster_upstream_rq_retry{envoy_cluster_name=~"engines.*"}'
+    not_scraped = "Envoy's stats are not scraped"
+    return [
+        _graph(
+            "TTFT in the engines",
+            "Time to first token, from vLLM's own metrics. Time in the router's queue comes on top.",
+            "s",
+            _quantiles("vllm:time_to_first_token_seconds", '{model_name=~"$model"}'),
+        ).no_value("The engines are not scraped"),
+        _graph(
+            "Errors that clients got",
+            "The share of the shipped Envoy's responses, after retries and with its own refusals.",
+            "percentunit",
+            {"5xx": status_share(5), "4xx": status_share(4)},
+        ).no_value(not_scraped),
+        _graph(
+            "What Envoy did by itself",
+            "Tries that it repeated on another engine, and requests that went on without the router.",
+            "reqps",
+            {
+                "retries": f"sum(rate({retries}[{_STEP}]))",
+                "without the router": f"sum({envoy('ext_proc_failure_mode_allowed')})",
+            },
+        ).no_value(not_scraped),
+    ]
+
+
 def _latency() -> list[Panel]:
     return [
         _graph(
@@ -155,14 +191,14 @@ def _latency() -> list[Panel]:
             "The time from a request's whole body to its pick, for all models and endpoints. It includes "
             "tokenizing and waiting for a busy router, but not time in the queue.",
             "s",
-            _quantiles("decision_seconds"),
+            _quantiles("prefixroute_decision_seconds"),
             width=12,
         ),
         _graph(
             "Tokenizer latency",
             "Parsing the body, rendering the chat template and tokenizing. For all endpoints.",
             "s",
-            _quantiles("tokenize_seconds", '{model=~"$model"}'),
+            _quantiles("prefixroute_tokenize_seconds", '{model=~"$model"}'),
             width=12,
         ),
     ]
@@ -171,7 +207,7 @@ def _latency() -> list[Panel]:
 def _queue() -> list[Panel]:
     # A quantile of no requests is NaN, and here that means a wait of zero.
     nobody_waited = f"0 * sum(rate(prefixroute_queue_wait_seconds_count[{_STEP}]))"
-    waits = _quantiles("queue_wait_seconds")
+    waits = _quantiles("prefixroute_queue_wait_seconds")
     return [
         _graph(
             "Waiting requests",
@@ -354,6 +390,7 @@ def render() -> str:
     )
     rows = {
         "Is cache routing working?": _verdict(),
+        "What clients see": _clients(),
         "Latency": _latency(),
         "Queue": _queue(),
         "Endpoints": _endpoints(),

@@ -6,8 +6,8 @@ endpoints:
   - address: host.docker.internal:8001
   - address: host.docker.internal:8002
     # vLLM before 0.31 cannot tell its event ports, so name them:
-    # events: tcp://host.docker.internal:5567
-    # replay: tcp://host.docker.internal:5568
+    # events: tcp://host.docker.internal:5558
+    # replay: tcp://host.docker.internal:5858
 # Envoy answers 404 for everything but the inference APIs.
 paths: inference
 # Inside the container only: `docker compose -p prefixroute exec router prefixroute status`.

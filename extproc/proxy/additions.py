@@ -1,4 +1,4 @@
-"""What an operator adds to the shipped Envoy: filters, clusters, client TLS, tracing and a port for its stats."""
+"""What an operator adds to the shipped Envoy: filters, clusters, client TLS, tracing and a stats port."""
 
 from pathlib import Path
 from typing import Any

@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 
 from aiohttp import web
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from fleetsim.server.faults import Faults
 from fleetsim.server.inference import Inference
-from fleetsim.server.live_engine import LiveEngine
+from fleetsim.server.live_engine import TTFT_BUCKETS_S, LiveEngine
 from fleetsim.server.settings import FakeSettings
 
 _GAUGES: dict[str, Callable[[LiveEngine], float]] = {
@@ -64,12 +66,15 @@ class MetricsCollector(Collector):
                 yield metric
         finished = CounterMetricFamily("vllm:request_success", "finished", labels=[*names, "finished_reason"])
         sleep = GaugeMetricFamily("vllm:engine_sleep_state", "sleep state", labels=[*names, "sleep_state"])
+        ttft = HistogramMetricFamily("vllm:time_to_first_token_seconds", "TTFT", labels=names)
         for labels, rank in ranks:
+            buckets = zip(map(floatToGoString, TTFT_BUCKETS_S), accumulate(rank.ttft_counts), strict=True)
+            ttft.add_metric(labels, list(buckets), rank.ttft_sum_s)
             for reason in _FINISH_REASONS:
                 finished.add_metric([*labels, reason], rank.finished[reason])
             for state, level in _SLEEP_LEVELS.items():
                 sleep.add_metric([*labels, state], self._faults.sleep_level == level)
-        yield from (finished, sleep)
+        yield from (finished, sleep, ttft)
 
     def _http_metrics(self) -> Iterator[Metric]:
         responses = CounterMetricFamily("http_requests", "responses", labels=["handler", "method", "status"])

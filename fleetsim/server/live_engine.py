@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 
@@ -12,6 +13,7 @@ from fleetsim.server.publisher import Publisher
 from fleetsim.server.settings import FakeSettings
 
 _STREAM_INTERVAL_S = 0.005
+TTFT_BUCKETS_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 80, math.inf)
 
 
 class LiveEngine:
@@ -21,6 +23,9 @@ class LiveEngine:
         self.slots = AdapterSlots(settings.max_loras)
         self.finished: Counter[str] = Counter()
         """Jobs by finish reason. As in vLLM, one whose client left is not counted."""
+        self.ttft_counts = [0] * len(TTFT_BUCKETS_S)
+        self.ttft_sum_s = 0.0
+        self._arrived_at: dict[Job, float] = {}
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._wake_at_end: dict[Job, asyncio.Event] = {}
@@ -46,6 +51,7 @@ class LiveEngine:
             try:
                 for job in jobs:
                     self._wake_at_end[job] = wake
+                    self._arrived_at[job] = now
                     self.engine.submit(job, now)
                 if stream:
                     self._wake_each_step.add(wake)
@@ -60,6 +66,8 @@ class LiveEngine:
                         yield generated
             finally:
                 self._wake_each_step.discard(wake)
+                for job in jobs:
+                    self._arrived_at.pop(job, None)
                 self._abandoned += [job for job in jobs if self._wake_at_end.pop(job, None)]
                 if self._abandoned and self._stepping.is_set():
                     self._abort_abandoned()
@@ -105,7 +113,12 @@ class LiveEngine:
         if self.engine.due > now:
             return now
         while self.engine.due <= now:
+            ended_at = self.engine.due
             step = self.engine.finish_step()
+            for job in step.started:
+                ttft = ended_at - self._arrived_at.pop(job, ended_at)
+                self.ttft_counts[bisect_left(TTFT_BUCKETS_S, ttft)] += 1
+                self.ttft_sum_s += ttft
             if step.events and self.publisher:
                 self.publisher.publish(step.events)
             for job in step.finished:

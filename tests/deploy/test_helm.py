@@ -1,6 +1,7 @@
 """The chart as rendered. tests/kubernetes installs and runs it."""
 
 import json
+import shutil
 import subprocess
 import tomllib
 
@@ -8,6 +9,7 @@ import pytest
 import yaml
 
 from extproc.config.file import load_config
+from extproc.config.values import MAX_RANKS
 from tests.kubernetes.values import EVERYTHING, MODES
 from tests.tools import ROOT, tool
 
@@ -55,7 +57,7 @@ def test_envoy_mode_keeps_the_router_to_its_pod(tmp_path):
     assert (config.grpc, config.admin) == ("127.0.0.1:9002", "127.0.0.1:9091")
     assert config.max_index_blocks == 20_000_000
     discovery = config.discovery
-    assert (discovery.events_port, discovery.replay_port, discovery.ranks) == (5557, 5558, 2)
+    assert (discovery.events_port, discovery.replay_port, discovery.ranks) == (5557, 5857, 2)
     assert (discovery.kubernetes.namespace, discovery.kubernetes.port) == ("llm", "8000")
 
 
@@ -67,7 +69,7 @@ def test_gateway_mode_is_the_picker_of_its_pool(tmp_path):
     assert picker["port"]["number"] in [
         each["port"] for each in objects["Service", picker["name"]]["spec"]["ports"]
     ]
-    assert "initContainers" not in pod
+    assert pod["initContainers"] == EVERYTHING["extraInitContainers"]
     delay = pod["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert pod["terminationGracePeriodSeconds"] > delay + config.grace_seconds
 
@@ -126,12 +128,46 @@ def test_a_changed_config_restarts_the_pods():
     assert pod_of(render(LEAST)) != pod_of(render(LEAST | {"config": {"models": ["other"]}}))
 
 
+def test_throwing_a_switch_restarts_no_pod():
+    switches = {"shadow": True, "ejection": False, "queue": False}
+    assert pod_of(render(LEAST)) == pod_of(render(LEAST | {"config": {"models": ["tiny"], **switches}}))
+    # Envoy's config states the longest wait, so it must be written again.
+    longer = {"models": ["tiny"], "queue": {"max_wait_seconds": 90}}
+    assert pod_of(render(LEAST)) != pod_of(render(LEAST | {"config": longer}))
+
+
+@pytest.mark.parametrize("mode", ["envoy", "gateway"])
+def test_extras_reach_the_pod_and_common_labels_every_object(mode):
+    objects = render(EVERYTHING | MODES[mode])
+    assert {each["metadata"]["labels"]["team"] for each in objects.values()} == {"platform"}
+    pod = pod_of(objects)
+    assert pod["metadata"]["labels"].items() >= {"team": "inference", "cost-centre": "7"}.items()
+    router, *others = pod["spec"]["containers"]
+    assert router["image"].endswith("@" + EVERYTHING["image"]["digest"])
+    assert (router["envFrom"], others) == (EVERYTHING["envFrom"], EVERYTHING["extraContainers"])
+    assert router["volumeMounts"][-1:] == EVERYTHING["extraVolumeMounts"]
+    assert pod["spec"]["volumes"][-1:] == EVERYTHING["extraVolumes"]
+    assert pod["spec"]["initContainers"][:1] == EVERYTHING["extraInitContainers"]
+
+
+def test_the_example_engines_admit_the_charts_pods_on_their_event_ports():
+    deployment, _, policy = yaml.safe_load_all((ROOT / "deploy/engines/vllm.yaml").read_text())
+    flag = deployment["spec"]["template"]["spec"]["containers"][0]["args"][-1]
+    events = json.loads(flag.removeprefix("--kv-events-config="))
+    rule = policy["spec"]["ingress"][0]
+    labels = pod_of(render(LEAST))["metadata"]["labels"]
+    assert rule["from"][0]["podSelector"]["matchLabels"].items() <= labels.items()
+    first_ports = [int(events[key].rpartition(":")[2]) for key in ("endpoint", "replay_endpoint")]
+    assert rule["ports"][1:] == [{"port": port, "endPort": port + MAX_RANKS - 1} for port in first_ports]
+
+
 def test_the_longest_release_name_gives_valid_names():
     assert max(len(name) for _, name in render(EVERYTHING | MODES["envoy"], release="r" * 53)) <= 63
 
 
-def test_the_packaged_chart_holds_the_dashboard_and_the_alerts(tmp_path):
-    assert helm("package", CHART, f"--destination={tmp_path}").returncode == 0
+def test_a_copied_and_packaged_chart_holds_the_dashboard_and_the_alerts(tmp_path):
+    copy = shutil.copytree(CHART, tmp_path / "copy", symlinks=True)
+    assert helm("package", copy, f"--destination={tmp_path}").returncode == 0
     objects = render(EVERYTHING | MODES["envoy"], next(tmp_path.glob("*.tgz")))
     dashboard = objects["ConfigMap", "prefixroute-dashboard"]["data"]["prefixroute.json"]
     assert json.loads(dashboard) == json.loads(
@@ -163,6 +199,16 @@ def test_versions_are_those_that_we_test():
         ({"mode": "gateway"}, "routes to an InferencePool"),
         ({"mode": "gateway", "engines": {"inferencePool": "p", "namespace": "gpus"}}, "in its namespace"),
         ({"serviceAccount": {"create": False}}, "set serviceAccount.name"),
+        ({"image": {"repository": "a", "digest": "abc"}}, "/image/digest"),
+        ({"commonLabels": {"app.kubernetes.io/name": "a"}}, "take it out of commonLabels"),
+        (
+            {"envoy": {"extraFilters": [{"name": "a"}], "additionsSecretName": "b"}},
+            "move those into the Secret",
+        ),
+        (
+            {"mode": "gateway", "engines": {"inferencePool": "p"}, "envoy": {"extraFilters": [{}]}},
+            "guard nothing",
+        ),
         ({"mode": "sidecar"}, "/mode"),
         ({"gateway": {"provider": "Istio"}}, "'envoy-ai-gateway'"),
         ({"gateway": {"provider": "istio"}}, "routes to an InferencePool"),

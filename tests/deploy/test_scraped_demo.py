@@ -15,10 +15,13 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
+from extproc.config.schema import Config
+from extproc.proxy.bootstrap import EnvoyOptions, bootstrap
 from fleetsim.stack import MODEL, Process, Stack, fetch, free_port
 from fleetsim.tiny_model import words
 from tests.deploy.native_compose import eventually
 from tests.deploy.test_autoscaling import QUERIES
+from tests.e2e.clients import send
 from tests.tools import ROOT, tool
 
 DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboards/prefixroute.json").read_text())
@@ -59,12 +62,22 @@ class Scraped:
         return {server: (each["cached_tokens"], each["prompt_tokens"]) for server, each in stats.items()}
 
 
-def start_prometheus(stack, program, target):
-    """With the config that we ship, but for the target and a faster pace."""
+def start_envoy_with_stats(stack, servers):
+    """The demo's Envoy serves no stats. This one does, and its requests all go on without a router."""
+    listen, admin, stats, router = (f"127.0.0.1:{free_port()}" for _ in range(4))
+    config = Config.model_validate({"models": MODEL, "endpoints": servers, "paths": "/health"})
+    return stack.start_envoy_with(
+        bootstrap(config, EnvoyOptions(listen, (router,), admin, stats=stats))
+    ), stats
+
+
+def start_prometheus(stack, program, targets):
+    """With the config that we ship, but for each job's targets and a faster pace."""
     config = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yaml").read_text())
     config["global"]["scrape_interval"] = "1s"
     config["rule_files"] = [str(ROOT / "deploy/prometheus" / name) for name in config["rule_files"]]
-    config["scrape_configs"][0]["static_configs"] = [{"targets": [target]}]
+    for job in config["scrape_configs"]:
+        job["static_configs"] = [{"targets": targets[job["job_name"]]}]
     path, address = stack.folder / "prometheus.yaml", f"127.0.0.1:{free_port()}"
     path.write_text(yaml.safe_dump(config))
     flags = {"config.file": path, "storage.tsdb.path": stack.folder / "tsdb", "web.listen-address": address}
@@ -101,8 +114,13 @@ def scraped():
             # A series shows no rise before its first sample, so these must exist before the count starts.
             send_unscored(envoy, 2 * len(servers[1].split()))
             target = re.search(r"Metrics: http://([^/]+)", demo.log())[1]
-            scraped = Scraped(start_prometheus(stack, program, target), servers[1].split())
+            other_envoy, stats = start_envoy_with_stats(stack, servers[1].split())
+            targets = {"prefixroute": [target], "envoy": [stats], "engines": servers[1].split()}
+            scraped = Scraped(start_prometheus(stack, program, targets), servers[1].split())
+            eventually(lambda: len(scraped.query("up == 1")) == 2 + len(scraped.servers), "every target")
             scraped.wait_for_two_scrapes()
+            for path in ("/health", "/health", "/health", "/refused"):
+                send(other_envoy, None, path)
 
             before = scraped.server_counts()
             send_chats(envoy, random.Random(4), SCORED)
@@ -162,6 +180,21 @@ def test_the_other_numbers_of_the_top_row_agree_with_the_traffic(scraped):
     series = scraped.query(PANELS["Not scored, by reason"]["targets"][0]["expr"])
     by_reason = {labels["outcome"]: value for labels, value in series}
     assert [scraped.number("Not scored"), by_reason["unknown_model"], sum(by_reason.values())] == [share] * 3
+
+
+def test_envoys_panels_agree_with_its_traffic(scraped):
+    def values(title):
+        return [scraped.query(target["expr"])[0][1] for target in PANELS[title]["targets"]]
+
+    assert values("Errors that clients got") == pytest.approx([0, 1 / 4])
+    retries, without_router = values("What Envoy did by itself")
+    assert retries == 0 < without_router
+
+
+def test_the_engines_time_each_request_for_the_ttft_panel(scraped):
+    count = "vllm:time_to_first_token_seconds_count"
+    assert scraped.query(f"sum({count} - min_over_time({count}[1h]))")[0][1] >= SCORED
+    assert scraped.number("TTFT in the engines") > 0.001
 
 
 @pytest.mark.parametrize("trigger", QUERIES)

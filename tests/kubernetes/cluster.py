@@ -120,6 +120,12 @@ class Cluster:
         )
         assert done.returncode == 0 and "unknown field" not in done.stderr, done.stderr
 
+    def apply(self, namespace, path):
+        argv = [tool("kubectl"), "apply", "--validate=strict", "-n", namespace, "-f", path]
+        environment = {"KUBECONFIG": str(self._admin_config), "HOME": str(self._folder)}
+        done = subprocess.run(argv, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
     def token(self, namespace, account="prefixroute"):
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
         return self.call("POST", path, {"spec": {}})["status"]["token"]

@@ -65,6 +65,7 @@ spec:
                     type: object
                     properties:
                       port: {type: string}
+                      path: {type: string}
                       interval: {type: string}
                       relabelings:
                         type: array

@@ -8,8 +8,10 @@ from contextlib import closing
 
 import pytest
 import trustme
+import yaml
 
-from fleetsim.stack import Stack
+from fleetsim.stack import Stack, fetch
+from tests.deploy.test_security_page import FILTERS
 from tests.kubernetes.cluster import running_cluster, wait_until
 from tests.kubernetes.kubelet import RouterPod, chart_values
 from tests.kubernetes.sources import PORT, Pool, Slices
@@ -109,6 +111,22 @@ def test_a_pod_that_stops_finishes_its_requests(cluster, stack):
         pod.stop()
         assert response.read().endswith(b"data: [DONE]\n\n")
     assert pod.router.exit_code() == 0
+
+
+@pytest.mark.parametrize("is_secret", [False, True], ids=["values", "secret"])
+def test_extra_filters_guard_the_pod_and_its_envoy_serves_stats(cluster, stack, is_secret):
+    source = Slices(cluster, cluster.new_namespace())
+    source.add(A)
+    envoy = {"extraFilters": yaml.safe_load(FILTERS)["http_filters"]}
+    if is_secret:
+        secret = {"metadata": {"name": "s"}, "stringData": {"envoy-additions.yaml": FILTERS}}
+        cluster.call("POST", f"/api/v1/namespaces/{source.namespace}/secrets", secret)
+        envoy = {"additionsSecretName": "s"}
+    cluster.install_chart(source.namespace, chart_values(stack, source, envoy=envoy))
+    pod = RouterPod(cluster, stack, source.namespace)
+    with closing(connect(pod)) as connection:
+        assert send(connection, new_body()).status == 401
+    assert b"envoy_http_downstream_rq_xx" in fetch(f"http://{pod.ip}:9902/stats/prometheus")
 
 
 def test_gateway_mode_serves_its_own_pool_over_tls(cluster, stack):

@@ -20,6 +20,7 @@ from tests import waiting
 from tests.kubernetes.cluster import running_cluster
 from tests.kubernetes.sources import Pool, Slices
 from tests.kubernetes.values import EVERYTHING, MODES
+from tests.tools import ROOT
 
 A, B, C = (f"192.0.2.{number}" for number in (10, 12, 14))
 
@@ -74,6 +75,12 @@ def test_the_whole_chart_applies_and_its_pod_passes_the_restricted_standard(clus
     pod = deployment["spec"]["template"]
     pod["metadata"]["name"] = "router"
     assert cluster.call("POST", f"/api/v1/namespaces/{namespace}/pods", pod)["status"]["phase"] == "Pending"
+
+
+def test_the_example_engines_apply(cluster):
+    namespace = cluster.new_namespace()
+    cluster.apply(namespace, ROOT / "deploy/engines")
+    assert cluster.call("GET", f"/apis/apps/v1/namespaces/{namespace}/deployments/vllm")["spec"]["replicas"]
 
 
 async def test_a_pools_selector_and_ports_are_followed(cluster, install, caplog):

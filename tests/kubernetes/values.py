@@ -2,7 +2,7 @@
 
 MODES = {
     "envoy": {
-        "engines": {"service": "vllm", "port": 8000, "eventsPort": 5557, "replayPort": 5558, "ranks": 2}
+        "engines": {"service": "vllm", "port": 8000, "eventsPort": 5557, "replayPort": 5857, "ranks": 2}
     },
     "gateway": {
         "mode": "gateway",
@@ -20,8 +20,12 @@ MODES = {
         for provider, standby in {"istio": True, "gke": True, "agentgateway": False}.items()
     },
 }
+_HELPER = {
+    "image": "busybox",
+    "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+}
 EVERYTHING = {
-    "image": {"repository": "prefixroute"},
+    "image": {"repository": "prefixroute", "digest": "sha256:" + "ab" * 32},
     "config": {"models": [{"name": "tiny", "tokenizer": "/tokenizer/tiny"}], "max_index_blocks": 20_000_000},
     "tokenizer": {
         "hubToken": {"secretName": "hub"},
@@ -36,6 +40,12 @@ EVERYTHING = {
     "serviceAccount": {"annotations": {"team": "inference"}},
     "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
     "imagePullSecrets": [{"name": "registry"}],
+    "envFrom": [{"configMapRef": {"name": "more", "optional": True}}],
+    "commonLabels": {"team": "platform", "cost-centre": "7"},
+    "extraVolumes": [{"name": "traces", "emptyDir": {}}],
+    "extraVolumeMounts": [{"name": "traces", "mountPath": "/traces"}],
+    "extraContainers": [{"name": "shipper", **_HELPER}],
+    "extraInitContainers": [{"name": "fetch", **_HELPER}],
     "podAnnotations": {"team": "inference"},
     "podLabels": {"team": "inference"},
     "nodeSelector": {"pool": "cpu"},

@@ -11,10 +11,13 @@ image:
   repository: ""
   # Default: the chart's appVersion.
   tag: ""
+  # Such as sha256:0123... It pins the image, whatever the tag points at.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
 # The router's config file. `models` is needed. The chart sets the addresses, discovery and grace_seconds.
+# A change restarts the pods, but for shadow, ejection and queue.enabled, which running routers follow.
 config:
   models: []
   # - name: Qwen/Qwen3-32B
@@ -35,7 +38,8 @@ engines:
   # the release's Service.
   selector: {}
   targetPorts: [8000]
-  # The ZMQ ports of --kv-events-config. With 0 the router asks each engine, which needs vLLM 0.31.
+  # The ZMQ ports of --kv-events-config, such as 5557 and 5857. With 0 the router asks each engine,
+  # which needs vLLM 0.31.
   eventsPort: 0
   replayPort: 0
   # Data-parallel ranks behind each HTTP port. With 0 the router asks each engine.
@@ -56,6 +60,18 @@ envoy:
   image: envoyproxy/envoy:distroless-v1.40.2
   concurrency: 2
   accessLog: false
+  # HTTP filters that run ahead of the router's, such as authentication. docs/security.md has examples.
+  extraFilters: []
+  # Clusters that those filters call.
+  extraClusters: []
+  # The listener's transport socket, for client TLS. Mount its files with extraVolumeMounts below.
+  transportSocket: {}
+  # The connection manager's `tracing`. Put its collector under extraClusters.
+  tracing: {}
+  # The four values above are stored in a ConfigMap. If they would hold keys, put them in a Secret
+  # instead, under envoy-additions.yaml. Envoy reads it when its pod starts.
+  additionsSecretName: ""
+  extraVolumeMounts: []
   resources:
     requests: {cpu: 500m, memory: 256Mi}
 
@@ -123,7 +139,17 @@ dashboard:
   labels: {grafana_dashboard: "1"}
 
 fullnameOverride: ""
+# Labels for every object.
+commonLabels: {}
+# The router's environment.
 env: []
+envFrom: []
+extraVolumes: []
+# Mounts for the router's container.
+extraVolumeMounts: []
+extraContainers: []
+# These run before the chart's own.
+extraInitContainers: []
 podAnnotations: {}
 podLabels: {}
 podSecurityContext:

@@ -13,6 +13,9 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{ include "prefixroute.selector" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- with .Values.commonLabels }}
+{{ toYaml . }}
+{{- end }}
 {{- end -}}
 
 {{- define "prefixroute.metadata" -}}
@@ -64,8 +67,18 @@ labels:
 {{- end -}}
 
 {{- define "prefixroute.image" -}}
-image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}"
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end -}}
+
+{{- /* The file for `envoy-config --add`. It is empty unless the values add something to Envoy. */ -}}
+{{- define "prefixroute.envoyAdditions" -}}
+{{- $envoy := .Values.envoy -}}
+{{- range $key, $value := dict "http_filters" $envoy.extraFilters "clusters" $envoy.extraClusters "transport_socket" $envoy.transportSocket "tracing" $envoy.tracing -}}
+{{- if $value }}
+{{ dict $key $value | toYaml }}
+{{- end -}}
+{{- end -}}
 {{- end -}}
 
 {{- define "prefixroute.securityContext" -}}
@@ -106,6 +119,18 @@ securityContext:
   {{- end -}}
 {{- else if or $engines.selector .Values.gateway.tlsSecretName -}}
   {{- fail "engines.selector and gateway.tlsSecretName need mode: gateway, or gateway.provider" -}}
+{{- end -}}
+{{- $additions := include "prefixroute.envoyAdditions" . -}}
+{{- if and (or $additions .Values.envoy.additionsSecretName) (include "prefixroute.behindGateway" .) -}}
+  {{- fail "the chart runs no Envoy behind a gateway, so the filters under envoy would guard nothing; add them to the gateway" -}}
+{{- end -}}
+{{- if and $additions .Values.envoy.additionsSecretName -}}
+  {{- fail "envoy.additionsSecretName replaces extraFilters, extraClusters, transportSocket and tracing; move those into the Secret" -}}
+{{- end -}}
+{{- range list "name" "instance" "version" "managed-by" "component" -}}
+  {{- if hasKey ($.Values.commonLabels | default dict) (printf "app.kubernetes.io/%s" .) -}}
+    {{- fail (printf "the chart sets the label app.kubernetes.io/%s; take it out of commonLabels" .) -}}
+  {{- end -}}
 {{- end -}}
 {{- if and $engines.eventsListenPort (gt (int .Values.replicas) 1) -}}
   {{- fail "an engine that connects reaches one replica only; set replicas: 1, or let engines bind and drop engines.eventsListenPort" -}}

@@ -17,12 +17,9 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "prefixroute.labels" . | nindent 8 }}
-        {{- with .Values.podLabels }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- merge dict (.Values.podLabels | default dict) (include "prefixroute.labels" . | fromYaml) | toYaml | nindent 8 }}
       annotations:
-        checksum/config: {{ include "prefixroute.config" . | sha256sum | quote }}
+        checksum/config: {{ include "prefixroute.configChecksum" . | quote }}
         kubectl.kubernetes.io/default-container: router
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
@@ -34,8 +31,13 @@ spec:
       terminationGracePeriodSeconds: {{ add $delay $drain 10 }}
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
-      {{- if $withEnvoy }}
+      {{- if or $withEnvoy .Values.extraInitContainers }}
       initContainers:
+      {{- end }}
+        {{- with .Values.extraInitContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- if $withEnvoy }}
         - name: envoy-config
           {{- include "prefixroute.image" . | nindent 10 }}
           command: [sh, -c, 'prefixroute envoy-config "$@" > /envoy/envoy.yaml', sh]
@@ -43,6 +45,12 @@ spec:
             - --config=/config/prefixroute.yaml
             - --listen={{ include "prefixroute.anyHost" . }}:8080
             - --envoy-admin=127.0.0.1:9901
+            - --envoy-stats={{ include "prefixroute.anyHost" . }}:9902
+            {{- if .Values.envoy.additionsSecretName }}
+            - --add=/additions/envoy-additions.yaml
+            {{- else if include "prefixroute.envoyAdditions" . }}
+            - --add=/config/envoy-additions.yaml
+            {{- end }}
             {{- if .Values.standby }}
             # The holder of the Lease comes first. The pod's own router decides while there is none.
             - --standby
@@ -56,12 +64,19 @@ spec:
           env:
             {{- toYaml . | nindent 12 }}
           {{- end }}
+          {{- with .Values.envFrom }}
+          envFrom:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           {{- include "prefixroute.securityContext" . | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /config, readOnly: true}
             - {name: envoy, mountPath: /envoy}
+            {{- if .Values.envoy.additionsSecretName }}
+            - {name: additions, mountPath: /additions, readOnly: true}
+            {{- end }}
         # As a sidecar, Envoy starts before the router, and gets no SIGTERM until the router has ended.
         - name: envoy
           restartPolicy: Always
@@ -81,6 +96,7 @@ spec:
             - config:error
           ports:
             - {name: http, containerPort: 8080}
+            - {name: envoy-stats, containerPort: 9902}
           startupProbe:
             tcpSocket: {port: 8080}
             periodSeconds: 1
@@ -93,6 +109,9 @@ spec:
           {{- include "prefixroute.securityContext" . | nindent 10 }}
           volumeMounts:
             - {name: envoy, mountPath: /envoy, readOnly: true}
+            {{- with .Values.envoy.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       {{- end }}
       containers:
         - name: router
@@ -115,6 +134,10 @@ spec:
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+          {{- with .Values.envFrom }}
+          envFrom:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - {name: metrics, containerPort: 9090}
             {{- if or (not $withEnvoy) .Values.standby }}
@@ -165,6 +188,12 @@ spec:
             {{- if include "prefixroute.tlsSecret" . }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+        {{- with .Values.extraContainers }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       volumes:
         - name: config
           configMap: {name: {{ include "prefixroute.name" . }}}
@@ -179,6 +208,13 @@ spec:
         {{- with include "prefixroute.tlsSecret" . }}
         - name: tls
           secret: {secretName: {{ . | quote }}}
+        {{- end }}
+        {{- with .Values.envoy.additionsSecretName }}
+        - name: additions
+          secret: {secretName: {{ . | quote }}}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
         {{- end }}
       topologySpreadConstraints:
         {{- with .Values.topologySpreadConstraints }}

@@ -18,6 +18,11 @@ spec:
       # The operator adds a target label `endpoint`, which would rename ours to exported_endpoint.
       relabelings:
         - {action: labeldrop, regex: endpoint}
+    {{- if not (include "prefixroute.behindGateway" .) }}
+    - port: envoy-stats
+      path: /stats/prometheus
+      interval: {{ .Values.serviceMonitor.interval }}
+    {{- end }}
 {{- end }}
 {{- if .Values.alerts.enabled }}
 ---

@@ -15,7 +15,7 @@ spec:
     - ports: [{port: {{ ternary 8080 9002 (empty (include "prefixroute.behindGateway" .)) }}}]
       from:
         {{- toYaml .Values.networkPolicy.clients | nindent 8 }}
-    - ports: [{port: 9090}]
+    - ports: [{port: 9090}{{ if not (include "prefixroute.behindGateway" .) }}, {port: 9902}{{ end }}]
       from:
         {{- toYaml .Values.networkPolicy.scrapers | nindent 8 }}
     {{- if $callsReplicas }}

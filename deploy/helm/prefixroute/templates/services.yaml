@@ -36,3 +36,7 @@ spec:
     {{- include "prefixroute.selector" . | nindent 4 }}
   ports:
     - {name: metrics, port: 9090, targetPort: metrics}
+    {{- if not (include "prefixroute.behindGateway" .) }}
+    {{- /* A port of a sidecar cannot be found by its name on older clusters. */}}
+    - {name: envoy-stats, port: 9902, targetPort: 9902}
+    {{- end }}

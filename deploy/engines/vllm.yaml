@@ -1,0 +1,91 @@
+# An example pool of vLLM engines for the chart. Change the model, the image and the GPU count, then:
+#
+#   kubectl apply -f deploy/engines/vllm.yaml
+#   helm install prefixroute deploy/helm/prefixroute --set engines.service=vllm ...
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: vllm
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: vllm}
+  template:
+    metadata:
+      labels: {app: vllm}
+    spec:
+      # A Service named vllm would set VLLM_PORT, which vLLM reads as a setting of its own.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 330
+      containers:
+        - name: vllm
+          image: vllm/vllm-openai:v0.33.0
+          args:
+            - Qwen/Qwen3-32B
+            - --port=8000
+            - --enable-prompt-tokens-details
+            # Data-parallel rank r adds r to both ports, so they lie 300 apart.
+            - >-
+              --kv-events-config={"enable_kv_cache_events": true,
+              "endpoint": "tcp://*:5557", "replay_endpoint": "tcp://*:5857"}
+          ports:
+            - {name: http, containerPort: 8000}
+          resources:
+            limits: {nvidia.com/gpu: 1}
+          # Loading the weights may take many minutes.
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            failureThreshold: 180
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          # The router stops picking a pod that is terminating. This gives its open responses time to end.
+          lifecycle:
+            preStop:
+              sleep: {seconds: 300}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: shm
+          emptyDir: {medium: Memory}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: vllm
+  labels: {app: vllm}
+spec:
+  clusterIP: None
+  selector: {app: vllm}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+---
+# The event and replay ports carry every prompt's token ids, and the HTTP port has routes that no key guards.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: vllm
+spec:
+  podSelector:
+    matchLabels: {app: vllm}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: prefixroute}
+      ports:
+        - {port: 8000}
+        # Each range has room for 256 ranks.
+        - {port: 5557, endPort: 5812}
+        - {port: 5857, endPort: 6112}
+    # Prometheus reads /metrics on the HTTP port. Behind a gateway, add the gateway's pods here too.
+    - from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+          podSelector:
+            matchLabels: {app.kubernetes.io/name: prometheus}
+      ports:
+        - {port: 8000}
