@@ -175,7 +175,7 @@ class BlockIndex:
         if not self._context.has_seen_salt:
             self._context.has_seen_salt = True
             for holder in filter(None, self.holders):
-                self._change(holder, holder.drop_assumed_unsalted)
+                self._change(holder, partial(holder.drop_tiers, holder.assumed_unsalted))
 
     def note_usage(self, holder: Holder, predicted_tokens: int, cached_tokens: int) -> None:
         """Takes in an audit: `cached_tokens` as we predicted them, and as the engine reported them.
@@ -236,18 +236,26 @@ class BlockIndex:
         holder.blocks = blocks
 
     def _make_room(self, holder: Holder, new_blocks: int) -> int:
-        """Returns how many blocks fit. In a full index, a holder that never removes any loses its own."""
+        """Returns how many blocks fit. In a full index, a tier or holder that never removes any loses them."""
         self._recount(holder)
         if self.blocks + new_blocks <= self.max_blocks:
+            return self.max_blocks - self.blocks
+        if offloaders := [each for each in self.holders if each and each.offload_without_removals()]:
+            largest = max(offloaders, key=lambda each: each.blocks)
+            self._take_from(largest, partial(largest.drop_tiers, largest.offload_without_removals()))
             return self.max_blocks - self.blocks
         hoarder = max(filter(None, self.holders), key=lambda each: each.stored_since_removal)
         # A healthy engine with a full cache removes about as much as it stores, in every batch.
         if hoarder.stored_since_removal > max(
             2 * (holder.stored_since_removal + new_blocks), hoarder.blocks // 4
         ):
-            hoarder.unreported_over_cap += hoarder.blocks
-            self._change(hoarder, hoarder.drop_blocks)
+            self._take_from(hoarder, hoarder.drop_blocks)
         return self.max_blocks - self.blocks
+
+    def _take_from(self, holder: Holder, drop: Callable[[], None]) -> None:
+        before = holder.blocks
+        self._change(holder, drop)
+        holder.unreported_over_cap += before - holder.blocks
 
     def _take_census(self) -> _Census:
         census = self._census = _Census()

@@ -1,7 +1,7 @@
 """One KV cache: a data-parallel rank of an endpoint, with its cache groups and tiers."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from scorer.events import GPU, Attention, Stored
 from scorer.index.inferred import InferredPrefixes
@@ -64,7 +64,7 @@ class Holder:
     def count_blocks(self) -> int:
         blocks = 0
         for tier_blocks in self.tiers.values():
-            blocks += tier_blocks.blocks
+            blocks += tier_blocks.blocks * tier_blocks.blocks_a_hash
         for small_blocks in self.small_tiers.values():
             blocks += small_blocks.blocks
         return blocks
@@ -96,12 +96,20 @@ class Holder:
         self._start_empty()
         self._note_shape()
 
-    def drop_assumed_unsalted(self) -> None:
-        for group, tier in self.assumed_unsalted:
+    def offload_without_removals(self) -> list[GroupTier]:
+        """The offload tiers that have only ever grown. vLLM's LMCache connector sends no removals."""
+        return [
+            where
+            for where, each in self.tiers.items()
+            if where[1] != GPU and each.blocks and not each.has_had_removal
+        ]
+
+    def drop_tiers(self, tiers: Iterable[GroupTier]) -> None:
+        for group, tier in list(tiers):
             self.tiers.pop((group, tier)).drop()
+            self.assumed_unsalted.discard((group, tier))
             if tier == GPU and (placer := self.placers.pop(group, None)):
                 placer.unconfirmed.drop()
-        self.assumed_unsalted.clear()
         self._note_shape()
 
     def learn(self, event: Stored) -> None:

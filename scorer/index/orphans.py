@@ -88,7 +88,11 @@ class Orphans:
     def with_parent_block(self, event: Stored, parent: int) -> Stored | None:
         """The event with its parent's tokens in front, so that even a block of output overlaps a prompt."""
         orphan = self._by_group_and_hash[event.group].get(parent)
-        if not orphan or any(each.media or each.opaque for each in (event, orphan.event)):
+        if (
+            not orphan
+            or not orphan.event.tokens
+            or any(each.media or each.opaque for each in (event, orphan.event))
+        ):
             return None
         step = event.block_size * TOKEN_BYTES
         start = orphan.event.hashes.index(parent) * step

@@ -21,6 +21,9 @@ class TierBlocks(HeldSegments):
         self.blocks = 0
         self.chunk_blocks = 0
         """The length of an offload tier's chunks, which it loads only whole. Their last blocks count."""
+        self.blocks_a_hash = 1
+        """How many of the holder's blocks each hash stands for, where a chunk has only one."""
+        self.has_had_removal = False
         self.has_placeholders = False
         """Whether events with no tokens stored blocks here."""
         self._positions = [PreshMap() for _ in range(_TABLES)]
@@ -60,6 +63,7 @@ class TierBlocks(HeldSegments):
 
     def remove(self, hashes: Sequence[int]) -> None:
         """Takes one copy of each away. Unknown hashes are passed over."""
+        self.has_had_removal = True
         tables = self._positions
         if self._more_copies:
             hashes = [each for each in hashes if not _count_down(self._more_copies, each)]

@@ -128,11 +128,13 @@ class BatchWriter:
             event.hashes or (has_content and not layout.has_full_group)
         ):
             return
-        where = event.group, event.tier
-        held = holder.tiers.get(where) or holder.small_tiers.get(where) or holder.open_tier(*where)
         count = len(event.hashes)
+        if event.tier != GPU:
+            count *= max(1, event.block_size // holder.block_size)
         if count > self.room:
             self.room = self.context.make_room(holder, count)
+        where = event.group, event.tier
+        held = holder.tiers.get(where) or holder.small_tiers.get(where) or holder.open_tier(*where)
         if held is None or count > self.room:
             self.applied.over_cap += count
             return
@@ -248,7 +250,7 @@ class BatchWriter:
         if rest or not blocks:
             return False
         if blocks > 1:
-            tier_blocks.chunk_blocks = max(tier_blocks.chunk_blocks, blocks)
+            tier_blocks.chunk_blocks = tier_blocks.blocks_a_hash = max(tier_blocks.blocks_a_hash, blocks)
         elif event.is_chunk and (len(event.hashes) > 1 or not tier_blocks.chunk_blocks):
             tier_blocks.chunk_blocks = math.gcd(tier_blocks.chunk_blocks, len(event.hashes))
         return True
@@ -386,8 +388,8 @@ class BatchWriter:
             first, blocks = found
             # The request also shows what lies before the kept events that lead up to this one.
             if blocks < len(prefix):
-                key = event_keys(first.event, prefix[-blocks - 1], event.block_size)[0]
-                if key == prefix[-blocks]:
+                keys = event_keys(first.event, prefix[-blocks - 1], event.block_size)
+                if keys[:1] == [prefix[-blocks]]:
                     parent, prefix = first.parent, prefix[:-blocks]
         holder.orphans.add(event, event.parent, self.context.max_orphan_bytes())
         if not prefix or holder.position_of(parent):

@@ -36,6 +36,8 @@ def read_runs(
         return None
     if not starts:
         return [] if len(ids) <= len(texts[0]) + _MAX_FRAME else None
+    if starts[-1] >= len(ids):
+        return None
     sights = []
     edge = len(texts[0])
     for number, start in enumerate(starts):

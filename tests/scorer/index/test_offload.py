@@ -113,3 +113,14 @@ def test_placeholders_serve_only_for_chunks_of_one_block(index, holder, chunk_bl
         index, holder, lambda hashes: [on_cpu([each]) for each in hashes[chunk_blocks - 1 :: chunk_blocks]]
     )
     assert (cached(index, holder), holder.offload_needs_tokens) == (tokens, not tokens)
+
+
+def test_in_a_full_index_chunks_that_are_never_removed_make_way_for_gpu_blocks():
+    index = BlockIndex(max_blocks=20)
+    holder = index.add_holder("a:1", MODEL)
+    offload(index, holder, lmcache)
+    assert index.blocks == 8
+    prompt = ids(16 * 16 + 1, start=500)
+    assert index.apply(holder, [stored(prompt)]).over_cap == 0
+    assert (cached(index, holder, prompt), cached(index, holder), index.blocks) == (256, 0, 16)
+    assert index.apply(holder, []).over_cap == 8
