@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import secrets
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -26,14 +27,17 @@ from extproc.fleet.ranks import Rank
 from extproc.logs import log
 from extproc.routing.prepare import Preparer
 from extproc.routing.request import RequestHead
-from scorer import Request, cached_tokens
+from scorer import Candidates, Request, cached_tokens
 from scorer.prompts import Model
 from scorer.prompts.settings import Json
 
 _EVENT_WAIT_SECONDS = 3.0
 _PROBE_SECONDS = 120.0
 _PROBE_BLOCKS = 3
+# A hybrid model can hit in blocks this long, though its metrics give a smaller size.
+_LEAST_PROBE_BLOCK = 256
 _AT_ONCE = 16
+_DROPS_BLOCK = "it computes a hit's last block again, as with EAGLE or MTP, which audits teach the router"
 _PREDICTION_FIX = "fix any failed token check; else see the limits in docs/exactness.md"
 
 
@@ -152,6 +156,9 @@ class _Examination:
             return
         try:
             path, body, request = await self._probe(model)
+            # Where a model has only windows, its events are read with the help of the booked prompt.
+            picker, now = self.fleet.router, time.monotonic()
+            picker.release(picker.book(picker.decide(request, Candidates([rank.holder]), now), now))
             events_before = self.endpoint.counters.events["stored"]
             try:
                 await self._send(rank, path, body)
@@ -191,14 +198,22 @@ class _Examination:
         else:
             is_exact = predicted > 0 and usage == (request.prompt_tokens, predicted)
             found = f"predicted {predicted} of {request.prompt_tokens} tokens, got {usage[1]} of {usage[0]}"
-            yield judged("prediction", is_exact, found, _PREDICTION_FIX)
+            if usage[1] and usage == (request.prompt_tokens, predicted - block_size):
+                yield passed("prediction", f"{found}; {_DROPS_BLOCK}")
+            else:
+                yield judged("prediction", is_exact, found, _PREDICTION_FIX)
+        if rank.holder.offload_needs_tokens:
+            yield failed(
+                "offload", "its chunks come without tokens, and earn no credit", fixes.no_offload_tokens
+            )
 
     async def _probe(self, model: Model) -> tuple[str, Json, Request]:
         """Makes a prompt of a few blocks that no engine has seen."""
         block_size = None
         with suppress(EngineError):
             block_size = (await self.endpoint.engine.metrics(self.endpoint.target)).block_size
-        wanted = min(_PROBE_BLOCKS * (block_size or 256) + 8, (model.max_model_len or 1 << 30) * 3 // 4)
+        wanted = _PROBE_BLOCKS * max(block_size or 0, _LEAST_PROBE_BLOCK) + 8
+        wanted = min(wanted, (model.max_model_len or 1 << 30) * 3 // 4)
         path, nonce, words = "/v1/completions", secrets.token_hex(6), 1
         while True:
             prompt = nonce + " the" * words

@@ -87,6 +87,7 @@ class Fixes:
     no_replay: str
     silent_replay: str
     no_cached_tokens: str
+    no_offload_tokens: str
 
 
 class UsageReader(Protocol):

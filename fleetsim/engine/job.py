@@ -24,6 +24,8 @@ class EngineSettings:
     """Above 0, the model also has a sliding-window group, with a window of this many tokens."""
     window_block_size: int = 16
     window_blocks: int = 4096
+    drops_last_block: bool = False
+    """Compute the last block of every hit again, as vLLM does with EAGLE and a KV connector."""
 
 
 class JobItem(NamedTuple):

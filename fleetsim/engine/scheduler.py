@@ -149,6 +149,8 @@ class Engine:
         length = job.prompt_length + job.generated
         # The last token is always computed, as its logits give the next.
         hit = self.cache.find(job.hashes[: (length - 1) // size]) if job.reads_cache else []
+        if self.settings.drops_last_block:
+            del hit[-1:]
         if self.windows:
             job.shared_blocks = len(hit)
             del hit[self.windows.longest_hit(job.window_hashes, len(hit)) :]

@@ -43,6 +43,8 @@ class FakeSettings:
     """Above 0, the model also has a sliding-window group, with a window of this many tokens."""
     window_block_size: int = 16
     window_blocks: int = 4096
+    drops_last_block: bool = False
+    """Compute the last block of every hit again, as vLLM does with EAGLE and a KV connector."""
     max_running: int = 256
     max_step_tokens: int = 8192
     # A step takes step_s + its tokens / prefill_rate + context_s x the tokens that it attends to.
@@ -104,6 +106,7 @@ class FakeSettings:
             context_s=self.context_s,
             max_step_tokens=self.max_step_tokens,
             max_running=self.max_running,
+            drops_last_block=self.drops_last_block,
             window=self.window,
             window_block_size=self.window_block_size,
             window_blocks=self.window_blocks,

@@ -236,7 +236,7 @@ class BlockIndex:
         holder.blocks = blocks
 
     def _make_room(self, holder: Holder, new_blocks: int) -> int:
-        """Returns how many blocks fit. In a full index, a tier or holder that never removes any loses them."""
+        """Returns how many blocks fit. In a full index, those that never remove blocks lose them."""
         self._recount(holder)
         if self.blocks + new_blocks <= self.max_blocks:
             return self.max_blocks - self.blocks

@@ -18,4 +18,5 @@ VLLM_FIXES = Fixes(
     no_replay='"replay_endpoint" in --kv-events-config heals lost events',
     silent_replay=f"start vLLM with {_EVENTS_FLAG}, or correct `replay`",
     no_cached_tokens="start vLLM with --enable-prompt-tokens-details",
+    no_offload_tokens='set "self_describing_kv_events": true in kv_connector_extra_config',
 )
