@@ -11,6 +11,8 @@ from scorer.match import Column
 
 # Costs are in prompt tokens. Loading an adapter takes about as long as a medium prompt.
 _LOAD_COST = 4_000
+# Uneven load is priced in usual prompts, so this cap lets a busy adapter spread when prompts are short.
+_LOAD_COST_PROMPTS = 3
 # With every slot taken, a request waits until all the requests of another adapter have ended.
 _SLOT_COST = 40_000
 _MAX_REMEMBERED = 64
@@ -55,7 +57,7 @@ class Adapters:
     def costs(self, adapter: str, holders: Sequence[Holder], now: float) -> Column:
         return np.array([self._cost(adapter, holder.slot, now) for holder in holders], np.float64)
 
-    def _cost(self, adapter: str, slot: int, now: float) -> int:
+    def _cost(self, adapter: str, slot: int, now: float) -> float:
         loaded = self._by_slot.get(slot) or _Loaded()
         report = self._loads.last_report(slot, now)
         in_use = loaded.open_requests.keys() | ((report and report.adapters) or ())
@@ -69,4 +71,5 @@ class Adapters:
         if adapter in list(loaded.recent)[-slots:]:
             return 0
         # A slot that was never used is better than one whose adapter may be wanted again.
-        return _LOAD_COST * (1 if len(loaded.recent) < slots else 2)
+        load_cost = min(_LOAD_COST, _LOAD_COST_PROMPTS * self._loads.traffic(slot).usual_prompt_tokens)
+        return load_cost * (1 if len(loaded.recent) < slots else 2)

@@ -18,12 +18,12 @@ _LEAST_FRESH_SECONDS = 2.0
 _MOST_FRESH_SECONDS = 30.0
 # A request that no event mentions for this long after it was due, and that is not waiting, is prefilled.
 _UNANNOUNCED_SECONDS = 5.0
-# Steering away must start well before an engine is full: running requests grow, and reports lag.
+# Running requests grow and reports lag, so `room_tokens` leaves this share of the cache out.
 _KV_RESERVE = 0.35
 _UNKNOWN_ROOM = 1e15
 # A KV cache is crowded when running requests and paused conversations need this much of it, and at least
 # this much is for the paused ones.
-_CROWDED = 0.9
+_CROWDED = 0.92
 _LEAST_PROTECTED = 0.05
 
 

@@ -3,13 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
-_HOLDER_MEMORY_TOKENS = 200_000
-_MODEL_MEMORY_TOKENS = 1_000_000
-# Until it has computed about this many tokens, a holder is taken to be like the others of its model.
-_PRIOR_TOKENS = 20_000
+_MEMORY_TOKENS = 500_000
+# One stall must not rule a holder out for long.
 _MOST_DIFFERENCE = 4.0
-# A busy engine looks slower than it is, so the measured ratio is raised to this power.
-_TRUST = 0.7
 # This stands in until a first prefill has been measured.
 _GUESSED_TOKENS_PER_SECOND = 10_000
 _RECENT_REQUESTS = 128
@@ -22,8 +18,8 @@ class Pace:
     tokens: float = 0.0
     seconds: float = 0.0
 
-    def add(self, tokens: float, seconds: float, memory_tokens: int) -> None:
-        kept = math.exp(-tokens / memory_tokens)
+    def add(self, tokens: float, seconds: float) -> None:
+        kept = math.exp(-tokens / _MEMORY_TOKENS)
         self.tokens = self.tokens * kept + tokens
         self.seconds = self.seconds * kept + seconds
 
@@ -48,10 +44,10 @@ class Traffic:
 
     def add_prefill(self, holder: Pace, tokens: float, seconds: float) -> float:
         """Returns the holder's slowness: its time for a token, over that of all the model's holders."""
-        holder.add(tokens, seconds, _HOLDER_MEMORY_TOKENS)
-        self._pace.add(tokens, seconds, _MODEL_MEMORY_TOKENS)
+        holder.add(tokens, seconds)
+        self._pace.add(tokens, seconds)
         if self._pace.seconds <= 0:
             return 1.0
         self.prefill_rate = self._pace.tokens / self._pace.seconds
-        ratio = (holder.seconds * self.prefill_rate + _PRIOR_TOKENS) / (holder.tokens + _PRIOR_TOKENS)
-        return math.pow(min(max(ratio, 1 / _MOST_DIFFERENCE), _MOST_DIFFERENCE), _TRUST)
+        ratio = holder.seconds * self.prefill_rate / holder.tokens
+        return min(max(ratio, 1 / _MOST_DIFFERENCE), _MOST_DIFFERENCE)

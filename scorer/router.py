@@ -163,8 +163,10 @@ class Router:
         longest = int(expected[expected.argmax()])
         prefix = prefix_name(request, longest) if request and longest else None
         prefix_requests = self._bookings.requests_on(prefix)
-        is_booked_only = prefix_requests > 0 and longest > sum([match.longest_tokens for match in matches])
-        cost = costs(self.loads, slots, prompt_tokens, expected, prefix_requests, is_booked_only)
+        if prefix_requests and longest > sum([match.longest_tokens for match in matches]):
+            # Requests that arrive together with a new prefix go to one engine, which then computes it once.
+            prefix_requests = 0
+        cost = costs(self.loads, slots, prompt_tokens, expected, prefix_requests)
         adapter_costs = None
         if request and request.adapter is not None:
             adapter_costs = self._adapters.costs(request.adapter, candidates.holders, now)

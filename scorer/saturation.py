@@ -21,7 +21,7 @@ from scorer.pace import Traffic
 _BACKLOG_SECONDS = 0.4
 _LEAST_BACKLOG_TOKENS = 1024
 # Running requests grow. An engine whose KV cache fills up preempts them, and computes them again.
-_FULL_KV_USE = 0.99
+_FULL_KV_USE = 0.995
 # While a favoured tenant or priority is about, the others leave it a shorter backlog and more KV cache.
 _CONTESTED_BACKLOG_SECONDS = 0.1
 _CONTESTED_KV_USE = 0.97

@@ -20,9 +20,9 @@ _COLD_SHARE = 0.8
 _AS_WARM = 0.3
 # A request leaves its warm holder once it has waited this many times as long as computing its prefix again
 # would take. A second copy takes KV cache from others, so it only goes where there is plenty.
-_PATIENCE = 4.0
+_PATIENCE = 6.0
 _PLENTY_KV_USE = 0.8
-# Each token's time that a request waits for its pick weighs as much as a queued token does in the rule.
+# While a request waits for its pick, it accepts a cost that is higher by this much for each token's time.
 _WAIT_COST = 2.0
 # Past its longest wait, a request of this many times the usual uncached tokens goes to a part of the fleet.
 _LARGE = 2.0
