@@ -101,7 +101,9 @@ def test_the_queue_cuts_the_mean_ttft_of_an_overloaded_fleet_and_costs_no_throug
 
 def test_a_quiet_tenant_stays_fast_beside_a_flood():
     ours, plain = (small_fleet("quiet-tenant", policy, 1) for policy in ("default", "no-queue"))
-    assert ours.tenants["quiet"].ttft_p50_s < 0.5 < 10 < plain.tenants["quiet"].ttft_p50_s
+    idle = small_fleet("quiet-tenant", "default", 0.01)
+    assert ours.tenants["quiet"].ttft_p50_s < 3 * idle.tenants["quiet"].ttft_p50_s
+    assert plain.tenants["quiet"].ttft_p50_s > 10
     assert ours.output_tokens_per_s > 0.97 * plain.output_tokens_per_s
 
 
