@@ -43,7 +43,7 @@ RULES = (
 )
 OTHER_RIVALS = ("three-constants", "llm-d-queue", "dynamo-queue")
 TIMES = {"ttft_mean_s": "TTFT mean", "ttft_p90_s": "p90", "ttft_p99_s": "p99", "e2e_mean_s": "End to end"}
-_QUIET_SPEED = 0.004
+_QUIET_SPEED = 0.005
 
 Runs = Mapping[str, Sequence[Outcome]]
 """For each policy, one outcome for each seed."""
@@ -59,7 +59,6 @@ class Case:
     speed: float = 1.0
     endpoints: int = 8
     routers: int = 1
-    standby: bool = False
     sees_ends: bool = True
 
 
@@ -75,7 +74,7 @@ def _workload(name: str, trace: Path | None, requests: int, seed: int) -> Worklo
 def run(case: Case, policy: str, seed: int) -> Outcome:
     workload = _workload(case.name, case.trace, case.requests, 0 if case.trace else seed)
     deployment = replace(workload.deployment, endpoints=case.endpoints, routers=case.routers)
-    deployment = replace(deployment, standby=case.standby, sees_ends=case.sees_ends)
+    deployment = replace(deployment, sees_ends=case.sees_ends)
     speed = case.speed
     if case.load and workload.rate:
         speed = CAPACITY[case.name] * case.endpoints / 8 * case.load / workload.rate
@@ -152,7 +151,7 @@ def quiet_tenant(requests: int, seeds: Sequence[int]) -> Iterator[str]:
 
 def deployments(results: Mapping[Case, Runs], seeds: Sequence[int]) -> Iterator[str]:
     """Mean TTFT in other deployments, as a ratio to one replica that queues and sees requests end."""
-    yield _head("Workload, load", "No queue", "Behind a gateway", "Three replicas", "Three, one deciding")
+    yield _head("Workload, load", "No queue", "Behind a gateway", "Three replicas")
     for case, runs in results.items():
         if case.load not in (None, 0.8) or case.name in ("joining-engine", "slow-engine"):
             continue
@@ -160,7 +159,6 @@ def deployments(results: Mapping[Case, Runs], seeds: Sequence[int]) -> Iterator[
             (case, "no-queue"),
             (replace(case, sees_ends=False), "default"),
             (replace(case, routers=3), "default"),
-            (replace(case, routers=3, standby=True), "default"),
         ]
         times = [mean(measure(each, [policy], seeds), policy, "ttft_mean_s") for each, policy in variants]
         yield _row(_label(case), *(f"{time / mean(runs, 'default', 'ttft_mean_s'):.2f}x" for time in times))

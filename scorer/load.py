@@ -80,6 +80,8 @@ class _HolderLoad:
     """Our requests whose prefill is not over."""
     announced_at: float = -math.inf
     """When it last announced a part of one of our prompts."""
+    guessed_done_at: float = -math.inf
+    """When it should have computed the prompts for which no events will come."""
     pace: Pace = field(default_factory=Pace)
     slowness: float = 1.0
     intake: Intake = field(default_factory=Intake)
@@ -181,8 +183,13 @@ class Loads:
     ) -> Charge:
         """`unknown_tokens` are those at the prompt's end whose ids we lack."""
         load = self._holders[slot]
-        seconds = (self.own_queued_tokens(slot) + new_tokens) / load.traffic.prefill_rate
-        done_by = now + seconds + (_UNANNOUNCED_SECONDS if expects_events else 0)
+        rate = load.traffic.prefill_rate
+        if expects_events:
+            done_by = now + (self.own_queued_tokens(slot) + new_tokens) / rate + _UNANNOUNCED_SECONDS
+        else:
+            done_by = load.guessed_done_at = (
+                max(now, load.guessed_done_at if load.queue else now) + new_tokens / rate
+            )
         charge = Charge(
             slot, prompt_tokens, new_tokens, done_by, now, unknown_tokens if expects_events else new_tokens
         )
