@@ -104,7 +104,18 @@ def test_a_quiet_tenant_stays_fast_beside_a_flood():
     idle = small_fleet("quiet-tenant", "default", 0.01)
     assert ours.tenants["quiet"].ttft_p50_s < 3 * idle.tenants["quiet"].ttft_p50_s
     assert plain.tenants["quiet"].ttft_p50_s > 10
-    assert ours.output_tokens_per_s > 0.97 * plain.output_tokens_per_s
+
+
+def test_serving_a_quiet_tenant_first_costs_no_throughput():
+    """One run's figure moves by 3% with the length of its last answer, so this takes three."""
+    floods = [
+        Workload(built_in("quiet-tenant", seed, 300).calls, replace(FLEET, endpoints=2)) for seed in (7, 8, 9)
+    ]
+    ours, plain = (
+        sum(simulate(flood, POLICIES[policy], 0.25).output_tokens_per_s for flood in floods)
+        for policy in ("default", "no-queue")
+    )
+    assert ours > 0.97 * plain
 
 
 def test_not_seeing_requests_end_costs_little_and_standbys_cost_nothing():
