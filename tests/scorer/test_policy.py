@@ -3,10 +3,12 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from scorer import Candidates, Router
-from scorer.load import EngineReport
+from scorer.load import EngineReport, Loads
+from scorer.policy import costs
 from tests.blocks import MODEL, ids, request_of, stored
 
 PREFIX = ids(8000)
@@ -215,3 +217,14 @@ def test_a_busy_adapter_spreads_to_free_slots():
         pool.router.book(pool.router.decide(each, Candidates(pool.holders), 0), 0).holder for each in requests
     }
     assert len(picks) == 4
+
+
+def test_the_pick_that_the_docs_work_through():
+    loads = Loads()
+    for slot, (requests, queued, kv_use) in enumerate([(6, 2000, 0.5), (2, 0, 0.2), (4, 0, 0.3)]):
+        loads.open(slot)
+        for number in range(requests):
+            loads.charge(slot, 8000, 0 if number else queued, True, 0)
+        loads.report(slot, EngineReport(requests, 0, kv_use), 0)
+    cost = costs(loads, np.arange(3), 10_000, np.array([8000.0, 0, 4000]), prefix_requests=1)
+    assert cost.tolist() == pytest.approx([62_160, 113_120, 91_840], abs=5)
