@@ -3,6 +3,7 @@
 import platform
 import time
 from collections.abc import Callable, Iterator, Mapping, Sized
+from functools import cache
 from importlib.metadata import version
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
@@ -68,7 +69,15 @@ class Metrics:
             registry=self.registry,
         )
         tokenize = self._histogram("tokenize_seconds", "Parsing, rendering and tokenizing.", "model")
-        self.tokenize_seconds = {model.name: tokenize.labels(model.name) for model in fleet.models.values()}
+        self.tokenize_seconds: Callable[[str], Histogram] = cache(tokenize.labels)
+        for model in fleet.models.values():
+            self.tokenize_seconds(model.name)
+        self.shadow_requests = self._counter(
+            "shadow_requests", "Scored requests in shadow mode.", "result", ["located", "not_located"]
+        )
+        self.trace_records = self._counter(
+            "trace_records", "Records for the trace file.", "result", ["written", "dropped", "failed"]
+        )
 
     def _counter(self, name: str, meaning: str, label: str = "", values: list[str] | None = None) -> Counter:
         counter = Counter(_PREFIX + name, meaning, [label] if label else [], registry=self.registry)
@@ -103,6 +112,10 @@ def _rows(router: Router) -> list[_Row]:
          lambda e: e.counters.cached_tokens),
         ("best_cached_tokens_total", "Tokens cached on the candidate with the longest match.", None,
          lambda e: e.counters.best_cached_tokens),
+        ("expected_tokens_total", "Cached tokens, and those that requests just ahead are computing.", None,
+         lambda e: e.counters.expected_tokens),
+        ("best_expected_tokens_total", "The same on the candidate with the most.", None,
+         lambda e: e.counters.best_expected_tokens),
         ("endpoint_up", "1 while the endpoint answers its health check.", None,
          lambda e: e.health is Health.UP),
         ("responses_total", "Responses whose status we saw.", "status", lambda e: e.counters.responses),
@@ -182,6 +195,14 @@ class _FleetCollector(Collector):
             "Batches from engines outside the pool.",
             self._fleet.senders.stray_batches,
         )
+        yield GaugeMetricFamily(_PREFIX + "shadow", "1 in shadow mode.", self._fleet.is_shadow)
+        uncached = CounterMetricFamily(
+            _PREFIX + "uncached_tokens", "Uncached prompt tokens.", labels=["model", "tenant", "cause"]
+        )
+        for labels_of_row, by_cause in self._fleet.misses.totals.items():
+            for cause, tokens in by_cause.items():
+                uncached.add_metric([*labels_of_row, cause], tokens)
+        yield uncached
         queue = self._fleet.queue
         yield GaugeMetricFamily(_PREFIX + "queue_requests", "Requests that the router holds.", len(queue))
         yield GaugeMetricFamily(_PREFIX + "queue_bytes", "The size of their bodies.", queue.bytes)

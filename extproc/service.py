@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import uvloop
@@ -24,18 +25,26 @@ from extproc.metrics import Metrics
 from extproc.proxy.body_budget import BodyBudget
 from extproc.proxy.bootstrap import NOTICE_SECONDS
 from extproc.proxy.exchange import ExchangeContext
-from extproc.proxy.grpc_port import GrpcPort
+from extproc.proxy.grpc_port import GrpcPort, Handler
+from extproc.proxy.names import TRACE_HEADERS
 from extproc.proxy.server.backlog import Backlog
 from extproc.proxy.server.open_streams import OpenStreams
 from extproc.proxy.server.processor import Processor
 from extproc.proxy.xds import EndpointDiscovery
 from extproc.routing.admission import Admission
+from extproc.routing.insight.ledger import Ledger
+from extproc.routing.insight.observer import Observer
+from extproc.routing.insight.recorder import Recorder
+from extproc.routing.insight.shadow import Shadow
+from extproc.routing.insight.trace_file import TraceFile
 from extproc.routing.picker import Picker
 from extproc.routing.prepare import Preparer
 from extproc.routing.route import Routing
 from extproc.routing.sampler import Sampler
+from extproc.routing.spans import open_spans
 from extproc.routing.tenants import Tenants
 from scorer.prompts import Model
+from scorer.queue import QueueLimits
 
 if TYPE_CHECKING:
     from extproc.discovery.kubernetes.lease import Election
@@ -76,11 +85,21 @@ class _Service:
         self._backlog = Backlog()
         self._metrics = Metrics(self._fleet, self._endpoint_set, self._streams, lambda: budget.used)
         self._preparer = Preparer(self._fleet, config.patience_seconds)
-        self._picker = Picker(config, self._fleet, self._metrics)
-        tenants = Tenants(config.queue, self._fleet.engine)
-        self._admission = Admission(self._fleet.queue, self._picker, tenants, self._metrics)
-        routing = Routing(config, self._fleet, self._preparer, self._picker, self._admission)
-        context = ExchangeContext(config, Sampler(config.audit_share), budget, tenants.headers)
+        fleet, metrics = self._fleet, self._metrics
+        tenants = Tenants(config.queue, fleet.engine)
+        self._spans = open_spans()
+        self._trace = TraceFile(Path(config.record), metrics.trace_records) if config.record else None
+        ledger = Ledger(
+            metrics, Observer(fleet, Recorder(self._trace) if self._trace else None), tenants, self._spans
+        )
+        self._picker = Picker(config, fleet, metrics, ledger)
+        self._admission = Admission(fleet.queue, self._picker, tenants, metrics)
+        shadow = Shadow(fleet, metrics, ledger, tenants)
+        routing = Routing(config, fleet, self._preparer, self._picker, self._admission, shadow, ledger)
+        headers = tenants.headers | TRACE_HEADERS
+        context = ExchangeContext(
+            config, Sampler(config.audit_share), budget, headers, lambda: fleet.is_shadow
+        )
         self._processor = Processor(context, routing, self._metrics, self._streams, self._backlog)
         self._election: Election | None = None
         self._is_ready = False
@@ -96,7 +115,9 @@ class _Service:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(fleet.close)
             stack.push_async_callback(self._backlog.close)
-            stack.callback(self._preparer.close)
+            for part in (self._preparer, self._spans, self._trace):
+                if part:
+                    stack.callback(part.close)
             await self._endpoint_set.refresh()
             fleet.listen()
             apps = {
@@ -105,7 +126,7 @@ class _Service:
             }
             for key, app in apps.items():
                 stack.push_async_callback((await listen(app, key, getattr(config, key))).cleanup)
-            handlers = [self._processor, self._xds.handler(), self._backlog.handler()]
+            handlers: list[Handler] = [self._processor, self._xds.handler(), self._backlog.handler()]
             port = GrpcPort(config, handlers, self._backlog.address)
             jobs = await open_sources(config, self._endpoint_set)
             jobs += [fleet.keep_up(), self._backlog.watch_for_stalls()]
@@ -117,7 +138,7 @@ class _Service:
                 self._election = await open_election(config, port.set_standby, count_error)
                 jobs.append(self._election.run())
             if source:
-                jobs.append(reload.follow(source, config, self._endpoint_set, self._metrics))
+                jobs.append(reload.follow(source, config, self._reload, fleet, self._metrics))
             await port.start()
             log.info(
                 f"prefixroute {version('prefixroute')} listens",
@@ -137,6 +158,11 @@ class _Service:
             await self._drain(port, stopping)
             for task in ended:
                 task.result()
+
+    def _reload(self, config: Config) -> None:
+        self._endpoint_set.set_listed(config.endpoints)
+        self._fleet.set_switches(config)
+        self._admission.set_limits(QueueLimits(longest_wait_s=0) if config.shadow else config.queue.limits())
 
     def _set_endpoints(self, specs: list[EndpointSpec]) -> None:
         self._fleet.sync(specs)

@@ -13,6 +13,7 @@ from extproc.proxy import protocol
 from extproc.proxy.grpc_port import GrpcPort
 from extproc.proxy.names import EXT_PROC_SERVICE
 from extproc.proxy.xds import EndpointDiscovery
+from extproc.routing.request import Summary
 
 
 async def serve(config_path: Path) -> None:
@@ -20,7 +21,7 @@ async def serve(config_path: Path) -> None:
     targets = [endpoint.address for endpoint in config.endpoints]
     # The last endpoint, so that the benchmark can tell this pick from Envoy's own.
     pick = protocol.destination("request_body", ",".join(targets[:-4:-1]))
-    pick += protocol.decision(targets[-1], 0, "scored")
+    pick += protocol.decision(Summary(targets[-1], 0, "scored"))
 
     async def process(_: object, context: Any) -> None:
         await context.read()

@@ -1,6 +1,7 @@
 """The admin port's answers: why a request would go where, where two prompts part, and the fleet's state."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from extproc.fleet.counters import SCORED
@@ -46,10 +47,14 @@ def explain(
         shown = max(endpoint.holders, key=lambda holder: (holder is picked, cached[holder]))
         reason = skipped.get(endpoint) or (None if shown in positions else "above max_waiting")
         rows.append({"address": endpoint.address, **describe(shown), "skipped": reason})
+        if len(endpoint.ranks) > 1:
+            ranks = (rank.holder for _, rank in sorted(endpoint.ranks.items()))
+            rows[-1]["cached_tokens_by_rank"] = [describe(holder)["cached_tokens"] for holder in ranks]
     answer: dict[str, Any] = {"prompt_tokens": request.prompt_tokens}
     if with_tokens:
         token_ids = [prompt.tokens.tolist() for prompt in request.prompts]
         answer["token_ids"] = token_ids if len(token_ids) > 1 else token_ids[0]
+    answer["picked_rank"] = fleet.catalog.endpoint_of[picked].rank_shown(picked) if picked else None
     return answer | {"picked": picked.endpoint if picked else None, "why": _why(decision), "endpoints": rows}
 
 
@@ -94,6 +99,7 @@ def status(fleet: Fleet) -> dict[str, Any]:
     rows = []
     for endpoint in fleet.endpoints.values():
         counters, totals = endpoint.counters, endpoint.symptoms.totals
+        report = fleet.router.last_report(endpoint.holders[0], time.monotonic())
         problems = {
             f"ejected: {endpoint.standing.ejection}": bool(endpoint.standing.ejection),
             "picks not followed": fleet.pick_checks.is_ignored_for(endpoint),
@@ -119,9 +125,12 @@ def status(fleet: Fleet) -> dict[str, Any]:
                 "in_flight": sum(map(fleet.router.running, endpoint.holders)),
                 "requests": sum(counters.requests.values()),
                 "scored_requests": counters.requests[SCORED],
-                "hit_rate": counters.cached_tokens / counters.prompt_tokens
-                if counters.prompt_tokens
-                else None,
+                **_hit_rates([endpoint]),
+                "prompt_tokens": counters.prompt_tokens,
+                "weight": endpoint.spec.weight,
+                "kv_tokens": report.kv_capacity_tokens if report else None,
+                "prefill_rate": round(fleet.router.loads.traffic(endpoint.holders[0].slot).prefill_rate),
+                "open_requests": int(endpoint.open_requests),
                 "problems": [name for name, holds in problems.items() if holds],
             }
         )
@@ -137,5 +146,20 @@ def status(fleet: Fleet) -> dict[str, Any]:
     return {
         "endpoints": rows,
         "problems": notes,
+        "shadow": fleet.is_shadow,
+        **_hit_rates(fleet.endpoints.values()),
         "queue": {"requests": len(fleet.queue), "saturation": fleet.saturation("")},
+    }
+
+
+def _hit_rates(endpoints: Collection[Endpoint]) -> dict[str, float | None]:
+    def rate(tokens: int, of: int) -> float | None:
+        return tokens / of if of else None
+
+    prompt = sum(each.counters.prompt_tokens for each in endpoints)
+    audited = sum(each.audits.actual_prompt for each in endpoints)
+    return {
+        "hit_rate": rate(sum(each.counters.expected_tokens for each in endpoints), prompt),
+        "audited_hit_rate": rate(sum(each.audits.actual_cached for each in endpoints), audited),
+        "possible_hit_rate": rate(sum(each.counters.best_expected_tokens for each in endpoints), prompt),
     }

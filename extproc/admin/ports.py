@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from extproc import addresses
 from extproc.admin import explain
+from extproc.admin.misses import describe_misses
 from extproc.config.schema import Config
 from extproc.errors import cannot_listen
 from extproc.fleet.fleet import Fleet
@@ -122,12 +123,16 @@ def admin_app(config: Config, fleet: Fleet, preparer: Preparer, picker: Picker) 
     async def status(_: web.Request) -> web.Response:
         return _json(explain.status(fleet))
 
+    async def misses(_: web.Request) -> web.Response:
+        return _json(describe_misses(fleet.misses))
+
     app = web.Application(middlewares=[guard], client_max_size=config.max_body_bytes + 1)
     app.add_routes(
         [
             web.post("/explain/{path:.*}", explain_one),
             web.post("/compare/{path:.*}", compare_two),
             web.get("/status", status),
+            web.get("/misses", misses),
         ]
     )
     return app

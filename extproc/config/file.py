@@ -1,6 +1,7 @@
 """Reads the YAML file into a `Config`, and says where it is wrong."""
 
 import difflib
+import os
 import re
 import typing
 from collections.abc import Mapping
@@ -133,6 +134,8 @@ def _index(path: Path, node: yaml.Node, place: Place, lines: dict[Place, int]) -
 
 def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     """A relative path means the one beside the config file, where there is such."""
+    if isinstance(record := settings.get("record"), str) and record.strip():
+        settings["record"] = str(folder / os.path.expanduser(record.strip()))  # noqa: PTH111 (it never raises)
     for section, keys in _PATH_KEYS.items():
         entries = settings.get(section)
         for entry in entries if isinstance(entries, list) else [entries]:

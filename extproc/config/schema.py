@@ -41,6 +41,7 @@ class EndpointConfig(Section):
     replay: Socket | None = None
     ranks: Ranks | None = None
     drain: bool = False
+    weight: Annotated[Number, Field(ge=0.01, le=1000)] = 1
 
     @model_validator(mode="before")
     @classmethod
@@ -125,6 +126,11 @@ class Config(Section):
     discovery: DiscoveryConfig | None = None
     events_listen: Annotated[list[Socket], Many] = []
     lease: LeaseConfig | None = None
+
+    shadow: bool = False
+    ejection: bool = True
+    record: Text | None = None
+    tenants: Annotated[list[Text], Many, Field(max_length=256)] = []
 
     score: Scale = Scale.SHARE
     tier_weights: dict[Annotated[str, StringConstraints(to_lower=True)], Share] = {}

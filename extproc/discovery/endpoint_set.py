@@ -42,6 +42,7 @@ class EndpointSpec:
     port_position: int | None = None
     """As for a `Pod`. The engines on lower ports take the first event ports."""
     drain: bool = field(default=False, compare=False)
+    weight: float = field(default=1.0, compare=False)
 
     @property
     def is_discovered(self) -> bool:

@@ -50,6 +50,9 @@ class Totals:
     """Responses to inference requests, by status class such as `5xx`."""
     rejections: int
     """The 5xx responses that only said that its queue was full."""
+    output_tokens: int = 0
+    finished_requests: int = 0
+    seconds_per_output_token: float | None = None
 
 
 @dataclass(slots=True)
@@ -97,6 +100,8 @@ class UsageReader(Protocol):
 
     def usage(self) -> Usage | None:
         """Returns None if the engine left out either count."""
+
+    def output_tokens(self) -> int | None: ...
 
 
 class EventFormat(Protocol):
@@ -160,7 +165,7 @@ class EngineAdapter(Protocol):
     ) -> Usage | None:
         """Sends an inference request of our own, and returns the usage in its response."""
 
-    async def probe(self, target: str, model: str | None, seconds: float) -> None:
+    async def probe(self, target: str, model: str | None, seconds: float, as_chat: bool = False) -> None:
         """Has the engine compute one token."""
 
     async def model_cards(

@@ -19,6 +19,8 @@ class Prediction:
     cached_tokens: int
     booked_tokens: int
     """The cached tokens if the requests booked ahead of this one have been computed too."""
+    media: tuple[int, ...] = ()
+    """The fingerprints of the prompt's images."""
 
 
 @dataclass(slots=True)

@@ -29,6 +29,7 @@ class Catalog:
                     self._meanings.setdefault(name.id, (endpoint.model, name.id if name.parent else None))
         for adapter, model in adapters.items():
             self._meanings.setdefault(adapter, (model, adapter))
+        self.has_weights = len({endpoint.spec.weight for endpoint in self.endpoints}) > 1
         self.endpoint_of = {holder: endpoint for endpoint in self.endpoints for holder in endpoint.holders}
 
     def knows(self, name: str | None) -> bool:

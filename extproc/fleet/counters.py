@@ -13,5 +13,18 @@ class EndpointCounters(EventCounters):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     best_cached_tokens: int = 0
+    expected_tokens: int = 0
+    """The cached tokens, and those that requests just ahead are computing."""
+    best_expected_tokens: int = 0
     responses: dict[str, int] = field(default_factory=lambda: zeros("2xx", "3xx", "4xx", "5xx"))
     pick_checks: dict[str, int] = field(default_factory=lambda: zeros("followed", "not_followed"))
+
+    def add_scored(
+        self, prompt: int, cached: int, best_cached: int, expected: int, best_expected: int
+    ) -> None:
+        self.requests[SCORED] += 1
+        self.prompt_tokens += prompt
+        self.cached_tokens += cached
+        self.best_cached_tokens += best_cached
+        self.expected_tokens += expected
+        self.best_expected_tokens += best_expected

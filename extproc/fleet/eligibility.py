@@ -24,6 +24,8 @@ class Need(NamedTuple):
     """The only addresses that it may go to."""
     context_tokens: int = 0
     """The length of its prompt and the output that it asks for."""
+    over_weight: frozenset[Endpoint] = _NONE
+    """The endpoints that have had more than their share, and are no warmer for it than others."""
 
 
 class _Case(NamedTuple):
@@ -52,6 +54,7 @@ _RULES = (
     _Rule("ejected", lambda e, _: e.standing.ejection),
     _Rule("silent", lambda e, _: e.health is Health.SILENT),
     _Rule(NOT_LISTED, lambda e, case: not case.catalog.lists(e, case.need.name)),
+    _Rule("over its weight", lambda e, case: e in case.need.over_weight),
     _Rule("on trial", lambda e, case: e in case.resting),
     _Rule("its queue is full", lambda e, case: e in case.full),
 )
@@ -86,10 +89,10 @@ class Eligibility:
         if self._throttled:
             resting = frozenset(each for each in self._throttled if each.standing.must_rest(now))
             full = frozenset(each for each in self._throttled if each.standing.is_full(each.open_requests))
-        key = name, need.subset, fit, resting, full
+        key = name, need.subset, need.over_weight, fit, resting, full
         eligible = self._known.get(key)
         if eligible is None:
-            need = Need(name, need.subset, self._contexts[fit] if self._contexts else 0)
+            need = Need(name, need.subset, self._contexts[fit] if self._contexts else 0, need.over_weight)
             eligible = _apply_rules(_Case(need, resting, full, self._catalog))
             if len(self._known) >= _MAX_REMEMBERED:
                 self._known.clear()

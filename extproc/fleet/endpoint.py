@@ -70,6 +70,9 @@ class Endpoint:
         """A request names a rank by its position among those behind this port. With one rank it need not."""
         return sorted(self.ranks).index(holder.rank) if len(self.ranks) > 1 else None
 
+    def rank_shown(self, holder: Holder) -> int | None:
+        return holder.rank if len(self.ranks) > 1 else None
+
     def set_health(self, health: Health, cause: str | None = None) -> None:
         if health is not self.health:
             self.health = health

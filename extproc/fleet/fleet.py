@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
@@ -18,8 +18,10 @@ from extproc.fleet.poller import Poller
 from extproc.fleet.ranks import EventWiring
 from extproc.fleet.shared_listener import Senders, SharedListener
 from extproc.fleet.tokenizer_check import TokenizerCheck
+from extproc.fleet.weights import Shares
 from extproc.logs import fields, log
 from scorer import BlockIndex, Router
+from scorer.misses import MissCounter
 from scorer.prompts import Model, ModelError
 from scorer.queue import Queue
 
@@ -31,12 +33,13 @@ _MAX_ADAPTERS = 4096
 _REFRESH_PAUSE_SECONDS, _LISTS_PER_SECOND = 0.5, 64
 
 
-def load_models(config: Config) -> dict[str, Model]:
-    """Returns the models by each of their configured names and aliases."""
+def load_models(config: Config, loaded: Iterable[Model] = ()) -> dict[str, Model]:
+    """Returns the models by each of their configured names and aliases. It reuses any that is `loaded`."""
     models: dict[str, Model] = {}
     for entry in config.models:
         try:
-            model = Model.load(entry.settings())
+            settings = entry.settings()
+            model = next((each for each in loaded if each.settings == settings), None) or Model.load(settings)
         except ModelError as error:
             raise ConfigError(str(error)) from None
         models |= dict.fromkeys((entry.name, *entry.aliases), model)
@@ -48,7 +51,9 @@ class Fleet:
         self, config: Config, models: Mapping[str, Model], is_deciding: Callable[[], bool] = lambda: False
     ) -> None:
         """A backlog of events waits while `is_deciding` says that a request needs the event loop."""
-        self.models = models
+        self.models = dict(models)
+        self.misses = MissCounter(config.tenants)
+        self.shares = Shares()
         self.router = Router(BlockIndex(max_blocks=config.max_index_blocks, tier_weights=config.tier_weights))
         self.queue = Queue(self.router, config.queue.limits())
         self.endpoints: dict[str, Endpoint] = {}
@@ -67,6 +72,7 @@ class Fleet:
         self._pollers: dict[str, Poller] = {}
         self._catalog: Catalog | None = None
         self._eligibility: Eligibility | None = None
+        self.set_switches(config)
 
     @property
     def catalog(self) -> Catalog:
@@ -80,6 +86,19 @@ class Fleet:
         if self._eligibility is None:
             self._eligibility = Eligibility(self.catalog)
         return self._eligibility
+
+    def set_switches(self, config: Config) -> None:
+        self.is_shadow = config.shadow
+        # Ejection sends probes, and shadow mode leaves the engines alone.
+        self.ejector.is_enabled = config.ejection and not config.shadow
+
+    def set_models(self, models: Mapping[str, Model]) -> None:
+        self.models.clear()
+        self.models.update(models)
+        self._adapters.clear()
+        for address, endpoint in self.endpoints.items():
+            self._pollers[address].match_model(endpoint.names)
+        self._changed()
 
     def saturation(self, name: str) -> float:
         """The share of a model's eligible ranks that have no room. An empty name stands for all models."""
@@ -127,9 +146,10 @@ class Fleet:
             self._add(spec)
         for spec in specs:
             endpoint = self.endpoints[spec.address]
-            if endpoint.spec.drain != spec.drain:
-                endpoint.spec = spec
+            before, endpoint.spec = endpoint.spec, spec
+            if (before.drain, before.weight) != (spec.drain, spec.weight):
                 self._changed()
+            if before.drain != spec.drain:
                 log.info(
                     "endpoint drains" if spec.drain else "endpoint is open",
                     extra=fields(endpoint=spec.address),
@@ -172,14 +192,10 @@ class Fleet:
 
     def _add(self, spec: EndpointSpec) -> None:
         endpoint = Endpoint(spec, self.engine, self._wiring, self._changed)
-        models = set(self.models.values())
-        if len(models) == 1:
-            endpoint.set_names(None, models.pop())
+        poller = Poller(endpoint, self.endpoints, self.models, self._tokenizer_check, self.ejector)
+        poller.match_model(None)
         endpoint.rank_set.subscribe()
-        self.endpoints[spec.address] = endpoint
-        self._pollers[spec.address] = Poller(
-            endpoint, self.endpoints, self.models, self._tokenizer_check, self.ejector
-        )
+        self.endpoints[spec.address], self._pollers[spec.address] = endpoint, poller
         self._changed()
 
     def _remember_adapters(self) -> None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
+from extproc.engines.adapter import ServedName
 from extproc.engines.calls import EngineError
 from extproc.fleet.catalog import model_of
 from extproc.fleet.ejection.ejector import Ejector
@@ -21,8 +22,8 @@ _RETRY_SECONDS = 0.25
 # A poll costs a few hundred microseconds, so in a large fleet each endpoint is polled less often.
 _POLLS_PER_SECOND = 64
 _BLIND_AFTER_REQUESTS = 3
-# Each such request had a new block, of at least this many tokens. A probe of ours has fewer.
-_LEAST_BLOCK = 4
+# Each such request had a new block, of about this many tokens or more. Our few probes add up to less.
+_LEAST_BLOCK = 16
 _TICK_SECONDS = 0.05
 
 
@@ -111,6 +112,18 @@ class Poller:
         self._check_events()
         return self._paced(_HEALTH_SECONDS, 2 * _POLLS_PER_SECOND)
 
+    def match_model(self, names: list[ServedName] | None) -> Model | None:
+        """Gives the endpoint the configured model that it serves. With no list, it is the only one."""
+        models = set(self._models.values())
+        model = (
+            model_of(names, self._models) if names is not None else models.pop() if len(models) == 1 else None
+        )
+        self._tokenizer_unchecked |= model is not self._endpoint.model
+        self._endpoint.set_names(names, model)
+        if model and names and model.settings.max_model_len is None:
+            model.max_model_len = next((name.max_model_len for name in names if name.max_model_len), None)
+        return model
+
     async def learn_names(self) -> None:
         endpoint = self._endpoint
         complaint = None
@@ -122,14 +135,10 @@ class Poller:
         else:
             if not names and endpoint.names:
                 return  # An engine always serves something, so this is one odd answer.
-            model = model_of(names, self._models)
-            self._tokenizer_unchecked |= model is not endpoint.model
-            endpoint.set_names(names, model)
+            model = self.match_model(names)
             if model is None:
                 served = ", ".join(name.id for name in names[:5])[:300]
                 complaint = f"the endpoint serves {served or 'nothing'}; add that under `models:` to score it"
-            elif model.settings.max_model_len is None:
-                model.max_model_len = next((name.max_model_len for name in names if name.max_model_len), None)
         if complaint and complaint != self._complaint:
             log.warning(complaint, extra=fields(endpoint=endpoint.address))
         self._complaint = complaint
@@ -177,7 +186,8 @@ class Poller:
         with suppress(EngineError):
             metrics = await self._engine.metrics(endpoint.target)
             if (before := endpoint.symptoms.totals) and metrics.totals:
-                self._tokens_since_event += max(metrics.totals.prompt_tokens - before.prompt_tokens, 0)
+                uncached = [each.prompt_tokens - each.cached_tokens for each in (before, metrics.totals)]
+                self._tokens_since_event += max(uncached[1] - uncached[0], 0)
             if endpoint.counters.batches != self._batches_before:
                 self._batches_before, self._tokens_since_event = endpoint.counters.batches, 0
             endpoint.scraped(metrics, time.monotonic())

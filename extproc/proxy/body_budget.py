@@ -1,6 +1,6 @@
 """One budget for all the request bodies that we hold or have asked the proxy for."""
 
-_LEAST_BYTES = 128 << 20
+_LEAST_BYTES = 64 << 20
 _SMALL_BODY_BYTES = 512 << 10
 
 
@@ -9,8 +9,8 @@ class BodyBudget:
 
     def __init__(self, max_body_bytes: int) -> None:
         self._limit = max(_LEAST_BYTES, 2 * max_body_bytes)
-        self.unknown_length = max_body_bytes // 4
-        """What a body with no `Content-Length` counts for, until it has come."""
+        self.unknown_length = max_body_bytes // 16
+        """What a buffered body with no `Content-Length` counts for, until it has come."""
         self.used = 0
 
     def reserve(self, size: int) -> bool:

@@ -8,7 +8,7 @@ keeps nothing: every byte that it sends us is lost unless we send it back. So th
 request has been sent back, and the response never depends on us.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from extproc.proxy.body_budget import BodyBudget
 from extproc.proxy.messages import BodyChunk, Headers, ProxyMessage
 from extproc.proxy.names import HOLD_MARGIN_SECONDS
 from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
+from extproc.routing.insight.shadow import ShadowRoute
 from extproc.routing.request import Incoming, OwnAnswer, Refused, RequestHead
 from extproc.routing.routed import Route
 from extproc.routing.sampler import Sampler
@@ -34,6 +35,7 @@ class Proxy:
     modes: BodyModes
     fallbacks: int = 0
     hold_seconds: float = 0.0
+    trace_context: dict[str, str] | None = None
     lets_us_leave: bool = True
     """Envoy carries on after a stream that ends with an OK status. agentgateway fails the response."""
 
@@ -44,16 +46,19 @@ class ExchangeContext(NamedTuple):
     config: Config
     sampler: Sampler
     budget: BodyBudget
-    queue_headers: frozenset[str] = frozenset()
+    other_headers: frozenset[str] = frozenset()
+    is_shadow: Callable[[], bool] = lambda: False
 
 
 class Exchange:
     def __init__(self, context: ExchangeContext, proxy: Proxy, waited: float = 0.0) -> None:
         """`waited` is how long the stream waited before we could take it."""
-        self._config, self._sampler, self._budget, self._queue_headers = context
+        self._config, self._sampler, self._budget, self._other_headers, is_shadow = context
+        self._is_shadow = is_shadow()
+        self._adds_headers = self._config.response_headers and not self._is_shadow
         self._modes = proxy.modes
         self._waited = waited
-        self._route: Route | None = None
+        self._route: Route | ShadowRoute | None = None
         self._is_audited = False
         self._phase = ""
         """The phase of the message that the destination answers."""
@@ -64,7 +69,9 @@ class Exchange:
         self._has_whole_request = False
         self._may_leave = proxy.lets_us_leave
         self._wants_to_leave = proxy.modes.response is None
-        self.head = RequestHead(fallbacks=proxy.fallbacks, hold_seconds=proxy.hold_seconds)
+        self.head = RequestHead(
+            fallbacks=proxy.fallbacks, hold_seconds=proxy.hold_seconds, trace_context=proxy.trace_context
+        )
         self.is_over = False
         """Whether the stream must end with the last of the answers just given."""
 
@@ -90,15 +97,19 @@ class Exchange:
             return self._on_response_body(message.response_body)
         return () if phase is None else (protocol.go_on(phase),)
 
-    def answer(self, route: Route | OwnAnswer) -> Answers:
+    def answer(self, route: Route | ShadowRoute | OwnAnswer) -> Answers:
         """Takes the outcome of routing the request that `receive` returned."""
         if isinstance(route, OwnAnswer):
             self.is_over = True
             return (protocol.own_answer(route.body),)
         self._route = route
         targets = ",".join(route.targets)
-        answer = protocol.destination(self._phase, targets, tuple(route.headers.items()))
-        answer += protocol.decision(route.endpoint.address, route.cached_tokens, route.outcome)
+        answer = (
+            protocol.destination(self._phase, targets, tuple(route.headers.items()))
+            if targets
+            else protocol.go_on(self._phase)
+        )
+        answer += protocol.decision(route.summary)
         if route.scores is not None:
             answer += protocol.scores(targets, route.scores)
         self._leave_if_done()
@@ -134,28 +145,33 @@ class Exchange:
 
     def _on_request_headers(self, headers: Headers, now: float) -> Answers | Incoming:
         config, (request_mode, response_mode) = self._config, self._modes
-        protocol.read_head(headers, self.head, self._queue_headers)
+        protocol.read_head(headers, self.head, self._other_headers)
         self._check_size(self.head.content_length)
         # Reading a response in full duplex ties it to us, so there it takes an explicit `audit_share`.
-        if not headers.end_of_stream and (not self.carries_bytes or "audit_share" in config.model_fields_set):
+        may_audit = not self.carries_bytes or "audit_share" in config.model_fields_set
+        if may_audit and not (headers.end_of_stream or self._is_shadow):
             self._is_audited = self._sampler.takes_next()
-        self._wants_to_leave |= self.carries_bytes and not (self._is_audited or config.response_headers)
+        self._wants_to_leave |= self.carries_bytes and not (self._is_audited or self._adds_headers)
 
         # In these modes Envoy has chosen a host before it shows us any of the body.
         if headers.end_of_stream or request_mode in (NO_BODY, STREAMED):
             self._has_whole_request = True
             return self._to_route("request_headers", b"", now)
         is_far_behind = self._waited > 1.5 * config.patience_seconds
-        if is_far_behind or not self._reserve(self.head.content_length or self._budget.unknown_length):
+        # In full duplex a body of unknown length comes in pieces, which we can count as they come.
+        guess = 1 if request_mode == FULL_DUPLEX else self._budget.unknown_length
+        if is_far_behind or not self._reserve(self.head.content_length or guess):
             # In the buffered mode, leaving is the one sure way not to be sent the body.
             self._has_whole_request = request_mode != FULL_DUPLEX
             self._wants_to_leave |= self._has_whole_request
             return self._to_route("request_headers", b"", now, is_unread=True)
         if request_mode == FULL_DUPLEX:
             return ()
-        if response_mode == NO_BODY:
-            return (protocol.AWAIT_BODY + protocol.show_response(request_mode, NO_BODY),)
-        return (protocol.AWAIT_BODY,)
+        # In shadow mode the destination header may be another picker's, so it stays.
+        answer = protocol.go_on("request_headers") if self._is_shadow else protocol.AWAIT_BODY
+        return (
+            answer + protocol.show_response(request_mode, NO_BODY) if response_mode == NO_BODY else answer,
+        )
 
     def _on_request_body(self, chunk: BodyChunk, now: float) -> Answers | Incoming:
         body = chunk.body
@@ -191,7 +207,9 @@ class Exchange:
 
     def _to_route(self, phase: str, body: bytes, now: float, is_unread: bool = False) -> Incoming:
         self._phase = phase
-        return Incoming(self.head, body, now - self._waited, self._is_audited, is_unread)
+        return Incoming(
+            self.head, body, now - self._waited, self._is_audited, self._is_shadow, is_unread=is_unread
+        )
 
     def _leave_if_done(self) -> None:
         self.is_over = (
@@ -203,11 +221,9 @@ class Exchange:
         answer = protocol.go_on("response_headers")
         if route := self._route:
             if (served := protocol.read_served(message)) and route.served_by(served, now):
-                answer += protocol.decision(route.endpoint.address, route.cached_tokens, route.outcome)
-            if self._config.response_headers:
-                answer += protocol.decision_headers(
-                    route.endpoint.address, route.cached_tokens, route.outcome
-                )
+                answer += protocol.decision(route.summary)
+            if self._adds_headers:
+                answer += protocol.decision_headers(route.summary)
             route.responded(protocol.read_status(message.response_headers), now)
             if route.reads_response and self._modes == (BUFFERED, NO_BODY):
                 answer += protocol.show_response(BUFFERED, STREAMED)
@@ -223,11 +239,11 @@ class Exchange:
         return (protocol.go_on("response_body"),)
 
     def _reserve(self, size: int) -> bool:
-        fits = self._budget.reserve(size)
+        fits = self._reserved + size <= self._config.max_body_bytes and self._budget.reserve(size)
         self._reserved += size if fits else 0
         return fits
 
     def _check_size(self, size: int) -> None:
-        if size > self._config.max_body_bytes:
+        if size > self._config.max_body_bytes and not self._is_shadow:
             limit = int(self._config.max_body_bytes)
             raise Refused(413, "body_too_large", f"The request body is larger than {limit} bytes.")

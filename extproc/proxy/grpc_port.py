@@ -1,7 +1,7 @@
 """The gRPC server: its limits, TLS and health service."""
 
 import asyncio
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -21,10 +21,14 @@ _NO_REUSE = ("grpc.so_reuseport", 0)
 _SERVING, _NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
 
 
+class Handler(Protocol):
+    def service(self, call: Any, /) -> grpc.RpcMethodHandler | None: ...
+
+
 class GrpcPort:
     """Serves `handlers` and gRPC health at `grpc`, and health alone at `grpc_health`."""
 
-    def __init__(self, config: Config, handlers: list[Any], private_address: str | None = None) -> None:
+    def __init__(self, config: Config, handlers: list[Handler], private_address: str | None = None) -> None:
         """`private_address` is a further address with no TLS, for the router's calls to itself."""
         self._config = config
         self._is_ready = False
@@ -108,6 +112,9 @@ def _options(config: Config) -> list[tuple[str, int]]:
         ("grpc.max_concurrent_streams", _MAX_STREAMS),
         ("grpc.server.max_pending_requests", _MAX_STREAMS),
         ("grpc.server.max_pending_requests_hard_limit", _MAX_STREAMS),
+        # gRPC would widen each stream's window to megabytes, and hold unread bodies outside our budget.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", 256 << 10),
         # Pings find a proxy that has vanished, whose requests would otherwise count as load for ever.
         ("grpc.keepalive_time_ms", 30_000),
         ("grpc.http2.max_pings_without_data", 0),

@@ -6,6 +6,7 @@ DESTINATION = "x-gateway-destination-endpoint"
 SUBSET = "x-gateway-destination-endpoint-subset"
 SERVED = "x-gateway-destination-endpoint-served"
 SCORES = "x-gateway-destination-endpoint-scores"
+TRACE_HEADERS = frozenset(("traceparent", "tracestate"))
 
 LB_NAMESPACE = "envoy.lb"
 SUBSET_NAMESPACE = "envoy.lb.subset_hint"

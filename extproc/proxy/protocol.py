@@ -25,7 +25,7 @@ from extproc.proxy.names import (
     SUBSET,
     SUBSET_NAMESPACE,
 )
-from extproc.routing.request import RequestHead
+from extproc.routing.request import RequestHead, Summary
 
 NO_BODY = int(ProcessingModeBodySendMode.NONE)
 STREAMED = int(ProcessingModeBodySendMode.STREAMED)
@@ -162,25 +162,22 @@ def scores(targets: str, by_target: Mapping[str, float]) -> bytes:
 
 
 @lru_cache(maxsize=8192)
-def decision(endpoint: str, cached_tokens: int, reason: str) -> bytes:
+def decision(summary: Summary) -> bytes:
     answer = ProcessingResponse()
     entries = answer.dynamic_metadata.fields[DECISION_NAMESPACE].struct_value.fields
-    entries["endpoint"].string_value = endpoint
-    entries["cached_tokens"].number_value = cached_tokens
-    entries["reason"].string_value = reason
+    entries["endpoint"].string_value = summary.endpoint
+    entries["cached_tokens"].number_value = summary.cached_tokens
+    entries["reason"].string_value = summary.reason
+    if summary.rank is not None:
+        entries["rank"].number_value = summary.rank
     return _bytes(answer)
 
 
-def decision_headers(endpoint: str, cached_tokens: int, reason: str) -> bytes:
+def decision_headers(summary: Summary) -> bytes:
     answer = ProcessingResponse()
-    _set_headers(
-        answer.response_headers.response.header_mutation,
-        {
-            "x-prefixroute-endpoint": endpoint,
-            "x-prefixroute-cached-tokens": str(cached_tokens),
-            "x-prefixroute-reason": reason,
-        },
-    )
+    shown = ((name, value) for name, value in summary._asdict().items() if value is not None)
+    headers = {f"x-prefixroute-{name.replace('_', '-')}": str(value) for name, value in shown}
+    _set_headers(answer.response_headers.response.header_mutation, headers)
     return _bytes(answer)
 
 
@@ -219,4 +216,4 @@ def refusal(status: int, code: str, message: str) -> bytes:
     """An answer to the client, in the form of OpenAI's errors."""
     kind = {413: "invalid_request_error", 429: "rate_limit_error"}.get(status, "server_error")
     body = json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}})
-    return own_answer(body.encode(), status, f"prefixroute_{code}") + decision("", 0, code)
+    return own_answer(body.encode(), status, f"prefixroute_{code}") + decision(Summary("", 0, code))

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 
 from extproc.metrics import Metrics
@@ -13,7 +12,7 @@ from extproc.routing.request import Incoming, Refused
 from extproc.routing.routed import Route
 from extproc.routing.tenants import Tenants
 from scorer import Decision
-from scorer.queue import Exit, Queue, Ticket
+from scorer.queue import Exit, Queue, QueueLimits, Ticket
 
 AskForTime = Callable[[float], Awaitable[None]]
 """Tells the proxy that the answer may take this many seconds more."""
@@ -27,6 +26,7 @@ class Admission:
         self._picker = picker
         self._tenants = tenants
         self._metrics = metrics
+        self._is_stopping = False
         self._timer: asyncio.Handle | None = None
 
     async def admit(
@@ -47,7 +47,7 @@ class Admission:
         if admitted := self._queue.admit(ticket, decision, time.monotonic()):
             return self._picker.book(incoming, prepared, admitted)
 
-        incoming.body = b""
+        incoming.body, prepared.body = b"", None
         self._timer = self._timer or asyncio.get_running_loop().call_later(_DISPATCH_SECONDS, self._dispatch)
         try:
             if not outcome.done():
@@ -65,10 +65,16 @@ class Admission:
             raise result
         return result
 
+    def set_limits(self, limits: QueueLimits) -> None:
+        """A longest wait of 0 sends every held request on, in order, and holds no more."""
+        if not self._is_stopping:
+            self._queue.limits = limits
+            if not limits.longest_wait_s:
+                self._queue.flush(time.monotonic())
+
     def stop_holding(self) -> None:
-        """Sends every held request on, in order, and holds no more."""
-        self._queue.limits = replace(self._queue.limits, longest_wait_s=0)
-        self._queue.flush(time.monotonic())
+        self.set_limits(QueueLimits(longest_wait_s=0))
+        self._is_stopping = True
 
     def _dispatch(self) -> None:
         loop, has_more = asyncio.get_running_loop(), False
@@ -87,8 +93,7 @@ class Admission:
         reason: Exit,
         decision: Decision | None,
     ) -> None:
-        # A deliberate hold is no part of the decision's time.
-        incoming.arrived_at += self._count(reason, held_at)
+        incoming.held_seconds = self._count(reason, held_at)
         if decision:
             outcome.set_result(self._picker.book(incoming, prepared, decision))
         elif reason is Exit.NO_ENDPOINT:

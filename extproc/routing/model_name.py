@@ -1,5 +1,6 @@
 """Finds the model in a body that was not parsed, so that it still reaches an engine that serves it."""
 
+import logging
 import re
 from contextlib import suppress
 
@@ -12,6 +13,9 @@ _IN_JSON = re.compile(rb'"model"\s{0,8}:\s{0,8}"([^"\r]{1,256})')
 _SEARCHED_BYTES = 1 << 20
 _FORM = "multipart/form-data"
 _MAX_PARTS = 256
+
+# It warns of each malformed form, so any client could flood our log.
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
 
 
 def is_form(content_type: str) -> bool:

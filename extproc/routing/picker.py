@@ -1,17 +1,18 @@
 """Picks an endpoint for a prepared request, and books the request there."""
 
-import logging
 import secrets
 import time
+from contextlib import suppress
 
 from extproc.config.schema import Config
 from extproc.fleet.audits import Prediction
-from extproc.fleet.counters import SCORED
 from extproc.fleet.eligibility import Eligible, Need
+from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
-from extproc.logs import fields, log
 from extproc.metrics import Metrics
 from extproc.routing.adapter_spread import AdapterSpread
+from extproc.routing.insight.ledger import Ledger
+from extproc.routing.insight.observer import Recording
 from extproc.routing.prepare import Prepared
 from extproc.routing.request import Incoming, Refused, RequestHead
 from extproc.routing.routed import Route, RouteContext
@@ -23,11 +24,11 @@ _MAX_UNSCORED_TOKENS = 32_000
 
 
 class Picker:
-    def __init__(self, config: Config, fleet: Fleet, metrics: Metrics) -> None:
+    def __init__(self, config: Config, fleet: Fleet, metrics: Metrics, ledger: Ledger) -> None:
         self._config = config
         self._fleet = fleet
         self._router = fleet.router
-        self._metrics = metrics
+        self._ledger = ledger
         self._context = RouteContext(fleet, metrics)
         self._spread = AdapterSpread(fleet)
 
@@ -36,17 +37,21 @@ class Picker:
             context = max([prompt.length for prompt in request.prompts]) + (request.max_output_tokens or 1)
         else:
             context = _unscored_tokens(prepared)
-        return self._fleet.eligibility.of(Need(prepared.name, head.subset, context), now)
+        return self._fleet.eligibility.of(
+            Need(prepared.name, head.subset, context, prepared.over_weight), now
+        )
 
     def decide(self, head: RequestHead, prepared: Prepared) -> Decision:
         """Finds the cheapest eligible endpoint. It books nothing."""
-        now = time.monotonic()
-        candidates = self.eligible(head, prepared, now).candidates
-        if not candidates.holders:
-            raise no_endpoint()
-        if self._config.max_waiting is not None:
-            candidates = self._with_room(candidates, self._config.max_waiting, now)
-        return self._router.decide(prepared.request, candidates, now, _unscored_tokens(prepared))
+        decision = self._cheapest(head, prepared)
+        catalog = self._fleet.catalog
+        if catalog.has_weights:
+            prepared.over_weight = self._fleet.shares.over_their_share(decision, catalog.endpoint_of)
+            if prepared.over_weight:
+                with suppress(Refused):
+                    return self._cheapest(head, prepared)
+                prepared.over_weight = frozenset()
+        return decision
 
     def book(self, incoming: Incoming, prepared: Prepared, decision: Decision) -> Route:
         head, now = incoming.head, time.monotonic()
@@ -63,20 +68,28 @@ class Picker:
         if request and (session_id := _tag_media(request, head)):
             headers = {**headers, **endpoint.engine.session_headers(session_id)}
         self._fleet.pick_checks.watch(endpoint, decision, now)
-        route = Route(
+        recording = self._count(incoming, prepared, decision, endpoint)
+        return Route(
             self._context,
             head,
             decision,
-            prepared.problem.reason.value if prepared.problem else SCORED,
+            prepared.outcome,
             now,
             targets=targets,
             headers=headers,
             scores=self._scores(decision) if self._config.score_metadata and prepared.request else None,
             prediction=self._predict(decision) if incoming.is_audited else None,
+            recording=recording,
         )
-        self._count(route, decision, prepared, head.request_id)
-        self._metrics.decision_seconds.observe(time.monotonic() - incoming.arrived_at)
-        return route
+
+    def _cheapest(self, head: RequestHead, prepared: Prepared) -> Decision:
+        now = time.monotonic()
+        candidates = self.eligible(head, prepared, now).candidates
+        if not candidates.holders:
+            raise no_endpoint()
+        if self._config.max_waiting is not None and not self._fleet.is_shadow:
+            candidates = self._with_room(candidates, self._config.max_waiting, now)
+        return self._router.decide(prepared.request, candidates, now, _unscored_tokens(prepared))
 
     def _with_room(self, candidates: Candidates, max_waiting: int, now: float) -> Candidates:
         def waiting(holder: Holder) -> int:
@@ -119,27 +132,24 @@ class Picker:
             return None
         cached = cached_tokens(self._router.index, request, [holder])[holder]
         booked = int(decision.expected[decision.position])
-        return Prediction(request.prompt_tokens, cached, max(cached, booked))
+        media = tuple(each.fingerprint for each in request.prompts[-1].media)
+        return Prediction(request.prompt_tokens, cached, max(cached, booked), media)
 
-    def _count(self, route: Route, decision: Decision, prepared: Prepared, request_id: str | None) -> None:
-        counters = route.endpoint.counters
-        counters.requests[route.outcome] = counters.requests.get(route.outcome, 0) + 1
-        if prepared.request:
-            counters.prompt_tokens += decision.prompt_tokens
-            counters.cached_tokens += route.cached_tokens
-            counters.best_cached_tokens += decision.best_cached_tokens()
-            self._metrics.tokenize_seconds[prepared.request.model].observe(prepared.seconds)
-        else:
-            self._metrics.unscored.labels(route.outcome).inc()
-        if log.isEnabledFor(logging.DEBUG):
-            details = fields(
-                request_id=request_id,
-                endpoint=route.endpoint.address,
-                reason=route.outcome,
-                prompt_tokens=decision.prompt_tokens if prepared.request else None,
-                cached_tokens=route.cached_tokens,
-            )
-            log.debug("routed", extra=details)
+    def _count(
+        self, incoming: Incoming, prepared: Prepared, decision: Decision, endpoint: Endpoint
+    ) -> Recording | None:
+        counters, holder = endpoint.counters, decision.holder
+        self._ledger.decided(incoming, prepared, decision, endpoint)
+        if prepared.request is None:
+            counters.requests[prepared.outcome] = counters.requests.get(prepared.outcome, 0) + 1
+            return None
+        if self._fleet.catalog.has_weights:
+            self._fleet.shares.count(holder, endpoint.spec.weight)
+        cached, best_cached = decision.cached_tokens(holder), decision.best_cached_tokens()
+        expected = max(cached, int(decision.expected[decision.position]))
+        best_expected = max(best_cached, int(decision.expected.max()))
+        counters.add_scored(decision.prompt_tokens, cached, best_cached, expected, best_expected)
+        return self._ledger.observe(incoming, prepared, endpoint, holder, expected, best_expected)
 
 
 def no_endpoint() -> Refused:

@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from extproc.fleet.catalog import Catalog
+from extproc.fleet.counters import SCORED
+from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.logs import fields, log
 from extproc.routing.engine_tokenize import EngineTokenizer
@@ -41,6 +43,13 @@ class Prepared:
     seconds: float
     priority: int | None
     """The body's `priority` field."""
+    body: Body | None
+    """The parsed body. It is dropped if the request has to wait."""
+    over_weight: frozenset[Endpoint] = frozenset()
+
+    @property
+    def outcome(self) -> str:
+        return self.problem.reason.value if self.problem else SCORED
 
 
 @dataclass(slots=True, eq=False)
@@ -114,7 +123,9 @@ class Preparer:
         size = max(len(raw), head.content_length)
         priority = job.body.fields.get("priority") if job.body else None
         seconds = time.perf_counter() - started
-        return Prepared(name, request, problem, size, seconds, priority if type(priority) is int else None)
+        return Prepared(
+            name, request, problem, size, seconds, priority if type(priority) is int else None, job.body
+        )
 
     async def _read_form(self, job: _Job, content_type: str, deadline: float) -> str:
         with self._in_line(job, 0.0):

@@ -1,6 +1,7 @@
 """A client's request as routing sees it, whatever brought it here."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(slots=True)
@@ -22,7 +23,9 @@ class RequestHead:
     hold_seconds: float = 0.0
     """How long the proxy lets us hold the request."""
     others: dict[str, str] = field(default_factory=dict)
-    """The headers that tell the tenant and the priority."""
+    """The headers that tell the tenant, the priority and the trace."""
+    trace_context: dict[str, str] | None = None
+    """The proxy's own trace context, which wins over the client's."""
 
 
 @dataclass(slots=True)
@@ -34,8 +37,21 @@ class Incoming:
     arrived_at: float
     """When the whole body had come, less the time that its stream waited for us, on the monotonic clock."""
     is_audited: bool = False
+    is_shadow: bool = False
+    held_seconds: float = 0.0
+    """Its time in the queue."""
     is_unread: bool = False
     """The router has no memory or time for the body, so `body` is only its start, or empty."""
+
+
+class Summary(NamedTuple):
+    """A decision, as access logs and response headers show it."""
+
+    endpoint: str
+    cached_tokens: int
+    reason: str
+    """`scored`, or why the request was routed by load alone or refused."""
+    rank: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

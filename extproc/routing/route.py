@@ -2,15 +2,18 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 from extproc.config.schema import Config
 from extproc.fleet.eligibility import Need
 from extproc.fleet.fleet import Fleet
 from extproc.routing.admission import Admission, AskForTime
+from extproc.routing.insight.ledger import Ledger
+from extproc.routing.insight.shadow import Shadow, ShadowRoute
 from extproc.routing.model_list import asks_for_models, list_models
 from extproc.routing.picker import Picker
 from extproc.routing.prepare import Prepared, Preparer
-from extproc.routing.request import Incoming, OwnAnswer
+from extproc.routing.request import Incoming, OwnAnswer, Refused
 from extproc.routing.routed import Route
 from extproc.routing.stored_responses import StoredResponses, stored_id
 from scorer import Reason
@@ -20,25 +23,46 @@ _FRESH_LISTS_SECONDS = 0.15
 
 class Routing:
     def __init__(
-        self, config: Config, fleet: Fleet, preparer: Preparer, picker: Picker, admission: Admission
+        self,
+        config: Config,
+        fleet: Fleet,
+        preparer: Preparer,
+        picker: Picker,
+        admission: Admission,
+        shadow: Shadow,
+        ledger: Ledger,
     ) -> None:
         self._deadline_seconds = config.deadline_seconds
         self._fleet = fleet
         self._preparer = preparer
         self._picker = picker
         self._admission = admission
+        self._shadow = shadow
+        self._ledger = ledger
         self._stored = StoredResponses(fleet)
 
-    async def route(self, incoming: Incoming, ask_for_time: AskForTime) -> Route | OwnAnswer:
+    async def route(self, incoming: Incoming, ask_for_time: AskForTime) -> Route | ShadowRoute | OwnAnswer:
         """Raises `Refused` if no endpoint may take the request. The caller must end the route."""
         head = incoming.head
+        if incoming.is_shadow:
+            return await self._only_watch(incoming)
         if asks_for_models(head) and (union := await list_models(self._fleet, head, time.monotonic())):
             return union
         if response_id := stored_id(incoming):
             await self._pin_to_its_engine(incoming, response_id)
         prepared = await self._prepare(incoming)
-        decision = self._picker.decide(head, prepared)
-        return await self._admission.admit(incoming, prepared, decision, ask_for_time)
+        try:
+            decision = self._picker.decide(head, prepared)
+            return await self._admission.admit(incoming, prepared, decision, ask_for_time)
+        except Refused as refused:
+            self._ledger.refused(incoming, prepared, refused.code)
+            raise
+
+    async def _only_watch(self, incoming: Incoming) -> ShadowRoute:
+        prepared, decision = await self._tokenize(incoming), None
+        with suppress(Refused):
+            decision = self._picker.decide(incoming.head, prepared)
+        return self._shadow.watch(incoming, prepared, decision)
 
     async def _pin_to_its_engine(self, incoming: Incoming, response_id: str) -> None:
         head = incoming.head

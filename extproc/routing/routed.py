@@ -9,8 +9,10 @@ from extproc.fleet.audits import Prediction
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
-from extproc.routing.request import RequestHead
+from extproc.routing.insight.observer import Recording
+from extproc.routing.request import RequestHead, Summary
 from scorer import Decision, Holder
+from scorer.prompts import Api, api_of
 
 _HASHED_TOKENS = 64
 _MAX_CREDENTIALS = 4096
@@ -41,24 +43,26 @@ class Route:
         headers: Mapping[str, str],
         scores: Mapping[str, float] | None,
         prediction: Prediction | None,
+        recording: Recording | None,
     ) -> None:
         fleet, request = context.fleet, decision.request
         self.endpoint: Endpoint = fleet.catalog.endpoint_of[decision.holder]
         self.cached_tokens = decision.cached_tokens(decision.holder)
-        self.outcome = outcome
-        """`scored`, or the reason why the request was routed by load alone."""
+        self._outcome = outcome
         self.targets = targets
         """The picked endpoint, and then its fallbacks."""
         self.headers = headers
         """The headers that the engine must get."""
         self.scores = scores
         self._context = context
+        self._recording = recording
         self._head = head
         self._matches = decision.matches
         self._prediction = prediction
         self._expected_tokens = int(decision.expected[decision.position])
         self._prompt_tokens = decision.prompt_tokens
         self._usage: UsageReader | None = None
+        self._output_tokens: int | None = None
         self._status: int | None = None
         self._is_adapter = bool(request and request.adapter)
         self._open_before = self.endpoint.open_requests
@@ -69,8 +73,14 @@ class Route:
         if request:
             tokens = request.prompts[-1].tokens
             self._prompt = hash((len(tokens), tokens[-_HASHED_TOKENS:].tobytes()))
+            self.endpoint.symptoms.gets_chats = api_of(head.path) in (Api.CHAT, Api.MESSAGES, Api.RESPONSES)
             self.endpoint.symptoms.sent(self._prompt, self._prompt_tokens - self.cached_tokens, now)
         self.endpoint.standing.sent(now)
+
+    @property
+    def summary(self) -> Summary:
+        rank = self.endpoint.rank_shown(self._booking.holder)
+        return Summary(self.endpoint.address, self.cached_tokens, self._outcome, rank)
 
     @property
     def reads_response(self) -> bool:
@@ -107,7 +117,9 @@ class Route:
             endpoint.counters.responses[f"{status // 100}xx"] += 1
         if status < 400:
             self._succeeded(status)
-        elif status in (429, 503) and self._open_before:
+            return
+        self._recording = None
+        if status in (429, 503) and self._open_before:
             self._was_refused(now)
         elif status >= 500 or status == 429 or (status in (401, 403) and self._is_accepted_elsewhere()):
             endpoint.symptoms.failed(self._prompt or self._prompt_tokens)
@@ -128,6 +140,8 @@ class Route:
     def detach(self, now: float) -> None:
         """We will not see the response or its end. The engine's events and counters stand in for them."""
         self._is_detached = True
+        if self._recording:
+            self._recording.end(None)
         endpoint, holder = self.endpoint, self._booking.holder
         endpoint.symptoms.lost_sight(now)
         if self._prompt is not None:
@@ -149,6 +163,8 @@ class Route:
             _note_unannounced(self.endpoint, self._booking.holder, now)
         self._context.fleet.router.release(self._booking)
         self._finish_audit(is_whole=False)
+        if self._recording:
+            self._recording.end(now, self._output_tokens)
 
     def _succeeded(self, status: int) -> None:
         if self._head.method != "GET":
@@ -174,8 +190,15 @@ class Route:
 
     def _finish_audit(self, is_whole: bool) -> None:
         reader, self._usage = self._usage, None
+        if reader:
+            self._output_tokens = reader.output_tokens()
         if reader and self._prediction and ((usage := reader.usage()) or is_whole):
             self.endpoint.audits.add(self._prediction, usage, self._head.request_id)
+            index, holder = self._context.fleet.router.index, self._booking.holder
+            if usage and usage.prompt_tokens == self._prediction.prompt_tokens:
+                index.note_usage(holder, self._prediction.cached_tokens, usage.cached_tokens)
+            elif usage and holder.model:
+                index.media.forget(holder.model, self._prediction.media)
 
 
 def _detached_ended(endpoint: Endpoint, holder: Holder, sent_at: float, is_announced: bool) -> None:

@@ -127,11 +127,11 @@ def test_the_time_that_a_request_waits_for_a_stalled_router_is_counted(stack, st
 def test_past_the_byte_budget_a_body_is_routed_unread_and_arrives_whole(stack, start_router, mode):
     router = start_router()
     envoy = start_envoys(stack, router)[mode]
-    head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {30 << 20}\r\n\r\n{{".encode()
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {15 << 20}\r\n\r\n{{".encode()
     stalled = [socket.create_connection(addresses.split(envoy.address)) for _ in range(3)]
     for each in stalled:
         each.sendall(head)
-    eventually(lambda: router.metric("body_bytes") == 90 << 20)
+    eventually(lambda: router.metric("body_bytes") == 45 << 20)
 
     data = json.dumps(chat()).encode().ljust(8 << 20)
     answer = send(envoy, data)

@@ -56,7 +56,7 @@ def steady_traffic(envoy, requests, **more):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("fault", ["500", "503", "401", "paused"])
+@pytest.mark.parametrize("fault", ["500", "503", "401", "400", "paused"])
 def test_an_engine_that_fails_fast_is_ejected_and_returns(pool, mode, fault):
     sick, router = pool.fakes[0], pool.router
     before = router.metric("ejections_total", endpoint=sick.address, reason="errors")

@@ -101,8 +101,12 @@ class VllmAdapter:
         reader.feed(await self._calls.call(target, path, body, seconds, self.rank_headers(position)))
         return reader.usage()
 
-    async def probe(self, target: str, model: str | None, seconds: float) -> None:
+    async def probe(self, target: str, model: str | None, seconds: float, as_chat: bool = False) -> None:
         named = {"model": model} if model else {}
+        if as_chat:
+            chat = {**named, "messages": [{"role": "user", "content": "1"}], "max_tokens": 1}
+            await self._calls.call(target, "/v1/chat/completions", chat, seconds)
+            return
         try:
             await self._calls.call(
                 target, "/v1/completions", {**named, "prompt": "1", "max_tokens": 1}, seconds

@@ -9,7 +9,7 @@ from scorer import EngineReport
 
 _PER_RANK = (
     rb"num_requests_(?:running|waiting)|(?:kv|gpu)_cache_usage_perc|prefix_cache_(?:queries|hits)_total"
-    rb"|(?:prompt|generation)_tokens_total|request_success_total"
+    rb"|(?:prompt|generation)_tokens_total|request_success_total|inter_token_latency_seconds_(?:sum|count)"
 )
 _OTHERS = rb"cache_config_info|engine_sleep_state|admission_rejections_total|lora_requests_info"
 _LINE = re.compile(rb"\n(?:vllm:(%b|%b)|http_requests_total)(?:\{([^\n]*)\})? (\S+)" % (_PER_RANK, _OTHERS))
@@ -102,10 +102,15 @@ def _totals(ranks: list[dict[bytes, float]], responses: dict[str, int], rejectio
 
     if not any(b"generation_tokens_total" in values or b"prompt_tokens_total" in values for values in ranks):
         return None
+    gaps = total(b"inter_token_latency_seconds_count")
+    gap_seconds = sum(values.get(b"inter_token_latency_seconds_sum", 0) for values in ranks)
     return Totals(
         processed_tokens=total(b"prompt_tokens_total", b"generation_tokens_total"),
         prompt_tokens=total(b"prefix_cache_queries_total"),
         cached_tokens=total(b"prefix_cache_hits_total"),
         responses=responses,
         rejections=rejections,
+        output_tokens=total(b"generation_tokens_total"),
+        finished_requests=total(b"request_success_total"),
+        seconds_per_output_token=gap_seconds / gaps if gaps else None,
     )

@@ -6,7 +6,8 @@ from extproc.engines.adapter import Usage
 
 # Inside a JSON string every quote is escaped, so generated text cannot look like this.
 _COUNT = re.compile(
-    rb'"(prompt_tokens|input_tokens|cached_tokens|cache_(?:read|creation)_input_tokens)"\s{0,8}:\s{0,8}(\d{1,12})\D'
+    rb'"((?:prompt|input|cached|completion|output|cache_read_input|cache_creation_input)_tokens)"'
+    rb"\s{0,8}:\s{0,8}(\d{1,12})\D"
 )
 # A count may be cut in two between chunks. This is longer than any match.
 _OVERLAP = 80
@@ -34,3 +35,6 @@ class VllmUsageReader:
             return Usage(prompt + read + counts.get(b"cache_creation_input_tokens", 0), read)
         cached = counts.get(b"cached_tokens")
         return None if cached is None else Usage(prompt, cached)
+
+    def output_tokens(self) -> int | None:
+        return self._counts.get(b"completion_tokens", self._counts.get(b"output_tokens"))

@@ -57,6 +57,7 @@ class Ejector:
     def __init__(self, endpoints: Mapping[str, Endpoint], router: Router) -> None:
         self._endpoints = endpoints
         self._router = router
+        self.is_enabled = True
         self._probes: dict[Endpoint, _Probe] = {}
 
     def forget(self, endpoint: Endpoint) -> None:
@@ -66,6 +67,11 @@ class Ejector:
     def review(self, endpoint: Endpoint, now: float) -> None:
         """Call it after each scrape and each failed request."""
         symptoms, standing = endpoint.symptoms, endpoint.standing
+        if not self.is_enabled:
+            self.forget(endpoint)
+            symptoms.forget()
+            standing.reset()
+            return
         if self._endpoints.get(endpoint.address) is not endpoint or endpoint.health is not Health.UP:
             return
         symptoms.saw_events(endpoint.counters.batches, endpoint.counters.unannounced, now)
@@ -76,6 +82,8 @@ class Ejector:
         elif standing.ejection is Ejection.HUNG and symptoms.alive_at > standing.ejected_at:
             self._readmit(endpoint, now)
         elif standing.ejection:
+            if not self._healthy_peer(endpoint):
+                standing.probe_at = min(standing.probe_at, now + _PROBE_PAUSE_SECONDS)
             if now >= standing.probe_at and not probe:
                 self._start_probe(endpoint, now)
         elif symptoms.is_asleep:
@@ -163,7 +171,7 @@ class Ejector:
             symptoms.showed_life(now)
 
     async def _ask(self, endpoint: Endpoint) -> _Verdict:
-        error = await _send_probe(endpoint)
+        error = await _send_probe(endpoint, endpoint.symptoms.gets_chats)
         if error is None:
             return _Verdict.PASSED
         if error.status is None:
@@ -181,7 +189,7 @@ class Ejector:
         # clients' requests either, and a peer takes the same probe.
         peer = self._healthy_peer(endpoint)
         refuses_clients = endpoint.standing.ejection or symptoms.unaccepted >= 2
-        if peer and refuses_clients and await _send_probe(peer) is None:
+        if peer and refuses_clients and await _send_probe(peer, symptoms.gets_chats) is None:
             return _Verdict.FAILED
         return _Verdict.UNCLEAR
 
@@ -198,9 +206,9 @@ class Ejector:
         log.info("endpoint is back in service", extra=fields(endpoint=endpoint.address))
 
 
-async def _send_probe(endpoint: Endpoint) -> EngineError | None:
+async def _send_probe(endpoint: Endpoint, as_chat: bool) -> EngineError | None:
     try:
-        await endpoint.engine.probe(endpoint.target, endpoint.base_name, _PROBE_SECONDS)
+        await endpoint.engine.probe(endpoint.target, endpoint.base_name, _PROBE_SECONDS, as_chat)
     except EngineError as error:
         return error
     return None

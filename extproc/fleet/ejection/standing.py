@@ -63,6 +63,11 @@ class Standing:
         self.ejection, self._returned_at = None, now
         self._changed()
 
+    def reset(self) -> None:
+        if self.ejection or self.is_throttled:
+            self.ejection = self._trial_until = self._limit = None
+            self._changed()
+
     def refused_at(self, open_requests: float, now: float) -> None:
         """The engine's queue was full with this many requests, so it gets no more than that for a while."""
         is_new = self._limit is None

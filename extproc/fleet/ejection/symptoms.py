@@ -25,6 +25,8 @@ class Symptoms:
         self.failures = self.successes = 0.0
         self.is_in_doubt = False
         self.is_asleep = False
+        self.gets_chats = False
+        """Whether its last request was a chat. The probe is then one too, since a template can break."""
         self.reported_requests = 0
         """The running and waiting requests at the last scrape."""
         self.alive_at = -math.inf
@@ -79,9 +81,8 @@ class Symptoms:
         self._failed_prompt = prompt
 
     def was_invalid(self, prompt: int) -> None:
-        """The engine refused a client's bad request, so no work is to be expected of it."""
+        """One 400 raises no doubt. A run of them does, since a broken engine may refuse everything."""
         self._sent.pop(prompt, None)
-        self.unaccepted = max(self.unaccepted - 1, 0)
 
     def abandoned(self) -> None:
         self.given_up += 1

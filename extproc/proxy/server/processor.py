@@ -14,7 +14,7 @@ from extproc.metrics import Metrics
 from extproc.proxy import protocol
 from extproc.proxy.exchange import Answers, Exchange, ExchangeContext, Proxy
 from extproc.proxy.messages import ProxyMessage
-from extproc.proxy.names import EXT_PROC_SERVICE, FALLBACKS_METADATA, HOLD_METADATA
+from extproc.proxy.names import EXT_PROC_SERVICE, FALLBACKS_METADATA, HOLD_METADATA, TRACE_HEADERS
 from extproc.proxy.protocol import BodyModes
 from extproc.proxy.server.backlog import Backlog
 from extproc.proxy.server.grpc_stream import MessageReader, Stream
@@ -134,13 +134,18 @@ class Processor:
         """A proxy gets a fallback list, and has requests held, only if it or the config says that it can."""
         config = self._context.config
         fallbacks, hold_seconds = config.fallbacks, config.queue.proxy_hold_seconds or 0.0
+        trace_context = {}
         for key, value in stream.invocation_metadata():
             if key == FALLBACKS_METADATA and value.isdecimal():
                 fallbacks = fallbacks or min(int(value[:2]), _MAX_FALLBACKS)
             elif key == HOLD_METADATA:
                 with suppress(ValueError):
                     hold_seconds = max(0.0, float(value))
-        return Proxy(modes, fallbacks, hold_seconds, lets_us_leave=is_envoy or modes.response is None)
+            elif key in TRACE_HEADERS:
+                trace_context[key] = value
+        return Proxy(
+            modes, fallbacks, hold_seconds, trace_context, lets_us_leave=is_envoy or modes.response is None
+        )
 
 
 async def _hold(stream: Stream, exchange: Exchange, seconds: float) -> None:

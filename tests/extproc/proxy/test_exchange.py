@@ -15,10 +15,13 @@ from extproc.proxy.body_budget import BodyBudget
 from extproc.proxy.exchange import Exchange, ExchangeContext, Proxy
 from extproc.proxy.messages import ProcessingRequest, ProcessingResponse
 from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
+from extproc.routing.insight.ledger import Ledger
+from extproc.routing.insight.observer import Observer
 from extproc.routing.picker import Picker
 from extproc.routing.prepare import Preparer
 from extproc.routing.request import Incoming, Refused
 from extproc.routing.sampler import Sampler
+from extproc.routing.tenants import Tenants
 
 BODY = json.dumps({"prompt": "the river " * 40}).encode()
 LENGTH = len(BODY)
@@ -69,7 +72,8 @@ class Rig:
         self.budget = BodyBudget(config.max_body_bytes)
         self.budget.used = taken
         metrics = Metrics(self.fleet, EndpointSet(config, self.fleet.sync), [], lambda: 0)
-        self.preparer, self.picker = Preparer(self.fleet), Picker(config, self.fleet, metrics)
+        ledger = Ledger(metrics, Observer(self.fleet, None), Tenants(config.queue, self.fleet.engine), None)
+        self.preparer, self.picker = Preparer(self.fleet), Picker(config, self.fleet, metrics, ledger)
         sampler = Sampler(settings.get("audit_share", 0))
         self.exchange = Exchange(ExchangeContext(config, sampler, self.budget), proxy, waited)
 
@@ -80,7 +84,7 @@ class Rig:
             prepared = await self.preparer.prepare(answers.head, answers.body, 20, 0, answers.is_unread)
             self.request = prepared.request and weakref.ref(prepared.request.prompts[0].tokens)
             route = self.picker.book(answers, prepared, self.picker.decide(answers.head, prepared))
-            answers, words = self.exchange.answer(route), [f"({route.outcome})"]
+            answers, words = self.exchange.answer(route), [f"({route.summary.reason})"]
         words += map(describe, answers)
         self.exchange.sent()
         return ", ".join(words + ["leave"] * self.exchange.is_over)
@@ -96,7 +100,7 @@ async def make_rig(tiny_model):
 
 
 WHOLE = f"request_body {LENGTH} bytes"
-FULL = {"taken": 128 << 20}
+FULL = {"taken": 64 << 20}
 CASES = {
     "buffered": (
         SHIPPED,
@@ -158,7 +162,7 @@ CASES = {
     ),
     "full duplex, outgrowing the budget": (
         GATEWAY,
-        {"taken": (128 << 20) - 4},
+        {"taken": (64 << 20) - 4},
         [
             (headers(2), ""),
             (body(b"abc", ends=False), ""),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from extproc.proxy import messages, protocol
 from extproc.proxy.names import DESTINATION
+from extproc.routing.request import Summary
 
 SCALARS = {
     "bool": st.booleans(),
@@ -59,7 +60,7 @@ def test_round_trip(name, data):
 def test_joined_parts_are_one_answer():
     joined = protocol.destination(
         "request_body", "a:1", (("x-data-parallel-rank", "2"),)
-    ) + protocol.decision("a:1", 32, "scored")
+    ) + protocol.decision(Summary("a:1", 32, "scored"))
     answer = messages.ProcessingResponse.FromString(joined + protocol.scores("a:1", {"a:1": 0.5}))
     headers = answer.request_body.response.header_mutation.set_headers
     assert [(each.header.key, each.header.raw_value) for each in headers] == [

@@ -1,0 +1,124 @@
+"""Gives each uncached token of a prompt one cause. Along the prompt they come in this order:
+
+    | cached | elsewhere | evicted | diverged, mixed with never seen |
+             ^           ^         ^ the longest prefix that an earlier prompt had
+             |           the longest prefix that any engine holds
+             what the request's own engine holds
+
+Past the last mark, a token is `diverged` if an earlier prompt had the same passage behind another prefix. Had
+the difference not come first, it would have been cached.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from scorer.index.keys import root_key
+from scorer.misses import history
+from scorer.misses.findings import Cause, Finding, Findings
+from scorer.misses.history import STEP, Prints, PrintTable
+from scorer.request import Request, TokenIds
+
+# Each table remembers about the last 60 million new tokens.
+_PREFIX_BITS, _PASSAGE_BITS = 22, 21
+_LEAST_SEARCHED_TOKENS = 64
+_LEAST_DIVERGED_TOKENS = 128
+
+
+@dataclass(slots=True)
+class Miss:
+    tokens: dict[Cause, int]
+    """They add up to the request's uncached tokens."""
+    prints: Prints
+    """The fingerprints of the prompt's prefixes."""
+    seen_tokens: int
+    """The longest prefix that an earlier prompt had."""
+    diverged: Finding | None = None
+    diverged_at: int = 0
+
+
+class MissCounter:
+    def __init__(self, named_tenants: Collection[str] = ()) -> None:
+        self._named_tenants = frozenset(named_tenants)
+        self.totals: dict[tuple[str, str], dict[Cause, int]] = {}
+        """Uncached tokens by model and tenant. All tenants but the named ones count as `other`."""
+        self.findings = Findings()
+        self._prefixes = PrintTable(_PREFIX_BITS)
+        self._passages = PrintTable(_PASSAGE_BITS)
+        self._origins = np.zeros(1 << _PASSAGE_BITS, np.uint32)
+        """For each passage, the number of the prompt that began its family. Findings are grouped by it."""
+        self._prompts = 0
+
+    def add(
+        self,
+        request: Request,
+        cached_tokens: int,
+        best_tokens: int,
+        block_size: int,
+        now: float,
+        tenant: str = "",
+        request_id: str | None = None,
+    ) -> Miss:
+        """`cached_tokens` are on the request's own engine, and `best_tokens` on the best one."""
+        tokens, prompt_tokens = request.prompts[-1].tokens, request.prompt_tokens
+        seed = root_key(request.adapter, request.salt) ^ (hash(request.model) % (1 << 64))
+        prints = history.prefix_prints(tokens, seed)
+        # A fingerprint covers all before it, so the last one found counts, though others are overwritten.
+        found = np.flatnonzero(self._prefixes.swap(prints)[1])
+        seen = (int(found[-1]) + 1) * STEP if len(found) else 0
+
+        best = max(best_tokens, cached_tokens)
+        size = block_size or STEP
+        reusable = min(seen, len(tokens) - 1) // size * size if request.reads_cache else 0
+        known = min(max(best, reusable), prompt_tokens)
+        new_from = max(seen, known)
+        diverged, origin = self._search(tokens[new_from:], seed)
+        by_cause = {
+            Cause.ELSEWHERE: best - cached_tokens,
+            Cause.EVICTED: known - best,
+            Cause.DIVERGED: diverged,
+            Cause.NEVER_SEEN: prompt_tokens - known - diverged,
+        }
+
+        miss = Miss(by_cause, prints, seen)
+        self.findings.add_prompt(prompt_tokens, now)
+        self._count(request.model, by_cause, now, tenant, request_id)
+        if diverged >= _LEAST_DIVERGED_TOKENS:
+            finding = self.findings.add(
+                Cause.DIVERGED, request.model, tenant, origin, diverged, request_id, now
+            )
+            miss.diverged = finding
+            miss.diverged_at = finding.broke_at(new_from, history.token_prints(tokens[new_from:]))
+        return miss
+
+    def add_elsewhere(self, model: str, tokens: int, now: float, tenant: str, request_id: str | None) -> None:
+        """For a request that was added as if it had gone to its best engine, and then went to another."""
+        self._count(model, {Cause.ELSEWHERE: max(tokens, 0)}, now, tenant, request_id)
+
+    def _count(
+        self, model: str, by_cause: Mapping[Cause, int], now: float, tenant: str, request_id: str | None
+    ) -> None:
+        key = model, tenant if tenant in self._named_tenants else "other"
+        totals = self.totals.get(key) or self.totals.setdefault(key, dict.fromkeys(Cause, 0))
+        for cause, tokens in by_cause.items():
+            totals[cause] += tokens
+            if tokens and cause in (Cause.ELSEWHERE, Cause.EVICTED):
+                self.findings.add(cause, model, tenant, 0, tokens, request_id, now)
+
+    def _search(self, tokens: TokenIds, seed: int) -> tuple[int, int]:
+        """Returns how many of these tokens lie between two known passages, and those passages' origin."""
+        if len(tokens) < _LEAST_SEARCHED_TOKENS:
+            return 0, 0
+        starts, prints = history.passage_prints(tokens, seed)
+        cells, are_known = self._passages.swap(prints)
+        self._prompts = origin = (self._prompts + 1) % (1 << 32)
+        repeated = 0
+        if np.count_nonzero(are_known) > 1:
+            repeated = int((starts[1:] - starts[:-1])[are_known[1:] & are_known[:-1]].sum())
+        if repeated >= _LEAST_DIVERGED_TOKENS:
+            # A few passages may be boilerplate of the template, so the middle one of the first few decides.
+            first = self._origins[cells[are_known][:9]]
+            origin = int(np.sort(first)[len(first) // 2])
+        self._origins[cells] = origin
+        return repeated, origin
