@@ -19,7 +19,7 @@ _HARMLESS = (NO_FAULT, "kill engine", "freeze engine", "drop events")
 
 def make_plan(faults: list[str], seconds: float, seed: int) -> Plan:
     rng = random.Random(seed)
-    lasting = [fault for fault in faults if fault not in ROUTER_ENDS]
+    lasting = [fault for fault in faults if fault not in ROUTER_ENDS and seconds]
     return Plan(
         rounds(faults, 0.3 * seconds, rng),
         rounds(lasting, 0.2 * seconds, rng),
@@ -74,7 +74,7 @@ def verdicts(result: TrialResult, alone: TrialResult) -> dict[str, bool]:
     type=click.FloatRange(0),
     default=600,
     show_default=True,
-    help="The least time for each setup.",
+    help="The least time for each setup. 0 causes each fault once, and leaves out the memory check.",
 )
 @click.option("--seed", default=0, show_default=True)
 @click.option("--mode", "modes", type=click.Choice(_WITH_ROUTER), multiple=True, help="Default: both.")
