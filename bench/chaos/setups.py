@@ -3,12 +3,15 @@
 import time
 from enum import StrEnum
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from extproc.proxy.names import LIVE_LIST_KEY
 from fleetsim.stack import Envoy, Fake, RouterProcess, Stack, fetch, free_port
 
 _LIST_SECONDS = 30
+# The log has a file of its own, because on stdout Envoy's warnings can land in the middle of its lines.
+_ACCESS_LOG = "upstreams.log"
 
 
 class Setup(StrEnum):
@@ -21,12 +24,12 @@ class Setup(StrEnum):
 
 
 def start(
-    stack: Stack, setup: Setup, fakes: list[Fake], access_log: bool = False, **settings: Any
+    stack: Stack, setup: Setup, fakes: list[Fake], **settings: Any
 ) -> tuple[Envoy, RouterProcess | None]:
     """Start Envoy in front of the engines. `settings` are the router's config keys."""
     router = stack.start_router(fakes, **settings)
     admin = f"127.0.0.1:{free_port()}"
-    envoy = stack.start_envoy(router, edit=partial(_edit, setup), admin=admin, access_log=access_log)
+    envoy = stack.start_envoy(router, edit=partial(_edit, setup, stack.folder / _ACCESS_LOG), admin=admin)
     until = time.monotonic() + _LIST_SECONDS
     while LIVE_LIST_KEY.encode() not in fetch(f"http://{admin}/runtime"):
         if time.monotonic() > until:
@@ -39,9 +42,23 @@ def start(
     return envoy, router
 
 
-def _edit(setup: Setup, bootstrap: dict[str, Any]) -> None:
+def upstreams(stack: Stack) -> dict[str, str]:
+    """The engine that Envoy sent each request to, by the request's id."""
+    time.sleep(0.3)  # Envoy flushes its access log ten times a second.
+    lines = (line.partition(" ") for line in (stack.folder / _ACCESS_LOG).read_text().splitlines())
+    return {request_id: upstream for request_id, _, upstream in lines}
+
+
+def _edit(setup: Setup, access_log: Path, bootstrap: dict[str, Any]) -> None:
     listener = bootstrap["static_resources"]["listeners"][0]
-    filters = listener["filter_chains"][0]["filters"][0]["typed_config"]["http_filters"]
+    manager = listener["filter_chains"][0]["filters"][0]["typed_config"]
+    logger = {
+        "@type": "type.googleapis.com/envoy.extensions.access_loggers.file.v3.FileAccessLog",
+        "path": str(access_log),
+        "log_format": {"text_format_source": {"inline_string": "%REQ(X-REQUEST-ID)% %UPSTREAM_HOST%\n"}},
+    }
+    manager["access_log"] = [{"name": "envoy.access_loggers.file", "typed_config": logger}]
+    filters = manager["http_filters"]
     (ext_proc,) = (each for each in filters if each["name"] == "envoy.filters.http.ext_proc")
     if setup is Setup.ALONE:
         filters.remove(ext_proc)

@@ -2,7 +2,6 @@
 
 import asyncio
 import bisect
-import json
 import random
 import time
 from collections import Counter, defaultdict
@@ -62,7 +61,7 @@ def run(setup: Setup, plan: Plan, seed: int) -> TrialResult:
         fakes = [*stack.start_fakes(half, **_ENGINE), *stack.start_fakes(half, replay=False, **_ENGINE)]
         # In full duplex, setting `audit_share` keeps the router on responses, which is not the default.
         audits = {"audit_share": 0.1} if setup is Setup.BUFFERED else {}
-        envoy, router = setups.start(stack, setup, fakes, access_log=True, grace_seconds=2, **audits)
+        envoy, router = setups.start(stack, setup, fakes, grace_seconds=2, **audits)
         failures, occurrences = uvloop.run(_load_and_havoc(envoy, router, fakes, plan, seed, result))
         if router:
             until = time.monotonic() + _SETTLE_SECONDS
@@ -70,7 +69,7 @@ def run(setup: Setup, plan: Plan, seed: int) -> TrialResult:
                 time.sleep(0.2)
             result.counts = counts
             result.scored = router.metric("requests_total", outcome="scored")
-        attribute(failures, occurrences, _upstreams(envoy), result)
+        attribute(failures, occurrences, setups.upstreams(stack), result)
     return result
 
 
@@ -139,11 +138,3 @@ def _counts(router: RouterProcess) -> dict[str, float]:
     names = ("in_flight_requests", "queued_tokens", "open_streams", "stream_errors_total")
     counts = {name: router.metric(name) for name in names}
     return counts | {"internal_errors": router.metric("unscored_requests_total", reason="internal_error")}
-
-
-def _upstreams(envoy: Envoy) -> dict[str, str]:
-    time.sleep(0.3)  # Envoy flushes its access log ten times a second.
-    lines = (
-        json.loads(line) for line in envoy.log().splitlines() if line.startswith("{") and line[-1] == "}"
-    )
-    return {line["request_id"]: line["upstream"] for line in lines}
