@@ -18,7 +18,10 @@ def misses_lines(answer: Answer) -> list[str]:
     causes = sorted(uncached.items(), key=lambda each: -each[1])
     findings = [_finding(number, each) for number, each in enumerate(answer["findings"], 1)]
     return paragraphs(
-        wrapped(f"{missed:,} of {total:,} prompt tokens ({percent(missed / total)}) were not cached."),
+        wrapped(
+            f"{missed:,} of {total:,} prompt tokens ({percent(missed / total)}) were not cached, "
+            "by the router's predictions."
+        ),
         table(
             ["cause", "tokens", "of all prompt tokens"],
             ((_CAUSES.get(cause, cause), f"{tokens:,}", percent(tokens / total)) for cause, tokens in causes),
@@ -31,6 +34,8 @@ def _finding(number: int, finding: Answer) -> list[str]:
     lead = f"{number}. "
     indent = " " * len(lead)
     waste = f"{counted(finding['wasted_tokens'], 'token')} in {counted(finding['requests'], 'request')}"
+    if (seconds := finding.get("seconds_ago")) is not None:
+        waste += f", the last {seconds:.0f} s ago"
     details = {
         "Model": finding["model"],
         "Tenant": finding["tenant"],

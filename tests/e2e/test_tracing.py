@@ -26,7 +26,9 @@ def pool():
         example = re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1].replace("{value: 1}", "{value: 100}")
         path = stack.folder / "tracing.yaml"
         path.write_text(
-            example.replace("collector, port_value: 4317", f"127.0.0.1, port_value: {collector.ports['grpc']}")
+            example.replace(
+                "collector, port_value: 4317", f"127.0.0.1, port_value: {collector.ports['grpc']}"
+            )
         )
         envoys = {
             "buffered": stack.start_envoy(router, additions=path),

@@ -98,11 +98,15 @@ def test_misses_fits_and_keeps_the_users_text_as_text():
         "request_ids": [ODD_TEXT, "界" * 128],
         "summary": "word " * 60,
         "fix": "Move it.",
+        "seconds_ago": 12.3,
     }
     uncached = {"never_seen": 100, "evicted": 0, "elsewhere": 0, "diverged": 6200}
     answer = {"prompt_tokens": 10_000, "uncached_tokens": uncached, "findings": [finding]}
     text = shown(misses_lines(answer))
-    assert "6,300 of 10,000 prompt tokens (63.0%)" in text and "6,200 tokens in 1 request\n" in text
+    assert (
+        "6,300 of 10,000 prompt tokens (63.0%)" in text
+        and "6,200 tokens in 1 request, the last 12 s ago" in text
+    )
     assert text.count(SPELLED_OUT) == 2 and text.count("界") == 128
     assert "No prefix wastes" in shown(misses_lines(answer | {"findings": []}))
     assert "no request yet" in shown(misses_lines(answer | {"prompt_tokens": 0}))
