@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from fleetsim.stack import Stack, free_port
-from tests.e2e.clients import chat, predicted, send
+from tests.e2e.clients import chat, predicted, send, text
 from tests.waiting import eventually
 
 COMMAND = [sys.executable, "-m", "extproc"]
@@ -28,8 +28,11 @@ def pool():
         plain = stack.start_fakes(1, events_connect=shared, port=port, topic=f"kv@127.0.0.1:{port}@tiny")[0]
         mute = stack.start_fakes(1, events=False)[0]
         endpoints = [{"address": ranked.address, "events_listen": own, "ranks": 2}, plain, mute]
-        router = stack.start_router(endpoints, events_listen=shared)
-        yield SimpleNamespace(ranked=ranked, plain=plain, mute=mute, router=router, folder=stack.folder)
+        router = stack.start_router(endpoints, events_listen=shared, deadline_seconds=20)
+        envoy = stack.start_envoy(router)
+        yield SimpleNamespace(
+            ranked=ranked, plain=plain, mute=mute, router=router, envoy=envoy, folder=stack.folder
+        )
 
 
 def run(pool, *words, config=None):
@@ -97,3 +100,25 @@ def test_the_live_view_redraws_and_gives_the_terminal_back(pool, number):
             seen += os.read(ours, 1 << 16)
     os.close(ours)
     assert view.returncode == 0 and pool.plain.address.encode() in seen
+
+
+def test_misses_names_a_planted_timestamp_and_holds_no_prompt_text(pool):
+    rules = text(600)
+    for second in range(6):
+        headers = {"x-llm-d-inference-fairness-id": "[red]support", "x-request-id": f"id-{second}"}
+        system = {"role": "system", "content": f"It is 09:00:0{second}. {rules}"}
+        body = chat(messages=[system, {"role": "user", "content": text(5)}])
+        assert send(pool.envoy, body, headers=headers).status == 200
+    [finding] = json.loads(run(pool, "misses", "--json").stdout)["findings"]
+    assert (finding["cause"], finding["tenant"]) == ("diverged", "[red]support")
+    printed = run(pool, "misses").stdout
+    assert all(words in printed for words in ("[red]support", "the system message, near token", "id-5"))
+    assert rules[:20] not in printed
+
+
+def test_explain_names_the_picked_rank(pool):
+    body = chat()
+    send(pool.ranked, body, headers={"x-data-parallel-rank": "0"})
+    eventually(lambda: predicted(pool.router, pool.ranked, body))
+    (pool.folder / "body.json").write_text(json.dumps(body))
+    assert f"Picked {pool.ranked.address} rank 0: " in run(pool, "explain", pool.folder / "body.json").stdout
