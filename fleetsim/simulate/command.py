@@ -42,25 +42,44 @@ _POSITIVE = _Positive(0, min_open=True)
 @click.option(
     "--behind-gateway", is_flag=True, help="Our policy does not see requests end, as behind a gateway."
 )
+@click.option(
+    "--admin", metavar="HOST:PORT", help="Take the engines' number, cache and speed from this router."
+)
+@click.option(
+    "--config",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="The same, with the admin address and token of this config file.",
+)
+@click.option("--sweep", is_flag=True, help="Also try more and fewer engines, and larger caches.")
 @click.option("--rate", type=_POSITIVE, help="Requests a second.  [default: the trace's own]")
 @click.option("--requests", type=_COUNT, help="Stop after about so many.")
-@click.option("--policy", "policies", multiple=True, help="Repeat for each.  [default: all]")
+@click.option(
+    "--policy", "policies", multiple=True, help="Repeat for each.  [default: all; in a sweep, ours]"
+)
 @click.option("--tokenizer", help="Hub id or folder, for a trace of OpenAI requests.")
 @click.option("--seed", type=int, default=0, show_default=True)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Also run at 0.5 to 1.5 times the rate, and draw mean TTFT into this PNG, SVG or PDF.",
+    help="Draw mean TTFT at 0.5 to 1.5 times the rate, or the sweep, into this PNG, SVG or PDF.",
 )
 def simulate(
-    trace: str, rate: float | None, policies: tuple[str, ...], as_json: bool, plot: Path | None, **setup: Any
+    trace: str,
+    rate: float | None,
+    policies: tuple[str, ...],
+    as_json: bool,
+    plot: Path | None,
+    admin: str | None,
+    config: Path | None,
+    sweep: bool,
+    **setup: Any,
 ) -> None:
     """Replay a trace in virtual time, with our policy and its rivals.
 
-    TRACE is a JSONL file of Mooncake records or OpenAI requests, or one of: shared-prefix,
-    shared-prefix-ramp, full-caches, hot-prefix, agents, burst, no-sharing, chats, joining-engine,
-    slow-engine, quiet-tenant.
+    TRACE is a file that the router recorded, JSON lines of Mooncake records or OpenAI requests, or one of:
+    shared-prefix, shared-prefix-ramp, full-caches, hot-prefix, agents, burst, no-sharing, chats,
+    joining-engine, slow-engine, quiet-tenant.
     """
     from rich.console import Console
     from rich.progress import Progress
@@ -69,19 +88,29 @@ def simulate(
     from fleetsim.simulate.plot import draw
     from fleetsim.simulate.rivals import POLICIES
     from fleetsim.simulate.simulation import pooled_hit_rate
+    from fleetsim.simulate.sweep import draw_sweep, sweep_lines, sweep_rows, variations
 
-    policies = tuple(dict.fromkeys(policies or POLICIES))
+    policies = tuple(dict.fromkeys(policies or (["default"] if sweep else POLICIES)))
     if unknown := [name for name in policies if name not in POLICIES]:
         raise click.UsageError(f"there is no policy {unknown[0]!r}; choose from {', '.join(POLICIES)}")
     if plot:
         _check_plot(plot)
+    if admin or config:
+        setup |= _from_router(config, admin)
     workload = _workload(trace, **setup)
     own_rate = workload.rate or 0.0
-    if (rate or plot) and not own_rate:
+    plots_load = plot and not sweep
+    if (rate or plots_load) and not own_rate:
         raise click.UsageError("all the trace's requests come at once, so --rate and --plot have no meaning")
     speed = rate / own_rate if rate else 1.0
-    loads = _PLOTTED_LOADS if plot else (1.0,)
-    trials = [Trial(name, speed * load, setup["seed"]) for name in policies for load in loads]
+    loads = _PLOTTED_LOADS if plots_load else (1.0,)
+    base = workload.deployment
+    trials = [
+        Trial(name, speed * load, setup["seed"], deployment)
+        for name in policies
+        for load in loads
+        for deployment in (variations(base) if sweep else [base])
+    ]
 
     console = Console(stderr=True)
     if not console.is_terminal:
@@ -91,18 +120,48 @@ def simulate(
         outcomes = compare(workload, trials, lambda answers: progress.update(bar, completed=answers))
         ceiling = pooled_hit_rate(workload)
 
-    at_rate = {trial.policy: outcome for trial, outcome in outcomes.items() if trial.speed == speed}
+    at_rate = {
+        trial.policy: outcome
+        for trial, outcome in outcomes.items()
+        if (trial.speed, trial.deployment) == (speed, base)
+    }
+    rows = sweep_rows(outcomes, base) if sweep else []
     if as_json:
         summary = {"requests": workload.requests, "rate": own_rate * speed, "pooled_hit_rate": ceiling}
         by_policy = {name: asdict(outcome) for name, outcome in at_rate.items()}
-        click.echo(json.dumps({**summary, "policies": by_policy}, indent=2))
+        click.echo(
+            json.dumps({**summary, "policies": by_policy} | ({"sweep": rows} if sweep else {}), indent=2)
+        )
+    elif sweep:
+        click.echo(f"Simulated: {workload.requests:,} requests, {own_rate * speed:.3g} a second.")
+        click.echo("\n".join(sweep_lines(rows)))
     else:
         _print_table(at_rate, workload, own_rate * speed, ceiling)
-    if plot:
+    if plot and sweep:
+        draw_sweep(plot, rows)
+    elif plot:
         curves: dict[str, dict[float, float]] = {name: {} for name in policies}
         for trial, outcome in outcomes.items():
             curves[trial.policy][own_rate * trial.speed] = outcome.ttft_mean_s
         draw(plot, {Path(trace).name: curves})
+
+
+def _from_router(config: Path | None, admin: str | None) -> dict[str, int]:
+    """Returns the running fleet's settings, but for those that a flag gives."""
+    from extproc import addresses
+    from extproc.cli.admin_client import AdminClient
+    from fleetsim.simulate.running_fleet import fleet_settings
+
+    try:
+        address = admin and addresses.parse_address(admin)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--admin") from None
+    context, default = click.get_current_context(), click.core.ParameterSource.DEFAULT
+    given = {name for name in context.params if context.get_parameter_source(name) is not default}
+    settings, notes = fleet_settings(AdminClient.find(config, address).status(), given)
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
+    click.echo("\n".join([f"From the router: {flags or 'nothing'}", *notes]), err=True)
+    return settings
 
 
 def _check_plot(path: Path) -> None:

@@ -4,13 +4,13 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.sharedctypes import Synchronized
 
 from fleetsim.simulate.outcome import Outcome
 from fleetsim.simulate.rivals import POLICIES
 from fleetsim.simulate.simulation import simulate
-from fleetsim.simulate.workload import Workload
+from fleetsim.simulate.workload import Deployment, Workload
 
 _MAX_PROCESSES = 8
 
@@ -20,6 +20,8 @@ class Trial:
     policy: str
     speed: float = 1.0
     seed: int = 0
+    deployment: Deployment | None = None
+    """Replaces the workload's own."""
 
 
 # `_start_worker` sets these in each worker process.
@@ -49,7 +51,8 @@ def _start_worker(workload: Workload, answers: "Synchronized[int]") -> None:
 
 
 def _run(trial: Trial) -> Outcome:
-    return simulate(_workload, POLICIES[trial.policy], trial.speed, trial.seed, _count_answer)
+    workload = replace(_workload, deployment=trial.deployment or _workload.deployment)
+    return simulate(workload, POLICIES[trial.policy], trial.speed, trial.seed, _count_answer)
 
 
 def _count_answer() -> None:

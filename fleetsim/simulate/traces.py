@@ -17,6 +17,7 @@ import msgspec
 import numpy as np
 
 from fleetsim.server.served_model import load_model
+from fleetsim.simulate.recorded import RecordedTurn, as_recorded, block_size_for, rebuild
 from fleetsim.simulate.workload import Call
 from scorer.prompts import parse_body
 from scorer.request import Unscorable
@@ -68,7 +69,10 @@ def read_trace(path: Path, tokenizer: str | None = None, seed: int = 0) -> Trace
     if not lines:
         raise BadTrace(f"{path} has no requests. {_FORMATS}")
     is_mooncake = not lines[0][1].keys().isdisjoint(("hash_ids", "input_length"))
-    trace = _mooncake(lines) if is_mooncake else _openai(lines, tokenizer)
+    if is_mooncake and (turns := as_recorded([record for _, record in lines])):
+        trace = _recorded(turns, lines)
+    else:
+        trace = _mooncake(lines) if is_mooncake else _openai(lines, tokenizer)
     for call, (_, record) in zip(trace.calls, lines, strict=True):
         call.tenant = "" if record.get("tenant") is None else str(record["tenant"])
     openings = _join_conversations(trace, lines)
@@ -131,6 +135,8 @@ def _lines(path: Path) -> Iterator[_Line]:
             # Files that were joined with `cat` can have a byte order mark on any line.
             record = json.loads(line.strip().lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
+            if number > 1 and line.startswith('{"version":') and not line.endswith("\n"):
+                return  # The router is still writing this record, or its disk filled up.
             detail = (
                 f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             )
@@ -157,6 +163,24 @@ def _seconds(where: str, record: dict[str, Any]) -> float:
             "else the session_id of an earlier line and a delay of 0 or more milliseconds."
         ) from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _recorded(turns: list[RecordedTurn], lines: list[_Line]) -> Trace:
+    trace = Trace(rebuild(turns), block_size_for(turns))
+    if estimated := sum(bool(turn.estimated) for turn in turns):
+        trace.notes.append(f"The router estimated an output length or a delay in {estimated:,} records.")
+    if len(models := {turn.model for turn in turns}) > 1:
+        trace.notes.append(
+            f"The trace has {len(models)} models or adapters, and every engine serves them all."
+        )
+    # In a file that was cut, a conversation may lack its start. It then starts with the one before it.
+    latest = next((record["timestamp"] for _, record in lines if "timestamp" in record), None)
+    sessions = set()
+    for turn, (_, record) in zip(turns, lines, strict=True):
+        if turn.session_id not in sessions and latest is not None:
+            latest = record.setdefault("timestamp", latest)
+        sessions.add(turn.session_id)
+    return trace
 
 
 def _mooncake(lines: list[_Line]) -> Trace:
