@@ -17,9 +17,11 @@ _ENGINE = {"block_size": 16, "num_blocks": 1536, "prefill_rate": 20_000, "step_s
 
 @click.command()
 @click.option("--keep", is_flag=True, help="Leave everything running until Ctrl-C.")
-def demo(keep: bool) -> None:
+@click.option("--tour", is_flag=True, help="Walk through shadow, record, simulate, route and misses.")
+def demo(keep: bool, tour: bool) -> None:
     """Compare round robin with prefixroute on fake vLLM servers behind real Envoy."""
     from fleetsim.demo import traffic
+    from fleetsim.demo.tour import take_tour
     from fleetsim.stack import Stack, envoy_binary, plain_envoy
 
     envoy_binary()
@@ -36,6 +38,11 @@ def demo(keep: bool) -> None:
     )
     with Stack() as stack:
         fakes = stack.start_fakes(_SERVERS, **_ENGINE)
+        if tour:
+            envoy, router = take_tour(stack, fakes)
+            if keep:
+                _stay_up(envoy, router, fakes)
+            return
         envoy = stack.start_envoy_with(plain_envoy(fake.address for fake in fakes))
         results = {"round robin": traffic.run("round robin", envoy.url)}
         for process in (envoy, *fakes):

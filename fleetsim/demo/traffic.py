@@ -35,18 +35,18 @@ class _DemoChat:
     servers: list[str] = field(default_factory=list)
 
 
-def run(label: str, url: str) -> DemoResult:
+def run(label: str, url: str, seed: int = 0) -> DemoResult:
     with click.progressbar(
         length=CHATS * TURNS, label=f"{label:<11}", show_eta=False, file=sys.stderr
     ) as bar:
         try:
-            return asyncio.run(_run(url, lambda: bar.update(1)))
+            return asyncio.run(_run(url, seed, lambda: bar.update(1)))
         except aiohttp.ClientError as error:
             raise click.ClickException(f"a request by {label} failed: {error}") from None
 
 
-async def _run(url: str, advance: Callable[[], None]) -> DemoResult:
-    rng = random.Random(0)
+async def _run(url: str, seed: int, advance: Callable[[], None]) -> DemoResult:
+    rng = random.Random(seed)
     rules = words(rng, 100)
     chats = [
         _DemoChat(
