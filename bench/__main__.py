@@ -71,6 +71,7 @@ def _measure(run: Run, rows: list[str]) -> None:
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     help="Another checkout of prefixroute, to run beside this one in the per-request rows.",
 )
+@click.option("--record", is_flag=True, help="The `prefixroute` side also records a trace.")
 @click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also write JSON.")
 @click.option(
     "--profile",

@@ -39,6 +39,7 @@ class RunOptions:
     sides: Sequence[str] = ()
     gemma_tokenizer: str | None = None
     baseline: Path | None = None
+    record: bool = False
     py_spy: str | None = None
     profile: Path | None = None
     profile_args: str = ""

@@ -174,7 +174,9 @@ class PrefixrouteSide(Side):
         endpoints = [{"address": each.address, "events": each.cache.url} for each in self.pool.engines]
         models = [{"name": MODEL, "tokenizer": self.tokenizer or self.run.options.tokenizer}]
         audit = {} if self.audit_share is None else {"audit_share": self.audit_share}
-        self._process = self.stack.start_router(endpoints, True, models=models, **audit)
+        records = self.run.options.record and type(self) is PrefixrouteSide
+        record = {"record": str(self.stack.folder / "trace.jsonl")} if records else {}
+        self._process = self.stack.start_router(endpoints, True, models=models, **audit, **record)
         self.router = ProcessMeter(self._process.pid)
         self._behind(self._start_envoy())
         self._await_subscriber()

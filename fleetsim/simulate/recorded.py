@@ -8,7 +8,7 @@ import msgspec
 
 from fleetsim.simulate.workload import Call, Piece
 
-VERSION = 1
+_VERSION = "1"
 _BLOCK_TOKENS = 512
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
@@ -27,7 +27,7 @@ class RecordedTurn(msgspec.Struct):
 
 def as_recorded(records: Sequence[dict[str, Any]]) -> list[RecordedTurn] | None:
     """Returns None for any other trace, which may use the name `version` for something of its own."""
-    if any(record.get("version") != VERSION for record in records):
+    if any(str(record.get("version")) != _VERSION for record in records):
         return None
     try:
         turns = msgspec.convert(records, list[RecordedTurn], strict=False)
