@@ -27,7 +27,7 @@ _GOLDEN_RATIO = 0.618034
 
 
 @dataclass(slots=True)
-class _OpenRequest:
+class _SimulatedRequest:
     job: Job
     arrival: Arrival
     router: Policy | None
@@ -96,8 +96,8 @@ class Simulation:
         ]
         self._active_routers = self._routers[:1] if deployment.standby else self._routers
         self._on_answer = on_answer
-        self._at_router: dict[Arrival, _OpenRequest] = {}
-        self._at_engine: dict[Job, _OpenRequest] = {}
+        self._at_router: dict[Arrival, _SimulatedRequest] = {}
+        self._at_engine: dict[Job, _SimulatedRequest] = {}
         self._agenda: list[tuple[float, int, Callable[[Any], None], object]] = []
         self._order = itertools.count()
         self._now = 0.0
@@ -139,7 +139,7 @@ class Simulation:
             arrival.blocks = job.hashes[: call.prompt_length // deployment.engine.block_size]
         router = rng.choice(self._active_routers) if rng.random() >= deployment.unrouted else None
         self.timings.append(Timing(call.tenant, self._now))
-        self._at_router[arrival] = _OpenRequest(job, arrival, router, self.timings[-1], later_turns)
+        self._at_router[arrival] = _SimulatedRequest(job, arrival, router, self.timings[-1], later_turns)
         if router is None:
             self._send(arrival, 0)
             return
@@ -180,7 +180,7 @@ class Simulation:
                 request.router.ended(request.arrival, now)
             self._end(request)
 
-    def _end(self, request: _OpenRequest) -> None:
+    def _end(self, request: _SimulatedRequest) -> None:
         """A conversation goes on after a refusal too, so that every policy is offered the same requests."""
         request.timing.ended_at = self._now
         if following := next(request.later_turns, None):
