@@ -1,6 +1,7 @@
 """The rules of the source tree that `.importlinter` cannot state."""
 
-from collections import Counter
+import ast
+from collections import Counter, defaultdict
 from itertools import combinations
 
 import grimp
@@ -24,3 +25,12 @@ def test_no_two_files_import_each_other():
 def test_no_folder_has_too_many_modules():
     counts = Counter(str(path.parent) for path in SOURCES if path.name != "__init__.py")
     assert {folder: count for folder, count in counts.items() if count > MAX_MODULES} == {}
+
+
+def test_no_two_classes_share_a_name():
+    files = defaultdict(list)
+    for path in SOURCES:
+        for node in ast.parse((ROOT / path).read_bytes()).body:
+            if isinstance(node, ast.ClassDef):
+                files[node.name].append(str(path))
+    assert {name: paths for name, paths in files.items() if len(paths) > 1} == {}
