@@ -29,7 +29,7 @@ _MOST_TTFT_RATIO = 1.1
 
 
 @dataclass(frozen=True)
-class Turn:
+class ScriptedTurn:
     pause_s: float
     text: str
     output_tokens: int
@@ -39,7 +39,7 @@ class Turn:
 class ScriptedChat:
     at_s: float
     system: str
-    turns: list[Turn]
+    turns: list[ScriptedTurn]
 
 
 @dataclass
@@ -83,7 +83,8 @@ def make_chats(seed: int, seconds: float, rate: float) -> list[ScriptedChat]:
     chats, at_s = [], 0.0
     while (at_s := at_s + rng.expovariate(rate)) < seconds:
         turns = [
-            Turn(rng.expovariate(1), words(rng, about(1000)), about(60)) for _ in range(rng.randint(2, 6))
+            ScriptedTurn(rng.expovariate(1), words(rng, about(1000)), about(60))
+            for _ in range(rng.randint(2, 6))
         ]
         chats.append(ScriptedChat(at_s, rng.choices(systems, popularity)[0], turns))
     return chats

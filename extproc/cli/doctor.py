@@ -13,7 +13,7 @@ import uvloop
 
 from extproc.cli.doctor_router import Heard, RunningRouter, find_router, without_own_listeners
 from extproc.cli.doctor_tokens import check_chat, check_probes
-from extproc.cli.findings import Finding, Verdict, failed, judged, passed, skipped
+from extproc.cli.findings import CheckResult, Verdict, failed, judged, passed, skipped
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSet
 from extproc.discovery.sources import open_sources
@@ -45,7 +45,7 @@ class _CannotListen(ConfigError):
     pass
 
 
-def examine(config: Config, admin: str | None = None) -> list[Finding]:
+def examine(config: Config, admin: str | None = None) -> list[CheckResult]:
     """`admin` is the admin port of a running router, where it is not the config's."""
     log.setLevel(logging.CRITICAL)
     models, router = load_models(config), find_router(config, admin)
@@ -58,12 +58,12 @@ def examine(config: Config, admin: str | None = None) -> list[Finding]:
             raise
         fix = f"if a router has the socket, give its admin port with --admin. We tried: {router}"
         findings = uvloop.run(_examine(config, models, may_listen=False))
-        return [*findings, Finding("-", *failed("events_listen", str(error), fix))]
+        return [*findings, CheckResult("-", *failed("events_listen", str(error), fix))]
 
 
 async def _examine(
     config: Config, models: Mapping[str, Model], router: RunningRouter | None = None, may_listen: bool = True
-) -> list[Finding]:
+) -> list[CheckResult]:
     if not may_listen:
         config = without_own_listeners(config)
     fleet = Fleet(config, models)
@@ -72,10 +72,10 @@ async def _examine(
     tasks = []
     at_once = asyncio.Semaphore(_AT_ONCE)
 
-    async def findings(endpoint: Endpoint) -> list[Finding]:
+    async def findings(endpoint: Endpoint) -> list[CheckResult]:
         async with at_once:
             checks = _Examination(fleet, preparer, endpoint, router, may_listen).checks()
-            return [Finding(endpoint.address, *verdict) async for verdict in checks]
+            return [CheckResult(endpoint.address, *verdict) async for verdict in checks]
 
     try:
         await endpoint_set.refresh()
@@ -89,11 +89,13 @@ async def _examine(
             await asyncio.wait_for(endpoint_set.complete.wait(), 15)
         await fleet.warm_up()
         if not fleet.endpoints:
-            return [Finding("-", *failed("endpoints", "none found", "check `endpoints` and `discovery`"))]
+            return [CheckResult("-", *failed("endpoints", "none found", "check `endpoints` and `discovery`"))]
         found = await asyncio.gather(*map(findings, list(fleet.endpoints.values())))
         served = {endpoint.model for endpoint in fleet.endpoints.values()}
         return [finding for each in found for finding in each] + [
-            Finding("-", *failed("model", f"no endpoint serves {model.name}", fleet.engine.fixes.model_name))
+            CheckResult(
+                "-", *failed("model", f"no endpoint serves {model.name}", fleet.engine.fixes.model_name)
+            )
             for model in dict.fromkeys(models.values())
             if model not in served
         ]

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 from itertools import groupby
 
-from extproc.cli.findings import Finding
+from extproc.cli.findings import CheckResult
 from extproc.cli.layout import Answer, paragraphs, wrapped
 
 
-def doctor_lines(findings: list[Finding]) -> list[str]:
+def doctor_lines(findings: list[CheckResult]) -> list[str]:
     width = max((len(each.check) for each in findings), default=0)
     sections = []
     for endpoint, checks in groupby(findings, lambda each: each.endpoint):
@@ -22,7 +22,7 @@ def doctor_lines(findings: list[Finding]) -> list[str]:
     return paragraphs(*sections, [f"{summary} {skipped} of {total} were skipped." if skipped else summary])
 
 
-def doctor_json(findings: list[Finding]) -> Answer:
+def doctor_json(findings: list[CheckResult]) -> Answer:
     failed = sum(bool(each.fix) for each in findings)
     return {
         "ok": not failed,

@@ -13,7 +13,7 @@ class Verdict(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     """A verdict, and the endpoint that it is about."""
 
     endpoint: str

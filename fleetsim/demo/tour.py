@@ -23,7 +23,10 @@ _STAMPED_REQUESTS = 24
 
 def take_tour(stack: Stack, fakes: list[Fake]) -> tuple[Envoy, RouterProcess]:
     trace = stack.folder / "trace.jsonl"
-    router = stack.start_router(fakes, shadow=True, record=str(trace), response_headers=True)
+    # A request that misses the deadline is not recorded, and the demo may run on a busy machine.
+    router = stack.start_router(
+        fakes, shadow=True, record=str(trace), response_headers=True, deadline_seconds=10
+    )
     envoy = stack.start_envoy(router)
     admin = AdminClient.find(router.config_path, None)
 
@@ -35,7 +38,7 @@ def take_tour(stack: Stack, fakes: list[Fake]) -> tuple[Envoy, RouterProcess]:
         f"{status['possible_hit_rate']:.1%} possible. The servers report {unrouted.hit_rate:.1%}.\n"
     )
 
-    requests = traffic.CHATS * traffic.TURNS
+    requests = int(router.metric("tokenize_seconds_count"))
     _wait_for("the trace", lambda: trace.exists() and trace.read_bytes().count(b"\n") >= requests)
     click.echo(f"2. Record. With `record: FILE`, it wrote a trace of {requests} requests, with no text.\n")
 

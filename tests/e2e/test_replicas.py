@@ -7,7 +7,7 @@ from functools import partial
 import aiohttp
 import pytest
 
-from bench.replicas import ScriptedChat, Turn, restart_in_turn, send_chats
+from bench.replicas import ScriptedChat, ScriptedTurn, restart_in_turn, send_chats
 from fleetsim.stack import MODEL, Stack, fetch
 from fleetsim.tiny_model import words
 from tests import waiting
@@ -41,7 +41,9 @@ until = partial(waiting.until, seconds=60)
 
 def chats(count, turns, output_tokens):
     return [
-        ScriptedChat(0, words(rng, 300), [Turn(0.1, words(rng, 40), output_tokens) for _ in range(turns)])
+        ScriptedChat(
+            0, words(rng, 300), [ScriptedTurn(0.1, words(rng, 40), output_tokens) for _ in range(turns)]
+        )
         for _ in range(count)
     ]
 
