@@ -7,7 +7,10 @@ from scorer.misses import Cause, Finding, MissCounter
 _MAX_SHOWN = 20
 _FIXES = {
     Cause.DIVERGED: "Move what changes to the end of the prompt, or keep it the same in each request.",
-    Cause.EVICTED: "Add KV cache, by engines or a CPU tier. `prefixroute simulate` shows what that buys.",
+    Cause.EVICTED: (
+        "Unless engines have restarted or send no events, add KV cache, by engines or a CPU tier. "
+        "`prefixroute simulate` shows what that buys."
+    ),
     Cause.ELSEWHERE: "Unless this is shadow mode, the warm engines were too busy. Add engines.",
 }
 
@@ -17,21 +20,22 @@ def describe_misses(misses: MissCounter) -> dict[str, object]:
     for by_cause in misses.totals.values():
         for cause, tokens in by_cause.items():
             totals[cause] += tokens
-    findings = misses.findings.worst(time.monotonic())[:_MAX_SHOWN]
+    now = time.monotonic()
+    findings = misses.findings.worst(now)[:_MAX_SHOWN]
     return {
         "prompt_tokens": misses.findings.prompt_tokens,
         "uncached_tokens": totals,
-        "findings": [_describe(finding) for finding in findings],
+        "findings": [_describe(finding, now) for finding in findings],
     }
 
 
-def _describe(finding: Finding) -> dict[str, object]:
+def _describe(finding: Finding, now: float) -> dict[str, object]:
     part = next((name for name, _ in finding.parts.most_common() if name), None)
     each = finding.wasted_tokens // finding.requests
     fix = _FIXES[finding.cause]
     if finding.cause is Cause.DIVERGED:
         place = f"{part}, near token {finding.near_token}" if part else f"near token {finding.near_token}"
-        summary = f"{place}; {each:,} tokens after it are the same each time"
+        summary = f"{place}; about {each:,} tokens after it are the same each time"
         if part == "the tool list":
             fix = "Send the same tools in the same order, with their keys in the same order."
     elif finding.cause is Cause.EVICTED:
@@ -45,6 +49,7 @@ def _describe(finding: Finding) -> dict[str, object]:
         "requests": finding.requests,
         "wasted_tokens": finding.wasted_tokens,
         "request_ids": list(finding.request_ids),
+        "seconds_ago": round(now - finding.seen_at),
         "part": part,
         "near_token": finding.near_token,
         "same_tokens": each if finding.cause is Cause.DIVERGED else None,

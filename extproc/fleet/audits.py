@@ -38,7 +38,8 @@ class _Unseen:
 class Audits:
     """The audits of one endpoint, and whether they show that its predictions drift."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, no_usage_fix: str = "") -> None:
+        self._no_usage_fix = no_usage_fix
         self._endpoint = endpoint
         self.results = {"audited": 0, "no_usage": 0, "counters": 0}
         self.predicted_prompt = self.actual_prompt = self.predicted_cached = self.actual_cached = 0
@@ -50,7 +51,7 @@ class Audits:
         if usage is None:
             if not self.results["no_usage"]:
                 log.info(
-                    "no cached tokens to audit; start vLLM with --enable-prompt-tokens-details",
+                    f"no cached tokens to audit; {self._no_usage_fix}",
                     extra=fields(endpoint=self._endpoint, request_id=request_id),
                 )
             self.results["no_usage"] += 1

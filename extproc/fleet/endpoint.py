@@ -42,7 +42,7 @@ class Endpoint:
         self.counters = EndpointCounters()
         self.rank_set = RankSet(spec, wiring, engine.events, self.counters, changed)
         self.ranks = self.rank_set.by_number
-        self.audits = Audits(self.address)
+        self.audits = Audits(self.address, engine.fixes.no_cached_tokens)
         self.symptoms = Symptoms()
         self.standing = Standing(changed)
         self.context_tokens = sys.maxsize

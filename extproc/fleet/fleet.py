@@ -21,7 +21,7 @@ from extproc.fleet.tokenizer_check import TokenizerCheck
 from extproc.fleet.weights import Shares
 from extproc.logs import fields, log
 from scorer import BlockIndex, Router
-from scorer.misses import MissCounter
+from scorer.misses import Cause, MissCounter
 from scorer.prompts import Model, ModelError
 from scorer.queue import Queue
 
@@ -72,6 +72,7 @@ class Fleet:
         self._pollers: dict[str, Poller] = {}
         self._catalog: Catalog | None = None
         self._eligibility: Eligibility | None = None
+        self.is_shadow = config.shadow
         self.set_switches(config)
 
     @property
@@ -88,6 +89,9 @@ class Fleet:
         return self._eligibility
 
     def set_switches(self, config: Config) -> None:
+        if config.shadow != self.is_shadow:
+            # They describe the routing that has just ended.
+            self.misses.findings.forget(Cause.ELSEWHERE)
         self.is_shadow = config.shadow
         # Ejection sends probes, and shadow mode leaves the engines alone.
         self.ejector.is_enabled = config.ejection and not config.shadow

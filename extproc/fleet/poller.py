@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
-from extproc.engines.adapter import ServedName
+from extproc.engines.adapter import ServedName, Totals
 from extproc.engines.calls import EngineError
 from extproc.fleet.catalog import model_of
 from extproc.fleet.ejection.ejector import Ejector
@@ -22,7 +22,7 @@ _RETRY_SECONDS = 0.25
 # A poll costs a few hundred microseconds, so in a large fleet each endpoint is polled less often.
 _POLLS_PER_SECOND = 64
 _BLIND_AFTER_REQUESTS = 3
-# Each such request had a new block, of about this many tokens or more. Our few probes add up to less.
+# Each such request had a new block, of about this many tokens or more.
 _LEAST_BLOCK = 16
 _TICK_SECONDS = 0.05
 
@@ -52,7 +52,9 @@ class Poller:
         self._sources_unanswered = False
         self._tokenizer_unchecked = False
         self._tokenizer_is_due = asyncio.Event()
-        self._unannounced_before = self._batches_before = self._tokens_since_event = 0
+        self._unannounced_before = self._tokens_since_event = 0
+        self._explained_by = (0, 0)
+        self._quiet_scrapes = 0
         self._was_scraped = False
         self._complaint: str | None = None
         self._was_asked = endpoint.spec.target is None
@@ -185,13 +187,21 @@ class Poller:
         pause = _HEALTH_SECONDS
         with suppress(EngineError):
             metrics = await self._engine.metrics(endpoint.target)
-            if (before := endpoint.symptoms.totals) and metrics.totals:
-                uncached = [each.prompt_tokens - each.cached_tokens for each in (before, metrics.totals)]
-                self._tokens_since_event += max(uncached[1] - uncached[0], 0)
-            if endpoint.counters.batches != self._batches_before:
-                self._batches_before, self._tokens_since_event = endpoint.counters.batches, 0
+            self._count_unannounced_tokens(endpoint.symptoms.totals, metrics.totals)
             endpoint.scraped(metrics, time.monotonic())
             pause = _METRICS_SECONDS
         self._was_scraped = True
         self._ejector.review(endpoint, time.monotonic())
         return self._paced(pause, _POLLS_PER_SECOND)
+
+    def _count_unannounced_tokens(self, before: Totals | None, after: Totals | None) -> None:
+        """Sums the tokens that the engine has computed since its last event batch and our last probe."""
+        explained_by = self._endpoint.counters.batches, self._endpoint.symptoms.probes
+        if explained_by != self._explained_by:
+            self._explained_by, self._quiet_scrapes, self._tokens_since_event = explained_by, 0, 0
+            return
+        # The counters may trail an event or a probe by one scrape.
+        self._quiet_scrapes += 1
+        if before and after and self._quiet_scrapes > 1:
+            uncached = [each.prompt_tokens - each.cached_tokens for each in (before, after)]
+            self._tokens_since_event += max(uncached[1] - uncached[0], 0)

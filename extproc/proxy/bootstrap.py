@@ -8,6 +8,7 @@ import yaml
 
 from extproc import addresses
 from extproc.config.schema import Config
+from extproc.engines.choice import HEALTH_PATH
 from extproc.proxy import additions, front_door, standby
 from extproc.proxy.names import (
     DECISION_NAMESPACE,
@@ -317,7 +318,7 @@ def _pool_clusters(listed: list[str]) -> list[Node]:
         eds_cluster_config={"eds_config": _from_router("1s")},
         ignore_health_on_host_removal=True,
         # These steer only Envoy's own balancing. A pick of ours is followed whatever they say.
-        health_checks=[_health_check(2, "2s", http_health_check={"path": "/health"})],
+        health_checks=[_health_check(2, "2s", http_health_check={"path": HEALTH_PATH})],
         **engines,
     )
     return [live, _cluster(_AT_START, **_members(_AT_START, listed), **engines)] if listed else [live]

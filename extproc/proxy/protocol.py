@@ -71,7 +71,7 @@ def read_head(headers: Headers, head: RequestHead, others: frozenset[str]) -> No
         elif key == "content-encoding":
             head.compressed = _text(header).lower() not in ("", "identity")
         elif key in others:
-            head.others[key] = _text(header)
+            head.others[key] = header.raw_value.decode(errors="replace") or header.value
 
 
 def read_status(headers: Headers) -> int:

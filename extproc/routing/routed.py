@@ -147,7 +147,8 @@ class Route:
         if self._prompt is not None:
             booked = max(self.cached_tokens, self._expected_tokens)
             endpoint.audits.add_unseen(Prediction(self._prompt_tokens, self.cached_tokens, booked))
-        self._context.fleet.router.detach(self._booking, now, partial(_detached_ended, endpoint, holder, now))
+        on_end = None if self._prompt is None else partial(_detached_ended, endpoint, holder, now)
+        self._context.fleet.router.detach(self._booking, now, on_end)
 
     def cancel(self) -> None:
         """The request was never sent, so it says nothing about the endpoint."""

@@ -22,8 +22,8 @@ from scorer.request import Request, TokenIds
 
 # Each table remembers about the last 60 million new tokens.
 _PREFIX_BITS, _PASSAGE_BITS = 22, 21
-_LEAST_SEARCHED_TOKENS = 64
 _LEAST_DIVERGED_TOKENS = 128
+_NO_PRINTS = np.zeros(0, np.uint64)
 
 
 @dataclass(slots=True)
@@ -65,7 +65,7 @@ class MissCounter:
         seed = root_key(request.adapter, request.salt) ^ (hash(request.model) % (1 << 64))
         prints = history.prefix_prints(tokens, seed)
         # A fingerprint covers all before it, so the last one found counts, though others are overwritten.
-        found = np.flatnonzero(self._prefixes.swap(prints)[1])
+        found = self._prefixes.swap(prints)[1].nonzero()[0]
         seen = (int(found[-1]) + 1) * STEP if len(found) else 0
 
         best = max(best_tokens, cached_tokens)
@@ -73,7 +73,7 @@ class MissCounter:
         reusable = min(seen, len(tokens) - 1) // size * size if request.reads_cache else 0
         known = min(max(best, reusable), prompt_tokens)
         new_from = max(seen, known)
-        diverged, origin = self._search(tokens[new_from:], seed)
+        diverged, passages, origin = self._search(tokens[new_from:], seed)
         by_cause = {
             Cause.ELSEWHERE: best - cached_tokens,
             Cause.EVICTED: known - best,
@@ -88,6 +88,7 @@ class MissCounter:
             finding = self.findings.add(
                 Cause.DIVERGED, request.model, tenant, origin, diverged, request_id, now
             )
+            finding.repeats(passages)
             miss.diverged = finding
             miss.diverged_at = finding.broke_at(new_from, history.token_prints(tokens[new_from:]))
         return miss
@@ -106,19 +107,19 @@ class MissCounter:
             if tokens and cause in (Cause.ELSEWHERE, Cause.EVICTED):
                 self.findings.add(cause, model, tenant, 0, tokens, request_id, now)
 
-    def _search(self, tokens: TokenIds, seed: int) -> tuple[int, int]:
-        """Returns how many of these tokens lie between two known passages, and those passages' origin."""
-        if len(tokens) < _LEAST_SEARCHED_TOKENS:
-            return 0, 0
+    def _search(self, tokens: TokenIds, seed: int) -> tuple[int, Prints, int]:
+        """Returns how many of the tokens lie between two known passages, those passages and their origin."""
+        if len(tokens) < _LEAST_DIVERGED_TOKENS:
+            return 0, _NO_PRINTS, 0
         starts, prints = history.passage_prints(tokens, seed)
         cells, are_known = self._passages.swap(prints)
         self._prompts = origin = (self._prompts + 1) % (1 << 32)
-        repeated = 0
-        if np.count_nonzero(are_known) > 1:
+        repeated, known = 0, prints[are_known]
+        if len(known) > 1:
             repeated = int((starts[1:] - starts[:-1])[are_known[1:] & are_known[:-1]].sum())
         if repeated >= _LEAST_DIVERGED_TOKENS:
             # A few passages may be boilerplate of the template, so the middle one of the first few decides.
             first = self._origins[cells[are_known][:9]]
             origin = int(np.sort(first)[len(first) // 2])
         self._origins[cells] = origin
-        return repeated, origin
+        return repeated, known, origin

@@ -1,7 +1,7 @@
 """Gathers the misses that have one reason, and keeps those that waste the most."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 import numpy as np
@@ -13,6 +13,7 @@ _MAX_TEXT = 128
 _SAMPLES = 3
 _WINDOW_SECONDS = 600.0
 _LEAST_REQUESTS = 3
+_PASSAGES_COMPARED, _PASSAGES_KEPT = 32, 1024
 
 
 class Cause(StrEnum):
@@ -32,11 +33,14 @@ _LEAST_SHARE = {Cause.DIVERGED: 0.005, Cause.EVICTED: 0.05, Cause.ELSEWHERE: 0.1
 class Finding:
     cause: Cause
     model: str
-    tenant: str
+    tenant: str | None
+    """None for the sum of several tenants, none of which wastes much alone."""
     tokens_before: int
     """All prompt tokens counted before its first request."""
     requests: int = 0
     wasted_tokens: int = 0
+    alike_requests: int = 0
+    """Those whose repeated text is what the request before them repeated too."""
     seen_at: float = 0.0
     request_ids: deque[str] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
     near_token: int | None = None
@@ -45,6 +49,15 @@ class Finding:
     """The parts of the request in which a few of them were found to differ."""
     _edge: tuple[int, Prints] | None = None
     _is_exact: bool = False
+    _passages: Prints | None = None
+
+    def repeats(self, passages: Prints) -> None:
+        """Takes the known passages of its newest prompt."""
+        first = passages[:_PASSAGES_COMPARED]
+        self.alike_requests += self._passages is None or 2 * int(np.isin(first, self._passages).sum()) > len(
+            first
+        )
+        self._passages = passages[:_PASSAGES_KEPT].copy()
 
     def broke_at(self, start: int, prints: Prints) -> int:
         """Takes a prompt that is new from somewhere in the step at `start`. Returns a closer position."""
@@ -102,13 +115,40 @@ class Findings:
             finding.request_ids.append(request_id[:_MAX_TEXT])
         return finding
 
+    def forget(self, cause: Cause) -> None:
+        self._by_key = {key: each for key, each in self._by_key.items() if each.cause is not cause}
+
     def worst(self, now: float) -> list[Finding]:
         def matters(finding: Finding) -> bool:
             meanwhile = self.prompt_tokens - min(finding.tokens_before, self._tokens_at_windows[0])
             is_large = finding.wasted_tokens >= _LEAST_SHARE[finding.cause] * meanwhile
-            return is_large and finding.requests >= _LEAST_REQUESTS and _is_recent(finding, now)
+            # Retrieved passages repeat too, but each request has other ones, and no prefix could hold them.
+            is_alike = (
+                finding.cause is not Cause.DIVERGED or 2 * finding.alike_requests > finding.requests + 1
+            )
+            return is_large and is_alike and finding.requests >= _LEAST_REQUESTS and _is_recent(finding, now)
 
-        return sorted(filter(matters, self._by_key.values()), key=lambda finding: -finding.wasted_tokens)
+        found = []
+        small: dict[tuple[Cause, str, int], list[Finding]] = {}
+        for (cause, model, _, origin), finding in self._by_key.items():
+            if matters(finding):
+                found.append(finding)
+            else:
+                small.setdefault((cause, model, origin), []).append(finding)
+        found += filter(matters, (_merged(each) for each in small.values() if len(each) > 1))
+        return sorted(found, key=lambda finding: -finding.wasted_tokens)
+
+
+def _merged(findings: list[Finding]) -> Finding:
+    return replace(
+        max(findings, key=lambda each: each.requests),
+        tenant=None,
+        tokens_before=min(each.tokens_before for each in findings),
+        requests=sum(each.requests for each in findings),
+        wasted_tokens=sum(each.wasted_tokens for each in findings),
+        alike_requests=sum(each.alike_requests for each in findings),
+        seen_at=max(each.seen_at for each in findings),
+    )
 
 
 def _is_recent(finding: Finding, now: float) -> bool:

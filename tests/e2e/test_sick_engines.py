@@ -126,6 +126,8 @@ def test_a_clients_errors_never_count_against_an_engine(pool, mode):
     for _ in range(30):
         assert send(pool.envoys[mode], chat(f"{start} {text(50)}", max_tokens=10**7)).status == 400
     eventually(lambda: router.metric("engine_responses_total", status="4xx") == counted + 30)
+    for _ in range(30 if mode == "duplex" else 0):
+        assert send(pool.envoys[mode], chat(model="unknown")).status == 404
     eventually(lambda: router.metric("in_flight_requests") == 0)
     # It takes two health checks to call an endpoint blind.
     time.sleep(2.5)

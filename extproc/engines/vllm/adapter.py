@@ -38,6 +38,7 @@ class _Publisher(msgspec.Struct):
 
 
 class VllmAdapter:
+    health_path = "/health"
     priority_header = "x-vllm-priority"
 
     def __init__(self, calls: EngineCalls) -> None:
@@ -58,7 +59,7 @@ class VllmAdapter:
         return VllmUsageReader()
 
     async def check_health(self, target: str) -> None:
-        await self._calls.call(target, "/health")
+        await self._calls.call(target, self.health_path)
 
     async def names(self, target: str) -> list[ServedName]:
         return (await self._calls.json(target, "/v1/models", _Names)).data[:_MAX_NAMES]

@@ -33,6 +33,7 @@ class Symptoms:
         """When the engine last showed that it is computing."""
         self.given_up = 0
         """The clients that have left or asked again since then."""
+        self.probes = 0
         self.unaccepted = 0
         """The requests that we have sent since the engine last began one."""
         self.totals: Totals | None = None
@@ -56,7 +57,7 @@ class Symptoms:
 
     def forget(self) -> None:
         self.failures = self.successes = 0.0
-        self.was_probed()
+        self._clear_doubt()
 
     def sent(self, prompt: int, uncached_tokens: int, now: float) -> None:
         """`prompt` is a hash, by which a client's second try is recognised."""
@@ -121,6 +122,10 @@ class Symptoms:
             self.is_in_doubt |= next(iter(self._sent.values())) < min(scraped_before, now - _STALL_SECONDS)
 
     def was_probed(self) -> None:
+        self.probes += 1
+        self._clear_doubt()
+
+    def _clear_doubt(self) -> None:
         self.is_in_doubt, self.given_up, self.unaccepted = False, 0, 0
         self._sent.clear()
 

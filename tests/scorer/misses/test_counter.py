@@ -108,3 +108,23 @@ BODY = {
 )
 def test_the_part_is_named(before, after, part):
     assert name_part(BODY, before, after) == part
+
+
+def test_a_small_cache_shows_though_no_tenant_wastes_much(new):
+    counter, chats = MissCounter(), [new(1000) for _ in range(40)]
+    for _ in range(3):
+        for tenant, prompt in enumerate(chats):
+            add(counter, prompt, tenant=str(tenant))
+    assert [(each.cause, each.tenant, each.requests) for each in counter.findings.worst(2)] == [
+        ("evicted", None, 80)
+    ]
+
+
+@pytest.mark.parametrize(("corpus", "length"), [(200, 120), (60, 600)])
+def test_retrieved_passages_are_no_finding(new, corpus, length):
+    counter, opening, rng = MissCounter(), new(320), np.random.default_rng(3)
+    passages = [new(length) for _ in range(corpus)]
+    for _ in range(150):
+        chosen = (passages[at] for at in rng.choice(corpus, 8, replace=False))
+        add(counter, opening, *chosen, new(30), cached=320)
+    assert [each for each in counter.findings.worst(2) if each.cause is Cause.DIVERGED] == []
