@@ -65,7 +65,7 @@ def tokenize_query(
     query: Json = {"add_special_tokens": options.add_special_tokens}
     if isinstance(prompt, str):
         return query | {"prompt": prompt}
-    # That route lacks `documents` and `reasoning_effort` before 0.35, but takes any variable as a kwarg.
+    # That route lacks `documents` and `reasoning_effort` in 0.33, but takes any variable as a kwarg.
     variables = renderer.request_variables(prompt)
     flags = {flag: variables.pop(flag) for flag in ("add_generation_prompt", "continue_final_message")}
     if renderer.format == "kimi_k3":
@@ -84,7 +84,7 @@ def tokenize_query(
         "tools": renderer.tools(prompt, budget),
         "chat_template": prompt.chat_template,
         "chat_template_kwargs": variables,
-        "response_format": renderer.traits.release >= (0, 35) and prompt.response_format,
+        "response_format": renderer.traits.release >= (0, 34) and prompt.response_format,
     }
     return query | {"messages": messages, **flags} | {key: value for key, value in optional.items() if value}
 
@@ -107,8 +107,11 @@ def _as_the_chat_route_has_it(message: Message, validated: bool, prompt_format: 
         message = with_reasoning_renamed(message)
     if prompt_format == "mistral":
         message = with_short_call_ids(message)
+        if message.get("content") is None:
+            # With null content, /tokenize leaves the tool calls in a form that Mistral's library refuses.
+            message = message | {"content": ""}
     content = message.get("content")
-    if not isinstance(content, list):
+    if validated or not isinstance(content, list):
         return message
     # The chat schema refuses the names that /v1/responses has for a text part.
     parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]

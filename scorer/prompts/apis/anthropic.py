@@ -116,7 +116,7 @@ def _add_tool_result(messages: list[Message], block: Json, traits: EngineTraits)
         item.get("tool_name") or item.get("name") for item in items if item.get("type") == "tool_reference"
     ]
     references = [{"type": "tool_reference", "name": name} for name in names if name]
-    in_one_message = bool(references) and traits.release >= (0, 35)
+    in_one_message = bool(references) and traits.release >= (0, 34)
     if in_one_message:
         messages.append(result | {"content": references + [{"type": "text", "text": text}] * bool(text)})
     else:

@@ -45,7 +45,7 @@ def harmony_messages(
                 messages.append({"role": "assistant", "content": "", "reasoning": text})
             elif item.get("content"):
                 messages.append(EmptyTurn("analysis"))
-            elif traits.release >= (0, 35):
+            elif traits.release >= (0, 34):
                 messages.append(EmptyTurn(None))
         elif kind == "function_call":
             own_ids[item["call_id"]] = str(at)

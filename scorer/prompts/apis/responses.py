@@ -23,10 +23,13 @@ def responses_as_chat(fields: Json, renderer: Renderer, budget: Budget) -> Json:
     items, tools = fields["input"], fields.get("tools") or []
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
-    if additions := [item for item in items if item.get("type") == "additional_tools"]:
+    release = renderer.traits.release
+    if release >= (0, 35) and (
+        additions := [each for each in items if each.get("type") == "additional_tools"]
+    ):
         tools = with_added_tools(tools, [tool for item in additions for tool in item["tools"]], budget)
         items = [item for item in items if item.get("type") != "additional_tools"]
-    shown = list(functions(tools, renderer.traits.release >= (0, 35), budget))
+    shown = list(functions(tools, release >= (0, 35), budget))
     shared = {key: fields[key] for key in _SHARED if key in fields}
     if renderer.format == "harmony":
         if fields.get("previous_input_messages"):
@@ -40,6 +43,8 @@ def responses_as_chat(fields: Json, renderer: Renderer, budget: Budget) -> Json:
         referable = frozenset(each["name"] for each in shown if renderer.shows_tool_references)
         for item in items:
             budget.step()
+            if release >= (0, 34) and item.get("role") == "assistant" and not item.get("content"):
+                item = {"role": "assistant", "content": ""}
             _add_item(messages, item, referable, budget)
     last = items[-1] if items else {}
     unfinished = last.get("status") in ("in_progress", "incomplete")

@@ -54,7 +54,7 @@ class HarmonyRenderer(Renderer):
     def render(self, chat: ChatRequest, validated: bool, budget: Budget) -> list[Part]:
         messages, instructions = chat.messages, None
         if messages[0]["role"] in _INSTRUCTION_ROLES:
-            messages, instructions = messages[1:], joined_text(messages[0].get("content"))
+            messages, instructions = messages[1:], _joined(messages[0].get("content"))
         tools = self._tool_section(self.tools(chat, budget), chat.cache_salt, budget)
         in_system = self.traits.instructions_in_system
         turns = [self._system(self.effort(chat), instructions if in_system else None, bool(tools))]
@@ -70,7 +70,7 @@ class HarmonyRenderer(Renderer):
             role = message["role"]
             if role not in _INSTRUCTION_ROLES:
                 turns += _turns(message, names)
-            elif (text := joined_text(message.get("content"))) is not None:
+            elif (text := _joined(message.get("content"))) is not None:
                 is_system = in_system and role == "system"
                 turns.append(
                     self._system(None, text, bool(tools))
@@ -114,7 +114,7 @@ def _turns(message: Message, tool_names: dict[str, str]) -> list[_Turn]:
         return [_Turn(role, [], message.channel)]
     if role == "tool":
         author = f"functions.{tool_names.get(message.get('tool_call_id', ''), '')}"
-        return [_Turn(author, [joined_text(content) or ""], "commentary to=assistant")]
+        return [_Turn(author, [_joined(content) or ""], "commentary to=assistant")]
     texts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
     if role == "user":
         return [_Turn(role, texts)]
@@ -126,13 +126,20 @@ def _turns(message: Message, tool_names: dict[str, str]) -> list[_Turn]:
     turns = [_Turn(role, [reasoning], "analysis")] if reasoning else []
     if not message.get("tool_calls"):
         return [*turns, _Turn(role, texts, "final")] if texts[0] else turns
-    if preamble := joined_text(content):
+    if preamble := _joined(content):
         turns.insert(0, _Turn(role, [preamble], "commentary"))
     for call in message["tool_calls"]:
         # vLLM keeps the header that the model was trained on, and not the one that the library now writes.
         author = f"assistant to=functions.{call['function']['name']}"
         turns.append(_Turn(author, [call["function"].get("arguments") or ""], "commentary json", CALL))
     return turns
+
+
+def _joined(content: object) -> str | None:
+    """Where vLLM joins a chat message's parts, it loses them all if one has a type of the Responses API."""
+    if isinstance(content, list) and any(part["type"] in ("input_text", "output_text") for part in content):
+        return None
+    return joined_text(content)
 
 
 def _parts(turns: list[_Turn]) -> list[Part]:

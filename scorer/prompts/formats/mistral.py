@@ -93,7 +93,7 @@ class MistralRenderer(Renderer):
             fields["reasoning_effort"] = variables.get("reasoning_effort")
             wanted = chat.response_format or {}
             has_schema = (wanted.get("json_schema") or {}).get("schema") is not None
-            if self.traits.release >= (0, 35) and (has_schema or wanted.get("type") == "json_object"):
+            if self.traits.release >= (0, 34) and (has_schema or wanted.get("type") == "json_object"):
                 fields["response_format"] = wanted
         if variables["continue_final_message"]:
             messages[-1] = messages[-1].model_copy(update={"prefix": True})
@@ -142,7 +142,7 @@ class _Recorder:
 
 
 class _TekkenEncoder(Encoder):
-    # tiktoken gives up on a much longer run of white space.
+    # These tokenizers can take over a second on a million characters, and cannot be interrupted.
     longest_piece = 200_000
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -182,6 +182,7 @@ class _SentencePieceEncoder(_TekkenEncoder):
     def encode_piece(self, piece: str) -> bytes:
         if piece == " ":
             return array("I", [self._tokenizer.get_special_token("▁")]).tobytes()
+        piece.encode()  # This raises a clearer error for a lone surrogate than the library does.
         return super().encode_piece(piece[1:])
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -80,22 +80,24 @@ def separator(definition: Json) -> str:
 
 
 def cuts_at_word_ends(definition: Json) -> bool:
+    if definition.get("piece_normalizer") or definition["model"].get("dropout"):
+        return False
+    normalizers = list(_steps(definition.get("normalizer"), "normalizers"))
+    splitters = list(_steps(definition.get("pre_tokenizer"), "pretokenizers"))
+    splits_words = all(step["type"] == "NFC" for step in normalizers) and _splits_words(splitters)
     for token in definition["added_tokens"]:
         text = token["content"]
-        if token["single_word"] or _SPANS_WORD_END.search(text):
+        # "▁" stands for a space only in tokenizers of SentencePiece's kind. In DeepSeek's it is text.
+        if token["single_word"] or _SPANS_WORD_END.search(text.replace("▁", "_") if splits_words else text):
             return False
         if token["rstrip"] and _ENDS_IN_LETTER.search(text):
             return False
         # Normalizing can turn such a token into one that spans a word end.
         if token["normalized"] and not text.isascii() and re.search(r"\S\s", text):
             return False
-    if definition.get("piece_normalizer") or definition["model"].get("dropout"):
-        return False
-    normalizers = list(_steps(definition.get("normalizer"), "normalizers"))
-    splitters = list(_steps(definition.get("pre_tokenizer"), "pretokenizers"))
-    if all(step["type"] == "NFC" for step in normalizers) and _splits_words(splitters):
-        return True
-    return _marks_spaces(normalizers, splitters) and _never_merges_words(definition["model"])
+    return splits_words or (
+        _marks_spaces(normalizers, splitters) and _never_merges_words(definition["model"])
+    )
 
 
 def with_words_split(definition: Json) -> Json:

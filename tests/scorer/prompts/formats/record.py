@@ -18,7 +18,6 @@ from pathlib import Path
 from scorer import Unscorable
 from scorer.prompts import Model, ModelSettings
 from scorer.prompts.mismatch import explain_mismatch
-from scorer.prompts.probes import PLAIN_CHAT
 from tests.scorer.prompts.formats.conversations import conversations
 from tests.scorer.prompts.formats.families import FAMILIES, write_family
 from tests.scorer.prompts.small_models import body, ids
@@ -37,10 +36,15 @@ class VllmRoutes:
     """A client of vllm_renderer.py, for one family."""
 
     def __init__(self, process, family, folder):
-        parser = _TOOL_PARSERS.get(family, "mistral" if family.startswith("mistral") else "hermes")
         self._process = process
         self.flags = ["--model", str(folder), "--served-model-name", "m", "--max-model-len", "131072"]
-        self.flags += ["--enable-auto-tool-choice", "--tool-call-parser", parser, "--dtype", "bfloat16"]
+        self.flags += ["--dtype", "bfloat16"]
+        if not family.startswith("mistral"):  # vLLM takes tools for Mistral with no parser.
+            self.flags += [
+                "--enable-auto-tool-choice",
+                "--tool-call-parser",
+                _TOOL_PARSERS.get(family, "hermes"),
+            ]
 
     def call(self, path, fields=None):
         """Returns the answer, or None if vLLM refuses the request."""
@@ -81,9 +85,8 @@ def record(server, family, folder):
     probes = {name: server.tokenize(query) for name, query in model.probes().items()}
     remote = load(folder, version, probes["plain"], tokenize="engine")
     rendered = [server.render(api, fields) for api, fields in cases]
-    path = DIGESTS / f"{family}.json"
-    releases = json.loads(path.read_text()) if path.exists() else {}
-    releases[version] = {
+    path = DIGESTS / f"{family}-{version}.json"
+    recorded = {
         "conversations": digest(cases),
         "probes": {name: answer and digest(answer) for name, answer in probes.items()},
         "plain": " ".join(map(str, probes["plain"])),
@@ -97,7 +100,7 @@ def record(server, family, folder):
         ),
     }
     DIGESTS.mkdir(exist_ok=True)
-    path.write_text(json.dumps(releases, indent=1, sort_keys=True) + "\n")
+    path.write_text(json.dumps(recorded, indent=1) + "\n")
     print(f"{family}: vLLM {version} rendered {sum(map(bool, rendered))} of {len(cases)}")
 
 
@@ -110,8 +113,10 @@ def engine_ids(server, remote, api, fields):
 def compare(server, family, folder, seed, count):
     """Returns how many conversations we render differently. Engine mode's misses are only counted."""
     version = server.call("/version")["version"]
-    plain = server.tokenize(PLAIN_CHAT)
-    model, remote = load(folder, version, plain), load(folder, version, plain, tokenize="engine")
+    model = Model.load(ModelSettings(name="m", tokenizer=str(folder)))
+    probes = {name: server.tokenize(query) for name, query in model.probes().items()}
+    assert model.adopt(probes, version) == []
+    remote = load(folder, version, probes["plain"], tokenize="engine")
     rendered = wrong = wrong_remotely = 0
     for at, (api, fields) in enumerate(conversations(seed, count)):
         if theirs := server.render(api, fields):

@@ -163,3 +163,26 @@ def test_text_that_cannot_be_cut_ends_the_known_ids(folder):
     prompt = ours.encode("the tide is " + "a" * 10_000_000, True, None, Budget())
     assert prompt.tokens.tolist() == fresh.encode("the tide is").ids
     assert prompt.unknown_tokens > 1_000_000
+
+
+@pytest.mark.parametrize("kind", ["generic-lines", "generic-prepend"])
+def test_a_tokenizer_with_no_cuts_still_gives_most_of_a_long_head(tmp_path, kind):
+    ours, fresh = encoders(write_tokenizer(tmp_path, kind))
+    text = "the tide is high " * 1000
+    whole = fresh.encode(text).ids
+    ours.longest_piece = len(text) // 2
+    for known in (None, len(text) // 2):
+        prompt = ours.encode(text, True, None, Budget(), known)
+        assert prompt.tokens.tolist() == whole[: len(prompt.tokens)]
+        assert len(prompt.tokens) > 0.45 * len(whole)
+        assert prompt.unknown_tokens > 0
+
+
+def test_words_are_also_cut_where_a_split_keeps_only_its_matches(tmp_path, tiny_pieces):
+    definition = definition_of(write_tokenizer(tmp_path, "qwen2"))
+    definition["pre_tokenizer"]["pretokenizers"][0] |= {"behavior": "Removed", "invert": True}
+    ours, fresh = HfEncoder(definition), Tokenizer.from_str(json.dumps(definition)).compile()
+    assert ours.cuts_at_word_ends
+    rng = random.Random(0)
+    for text in (random_text(rng) for _ in range(200)):
+        assert ours.encode(text, True, None, Budget()).tokens.tolist() == fresh.encode(text).ids, text

@@ -1,13 +1,17 @@
 """Loading from a hub on loopback. The client reads its environment on import, so each load is a process."""
 
 import hashlib
+import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+
+from tests.scorer.prompts.formats.families import write_family
 
 LOAD = """
 import sys
@@ -22,7 +26,7 @@ try:
 except ModelError as error:
     print(error)
 else:
-    chat = parse_body("/v1/chat/completions", b'{"messages": [{"role": "user"}]}')
+    chat = parse_body("/v1/chat/completions", b'{"messages": [{"role": "user", "content": "U"}]}')
     print(model.decode(model.read(chat).prompts[0].tokens))
 """
 
@@ -46,6 +50,13 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if "/tree/" in self.path and not self.server.is_mirror:
+            files = [
+                {"type": "file", "path": path.name, "size": 1, "oid": "0"}
+                for path in self.server.folder.iterdir()
+            ]
+            self.answer(200, {}, json.dumps(files).encode())
+            return
         repo, _, rest = self.path[1:].partition("/resolve/")
         revision, _, name = rest.partition("/")
         self.server.asked.add(name)
@@ -130,3 +141,18 @@ def test_a_hung_hub_gives_an_error_or_the_cached_files(hub, hangs_on):
     hub.load()
     hub.hangs_on = hangs_on
     assert hub.load(seconds=0.7) == "template of main"
+
+
+def test_mistrals_tokenizer_is_fetched_only_beside_its_own_weights(hub, folder, tmp_path):
+    hub.folder = shutil.copytree(folder, tmp_path / "repository")
+    write_family("mistral-v7", hub.folder)
+    assert hub.load(revision="v2") == "<s>[INST] U[/INST]"
+    assert "consolidated.safetensors" not in hub.asked
+    (hub.folder / "consolidated.safetensors").unlink()
+    assert hub.load() == "template of main"
+
+
+def test_mistrals_tokenizer_is_found_in_the_cache(hub, tmp_path):
+    hub.folder = write_family("mistral-v7", tmp_path / "repository")
+    hub.load()
+    assert hub.load(HF_HUB_OFFLINE="1") == "<s>[INST] U[/INST]"
