@@ -1,6 +1,6 @@
 """The prompt formats of DeepSeek V3.2 and V4, which have no Jinja template.
 
-DeepSeek's own library converts requests by other rules than vLLM does, and lacks V3.2, so it is not used.
+DeepSeek's own library is not used: it lacks V3.2, and vLLM's renderer does not use it either.
 """
 
 import json
