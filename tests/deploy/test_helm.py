@@ -209,6 +209,14 @@ def test_versions_are_those_that_we_test():
             {"mode": "gateway", "engines": {"inferencePool": "p"}, "envoy": {"extraFilters": [{}]}},
             "guard nothing",
         ),
+        (
+            {
+                "gateway": {"provider": "envoy-ai-gateway"},
+                "engines": {"inferencePool": "p"},
+                "config": {"models": ["tiny"], "shadow": True},
+            },
+            "run shadow mode with mode: envoy",
+        ),
         ({"mode": "sidecar"}, "/mode"),
         ({"gateway": {"provider": "Istio"}}, "'envoy-ai-gateway'"),
         ({"gateway": {"provider": "istio"}}, "routes to an InferencePool"),

@@ -120,6 +120,9 @@ securityContext:
 {{- else if or $engines.selector .Values.gateway.tlsSecretName -}}
   {{- fail "engines.selector and gateway.tlsSecretName need mode: gateway, or gateway.provider" -}}
 {{- end -}}
+{{- if and .Values.config.shadow (eq (toString .Values.gateway.provider) "envoy-ai-gateway") -}}
+  {{- fail "Envoy AI Gateway answers 503 to a request with no pick, and config.shadow makes none; run shadow mode with mode: envoy" -}}
+{{- end -}}
 {{- $additions := include "prefixroute.envoyAdditions" . -}}
 {{- if and (or $additions .Values.envoy.additionsSecretName) (include "prefixroute.behindGateway" .) -}}
   {{- fail "the chart runs no Envoy behind a gateway, so the filters under envoy would guard nothing; add them to the gateway" -}}
