@@ -22,12 +22,15 @@ async def serve(config_path: Path) -> None:
     # The last endpoint, so that the benchmark can tell this pick from Envoy's own.
     pick = protocol.destination("request_body", ",".join(targets[:-4:-1]))
     pick += protocol.decision(Summary(targets[-1], 0, "scored"))
+    pass_headers = protocol.go_on("response_headers")
 
     async def process(_: object, context: Any) -> None:
         await context.read()
         await context.write(protocol.AWAIT_BODY)
         await context.read()
         await context.write(pick)
+        await context.read()
+        await context.write(pass_headers)
         await context.read()
 
     method = grpc.stream_stream_rpc_method_handler(process)

@@ -15,4 +15,6 @@ def test_the_simulation_predicts_the_routed_hit_rate_and_misses_finds_the_timest
     )
     assert abs(simulated - measured) <= 3
     assert measured > unrouted + 20
-    assert re.search(r"the system message, near token [45]\d; (1,9|2,0)\d\d tokens after it", done.stdout)
+    assert re.search(
+        r"the system message, near token [45]\d; about (1,9|2,0)\d\d tokens after it", done.stdout
+    )
