@@ -95,6 +95,10 @@ def _is_behind(ours: float, theirs: float) -> bool:
     return ours > max(theirs * 1.05, theirs + 0.01)
 
 
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
+
+
 def _row(*cells: str) -> str:
     return "| " + " | ".join(cells) + " |"
 
@@ -109,17 +113,17 @@ def _label(case: Case) -> str:
 
 def against_rules(results: Mapping[Case, Runs]) -> Iterator[str]:
     """Each time is ours, with its ratio to the best rule's. Bold is more than 5% and 10 ms behind."""
-    yield _head("Workload, load", "Hit rate", "Best rival's", *TIMES.values(), "Best mean TTFT")
+    yield _head("Workload, load", *TIMES.values(), "Hit rate", "Rival with the best mean TTFT", "Its hit rate")
     for case, runs in results.items():
         rules = [name for name in RULES if name in runs]
         cells = []
         for time in TIMES:
             ours, best = mean(runs, "default", time), min(mean(runs, name, time) for name in rules)
-            text = f"{ours:.3g} s, {ours / best:.2f}x"
+            text = f"{_seconds(ours)}, {ours / best:.2f}x"
             cells.append(f"**{text}**" if _is_behind(ours, best) else text)
-        hits = mean(runs, "default", "hit_rate"), max(mean(runs, name, "hit_rate") for name in rules)
         fastest = min(rules, key=lambda name: mean(runs, name, "ttft_mean_s"))
-        yield _row(_label(case), *(f"{hit:.1%}" for hit in hits), *cells, fastest)
+        hits = (f"{mean(runs, name, 'hit_rate'):.1%}" for name in ("default", fastest))
+        yield _row(_label(case), *cells, next(hits), fastest, next(hits))
 
 
 def where_others_win(results: Mapping[Case, Runs]) -> Iterator[str]:
