@@ -113,7 +113,7 @@ def _label(case: Case) -> str:
 
 def against_rules(results: Mapping[Case, Runs]) -> Iterator[str]:
     """Each time is ours, with its ratio to the best rule's. Bold is more than 5% and 10 ms behind."""
-    yield _head("Workload, load", *TIMES.values(), "Hit rate", "Rival with the best mean TTFT", "Its hit rate")
+    yield _head("Workload, load", *TIMES.values(), "Hit rate", "Fastest rival", "Its hit rate")
     for case, runs in results.items():
         rules = [name for name in RULES if name in runs]
         cells = []
