@@ -11,7 +11,11 @@ SHORT_READ = {"x-fake-prompt-characters": "200"}
 
 
 class NewPrompts:
-    """Completions whose prompts are different stretches of one long text, so that no cache has seen them."""
+    """Completions whose prompts are different stretches of one long text, so that no cache has seen them.
+
+    Each asks to keep only its last 15 tokens. The router must tokenize all of it to find those, and then
+    expects no block of it. Otherwise it would hold requests for engines that never announce these prompts.
+    """
 
     def __init__(self, seed: int, size: int = 32_000) -> None:
         self._rng = random.Random(seed)
@@ -23,4 +27,7 @@ class NewPrompts:
     def body(self) -> bytes:
         start = self._rng.randrange(len(self._text) - self._size)
         prompt = b"%d %s" % (next(self._numbers), self._text[start : start + self._size])
-        return b'{"model":"%s","max_tokens":1,"prompt":"%s"}' % (MODEL.encode(), prompt)
+        return b'{"model":"%s","max_tokens":1,"truncate_prompt_tokens":15,"prompt":"%s"}' % (
+            MODEL.encode(),
+            prompt,
+        )
