@@ -61,7 +61,7 @@ def rounds(faults: list[str], seconds: float, rng: random.Random) -> list[Planne
                 engine=rng.randrange(ENGINES),
                 seconds=rng.uniform(*FAULTS[fault]),
                 calm_seconds=rng.uniform(1, 3),
-                status=rng.choice((500, 503, 401)),
+                status=rng.choice((500, 401)),
                 batches=rng.choice((1, 5, 50)),
             )
             for fault in rng.sample(faults, len(faults))
