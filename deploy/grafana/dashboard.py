@@ -20,9 +20,9 @@ _CHOSEN = 'model=~"$model", endpoint=~"$endpoint"'
 _STEP, _WHOLE_RANGE = "$__rate_interval", "$__range"
 
 _HIT_RATES = {
-    "Predicted": ("cached_tokens", "prompt_tokens"),
+    "Now": ("expected_tokens", "prompt_tokens"),
+    "Possible": ("best_expected_tokens", "prompt_tokens"),
     "Audited": ("audit_actual_cached_tokens", "audit_actual_prompt_tokens"),
-    "Best possible": ("best_cached_tokens", "prompt_tokens"),
 }
 
 Panel = stat.Panel | timeseries.Panel
@@ -51,14 +51,14 @@ def _quantiles(histogram: str, labels: str = "") -> dict[str, str]:
     return {f"p{rank}": f"histogram_quantile({rank / 100}, {buckets})" for rank in (50, 90, 99)}
 
 
-def _number(title: str, description: str, unit: str, query: str, width: int = 5) -> stat.Panel:
+def _number(title: str, description: str, unit: str, query: str) -> stat.Panel:
     return (
         stat.Panel()
         .title(title)
         .description(f"{description} Over the whole time range.")
         .unit(unit)
         .decimals(1)
-        .span(width)
+        .span(4)
         .height(4)
         .datasource(_SOURCE)
         .color_mode(options.BigValueColorMode.NONE)
@@ -99,41 +99,46 @@ def _verdict() -> list[Panel]:
     by_reason = _ratio(f"sum by (outcome) ({unscored})", f"sum({_rate('requests')})", "on () group_left () ")
     return [
         _number(
-            "Predicted hit rate",
-            "The share of prompt tokens that the index found on the picked endpoint.",
+            "Hit rate now, predicted",
+            "The share of prompt tokens that were cached where the requests went, by the router's index.",
             "percentunit",
-            _hit_rate("Predicted", _WHOLE_RANGE),
+            _hit_rate("Now", _WHOLE_RANGE),
         ),
         _number(
-            "Audited hit rate",
-            "The share of prompt tokens that vLLM reported as cached, in a sample of responses. "
-            "Needs --enable-prompt-tokens-details.",
+            "Hit rate possible",
+            "The hit rate if each request had gone to its longest match. In shadow mode the difference from "
+            "now is on offer. Otherwise the router gave it up to avoid busy endpoints.",
+            "percentunit",
+            _hit_rate("Possible", _WHOLE_RANGE),
+        ),
+        _number(
+            "Hit rate now, audited",
+            "The share of prompt tokens that the engines reported as cached. It comes from a sample of "
+            "responses, or behind a gateway from the engines' counters.",
             "percentunit",
             _hit_rate("Audited", _WHOLE_RANGE),
-        ),
-        _number(
-            "Best possible hit rate",
-            "The hit rate if every request had gone to its longest match. The router gave up the "
-            "difference from the predicted rate to avoid busy endpoints.",
-            "percentunit",
-            _hit_rate("Best possible", _WHOLE_RANGE),
         ),
         _number(
             "Prefill tokens saved",
             "Prompt tokens that were predicted to be cached, and so were not computed again.",
             "short",
-            f"sum(increase(prefixroute_cached_tokens_total{{{_CHOSEN}}}[{_WHOLE_RANGE}]))",
+            f"sum(increase(prefixroute_expected_tokens_total{{{_CHOSEN}}}[{_WHOLE_RANGE}]))",
         ),
         _number(
             "Not scored",
             "The share of requests that were routed by load alone.",
             "percentunit",
             "1 - " + _ratio(f"sum({scored})", f"sum({_rate('requests', _WHOLE_RANGE)})"),
-            width=4,
+        ),
+        _number(
+            "Time in shadow mode",
+            "The share of the time in which the router only watched, and the proxy routed by itself.",
+            "percentunit",
+            f"avg(avg_over_time(prefixroute_shadow[{_WHOLE_RANGE}]))",
         ),
         _graph(
             "Token hit rate",
-            "Cached over prompt tokens. Audited is a sample, so it is noisy, but should follow predicted.",
+            "Cached over prompt tokens. Audited is a sample, so it is noisy, but should follow now.",
             "percentunit",
             {kind: _hit_rate(kind, _STEP) for kind in _HIT_RATES},
             width=15,
@@ -145,6 +150,30 @@ def _verdict() -> list[Panel]:
             {"{{outcome}}": by_reason},
             width=9,
         ).no_value("No unscored requests"),
+    ]
+
+
+def _misses() -> list[Panel]:
+    def uncached_by(label: str, only: str = "") -> dict[str, str]:
+        tokens = f'rate(prefixroute_uncached_tokens_total{{model=~"$model"{only}}}[{_STEP}])'
+        return {f"{{{{{label}}}}}": f"sum by ({label}) ({tokens})"}
+
+    return [
+        _graph(
+            "Uncached tokens, by cause",
+            "Tokens a second that the engines had to compute. `prefixroute misses` lists the worst prefixes.",
+            "short",
+            uncached_by("cause"),
+            width=12,
+        ),
+        _graph(
+            "Avoidable uncached tokens, by tenant",
+            "Tokens a second that were evicted, cached elsewhere, or after a difference in a known prompt. "
+            "Tenants that the config does not name count as `other`.",
+            "short",
+            uncached_by("tenant", ', cause!="never_seen"'),
+            width=12,
+        ),
     ]
 
 
@@ -261,7 +290,7 @@ def _endpoints() -> list[Panel]:
             "Predicted hit rate, by endpoint",
             "An endpoint that stays at zero while it gets requests is probably blind.",
             "percentunit",
-            {"{{endpoint}}": _hit_rate("Predicted", _STEP, " by (endpoint) ")},
+            {"{{endpoint}}": _hit_rate("Now", _STEP, " by (endpoint) ")},
         ).max(1),
         per_endpoint(
             "Index size", "The endpoint's blocks in the index. It levels off when the KV cache is full.",
@@ -390,6 +419,7 @@ def render() -> str:
     )
     rows = {
         "Is cache routing working?": _verdict(),
+        "Why requests miss": _misses(),
         "What clients see": _clients(),
         "Latency": _latency(),
         "Queue": _queue(),

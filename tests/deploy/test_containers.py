@@ -158,7 +158,7 @@ def test_the_stack_for_real_servers_runs_natively(images):
 
         def envoy_uses_the_router():
             with suppress(OSError):
-                fetch(f"http://{compose.hosts['envoy']}:8080/v1/models")
+                fetch(f"http://{compose.hosts['envoy']}:8080/v1/completions", {"model": MODEL, "prompt": "a"})
             rows = json.loads(fetch(f"http://{compose.hosts['router']}:9091/status"))["endpoints"]
             return any(row["requests"] for row in rows)
 

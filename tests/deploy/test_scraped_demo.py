@@ -28,6 +28,7 @@ DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboards/prefixroute.json").rea
 PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
 RULES = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yaml").read_text())["groups"][0]["rules"]
 SCORED, UNSCORED = 160, 8
+NOW = "Hit rate now, predicted"
 
 
 @dataclass
@@ -159,16 +160,16 @@ def test_the_variables_list_the_model_and_its_endpoints(scraped):
 
 def test_the_hit_rate_is_within_a_point_of_what_the_servers_report(scraped):
     cached, prompt = map(sum, zip(*scraped.reported.values(), strict=True))
-    print(f"panel {scraped.number('Predicted hit rate'):.2%}, servers {cached / prompt:.2%}")
+    print(f"panel {scraped.number(NOW):.2%}, servers {cached / prompt:.2%}")
     assert 0.3 < cached / prompt < 0.8
-    assert scraped.number("Predicted hit rate") == pytest.approx(cached / prompt, abs=0.01)
+    assert scraped.number(NOW) == pytest.approx(cached / prompt, abs=0.01)
     assert scraped.number("Token hit rate") == pytest.approx(cached / prompt, abs=0.01)
-    assert scraped.number("Best possible hit rate") >= scraped.number("Predicted hit rate") - 0.001
+    assert scraped.number("Hit rate possible") >= scraped.number(NOW) - 0.001
 
 
 def test_choosing_an_endpoint_gives_its_hit_rate(scraped):
     server, (cached, prompt) = max(scraped.reported.items(), key=lambda item: item[1])
-    assert scraped.number("Predicted hit rate", endpoint=server) == pytest.approx(cached / prompt, abs=0.01)
+    assert scraped.number(NOW, endpoint=server) == pytest.approx(cached / prompt, abs=0.01)
 
 
 def test_the_other_numbers_of_the_top_row_agree_with_the_traffic(scraped):
@@ -180,6 +181,13 @@ def test_the_other_numbers_of_the_top_row_agree_with_the_traffic(scraped):
     series = scraped.query(PANELS["Not scored, by reason"]["targets"][0]["expr"])
     by_reason = {labels["outcome"]: value for labels, value in series}
     assert [scraped.number("Not scored"), by_reason["unknown_model"], sum(by_reason.values())] == [share] * 3
+
+
+def test_the_causes_add_up_to_what_the_servers_computed(scraped):
+    cached, prompt = map(sum, zip(*scraped.reported.values(), strict=True))
+    by_cause = scraped.query(PANELS["Uncached tokens, by cause"]["targets"][0]["expr"])
+    ((_, prompt_rate),) = scraped.query("sum(rate(prefixroute_prompt_tokens_total[$__rate_interval]))")
+    assert sum(rate for _, rate in by_cause) / prompt_rate == pytest.approx(1 - cached / prompt, abs=0.01)
 
 
 def test_envoys_panels_agree_with_its_traffic(scraped):
