@@ -159,7 +159,8 @@ def check_config(**options: Any) -> None:
     for model in config.models:
         click.echo(f"model {model.name}")
     for endpoint in config.endpoints:
-        details = (f" {key}={value}" for key, value in endpoint if value and key != "address")
+        written = endpoint.model_dump(exclude={"address"}, exclude_defaults=True)
+        details = (f" {key}={value}" for key, value in written.items())
         click.echo(f"endpoint {endpoint.address}{''.join(details)}")
 
 

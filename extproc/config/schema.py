@@ -41,7 +41,7 @@ class EndpointConfig(Section):
     replay: Socket | None = None
     ranks: Ranks | None = None
     drain: bool = False
-    weight: Annotated[Number, Field(ge=0.01, le=1000)] = 1
+    weight: Annotated[Number, Field(ge=0.01, le=1000)] = 1.0
 
     @model_validator(mode="before")
     @classmethod
