@@ -52,6 +52,7 @@ class Metrics:
             "config_reloads", "Changes of the config file.", "result", ["ok", "failed"]
         )
         self.moved = self._counter("moved_bookings", "Requests that the proxy retried on another endpoint.")
+        self.overload_pauses = self._counter("overload_pauses", "Times that we let Envoy balance alone.")
         self.stream_errors = self._counter("stream_errors", "ext_proc streams that a fault of ours ended.")
         streams = Gauge(_PREFIX + "open_streams", "Open ext_proc streams.", registry=self.registry)
         streams.set_function(open_streams.__len__)

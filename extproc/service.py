@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -82,7 +83,7 @@ class _Service:
         self._endpoint_set = EndpointSet(config, self._set_endpoints)
         self._xds = EndpointDiscovery(self._endpoint_set.complete)
         budget = BodyBudget(config.max_body_bytes)
-        self._backlog = Backlog()
+        self._backlog = Backlog(config)
         self._metrics = Metrics(self._fleet, self._endpoint_set, self._streams, lambda: budget.used)
         self._preparer = Preparer(self._fleet, config.patience_seconds)
         fleet, metrics = self._fleet, self._metrics
@@ -130,6 +131,7 @@ class _Service:
             port = GrpcPort(config, handlers, self._backlog.address)
             jobs = await open_sources(config, self._endpoint_set)
             jobs += [fleet.keep_up(), self._backlog.watch_for_stalls()]
+            jobs.append(self._backlog.step_aside_when_swamped(partial(self._pause, port)))
             if config.lease:
                 # It needs the kubernetes extra, which `open_sources` has checked for.
                 from extproc.discovery.kubernetes.lease import open_election
@@ -158,6 +160,10 @@ class _Service:
             await self._drain(port, stopping)
             for task in ended:
                 task.result()
+
+    async def _pause(self, port: GrpcPort, is_paused: bool) -> None:
+        self._metrics.overload_pauses.inc(is_paused)
+        await port.set_paused(is_paused)
 
     def _reload(self, config: Config) -> None:
         self._endpoint_set.set_listed(config.endpoints)

@@ -31,7 +31,7 @@ class GrpcPort:
     def __init__(self, config: Config, handlers: list[Handler], private_address: str | None = None) -> None:
         """`private_address` is a further address with no TLS, for the router's calls to itself."""
         self._config = config
-        self._is_ready = False
+        self._is_ready = self._is_paused = False
         self._is_standby = config.lease is not None
         self._silence: asyncio.TimerHandle | None = None
         self._health = health.aio.HealthServicer()
@@ -62,6 +62,11 @@ class GrpcPort:
         self._is_standby = is_standby
         await self._publish_health()
 
+    async def set_paused(self, is_paused: bool) -> None:
+        """Only the ext_proc service, which Envoy checks, stops serving. The pod stays ready."""
+        self._is_paused = is_paused
+        await self._publish_health()
+
     async def stop(self, grace_seconds: float) -> None:
         """Takes no new streams, and cancels those still open after the grace time."""
         await asyncio.gather(*(server.stop(grace_seconds) for server in self._servers))
@@ -72,8 +77,11 @@ class GrpcPort:
             self._silence.cancel()
         if is_serving:
             self._silence = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, self._explain_silence)
-        for service in ("", "readiness", EXT_PROC_SERVICE):
+        for service in ("", "readiness"):
             await self._health.set(service, _SERVING if is_serving else _NOT_SERVING)
+        await self._health.set(
+            EXT_PROC_SERVICE, _SERVING if is_serving and not self._is_paused else _NOT_SERVING
+        )
 
     def _explain_silence(self) -> None:
         """gRPC drops a TLS handshake on a plain port without telling us, so silence is the only sign."""

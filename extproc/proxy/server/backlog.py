@@ -7,24 +7,41 @@ notices a single long stall of the loop as well.
 
 import asyncio
 import math
+import secrets
 import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import grpc
+
+from extproc.config.schema import Config
+from extproc.logs import log
 
 _SERVICE, _METHOD = "prefixroute.Backlog", "Measure"
 _GAP_SECONDS = 0.05
 _TICK_SECONDS = 0.1
 # A wait below this is the cost of the call itself.
 _NOISE_SECONDS = 0.005
+# The requests that one stall has held up are worked off in less time than this.
+_LASTING_SECONDS = 0.25
+_PAUSE_SECONDS = 2.0
+_LOG_PAUSE_SECONDS = 60.0
 
 
 class Backlog:
-    def __init__(self) -> None:
-        # Only our user may enter the folder, so the socket needs no TLS.
-        self._folder = tempfile.TemporaryDirectory(prefix="prefixroute-")
-        self.address = f"unix:{self._folder.name}/backlog"
+    def __init__(self, config: Config) -> None:
+        # The socket has no TLS. Where the gRPC port lets only some clients in, only our user may reach it.
+        is_guarded = config.tls and config.tls.client_ca
+        self._folder = tempfile.TemporaryDirectory(prefix="prefixroute-") if is_guarded else None
+        self.address = (
+            f"unix:{self._folder.name}/backlog"
+            if self._folder
+            else f"unix-abstract:prefixroute-{secrets.token_hex(8)}"
+        )
+        self._swamped_wait = 2 * config.patience_seconds
+        self._keeping_up_at = self._noted_at = -math.inf
+        self._is_swamped = asyncio.Event()
         self._channel = grpc.aio.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)])
         self._call = self._channel.unary_unary(f"/{_SERVICE}/{_METHOD}")
         self._measuring: asyncio.Task[None] | None = None
@@ -38,7 +55,6 @@ class Backlog:
 
     async def watch_for_stalls(self) -> None:
         loop = asyncio.get_running_loop()
-
         timer: asyncio.Handle
 
         def tick(due: float) -> None:
@@ -65,9 +81,31 @@ class Backlog:
             self._measuring = self._measuring or asyncio.create_task(self._measure())
         return wait if wait > _NOISE_SECONDS else 0.0
 
+    def note_wait(self, waited: float, now: float) -> None:
+        """Takes the wait of a stream from a proxy that can balance without us."""
+        if waited <= self._swamped_wait or now - self._noted_at > _LASTING_SECONDS:
+            self._keeping_up_at = now
+        elif now - self._keeping_up_at > _LASTING_SECONDS:
+            self._is_swamped.set()
+        self._noted_at = now
+
+    async def step_aside_when_swamped(self, set_paused: Callable[[bool], Awaitable[None]]) -> None:
+        """Where even picks by load cannot keep up, the proxy is faster without us. So we pause briefly."""
+        log_from = 0.0
+        while True:
+            await self._is_swamped.wait()
+            if time.monotonic() >= log_from:
+                log_from = time.monotonic() + _LOG_PAUSE_SECONDS
+                log.warning("requests come too fast, so Envoy balances some by itself; add replicas or CPU")
+            await set_paused(True)
+            await asyncio.sleep(_PAUSE_SECONDS)
+            self._is_swamped.clear()
+            await set_paused(False)
+
     async def close(self) -> None:
         await self._channel.close()
-        self._folder.cleanup()
+        if self._folder:
+            self._folder.cleanup()
 
     def _is_current(self, now: float) -> bool:
         return self._measuring is not None or now - self._measured_at < 2 * _GAP_SECONDS

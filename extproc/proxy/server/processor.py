@@ -83,7 +83,7 @@ class Processor:
             if (message := await reader.next()) is None:
                 return None
             modes = protocol.read_modes(message) or await self._guess_modes(stream.peer(), reader, message)
-            exchange = Exchange(self._context, self._describe_proxy(stream, modes, is_envoy), waited)
+            exchange = Exchange(self._context, self._describe_proxy(stream, modes, is_envoy, waited), waited)
             while message is not None:
                 answers = exchange.receive(message, time.monotonic())
                 # The stream may stay open for hours, and the message may hold a large body.
@@ -130,7 +130,7 @@ class Processor:
             self._unstated.note(peer, await reader.comes_within(BODY_WAIT_SECONDS))
         return self._unstated.of(peer, sends_headers)
 
-    def _describe_proxy(self, stream: Stream, modes: BodyModes, is_envoy: bool) -> Proxy:
+    def _describe_proxy(self, stream: Stream, modes: BodyModes, is_envoy: bool, waited: float) -> Proxy:
         """A proxy gets a fallback list, and has requests held, only if it or the config says that it can."""
         config = self._context.config
         fallbacks, hold_seconds = config.fallbacks, config.queue.proxy_hold_seconds or 0.0
@@ -138,6 +138,8 @@ class Processor:
         for key, value in stream.invocation_metadata():
             if key == FALLBACKS_METADATA and value.isdecimal():
                 fallbacks = fallbacks or min(int(value[:2]), _MAX_FALLBACKS)
+                # Only the shipped config sends this, and it also balances when we are away.
+                self._backlog.note_wait(waited, time.monotonic())
             elif key == HOLD_METADATA:
                 with suppress(ValueError):
                     hold_seconds = max(0.0, float(value))
