@@ -103,6 +103,8 @@ class Loads:
         """A bit for the slot of each holder that cannot start another request soon."""
         self.reserved = 0
         """Those of them that still have room for a favoured request."""
+        self.unjudged = 0
+        """A bit for each holder whose signals cannot show whether it is saturated."""
         self.crowded = 0
         """A bit for each holder where a new conversation would evict one that is about to return."""
         self.is_contested = False
@@ -273,7 +275,9 @@ class Loads:
 
         intake = load.intake
         intake.reported(report.running, report.waiting, report.kv_use, self.is_contested, now)
-        intake.check_events(report.waiting, load.traffic, now)
+        if intake.has_lost_events(report.running, report.waiting, load.traffic, now):
+            for charge in load.queue:
+                self.unwatch(charge)
         intake.check_contention(waiting, len(report.adapters or ()) > (report.max_adapters or math.inf))
         protected = protected_tokens / capacity if capacity else 0.0
         self.cache_use[slot] = use = report.kv_use + protected
@@ -295,8 +299,9 @@ class Loads:
                 self._dequeue_overdue(load, 0, now)
 
     def _judge(self, slot: int) -> None:
-        """Brings the holder's bits in `saturated` and `reserved` up to date."""
+        """Brings the holder's bits in `saturated`, `reserved` and `unjudged` up to date."""
         load, bit = self._holders[slot], 1 << slot
+        self.unjudged = self.unjudged & ~bit if load.intake.can_be_judged else self.unjudged | bit
         pressure = load.intake.pressure(self.requests[slot], load.traffic, self.is_contested)
         if pressure or self.saturated & bit:
             self.saturated = self.saturated | bit if pressure else self.saturated & ~bit

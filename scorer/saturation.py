@@ -33,6 +33,8 @@ _MAX_JUST_SENT = 1024
 # Events count as missing when they are this much later than twice the time that the backlog should take.
 _LATE_EVENT_SECONDS = 1.0
 _LONGEST_STEP_TOKENS = 16_384
+# More such prompts may follow, and each would stall the queue, so nothing is held for this long after one.
+_DOUBT_SECONDS = 10.0
 # If other clients have more requests waiting than this, holding ours back would only give their turns away.
 _MOST_OTHERS_WAITING = 8
 
@@ -63,6 +65,8 @@ class Intake:
     _request_limit: float = math.inf
     _growth: int = 1
     _is_out_of_our_hands: bool = False
+    _is_doubted: bool = False
+    _doubted_until: float = -math.inf
     _awaited_since: float | None = None
     _sent_at: deque[float] = field(default_factory=lambda: deque(maxlen=_MAX_JUST_SENT))
 
@@ -94,19 +98,28 @@ class Intake:
         """Holding is useless if other clients fill the engine, or if its requests only wait for adapters."""
         self._is_out_of_our_hands = others_waiting > _MOST_OTHERS_WAITING or lacks_adapter_slots
 
-    def check_events(self, waiting: int, traffic: Traffic, now: float) -> None:
-        """Notices that events have stopped: the engine has started our requests, and is silent."""
+    def has_lost_events(self, running: int, waiting: int, traffic: Traffic, now: float) -> bool:
+        """Whether the backlog will not be announced: the engine has started or dropped it, and is silent."""
+        is_lost = False
         if waiting or not self.backlog_tokens:
             self._awaited_since = None
         elif self._awaited_since is None:
             self._awaited_since = now
         else:
             step_s = min(self.backlog_tokens, _LONGEST_STEP_TOKENS) / traffic.prefill_rate
-            if now - self._awaited_since > _LATE_EVENT_SECONDS + 2 * step_s:
-                self.has_events = False
+            is_idle = not running and not self._sent_at
+            is_lost = is_idle or now - self._awaited_since > _LATE_EVENT_SECONDS + 2 * step_s
+        if is_lost:
+            self.has_events, self._doubted_until = False, now + _DOUBT_SECONDS
+        self._is_doubted = now < self._doubted_until
+        return is_lost
+
+    @property
+    def can_be_judged(self) -> bool:
+        return self.has_events and self.has_reports and not (self._is_doubted or self._is_out_of_our_hands)
 
     def pressure(self, requests: float, traffic: Traffic, is_contested: bool) -> Pressure:
-        if not (requests and self.has_events and self.has_reports) or self._is_out_of_our_hands:
+        if not (requests and self.can_be_judged):
             return Pressure.OPEN
         if self.backlog_tokens and self.backlog_tokens > backlog_limit(traffic, is_contested):
             return Pressure.SATURATED

@@ -157,7 +157,8 @@ class Queue:
         suits = placement.as_warm(decision, self._loads)
         if may_copy:
             suits |= placement.worth_a_copy(decision, self._loads, open_masks, waited_s)
-        suits &= placement.flags_of(decision, open_masks[kind])
+        # A holder that cannot be judged never saturates, and would be sent the whole queue.
+        suits &= placement.flags_of(decision, open_masks[kind] & ~self._loads.unjudged)
         # While few wait, the pick will soon have room, and its lighter load is worth a short wait.
         if 2 * len(self._held) < len(suits) and kind is not Kind.FAVOURED:
             suits &= placement.worth_the_wait(decision, self._loads, waited_s)

@@ -126,6 +126,28 @@ def test_nothing_is_held_once_a_signal_has_stopped(signal):
     assert all(fleet.send(number, 8000) for number in range(5))
 
 
+def test_prompts_that_an_idle_engine_dropped_do_not_slow_the_queue():
+    fleet = HandFleet(1)
+    [holder] = fleet.holders
+    fleet.router.detach(fleet.occupy(holder), fleet.now)
+    assert not fleet.send("held", 8000)
+    for _ in range(3):
+        fleet.router.report(holder, EngineReport(0, 0, 0.0), fleet.now)
+        fleet.wait(0.25, reports=False)
+    assert fleet.left == ["held"]
+    fleet.router.apply(holder, [stored(fleet.prefilling[holder].pop()[0])], fleet.now)
+    assert all(fleet.send(number, 8000) for number in range(5))
+
+
+def test_the_queue_does_not_empty_into_an_engine_whose_events_are_lost():
+    fleet = saturated(3)
+    for number in range(40):
+        fleet.send(number, 5000)
+    fleet.router.clear(fleet.holders[0])
+    fleet.wait(2)
+    assert len(fleet.queue) >= 36
+
+
 def test_prefill_that_brings_no_events_does_not_saturate():
     fleet = HandFleet(1)
     router, candidates = fleet.router, Candidates(fleet.holders)
