@@ -52,10 +52,10 @@ def format_of_ids(chat_ids: Sequence[int]) -> str | None:
 
 
 def recognize(renderer: Renderer, chat_ids: Sequence[int]) -> Renderer:
-    """Let an engine's ids for a chat tell the format, if nothing else has told it."""
+    """Let an engine's ids for a chat tell the format, unless the model's files have named one."""
     other = copy.copy(renderer)
-    if renderer.format == UNKNOWN_FORMAT:
-        other.format = format_of_ids(chat_ids) or UNKNOWN_FORMAT
+    if renderer.format in (UNKNOWN_FORMAT, "hf"):
+        other.format = format_of_ids(chat_ids) or renderer.format
     return other
 
 

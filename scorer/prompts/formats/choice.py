@@ -41,11 +41,15 @@ def choose_format(settings: ModelSettings, files: ModelFiles) -> str:
     config = json_file(files.data, "config.json")
     tokenizer_config = json_file(files.data, "tokenizer_config.json")
     model_type = config.get("model_type")
-    # No flag of vLLM turns Harmony off. A folder with only a tokenizer shows it by a token of its own.
-    if model_type == "gpt_oss" or (not config and b"<|constrain|>" in files.data.get("tokenizer.json", b"")):
-        return "harmony"
+    if model_type == "gpt_oss":
+        return "harmony"  # No flag of vLLM turns it off.
     if settings.tokenizer_mode != "auto":
         return settings.tokenizer_mode
+    # A folder with only a tokenizer still shows gpt-oss, by one of its special tokens and that token's id.
+    if not config and all(
+        mark in files.data.get("tokenizer.json", b"") for mark in (b"<|constrain|>", b"200003")
+    ):
+        return "harmony"
     for architecture in config.get("architectures") or ():
         if architecture in _BY_ARCHITECTURE:
             return _BY_ARCHITECTURE[architecture]
@@ -53,7 +57,7 @@ def choose_format(settings: ModelSettings, files: ModelFiles) -> str:
         return "mistral"
     if "tokenizer.json" not in files.data and "auto_map" in tokenizer_config:
         return "repository code"
-    if config.get("text_config", config).get("unlimited_ocr2"):
+    if (config.get("text_config") or config).get("unlimited_ocr2"):
         return "unlimited_ocr2"
     has_fallback = model_type in _TYPES_WITH_FALLBACK.split() and not _has_template(files.data)
     if settings.chat_template is None and (has_fallback or model_type in _TYPES_WITH_OVERRIDE):

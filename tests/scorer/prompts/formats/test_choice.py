@@ -31,6 +31,7 @@ def format_of(folder, **settings):
     ("config", "files", "settings", "expected"),
     [
         ({"architectures": ["Qwen3ForCausalLM"]}, [], {}, "hf"),
+        ({"architectures": None, "text_config": None}, [], {}, "hf"),
         ({"architectures": ["DeepseekV3ForCausalLM"]}, [], {}, "hf"),
         ({"architectures": ["DeepseekV32ForCausalLM"]}, [], {"chat_template": CHATML}, "deepseek_v32"),
         ({"architectures": ["DeepseekV32ForCausalLM"]}, [], {"tokenizer_mode": "hf"}, "hf"),
@@ -60,6 +61,20 @@ def test_a_format_that_only_vllm_has_turns_on_engine_mode_and_says_so(tmp_path, 
     model = load(model_folder(tmp_path, {"architectures": [architecture]}, chat_template=CHATML))
     assert model.needs_engine(body(messages=[user("hi")]))
     assert "`tokenize: engine`" in caplog.text
+
+
+def test_kimi_k3_is_asked_with_the_fields_that_its_chat_route_prints(tmp_path):
+    model = load(model_folder(tmp_path, {"architectures": ["KimiK3ForConditionalGeneration"]}))
+    tools = [{"type": "function", "function": {"name": "tide"}}]
+    wanted = {"type": "json_schema", "json_schema": {"schema": {"type": "object"}, "name": "tide"}}
+    sent = body(messages=[user("hi")], tools=tools, tool_choice="required", response_format=wanted)
+    assert model.engine_query(sent)["chat_template_kwargs"] == {
+        "tool_choice": "required",
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "tide", "json_schema": {"type": "object"}},
+        },
+    }
 
 
 def test_a_tokenizer_in_repository_code_is_left_to_the_engine(tmp_path):

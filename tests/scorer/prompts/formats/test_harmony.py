@@ -6,6 +6,8 @@ import pytest
 
 from scorer import Reason, Unscorable
 from scorer.prompts import Model, ModelSettings
+from scorer.prompts.formats.choice import choose_format
+from scorer.prompts.tokenizer.files import ModelFiles
 from tests.scorer.prompts.small_models import body, ids, text, user
 
 FRENCH = [{"role": "system", "content": "Answer in French."}, user("U")]
@@ -35,6 +37,11 @@ def test_instructions_end_with_no_line_break(oss):
     assert text(oss, messages=FRENCH).endswith(
         "# Instructions\n\nAnswer in French.<|end|><|start|>user<|message|>U<|end|><|start|>assistant"
     )
+
+
+def test_a_folder_with_only_the_tokenizer_is_recognised(family_folder):
+    files = ModelFiles("folder", {"tokenizer.json": (family_folder / "tokenizer.json").read_bytes()})
+    assert choose_format(ModelSettings(name="m"), files) == "harmony"
 
 
 def test_the_date_is_todays_unless_it_is_pinned(oss, monkeypatch):
