@@ -192,7 +192,10 @@ class PrefixrouteSide(Side):
     def _check(self, jobs: Sequence[BenchJob], is_concurrent: bool) -> None:
         counts = self._counts()
         rise = counts - self._before
-        self._require("requests were scored", rise["requests_total scored"], len(jobs))
+        unscored = {name.split()[1]: n for name, n in rise.items() if name.startswith("unscored_requests")}
+        self._require(
+            f"requests were scored (unscored: {unscored})", rise["requests_total scored"], len(jobs)
+        )
         self._require("prompt tokens", rise["prompt_tokens_total"], sum(job.prompt_tokens for job in jobs))
         # Two questions may share a block by chance, which the stubs do not notice.
         cached = self.pool.cached_tokens
