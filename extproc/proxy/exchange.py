@@ -51,13 +51,16 @@ class ExchangeContext(NamedTuple):
 
 
 class Exchange:
-    def __init__(self, context: ExchangeContext, proxy: Proxy, waited: float = 0.0) -> None:
-        """`waited` is how long the stream waited before we could take it."""
+    def __init__(
+        self, context: ExchangeContext, proxy: Proxy, waited: float = 0.0, is_behind: bool = False
+    ) -> None:
+        """`waited` is how long the stream waited for us. `is_behind` says that many others wait too."""
         self._config, self._sampler, self._budget, self._other_headers, is_shadow = context
         self._is_shadow = is_shadow()
         self._adds_headers = self._config.response_headers and not self._is_shadow
         self._modes = proxy.modes
         self._waited = waited
+        self._is_behind = is_behind
         self._route: Route | ShadowRoute | None = None
         self._is_audited = False
         self._phase = ""
@@ -157,7 +160,7 @@ class Exchange:
         if headers.end_of_stream or request_mode in (NO_BODY, STREAMED):
             self._has_whole_request = True
             return self._to_route("request_headers", b"", now)
-        is_far_behind = self._waited > 1.5 * config.patience_seconds
+        is_far_behind = self._is_behind and self._waited > 1.5 * config.patience_seconds
         # In full duplex a body of unknown length comes in pieces, which we can count as they come.
         guess = 1 if request_mode == FULL_DUPLEX else self._budget.unknown_length
         if is_far_behind or not self._reserve(self.head.content_length or guess):
@@ -208,7 +211,13 @@ class Exchange:
     def _to_route(self, phase: str, body: bytes, now: float, is_unread: bool = False) -> Incoming:
         self._phase = phase
         return Incoming(
-            self.head, body, now - self._waited, self._is_audited, self._is_shadow, is_unread=is_unread
+            self.head,
+            body,
+            now - self._waited,
+            self._is_audited,
+            self._is_shadow,
+            is_unread=is_unread,
+            is_behind=self._is_behind,
         )
 
     def _leave_if_done(self) -> None:

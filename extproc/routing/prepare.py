@@ -90,10 +90,10 @@ class Preparer:
     ) -> Prepared:
         """Never raises: a request that cannot be scored must still be routed.
 
-        The time that the request has already `waited` counts towards `seconds`.
+        `waited` is how long it has already waited behind other requests.
         """
         started = time.perf_counter()
-        deadline = started + seconds - waited
+        deadline = started + seconds
         catalog = self._fleet.catalog
         job = _Job(head.path, raw)
         request = problem = name = None

@@ -40,6 +40,8 @@ class Incoming:
     is_shadow: bool = False
     held_seconds: float = 0.0
     """Its time in the queue."""
+    is_behind: bool = False
+    """Many requests are waiting for the router."""
     is_unread: bool = False
     """The router has no memory or time for the body, so `body` is only its start, or empty."""
 

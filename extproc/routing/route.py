@@ -89,6 +89,8 @@ class Routing:
 
     async def _tokenize(self, incoming: Incoming) -> Prepared:
         waited = time.monotonic() - incoming.arrived_at
+        seconds = self._deadline_seconds - waited
+        backlog = waited if incoming.is_behind else 0.0
         return await self._preparer.prepare(
-            incoming.head, incoming.body, self._deadline_seconds, waited, incoming.is_unread
+            incoming.head, incoming.body, seconds, backlog, incoming.is_unread
         )

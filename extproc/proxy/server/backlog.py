@@ -25,6 +25,7 @@ _TICK_SECONDS = 0.1
 _NOISE_SECONDS = 0.005
 # The requests that one stall has held up are worked off in less time than this.
 _LASTING_SECONDS = 0.25
+_LATE_STREAMS = 8
 _PAUSE_SECONDS = 2.0
 _LOG_PAUSE_SECONDS = 60.0
 
@@ -39,7 +40,8 @@ class Backlog:
             if self._folder
             else f"unix-abstract:prefixroute-{secrets.token_hex(8)}"
         )
-        self._swamped_wait = 2 * config.patience_seconds
+        self._patience = config.patience_seconds
+        self._late_streams = 0
         self._keeping_up_at = self._noted_at = -math.inf
         self._is_swamped = asyncio.Event()
         self._channel = grpc.aio.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)])
@@ -48,6 +50,11 @@ class Backlog:
         self._sent_at: float | None = None
         self._wait = 0.0
         self._measured_at = -math.inf
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether many streams in a row were late. The few that one stall holds up are still tokenized."""
+        return self._late_streams > _LATE_STREAMS
 
     def handler(self) -> grpc.GenericRpcHandler:
         method = grpc.unary_unary_rpc_method_handler(self._arrived)
@@ -79,11 +86,12 @@ class Backlog:
         elif (overlaps or wait > _NOISE_SECONDS) and now - self._measured_at > _GAP_SECONDS:
             self._wait = wait
             self._measuring = self._measuring or asyncio.create_task(self._measure())
+        self._late_streams = self._late_streams + 1 if wait > self._patience else 0
         return wait if wait > _NOISE_SECONDS else 0.0
 
     def note_wait(self, waited: float, now: float) -> None:
         """Takes the wait of a stream from a proxy that can balance without us."""
-        if waited <= self._swamped_wait or now - self._noted_at > _LASTING_SECONDS:
+        if waited <= 2 * self._patience or now - self._noted_at > _LASTING_SECONDS:
             self._keeping_up_at = now
         elif now - self._keeping_up_at > _LASTING_SECONDS:
             self._is_swamped.set()

@@ -76,6 +76,7 @@ class Processor:
         task = asyncio.current_task()
         assert task is not None
         waited = self._backlog.wait_of_new_stream(self._streams.is_deciding(), time.monotonic())
+        is_behind = self._backlog.is_behind
         self._streams.opened(task)
         reader = MessageReader(stream)
         exchange = None
@@ -83,7 +84,9 @@ class Processor:
             if (message := await reader.next()) is None:
                 return None
             modes = protocol.read_modes(message) or await self._guess_modes(stream.peer(), reader, message)
-            exchange = Exchange(self._context, self._describe_proxy(stream, modes, is_envoy, waited), waited)
+            exchange = Exchange(
+                self._context, self._describe_proxy(stream, modes, is_envoy, waited), waited, is_behind
+            )
             while message is not None:
                 answers = exchange.receive(message, time.monotonic())
                 # The stream may stay open for hours, and the message may hold a large body.

@@ -75,7 +75,7 @@ class Rig:
         ledger = Ledger(metrics, Observer(self.fleet, None), Tenants(config.queue, self.fleet.engine), None)
         self.preparer, self.picker = Preparer(self.fleet), Picker(config, self.fleet, metrics, ledger)
         sampler = Sampler(settings.get("audit_share", 0))
-        self.exchange = Exchange(ExchangeContext(config, sampler, self.budget), proxy, waited)
+        self.exchange = Exchange(ExchangeContext(config, sampler, self.budget), proxy, waited, is_behind=True)
 
     async def feed(self, message):
         answers = self.exchange.receive(message, 0.0)
