@@ -61,6 +61,13 @@ class TierBlocks(HeldSegments):
     def add_at(self, block_hash: int, position: int) -> None:
         self.add((block_hash,), *self._segments.locate(position))
 
+    def add_known(self, hashes: Sequence[int], positions: Sequence[int | None]) -> int:
+        """Adds each hash that has a position. Returns how many have none."""
+        for block_hash, position in zip(hashes, positions, strict=True):
+            if position:
+                self.add_at(block_hash, position)
+        return positions.count(None)
+
     def remove(self, hashes: Sequence[int]) -> None:
         """Takes one copy of each away. Unknown hashes are passed over."""
         self.has_had_removal = True

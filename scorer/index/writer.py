@@ -7,7 +7,7 @@ What a stored event can tell depends on its source:
     full attention on the GPU    its tokens give the keys, and its hashes their names
     another group beside that    its hashes are looked up; its tokens cannot be told apart by block
     a model with no such group   `sparse.py` works out which blocks are listed
-    an offload tier              its hashes are looked up, and only where they are new do its tokens count
+    an offload tier              `offload.py` finds its chunks by their hashes, or else by their tokens
 
 Events of the first kind go first, since the others need their hashes. Within one group and tier, the order of
 the batch is kept.
@@ -17,7 +17,6 @@ from the request that we sent, or from the one prompt on the GPU that has these 
 blocks count as unsalted while no salt has been seen anywhere, and otherwise earn nothing.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -25,6 +24,7 @@ from scorer.events import GPU, Attention, Removed, Stored
 from scorer.index.hints import RequestHints
 from scorer.index.holder import Holder
 from scorer.index.keys import TOKEN_BYTES, event_keys, root_key
+from scorer.index.offload import OffloadWriter
 from scorer.index.orphans import Orphan
 from scorer.index.segments import Segments
 from scorer.index.small_blocks import Part, SmallBlocks
@@ -143,7 +143,10 @@ class BatchWriter:
         is_full = has_content and layout.has_full_group
         if not is_full and self._is_reannouncement(event):
             return  # It lists every block of the hit, even those that a window group does not hold.
-        if isinstance(held, SmallBlocks):
+        if event.tier != GPU:
+            offload = OffloadWriter(self.context.segments, holder, self._assume_unsalted)
+            self.applied.orphaned += offload.store(held, event)
+        elif isinstance(held, SmallBlocks):
             self._store_small(held, event)
         elif not has_content:
             self._store_named(held, event)
@@ -189,35 +192,19 @@ class BatchWriter:
         )
 
     def _store_named(self, tier_blocks: TierBlocks, event: Stored) -> None:
-        """Stores blocks by their hashes, which another group or tier has told us."""
+        """Stores GPU blocks by their hashes, which another group or tier has told us."""
         holder = self.holder
         group = holder.layout.groups[event.group]
         positions = list(map(holder.position_of, event.hashes))
-        if event.tier != GPU:
-            if not self._learn_chunk(tier_blocks, event):
-                return
-            if event.tokens and not all(positions) and self._store_offloaded(tier_blocks, event):
-                return
-        elif event.block_size not in (0, group.block_size) and group.attention is not Attention.STATE:
+        if event.block_size not in (0, group.block_size) and group.attention is not Attention.STATE:
             return  # It is a partial block, and only a Mamba state is of use on its own.
-        elif not all(positions) and self._follows_orphan(event):
-            return
-        for block_hash, position in zip(event.hashes, positions, strict=True):
-            if position:
-                tier_blocks.add_at(block_hash, position)
-            else:
-                self.applied.orphaned += 1
+        if all(positions) or not self._follows_orphan(event):
+            self.applied.orphaned += tier_blocks.add_known(event.hashes, positions)
 
     def _store_small(self, small_blocks: SmallBlocks, event: Stored) -> None:
         holder = self.holder
         group = holder.layout.groups[event.group]
-        if event.tier != GPU:
-            on_gpu = holder.small_tiers.get((event.group, GPU))
-            placed = [
-                (each, part) for each in event.hashes for part in (on_gpu.parts_of(each) if on_gpu else ())
-            ]
-            small_blocks.add(event.hashes, placed)
-        elif event.block_size == group.block_size:
+        if event.block_size == group.block_size:
             most = small_blocks.parts if holder.layout.has_full_group else group.needed_blocks
             placed = list(self._parts_of(event.hashes, small_blocks.parts, most))
             if placed or not self._follows_orphan(event):
@@ -238,58 +225,6 @@ class BatchWriter:
             if position and left:
                 number, left = number - 1, left - 1
                 yield block_hash, Part(position, number)
-
-    def _learn_chunk(self, tier_blocks: TierBlocks, event: Stored) -> bool:
-        """Notes the size of an offload tier's chunks. Returns False for a chunk that does not fill one."""
-        if not event.tokens:
-            tier_blocks.has_placeholders = True
-            return True
-        if self.holder.layout.groups[event.group].attention is not Attention.FULL:
-            return True
-        blocks, rest = divmod(event.block_size, self.holder.block_size)
-        if rest or not blocks:
-            return False
-        if blocks > 1:
-            tier_blocks.chunk_blocks = tier_blocks.blocks_a_hash = max(tier_blocks.blocks_a_hash, blocks)
-        elif event.is_chunk and (len(event.hashes) > 1 or not tier_blocks.chunk_blocks):
-            tier_blocks.chunk_blocks = math.gcd(tier_blocks.chunk_blocks, len(event.hashes))
-        return True
-
-    def _store_offloaded(self, tier_blocks: TierBlocks, event: Stored) -> bool:
-        """Stores chunks by their tokens, as for LMCache, which has hashes of its own."""
-        size = self.holder.block_size
-        blocks = event.block_size // size
-        if not blocks or len(event.tokens) != len(event.hashes) * blocks * size * TOKEN_BYTES:
-            return False
-        if event.parent is None:
-            parent, parent_key = None, self._root_on_gpu(event)
-        else:
-            parent = self.holder.position_of(event.parent)
-            parent_key = parent and self.context.segments.key_at(parent)
-        if parent_key is None:
-            return False
-        with self.context.segments.extended(parent, event_keys(event, parent_key, size)) as positions:
-            for block_hash, position in zip(event.hashes, positions[blocks - 1 :: blocks], strict=False):
-                tier_blocks.add_at(block_hash, position)
-        return True
-
-    def _root_on_gpu(self, event: Stored) -> int | None:
-        """The root key of an offloaded first chunk, which was on the GPU just before."""
-        told = root_key(event.adapter, event.salt)
-        if event.salt is not None:
-            return told
-        size, on_gpu = self.holder.block_size, self.holder.tiers.get((event.group, GPU))
-        blocks = len(event.tokens) // (size * TOKEN_BYTES)
-        roots = []
-        for root in {told, *self.holder.salted_roots} if on_gpu else ():
-            path = self.context.segments.walk(root, memoryview(event.tokens), size)
-            if on_gpu and sum(passed for _, passed in path) == blocks:
-                segment, passed = path[-1]
-                if on_gpu.bitmaps.get(segment, 0) >> (passed - 1) & 1:
-                    roots.append(root)
-        if roots:
-            return roots[0] if len(roots) == 1 else None
-        return self._assume_unsalted(event)
 
     def _assume_unsalted(self, event: Stored) -> int | None:
         if self.context.has_seen_salt:
