@@ -31,6 +31,9 @@ _SEED = secrets.randbits(64)
 key_of = xxh3_64_intdigest
 """`key_of(tokens, parent)` is the key of the tokens after `parent`. A wrapper would double its cost."""
 
+Announcement = tuple[Stored, int, list[int]]
+"""A GPU event that found its place, with the key before its range and the keys of its range."""
+
 
 class Keying(NamedTuple):
     """How a holder's prompts are cut into keys. Holders that agree on it share their keys."""

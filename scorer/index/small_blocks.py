@@ -14,18 +14,11 @@ Invariants
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from scorer.index.segments import HeldSegments, Segments
+from scorer.index.shared_parts import MAX_BLOCKS_A_PART, Part, PartKeys, SharedParts
 
-_MAX_BLOCKS_A_HASH = 256
-
-
-class Part(NamedTuple):
-    """A small block's place: the position of the holder's block, and its number within that block."""
-
-    position: int
-    number: int
+_MAX_OPEN_RUNS = 32
 
 
 class SmallBlocks:
@@ -43,6 +36,9 @@ class SmallBlocks:
         self._present: dict[int, int] = {}
         """By position, a bit for each part."""
         self._has_lined_up = False
+        self._shared = SharedParts()
+        self._open_runs: dict[int, list[int]] = {}
+        """By its last hash, the end of an event that no known hash has followed yet."""
 
     @property
     def blocks(self) -> int:
@@ -58,8 +54,23 @@ class SmallBlocks:
             Part(*each) for each in self._parts_by_hash.get(block_hash, ()) if self._segments.exists(each[0])
         ]
 
-    def add(self, hashes: Sequence[int], placed: Iterable[tuple[int, Part]]) -> None:
-        """Stores a copy of each of `hashes`, and notes the parts that some of them are known to fill."""
+    def take_open_run(self, last_hash: int | None) -> list[int]:
+        """The unplaced hashes that end with this one. A prefill's chunk can end inside a window."""
+        return [] if last_hash is None else self._open_runs.pop(last_hash, [])
+
+    def keep_open_run(self, hashes: list[int]) -> None:
+        self._open_runs[hashes[-1]] = hashes
+        if len(self._open_runs) > _MAX_OPEN_RUNS:
+            del self._open_runs[next(iter(self._open_runs))]
+
+    def add(
+        self, hashes: Sequence[int], placed: list[tuple[int, Part]], part_keys: PartKeys | None = None
+    ) -> None:
+        """Stores a copy of each of `hashes`, and notes the parts that some hashes are known to fill."""
+        if part_keys:
+            placed = placed + self._shared.implied_by(
+                placed, lambda position: part_keys.of(self._segments.key_at(position))
+            )
         changed: set[int] = set()
         for block_hash in hashes:
             self._copies[block_hash] = self._copies.get(block_hash, 0) + 1
@@ -68,10 +79,10 @@ class SmallBlocks:
         for block_hash, (position, number) in placed:
             known = self._parts_by_hash.get(block_hash, ())
             if (position, number) not in known:
-                self._set_parts(known[: 1 - _MAX_BLOCKS_A_HASH], False, changed)
-                self._parts_by_hash[block_hash] = (*known[1 - _MAX_BLOCKS_A_HASH :], (position, number))
+                self._set_parts(known[: 1 - MAX_BLOCKS_A_PART], False, changed)
+                self._parts_by_hash[block_hash] = (*known[1 - MAX_BLOCKS_A_PART :], (position, number))
                 self._hashes_by_block.setdefault(position, {})[block_hash] = None
-            self._set_parts([(position, number)], True, changed)
+            self._set_parts([(position, number)], block_hash in self._copies, changed)
             self._has_lined_up = True
         self._update(changed)
 
@@ -104,6 +115,7 @@ class SmallBlocks:
 
     def _forget(self, position: int) -> None:
         del self._present[position]
+        self._shared.forget(position)
         for block_hash in self._hashes_by_block.pop(position, ()):
             if others := tuple(
                 [each for each in self._parts_by_hash.pop(block_hash, ()) if each[0] != position]

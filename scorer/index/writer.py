@@ -23,16 +23,14 @@ from dataclasses import dataclass, field, replace
 from scorer.events import GPU, Attention, Removed, Stored
 from scorer.index.hints import RequestHints
 from scorer.index.holder import Holder
-from scorer.index.keys import TOKEN_BYTES, event_keys, root_key
+from scorer.index.keys import TOKEN_BYTES, Announcement, event_keys, root_key
 from scorer.index.offload import OffloadWriter
 from scorer.index.orphans import Orphan
 from scorer.index.segments import Segments
-from scorer.index.small_blocks import Part, SmallBlocks
-from scorer.index.sparse import Span, SparsePlacer
+from scorer.index.shared_parts import Part, PartKeys
+from scorer.index.small_blocks import SmallBlocks
+from scorer.index.sparse import Span, SparsePlacer, is_output
 from scorer.index.tier_blocks import TierBlocks
-
-Announcement = tuple[Stored, int, list[int]]
-"""A GPU event that found its place, with the key before its range and the keys of its range."""
 
 
 @dataclass(slots=True)
@@ -72,6 +70,8 @@ class BatchWriter:
     applied: Applied
     room: int
     """At least this many more blocks fit in the index."""
+    sparse_ranges: list[Announcement] = field(default_factory=list)
+    """The placed events of a model with no full-attention group, whichever of their blocks they list."""
 
     def write(self) -> None:
         waiting: list[Stored | Removed] = []
@@ -204,11 +204,41 @@ class BatchWriter:
     def _store_small(self, small_blocks: SmallBlocks, event: Stored) -> None:
         holder = self.holder
         group = holder.layout.groups[event.group]
-        if event.block_size == group.block_size:
-            most = small_blocks.parts if holder.layout.has_full_group else group.needed_blocks
-            placed = list(self._parts_of(event.hashes, small_blocks.parts, most))
-            if placed or not self._follows_orphan(event):
-                small_blocks.add(event.hashes, placed)
+        if event.block_size != group.block_size:
+            return
+        parts, needed = small_blocks.parts, group.needed_blocks
+        if holder.layout.has_full_group:
+            placed = list(self._parts_of(event.hashes, parts, parts))
+            if not placed and self._follows_orphan(event):
+                return
+        else:
+            hashes = self._countable_hashes(small_blocks, event)
+            placed = list(self._parts_of(hashes, parts, needed))
+            if hashes and not holder.position_of(hashes[-1]):
+                small_blocks.keep_open_run(hashes[-needed:])
+        part_keys = None
+        # Only such a window needs a block whole for one hit, and keeps just its last parts for another.
+        if placed and needed > parts and needed % parts:
+            announced = self.sparse_ranges or self.applied.announcements
+            # The groups of one request announce the same range, so they name the same parent.
+            own = [each for each in announced if each[0].parent == event.parent]
+            part_keys = PartKeys(own, holder.layout.keying, group.block_size)
+        small_blocks.add(event.hashes, placed, part_keys)
+
+    def _countable_hashes(self, small_blocks: SmallBlocks, event: Stored) -> list[int]:
+        """The small blocks along which we may count back, in a model with no full-attention group."""
+        groups = self.holder.layout.groups
+        before = small_blocks.take_open_run(event.parent)
+        if len(event.tokens) == len(event.hashes) * event.block_size * TOKEN_BYTES:
+            return [*before, *event.hashes]
+        # Beside larger Mamba blocks a window can end anywhere, so we cannot tell where two of them part.
+        ends_anywhere = event.attention is Attention.WINDOW and any(
+            each.attention is Attention.STATE and each.block_size > event.block_size
+            for each in groups.values()
+        )
+        return (
+            [] if ends_anywhere and len(event.hashes) > groups[event.group].needed_blocks else [*event.hashes]
+        )
 
     def _parts_of(self, hashes: Sequence[int], parts: int, most: int) -> Iterator[tuple[int, Part]]:
         """Places small blocks by counting back, at most `most` of them, from each hash that we know.
@@ -237,7 +267,8 @@ class BatchWriter:
         placer = holder.placers.get(event.group)
         if placer is None:
             group = holder.layout.groups[event.group]
-            placer = holder.placers[event.group] = SparsePlacer(self.context.segments, tier_blocks, group)
+            placer = SparsePlacer(self.context.segments, tier_blocks, group, holder.layout)
+            holder.placers[event.group] = placer
         placer.confirm(event)
         blocks = len(event.tokens) // (event.block_size * TOKEN_BYTES)
         start = self._start_of(event, placer, blocks)
@@ -251,6 +282,7 @@ class BatchWriter:
         span = Span(before.parent, before.keys + keys)
         placer.place(event.hashes, span, blocks, reusable_blocks)
         self.applied.confirmed += keys
+        self.sparse_ranges.append((event, parent_key, keys))
         if blocks == len(event.hashes):
             self.applied.announcements.append((event, parent_key, keys))
 
@@ -259,8 +291,7 @@ class BatchWriter:
     ) -> tuple[Span, int, int | None] | None:
         """The blocks before a sparse event's range, the key that it follows, and `Sender.reusable_blocks`."""
         parent = None if event.parent is None else self.holder.position_of(event.parent)
-        is_output = blocks == 1 and not event.hashes and event.parent is not None
-        sender = self.hints.sender(self.holder, event) if self.hints and not is_output else None
+        sender = self.hints.sender(self.holder, event) if self.hints and not is_output(event) else None
         if parent:
             key = self.context.segments.key_at(parent)
             return (
@@ -282,7 +313,7 @@ class BatchWriter:
         if (
             not self.context.has_seen_salt
             and self._is_last_to_continue(event)
-            and (span := placer.continue_last())
+            and (span := placer.continue_last(event))
         ):
             if event.hashes:
                 self.holder.assumed_unsalted.add((event.group, event.tier))

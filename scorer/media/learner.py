@@ -26,8 +26,7 @@ import numpy as np
 
 from scorer.events import Stored
 from scorer.index.holder import Holder
-from scorer.index.keys import Keying, key_of, mark_of, root_key
-from scorer.index.writer import Announcement
+from scorer.index.keys import Announcement, Keying, key_of, mark_of, root_key
 from scorer.match import Column
 from scorer.media.runs import Sight, read_runs
 from scorer.media.table import Expansion, MediaTable, Placed

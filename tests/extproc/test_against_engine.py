@@ -36,6 +36,8 @@ WINDOWED = [
         max_running=8,
     ),
     settings_with_adapter(block_size=16, num_blocks=90, window=64, window_block_size=16, window_blocks=40),
+    settings_with_adapter(block_size=16, num_blocks=120, window=40, window_block_size=4, window_blocks=150),
+    settings_with_adapter(block_size=32, num_blocks=200, window=40, window_block_size=2, window_blocks=900),
 ]
 
 
@@ -126,7 +128,7 @@ def play(router, holder, server, request, tokens, output, line, **more):
 
 
 @pytest.mark.parametrize(
-    "settings", WINDOWED, ids=lambda each: f"{each.window_block_size}-in-{each.block_size}"
+    "settings", WINDOWED, ids=lambda each: f"{each.window}-by-{each.window_block_size}-in-{each.block_size}"
 )
 def test_groups_of_unequal_block_size(settings):
     rng, router, server = random.Random(0), Router(), Server(settings)

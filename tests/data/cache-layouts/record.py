@@ -36,10 +36,15 @@ def window(size, tokens):
     return specs.SlidingWindowSpec(block_size=size, sliding_window=tokens, **HEADS)
 
 
-def mamba(size):
+def mamba(size, **more):
     return specs.MambaSpec(
-        block_size=size, shapes=((1, 1),), dtypes=(torch.float16,), mamba_cache_mode="align"
+        block_size=size, shapes=((1, 1),), dtypes=(torch.float16,), mamba_cache_mode="align", **more
     )
+
+
+def mamba2(size):
+    """Its kernel saves a state in the middle of a chunk, so a prefill need not stop for that."""
+    return mamba(size, num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=1)
 
 
 # Each has its groups, the blocks in its pool, and what differs from vLLM's defaults.
@@ -61,6 +66,40 @@ LAYOUTS = {
     "dropped-block-mamba": ([full(16), mamba(16)], 120, {"eagle": True}),
     "lookahead": ([full(8)], 200, {"lookahead": 2}),
     "lookahead-window": ([window(4, 40), full(16)], 400, {"lookahead": 1}),
+    "uneven-window": ([window(2, 40), full(32)], 1500, {}),
+    "small-window-and-mamba": ([window(8, 40), mamba(32)], 200, {}),
+    "small-window-and-mamba2": ([window(8, 40), mamba2(32)], 200, {}),
+    "window-and-small-mamba": ([window(32, 40), mamba(8)], 200, {}),
+    "only-window-rare-checkpoints": ([window(8, 24)], 200, {"retention": 128}),
+}
+
+
+def twin(groups, length, salt=None, **options):
+    """One prompt of this length, on an empty cache."""
+    return groups, options, (list(range(length)), [0], salt)
+
+
+# The two runs of a pair send the same events. A second prompt, of the given length, then hits differently.
+TWINS = {
+    "window-edge": (80, twin([window(8, 16)], 65), twin([window(8, 16)], 64)),
+    "mamba-edge": (110, twin([mamba2(32)], 97, chunk=128), twin([mamba2(32)], 96, chunk=128)),
+    "window-and-mamba-edge": (
+        110,
+        twin([window(32, 40), mamba2(32)], 97, chunk=128),
+        twin([window(32, 40), mamba2(32)], 96, chunk=128),
+    ),
+    "checkpoint-place": (
+        41,
+        twin([window(8, 16)], 81, retention=40),
+        twin([window(8, 16)], 81, retention=48),
+    ),
+    "first-checkpoint": (
+        97,
+        twin([window(8, 16)], 97, chunk=97),
+        twin([window(8, 16)], 200, retention=64, aborts=True),
+    ),
+    "window-salt": (80, twin([window(8, 16)], 65), twin([window(8, 16)], 65, "a")),
+    "mamba-salt": (80, twin([mamba(32)], 65), twin([mamba(32)], 65, "a")),
 }
 
 
@@ -97,6 +136,7 @@ def run(groups, blocks, options, requests):
     )
     hasher = get_request_block_hasher(unit, sha256, lookahead)
     has_mamba = any(isinstance(group, specs.MambaSpec) for group in groups)
+    saves_inside = any(getattr(group, "num_prefill_checkpoint_blocks", 0) for group in groups)
     for number, (prompt, output, salt) in enumerate(requests):
         request = Request(
             str(number), prompt, SamplingParams(max_tokens=99), None, cache_salt=salt, block_hasher=hasher
@@ -105,10 +145,12 @@ def run(groups, blocks, options, requests):
         yield {"kind": "request", "prompt_token_ids": prompt, "cache_salt": salt, "cached_tokens": cached}
         while output:
             start = request.num_computed_tokens + cached
-            end = min(request.num_tokens, start + 96)
+            end = min(request.num_tokens, start + options.get("chunk", 96))
             if has_mamba:
                 # vLLM's scheduler ends a chunk where a Mamba state is to be kept.
                 last = (len(prompt) - 1) // alignment * alignment - eagle * alignment
+                if end >= len(prompt) and saves_inside:
+                    last = 0
                 end = min([end, *(at for at in (last, request.shared_prefix_boundary) if start < at)])
             manager.new_step_starts()
             assert manager.allocate_slots(request, end - start, cached, hit) is not None
@@ -116,9 +158,18 @@ def run(groups, blocks, options, requests):
             if events := manager.take_events():
                 payload = msgspec.msgpack.encode(KVEventBatch(0.0, events, 0))
                 yield {"kind": "event", "frames": ["", "", base64.b64encode(payload).decode()]}
+            if options.get("aborts"):
+                break
             if end == request.num_tokens:
                 request.append_output_token_ids(output.pop(0))
         manager.free(request)
+
+
+def write(folder, scenario, options, steps):
+    meta = {"kind": "meta", "scenario": scenario, "vllm_version": vllm.__version__, **options}
+    lines = "".join(json.dumps(each) + "\n" for each in (meta, *steps))
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, f"{scenario}.jsonl.gz").write_bytes(gzip.compress(lines.encode(), mtime=0))
 
 
 def main(folder, seed="0", count="50"):
@@ -130,11 +181,11 @@ def main(folder, seed="0", count="50"):
                 continue
             scenario = f"{name}-salted" if salts else name
             requests = traffic(random.Random(f"{seed}{name}"), int(count), salts)
-            meta = {"kind": "meta", "scenario": scenario, "vllm_version": vllm.__version__, **options}
-            lines = "".join(
-                json.dumps(each) + "\n" for each in (meta, *run(groups, blocks, options, requests))
-            )
-            Path(folder, f"{scenario}.jsonl.gz").write_bytes(gzip.compress(lines.encode(), mtime=0))
+            write(folder, scenario, options, run(groups, blocks, options, requests))
+    for name, (length, *pair) in TWINS.items():
+        for number, (groups, options, first) in enumerate(pair, 1):
+            steps = run(groups, 100, options, [first, (list(range(length)), [], None)])
+            write(Path(folder, "twins"), f"{name}-{number}", options, steps)
 
 
 if __name__ == "__main__":

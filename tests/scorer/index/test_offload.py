@@ -100,6 +100,17 @@ def test_once_salts_are_in_use_a_chunk_of_unknown_origin_earns_nothing(index, ho
     assert (cached(index, holder), index.blocks) == (0, 2)
 
 
+@connectors
+def test_before_any_salt_is_seen_a_salted_chunk_of_unknown_origin_counts_as_unsalted(
+    index, holder, connector
+):
+    index.apply(holder, [stored(ids(16, start=500))])
+    index.apply(holder, connector(hashes_of(TOKENS, seed="a")))
+    assert [cached(index, holder, salt=salt) for salt in (None, "a", "b")] == [128, 0, 0]
+    index.note_salt()
+    assert cached(index, holder) == 0
+
+
 def test_a_chunk_with_its_own_hash_that_fits_two_salts_earns_nothing(index, holder):
     index.apply(holder, [stored(TOKENS)])
     offload(index, holder, lmcache, salt="a")

@@ -7,7 +7,7 @@ import pytest
 from scorer import Attention, Candidates, Router, cached_tokens
 from tests.blocks import MODEL, hashes_of, ids, request_of, stored
 
-TOKENS = ids(12 * 16)
+TOKENS = ids(12 * 16 + 1)
 HASHES = hashes_of(TOKENS)
 WINDOW = {"attention": Attention.WINDOW, "window": 33}
 
@@ -61,6 +61,30 @@ def test_chunks_of_a_prefill_are_joined_among_the_output_of_others(router, holde
     for events in ([event(0, 4, [])], [other, event(4, 8, [6, 7])], [event(8, 9, [])]):
         router.apply(holder, events, 0)
     assert cached(router, holder, 9) == 8
+
+
+def test_a_guess_is_withdrawn_when_more_prefill_follows_under_an_unlisted_parent(router, holder):
+    for events in ([event(0, 6, [2, 3])], [event(6, 10, [8, 9])], [event(10, 11, [])]):
+        router.apply(holder, events, 0)
+    assert [cached(router, holder, blocks) for blocks in (5, 6, 10)] == [0, 0, 10]
+
+
+def test_once_periodic_checkpoints_have_shown_a_guess_earns_nothing_without_proof(router, holder):
+    other = ids(8 * 16, start=500)
+    router.apply(holder, [replace(stored(other, **WINDOW), hashes=hashes_of(other)[2:6])], 0)
+    router.apply(holder, [event(0, 8, [2, 3])], 0)
+    assert [cached(router, holder, blocks) for blocks in (7, 8)] == [0, 0]
+    # A later prompt hits the checkpoint, and so names it as its parent.
+    branch = TOKENS[:64] + ids(64, start=900)
+    router.apply(holder, [replace(stored(branch, 4, **WINDOW), hashes=hashes_of(branch)[6:])], 0)
+    assert [cached(router, holder, blocks) for blocks in (7, 8)] == [0, 0]
+
+
+def test_hashes_from_two_checkpoints_are_not_taken_for_one_window(router, holder):
+    send(router, holder, 192 + 1)
+    router.apply(holder, [event(0, 8, [2, 3, 7])], 0)
+    router.apply(holder, [event(8, 12, [8, 10, 11])], 0)
+    assert [cached(router, holder, blocks) for blocks in (8, 12)] == [0, 12]
 
 
 def test_an_event_without_block_0_has_no_salt_so_it_takes_the_requests(router, holder):
