@@ -26,8 +26,10 @@ _RECENT_ANSWERS = 11
 
 def watch_status(client: AdminClient, as_json: bool) -> None:
     """Runs until it is interrupted. In a pipe it prints one report, or one line of JSON, after another."""
-    # SIGTERM must also give the terminal its screen and its cursor back.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Both signals must give the terminal its screen and its cursor back. A background job inherits an ignored
+    # SIGINT, so that one is set too.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         answers = _answers(replace(client, seconds=_ANSWER_SECONDS), client.status())
         if as_json:
