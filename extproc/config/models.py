@@ -33,6 +33,8 @@ class ModelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _name_alone(cls, value: object) -> object:
+        if isinstance(value, str) and value.startswith("name:"):
+            raise ValueError("needs a plain space after `name:`")
         return {"name": value} if isinstance(value, str) else value
 
     def settings(self) -> ModelSettings:

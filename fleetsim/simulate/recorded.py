@@ -27,7 +27,7 @@ class RecordedTurn(msgspec.Struct):
 
 def as_recorded(records: Sequence[dict[str, Any]]) -> list[RecordedTurn] | None:
     """Returns None for any other trace, which may use the name `version` for something of its own."""
-    if any(str(record.get("version")) != _VERSION for record in records):
+    if any(str(record.get("version")).removesuffix(".0") != _VERSION for record in records):
         return None
     try:
         turns = msgspec.convert(records, list[RecordedTurn], strict=False)
