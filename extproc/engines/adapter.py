@@ -54,6 +54,10 @@ class Totals:
     finished_requests: int = 0
     seconds_per_output_token: float | None = None
 
+    @property
+    def errors(self) -> int:
+        return self.responses.get("4xx", 0) + self.responses.get("5xx", 0)
+
 
 @dataclass(slots=True)
 class EngineMetrics:

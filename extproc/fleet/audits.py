@@ -11,6 +11,7 @@ _DRIFT_STARTS, _DRIFT_ENDS = 0.15, 0.05
 # An engine's counters tell only a hit rate, so they are compared over this many requests. It takes more where
 # they include other routers' requests, which are only on average like ours.
 _COUNTED_REQUESTS, _COUNTED_REQUESTS_IF_SHARED = 32, 256
+_MOST_ERRORS, _LEAST_COUNTED, _MOST_COUNTED_ALONE = 0.1, 0.8, 1.25
 
 
 @dataclass(slots=True)
@@ -33,6 +34,7 @@ class _Unseen:
     booked_tokens: int = 0
     counted_prompt: int = 0
     counted_cached: int = 0
+    errors: int = 0
 
 
 class Audits:
@@ -75,14 +77,21 @@ class Audits:
         unseen.cached_tokens += predicted.cached_tokens
         unseen.booked_tokens += predicted.booked_tokens
 
-    def add_counted(self, prompt_tokens: int, cached_tokens: int) -> None:
+    def add_counted(self, prompt_tokens: int, cached_tokens: int, errors: int) -> None:
         """Takes the rise of the engine's own counters since the last scrape."""
         unseen = self._unseen
         if not unseen.requests or not 0 <= cached_tokens <= prompt_tokens:
             return
         unseen.counted_prompt += prompt_tokens
         unseen.counted_cached += cached_tokens
-        is_alone = 0.8 < unseen.counted_prompt / max(unseen.prompt_tokens, 1) < 1.25
+        unseen.errors += errors
+        counted_share = unseen.counted_prompt / max(unseen.prompt_tokens, 1)
+        was_refused = unseen.errors > _MOST_ERRORS * unseen.requests or counted_share < _LEAST_COUNTED
+        if was_refused and unseen.requests >= _COUNTED_REQUESTS:
+            # We predicted hits for requests that the engine never began, so the sums prove nothing.
+            self._unseen = _Unseen()
+            return
+        is_alone = counted_share < _MOST_COUNTED_ALONE
         needed = _COUNTED_REQUESTS if is_alone else _COUNTED_REQUESTS_IF_SHARED
         if unseen.requests < needed or not (unseen.counted_prompt and unseen.prompt_tokens):
             return

@@ -100,7 +100,9 @@ class Endpoint:
         self.symptoms.scraped(metrics, now)
         if before and (after := metrics.totals):
             self.audits.add_counted(
-                after.prompt_tokens - before.prompt_tokens, after.cached_tokens - before.cached_tokens
+                after.prompt_tokens - before.prompt_tokens,
+                after.cached_tokens - before.cached_tokens,
+                after.errors - before.errors,
             )
             load = max(self.symptoms.reported_requests, load_before)
             if after.rejections > before.rejections and load and not self.standing.is_throttled:

@@ -93,7 +93,9 @@ class Ejector:
         elif probe:
             if self._is_hung(endpoint, probe, now):
                 self._eject(endpoint, Ejection.HUNG, now)
-        elif symptoms.is_in_doubt and now >= standing.probe_at:
+        elif (
+            symptoms.is_in_doubt or (standing.is_on_trial and symptoms.unaccepted)
+        ) and now >= standing.probe_at:
             self._start_probe(endpoint, now)
         standing.expire(now)
 
@@ -188,7 +190,9 @@ class Ejector:
         # The probe itself may be wrong, as without `api_key`. It counts only if the engine takes none of our
         # clients' requests either, and a peer takes the same probe.
         peer = self._healthy_peer(endpoint)
-        refuses_clients = endpoint.standing.ejection or symptoms.unaccepted >= 2
+        refuses_clients = (
+            endpoint.standing.ejection or endpoint.standing.is_on_trial or symptoms.unaccepted >= 2
+        )
         if peer and refuses_clients and await _send_probe(peer, symptoms.gets_chats) is None:
             return _Verdict.FAILED
         return _Verdict.UNCLEAR

@@ -122,8 +122,10 @@ class Symptoms:
             self.is_in_doubt |= next(iter(self._sent.values())) < min(scraped_before, now - _STALL_SECONDS)
 
     def was_probed(self) -> None:
-        self.probes += 1
+        # A probe that the engine began shows in its counters. After any other, the count goes on.
+        unaccepted = min(self.unaccepted, _REQUESTS_BEFORE_DOUBT - 1)
         self._clear_doubt()
+        self.probes, self.unaccepted = self.probes + 1, unaccepted if self.totals else 0
 
     def _clear_doubt(self) -> None:
         self.is_in_doubt, self.given_up, self.unaccepted = False, 0, 0

@@ -64,3 +64,16 @@ def test_short_responses_are_sampled_at_the_share_and_long_ones_within_a_budget(
             for _ in range(chunks):
                 sampler.count_chunk()
     assert taken == pytest.approx(audits, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("counted", "drifts"),
+    [((4000, 3600, 0), False), ((4000, 0, 0), True), ((4000, 0, 20), False), ((400, 0, 0), False)],
+    ids=["equal", "no hits", "many errors", "most never began"],
+)
+def test_an_engines_counters_show_drift_unless_it_refused_the_requests(counted, drifts):
+    audits = Audits("a:1")
+    for _ in range(40):
+        audits.add_unseen(Prediction(100, 90, 90))
+    audits.add_counted(*counted)
+    assert audits.is_drifting is drifts
