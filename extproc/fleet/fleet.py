@@ -88,6 +88,9 @@ class Fleet:
             self._eligibility = Eligibility(self.catalog)
         return self._eligibility
 
+    def endpoint_at(self, target: str) -> Endpoint | None:
+        return next((each for each in self.endpoints.values() if each.target == target), None)
+
     def set_switches(self, config: Config) -> None:
         if config.shadow != self.is_shadow:
             # They describe the routing that has just ended.

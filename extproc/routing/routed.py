@@ -96,7 +96,7 @@ class Route:
             fleet.refresh_names()
         elif self._prompt is not None:
             self._was_refused(now)
-        endpoint = next((each for each in fleet.endpoints.values() if each.target == target), None)
+        endpoint = fleet.endpoint_at(target)
         if endpoint is None:
             return False
         # The retry carried the same rank header.

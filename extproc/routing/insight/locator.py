@@ -66,7 +66,7 @@ class Locator:
         return self._numbers
 
     def served_by(self, number: int, target: str) -> None:
-        endpoint = next((each for each in self._fleet.endpoints.values() if each.target == target), None)
+        endpoint = self._fleet.endpoint_at(target)
         # Of several ranks, only the events can tell which.
         if number in self._sought and endpoint and len(endpoint.ranks) == 1:
             self._settle(number, endpoint.holders[0])
