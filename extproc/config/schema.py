@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     ByteSize,
     Field,
     StringConstraints,
@@ -34,6 +35,15 @@ from scorer.index.block_index import MAX_BLOCKS
 from scorer.scores import Scale
 
 
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+_AnyCase = BeforeValidator(_lower)
+EngineKind = Literal["vllm", "sglang", "other"]
+Role = Literal["prefill", "decode", "both"]
+
+
 class EndpointConfig(Section):
     address: Address
     events: Socket | None = None
@@ -42,6 +52,8 @@ class EndpointConfig(Section):
     ranks: Ranks | None = None
     drain: bool = False
     weight: Annotated[Number, Field(ge=0.01, le=1000)] = 1.0
+    engine: Annotated[EngineKind | None, _AnyCase] = None
+    role: Annotated[Role, _AnyCase] = "both"
 
     @model_validator(mode="before")
     @classmethod
@@ -119,6 +131,7 @@ class Config(Section):
     admin_token: Secret | None = from_environment("PREFIXROUTE_ADMIN_TOKEN")
     api_key: Secret | None = from_environment("PREFIXROUTE_API_KEY")
     tls: TlsConfig | None = None
+    transport: Annotated[Literal["grpcio", "nghttp2"], _AnyCase] = "grpcio"
     paths: Annotated[Annotated[list[PathEntry], Field(min_length=1, max_length=256)] | None, Many] = None
 
     models: Annotated[list[ModelConfig], Many, Field(min_length=1)]
@@ -126,6 +139,8 @@ class Config(Section):
     discovery: DiscoveryConfig | None = None
     events_listen: Annotated[list[Socket], Many] = []
     lease: LeaseConfig | None = None
+    engine: Annotated[EngineKind | None, _AnyCase] = None
+    disaggregation: Annotated[Literal["sidecar", "direct"] | None, _AnyCase] = None
 
     shadow: bool = False
     ejection: bool = True
@@ -146,18 +161,13 @@ class Config(Section):
     deadline_seconds: Annotated[Number, Field(ge=0.001, le=60)] = 0.5
     grace_seconds: Annotated[Number, Field(ge=0, le=86400)] = 25
 
-    log_format: Literal["text", "json"] = "text"
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Annotated[Literal["text", "json"], _AnyCase] = "text"
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], _AnyCase] = "info"
 
     @property
     def patience_seconds(self) -> float:
         """A request that has waited this long for the router is not tokenized, but picked by load at once."""
         return self.deadline_seconds / 4
-
-    @field_validator("log_level", "log_format", mode="before")
-    @classmethod
-    def _any_case(cls, value: object) -> object:
-        return value.lower() if isinstance(value, str) else value
 
     @field_validator("models")
     @classmethod
