@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from extproc import addresses
-from extproc.config.schema import Config, EndpointConfig
+from extproc.config.schema import Config, EndpointConfig, EngineKind, Role
 from extproc.logs import fields, log
 
 _RESOLVE_EVERY_SECONDS = 1.0
@@ -41,6 +41,8 @@ class EndpointSpec:
     uid: str | None = None
     port_position: int | None = None
     """As for a `Pod`. The engines on lower ports take the first event ports."""
+    engine: EngineKind | None = None
+    role: Role = "both"
     drain: bool = field(default=False, compare=False)
     weight: float = field(default=1.0, compare=False)
 
