@@ -40,6 +40,8 @@ class Queue:
         self.limits = limits or QueueLimits()
         self.bytes = 0
         """The bodies of the held requests."""
+        self.decide = router.decide
+        """Scores a held request again. A `Splitter` puts its own here."""
         self._router = router
         self._loads = router.loads
         self._held: dict[Ticket, Held] = {}
@@ -143,7 +145,7 @@ class Queue:
         candidates = candidates or held.ticket.candidates()
         if candidates is None or not candidates.holders:
             return None
-        return self._router.decide(held.request, candidates, now, held.prompt_tokens)
+        return self.decide(held.request, candidates, now, held.prompt_tokens)
 
     def _place(
         self, decision: Decision, kind: Kind, waited_s: float, may_copy: bool = False
