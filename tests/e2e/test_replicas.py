@@ -7,8 +7,9 @@ from functools import partial
 import aiohttp
 import pytest
 
-from bench.replicas import ScriptedChat, ScriptedTurn, restart_in_turn, send_chats
+from bench.replicas import LiveOutcome, ScriptedChat, ScriptedTurn, restart_in_turn, send_chats
 from fleetsim.stack import MODEL, Stack, fetch
+from fleetsim.stack.chat_client import ask
 from fleetsim.tiny_model import words
 from tests import waiting
 
@@ -56,9 +57,28 @@ def cached(router, body):
     return {each["address"]: each["cached_tokens"] for each in router.explain(body)["endpoints"]}
 
 
+def have_caught_up(routers, fakes):
+    """Whether every router knows all the blocks of every engine, and that the engines are idle."""
+    held = {fake.address: (fake.stats()["blocks"], 0) for fake in fakes}
+    return all(
+        {address: (row["blocks"], row["open_requests"]) for address, row in router.status().items()} == held
+        for router in routers
+    )
+
+
 async def test_replicas_agree_on_scores_and_share_the_load(fakes, routers, envoy):
-    outcome = await send_chats(envoy.url, chats(36, 3, 10))
-    assert not outcome.failures
+    outcome = LiveOutcome()
+    talks = [[{"role": "system", "content": words(rng, 300)}] for _ in range(36)]
+    async with aiohttp.ClientSession(envoy.url, raise_for_status=True) as session:
+        for _ in range(3):
+            for messages in talks:
+                messages.append({"role": "user", "content": words(rng, 40)})
+            replies = await asyncio.gather(*(ask(session, messages, 10) for messages in talks))
+            for messages, reply in zip(talks, replies, strict=True):
+                outcome.add(reply)
+                messages.append({"role": "assistant", "content": reply.text})
+            # A turn that meets a backlog of first turns may rightly leave its prefix.
+            await until(lambda: have_caught_up(routers, fakes))
     assert all(router.metric("requests_total", outcome="scored") >= 18 for router in routers)
     # Later turns can hit 0.61 of all tokens. By chance, or by a replica's own picks, they would hit 0.3.
     assert outcome.hit_rate > 0.5
