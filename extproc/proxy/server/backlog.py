@@ -25,6 +25,8 @@ _TICK_SECONDS = 0.1
 _NOISE_SECONDS = 0.005
 # The requests that one stall has held up are worked off in less time than this.
 _LASTING_SECONDS = 0.25
+# A burst of fewer streams is worked off soon too, even on a CPU that is slow or shared.
+_LASTING_STREAMS = 64
 _LATE_STREAMS = 8
 _PAUSE_SECONDS = 2.0
 _LOG_PAUSE_SECONDS = 60.0
@@ -41,7 +43,7 @@ class Backlog:
             else f"unix-abstract:prefixroute-{secrets.token_hex(8)}"
         )
         self._patience = config.patience_seconds
-        self._late_streams = 0
+        self._late_streams = self._very_late_streams = 0
         self._keeping_up_at = self._noted_at = -math.inf
         self._is_swamped = asyncio.Event()
         self._channel = grpc.aio.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)])
@@ -92,8 +94,10 @@ class Backlog:
     def note_wait(self, waited: float, now: float) -> None:
         """Takes the wait of a stream from a proxy that can balance without us."""
         if waited <= 2 * self._patience or now - self._noted_at > _LASTING_SECONDS:
-            self._keeping_up_at = now
-        elif now - self._keeping_up_at > _LASTING_SECONDS:
+            self._keeping_up_at, self._very_late_streams = now, 0
+        else:
+            self._very_late_streams += 1
+        if now - self._keeping_up_at > _LASTING_SECONDS and self._very_late_streams >= _LASTING_STREAMS:
             self._is_swamped.set()
         self._noted_at = now
 

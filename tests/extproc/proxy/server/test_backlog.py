@@ -16,6 +16,7 @@ from fleetsim.stack import free_port
 CASES = {
     "keeping up": ([(0.2, step / 100) for step in range(100)], False),
     "one stall": ([(0.8, step / 1000) for step in range(100)], False),
+    "a small burst on a slow CPU": ([(0.8, step / 20) for step in range(20)], False),
     "two stalls far apart": ([(0.8, 0), (0.8, 5)], False),
     "swamped": ([(0.3, step / 100) for step in range(100)], True),
 }
