@@ -1,5 +1,6 @@
 """A client's request as routing sees it, whatever brought it here."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,6 +45,16 @@ class Incoming:
     """Many requests are waiting for the router."""
     is_unread: bool = False
     """The router has no memory or time for the body, so `body` is only its start, or empty."""
+
+
+@dataclass(slots=True)
+class Rewrite:
+    """Changes to one request on its way to the engine."""
+
+    headers: Mapping[str, str]
+    """Headers to set, in place of any that the client sent."""
+    body: bytes | None = None
+    """Replaces the body. Only a request whose whole body was read may have one."""
 
 
 class Summary(NamedTuple):

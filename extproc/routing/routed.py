@@ -10,7 +10,7 @@ from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
 from extproc.routing.insight.observer import Recording
-from extproc.routing.request import RequestHead, Summary
+from extproc.routing.request import RequestHead, Rewrite, Summary
 from scorer import Decision, Holder
 from scorer.prompts import Api, api_of
 
@@ -53,6 +53,7 @@ class Route:
         """The picked endpoint, and then its fallbacks."""
         self.headers = headers
         """The headers that the engine must get."""
+        self.rewrite: Rewrite | None = None
         self.scores = scores
         self._context = context
         self._recording = recording

@@ -21,7 +21,7 @@ class ShadowRoute:
 
     targets: tuple[str, ...] = ()
     headers: Mapping[str, str] = MappingProxyType({})
-    scores = None
+    rewrite = scores = None
     reads_response = False
 
     def __init__(self, summary: Summary, locator: Locator, number: int, recording: Recording | None) -> None:
