@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
+from extproc.config.schema import EngineKind
 from extproc.engines.vllm.kv_wire import Batch
 from scorer.load import EngineReport
 from scorer.prompts import Api
@@ -21,6 +22,8 @@ class ServedName(msgspec.Struct, frozen=True):
     parent: str | None = None
     """The base model, which only a LoRA adapter has."""
     max_model_len: int | None = None
+    owned_by: object = None
+    """It tells the kind of engine, if it is a string."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +98,7 @@ class Fixes:
     silent_replay: str
     no_cached_tokens: str
     no_offload_tokens: str
+    no_load: str
 
 
 class UsageReader(Protocol):
@@ -129,13 +133,18 @@ class EventFormat(Protocol):
 class EngineAdapter(Protocol):
     """`target` is an engine's `ip:port`. A call that fails raises `EngineError`."""
 
+    kind: EngineKind
     events: EventFormat
+    fixes: Fixes
     priority_header: str
+    health_path: str
+    has_generate_route: bool
 
     def priority(self, header: str | None, in_body: int | None) -> int:
         """Returns the priority that the engine would give a request, with higher going first."""
 
-    fixes: Fixes
+    def request_name(self, name: ServedName) -> str:
+        """Returns what a request's `model` must be to reach that entry of the model list."""
 
     def rank_headers(self, position: int | None) -> Mapping[str, str]:
         """Returns the headers that send a request to that rank. None leaves the choice to the engine."""
@@ -144,7 +153,7 @@ class EngineAdapter(Protocol):
 
     async def check_health(self, target: str) -> None: ...
 
-    async def names(self, target: str) -> list[ServedName]: ...
+    async def names(self, target: str, seconds: float = 2) -> list[ServedName]: ...
 
     async def event_sources(self, target: str) -> dict[int, EventSource]:
         """Returns each rank's sockets, spelled as in the engine's own flags."""
@@ -184,5 +193,3 @@ class EngineAdapter(Protocol):
 
     def session_headers(self, session_id: str) -> Mapping[str, str]:
         """Returns the headers that make the engine repeat `session_id` in the request's events."""
-
-    def close(self) -> None: ...

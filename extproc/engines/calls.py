@@ -2,6 +2,7 @@
 
 import copy
 import json
+import time
 from collections.abc import Mapping
 from typing import Self, TypeVar
 
@@ -9,7 +10,10 @@ import msgspec
 
 from extproc.engines.http_client import BadAnswer, HttpClient
 
+NO_SUCH_ROUTE = (401, 403, 404, 405, 501)
+"""How a server refuses a route that it lacks or has turned off. Its API key may guard unknown routes."""
 _TIMEOUT_SECONDS = 2.0
+_MISSING_SECONDS = 10.0
 
 _T = TypeVar("_T")
 
@@ -72,3 +76,23 @@ class EngineCalls:
             return msgspec.json.decode(answer, type=kind)
         except (msgspec.MsgspecError, ValueError, RecursionError):
             raise EngineError(f"{path} did not answer in the expected form", 200) from None
+
+
+class OptionalRoute:
+    """A route that some releases or settings lack. One that is missing is asked for only now and then."""
+
+    def __init__(self, calls: EngineCalls, path: str) -> None:
+        self._calls = calls
+        self._path = path
+        self._missing_until = 0.0
+
+    async def get(self, target: str) -> bytes | None:
+        """Returns None if the route is missing or fails."""
+        if time.monotonic() < self._missing_until:
+            return None
+        try:
+            return await self._calls.call(target, self._path)
+        except EngineError as error:
+            if error.status in NO_SUCH_ROUTE:
+                self._missing_until = time.monotonic() + _MISSING_SECONDS
+            return None

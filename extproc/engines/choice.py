@@ -1,13 +1,39 @@
-"""Chooses the adapter for the pool's engines."""
+"""Chooses the adapter for an engine."""
 
-from extproc.config.schema import Config
-from extproc.engines.adapter import EngineAdapter
+from extproc.config.schema import EngineKind
+from extproc.engines.adapter import EngineAdapter, ServedName
 from extproc.engines.calls import EngineCalls
+from extproc.engines.other.adapter import OtherAdapter
+from extproc.engines.sglang.adapter import SglangAdapter
 from extproc.engines.vllm.adapter import VllmAdapter
 
 HEALTH_PATH = VllmAdapter.health_path
 """The route at which Envoy checks the engines."""
 
+_BY_KIND: dict[EngineKind, type[VllmAdapter]] = {
+    "vllm": VllmAdapter,
+    "sglang": SglangAdapter,
+    "other": OtherAdapter,
+}
+_BY_OWNER: dict[str, type[VllmAdapter]] = {"vllm": VllmAdapter, "sglang": SglangAdapter}
 
-def open_adapter(config: Config) -> EngineAdapter:
-    return VllmAdapter(EngineCalls(config.api_key.get_secret_value() if config.api_key else None))
+
+class AdapterChoice:
+    """Each endpoint has an adapter of its own, which remembers the routes that its engine lacks."""
+
+    def __init__(self, calls: EngineCalls, stated: EngineKind | None) -> None:
+        """`stated` is the kind that the config names. It counts for more than what the engine says."""
+        self._calls = calls
+        self._stated = stated
+
+    def first(self) -> EngineAdapter:
+        """Returns the adapter to use until the engine has listed its models."""
+        return _BY_KIND[self._stated or "vllm"](self._calls)
+
+    def for_names(self, names: list[ServedName], present: EngineAdapter) -> EngineAdapter:
+        """Returns `present` itself if it suits an engine with this model list."""
+        owner = next((name.owned_by for name in names if isinstance(name.owned_by, str)), "vllm")
+        chosen = _BY_OWNER.get(owner.lower(), OtherAdapter)
+        if self._stated not in (None, chosen.kind):
+            chosen = _BY_KIND[self._stated]
+        return present if type(present) is chosen else chosen(self._calls)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
+from extproc.config.schema import EngineKind
 from extproc.engines.adapter import ServedName
 from extproc.fleet.endpoint import Endpoint
 from scorer import Reason, Unscorable
@@ -10,9 +11,12 @@ from scorer.prompts import Model
 
 class Catalog:
     def __init__(
-        self, configured: Mapping[str, Model], endpoints: Iterable[Endpoint], adapters: Mapping[str, Model]
+        self,
+        configured: Mapping[str, Model],
+        endpoints: Iterable[Endpoint],
+        adapters: Mapping[str, tuple[Model, str]],
     ) -> None:
-        """`adapters` has the base model of each adapter seen so far, also if no endpoint lists it now."""
+        """`adapters` has the meaning of each adapter's name seen so far, also if no endpoint lists it now."""
         self.endpoints = list(endpoints)
         self._meanings: dict[str | None, tuple[Model, str | None]] = {
             name: (model, None) for name, model in configured.items()
@@ -24,13 +28,22 @@ class Catalog:
         self._listed_by: dict[str | None, set[Endpoint]] = {}
         for endpoint in self.endpoints:
             for name in endpoint.names or ():
-                self._listed_by.setdefault(name.id, set()).add(endpoint)
+                asked_as = endpoint.engine.request_name(name)
+                self._listed_by.setdefault(asked_as, set()).add(endpoint)
                 if endpoint.model:
-                    self._meanings.setdefault(name.id, (endpoint.model, name.id if name.parent else None))
-        for adapter, model in adapters.items():
-            self._meanings.setdefault(adapter, (model, adapter))
+                    self._meanings.setdefault(asked_as, (endpoint.model, name.id if name.parent else None))
+        for asked_as, meaning in adapters.items():
+            self._meanings.setdefault(asked_as, meaning)
         self.has_weights = len({endpoint.spec.weight for endpoint in self.endpoints}) > 1
         self.endpoint_of = {holder: endpoint for endpoint in self.endpoints for holder in endpoint.holders}
+        self._kinds: dict[Model | None, dict[EngineKind, int]] = {}
+        for holder, endpoint in self.endpoint_of.items():
+            kinds = self._kinds.setdefault(endpoint.model, {})
+            kinds[endpoint.engine.kind] = kinds.get(endpoint.engine.kind, 0) | 1 << holder.slot
+
+    def kinds_of(self, model: Model) -> Mapping[EngineKind, int]:
+        """For each kind of engine that serves the model, a bit mask of its holders' slots."""
+        return self._kinds.get(model, {})
 
     def knows(self, name: str | None) -> bool:
         return name in self._meanings or name in self._listed_by

@@ -1,11 +1,13 @@
 """All that belongs to one endpoint, so that closing it drops everything."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 
 from extproc.discovery.endpoint_set import EndpointSpec
-from extproc.engines.adapter import EngineAdapter, EngineMetrics, ServedName
+from extproc.engines.adapter import EngineAdapter, EngineMetrics, EventFormat, Frame, ServedName
+from extproc.engines.choice import AdapterChoice
+from extproc.engines.vllm.kv_wire import Batch
 from extproc.fleet.audits import Audits
 from extproc.fleet.counters import EndpointCounters
 from extproc.fleet.ejection.standing import Standing
@@ -27,10 +29,13 @@ class Endpoint:
     """One HTTP address of an engine. It calls `changed` whenever that may alter where requests can go."""
 
     def __init__(
-        self, spec: EndpointSpec, engine: EngineAdapter, wiring: EventWiring, changed: Callable[[], None]
+        self, spec: EndpointSpec, choice: AdapterChoice, wiring: EventWiring, changed: Callable[[], None]
     ) -> None:
         self.spec = spec
-        self.engine = engine
+        self._choice = choice
+        self.engine: EngineAdapter = choice.first()
+        """It is replaced when the model list shows another kind of engine, so do not keep it."""
+        self._next_engine: EngineAdapter | None = None
         self.address = spec.address
         self.target = spec.target or spec.address
         self._router = wiring.router
@@ -40,9 +45,9 @@ class Endpoint:
         """Its model list, or None until it has given one."""
         self.model: Model | None = None
         self.counters = EndpointCounters()
-        self.rank_set = RankSet(spec, wiring, engine.events, self.counters, changed)
+        self.rank_set = RankSet(spec, wiring, _PresentFormat(self), self.counters, changed)
         self.ranks = self.rank_set.by_number
-        self.audits = Audits(self.address, engine.fixes.no_cached_tokens)
+        self.audits = Audits(self.address, self.engine.fixes.no_cached_tokens)
         self.symptoms = Symptoms()
         self.standing = Standing(changed)
         self.context_tokens = sys.maxsize
@@ -80,6 +85,28 @@ class Endpoint:
             say = log.info if health is Health.UP else log.warning
             say(f"endpoint is {health}", extra=fields(endpoint=self.address, cause=cause))
 
+    def identify(self, names: list[ServedName]) -> bool:
+        """Takes the adapter for the engine that gave this model list. Returns whether that is a change.
+
+        A change costs us the blocks. So where there are some to lose, two lists in a row must show it.
+        """
+        before, engine = self.engine, self._choice.for_names(names, self.engine)
+        is_confirmed = type(engine) is type(self._next_engine)
+        self._next_engine = None if engine is before else engine
+        has_blocks = self.names is not None and any(holder.blocks for holder in self.holders)
+        if engine is before or (has_blocks and not is_confirmed):
+            return False
+        self.engine, self._next_engine = engine, None
+        self.audits = Audits(self.address, engine.fixes.no_cached_tokens)
+        self.symptoms.totals = None
+        if type(engine.events) is not type(before.events):
+            for rank in self.ranks.values():
+                rank.subscription.start_over("model_changed")
+            self.rank_set.saw_sources({})
+        self._changed()
+        log.info("the kind of engine is known", extra=fields(endpoint=self.address, engine=engine.kind))
+        return True
+
     def set_names(self, names: list[ServedName] | None, model: Model | None) -> None:
         if (names, model) != (self.names, self.model):
             self.names, self.model = names, model
@@ -110,3 +137,29 @@ class Endpoint:
 
     def close(self) -> None:
         self.rank_set.close()
+
+
+class _PresentFormat:
+    """The event format of an endpoint's present engine. Its sockets may be open before its kind is known."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+
+    @property
+    def _format(self) -> EventFormat:
+        return self._endpoint.engine.events
+
+    def read_frames(self, frames: Sequence[Frame]) -> tuple[int, Frame] | None:
+        return self._format.read_frames(frames)
+
+    def decode(self, payload: bytes) -> Batch | None:
+        return self._format.decode(payload)
+
+    def rank_of(self, payload: Frame) -> int:
+        return self._format.rank_of(payload)
+
+    def replay_request(self, start: int) -> list[bytes]:
+        return self._format.replay_request(start)
+
+    def ends_replay(self, sequence: int) -> bool:
+        return self._format.ends_replay(sequence)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
-from extproc.engines.choice import open_adapter
+from extproc.engines.calls import EngineCalls
+from extproc.engines.choice import AdapterChoice
 from extproc.errors import ConfigError
 from extproc.events.sockets import EventSocket, EventSockets
 from extproc.fleet.catalog import Catalog
@@ -57,13 +58,16 @@ class Fleet:
         self.router = Router(BlockIndex(max_blocks=config.max_index_blocks, tier_weights=config.tier_weights))
         self.queue = Queue(self.router, config.queue.limits())
         self.endpoints: dict[str, Endpoint] = {}
-        self.engine = open_adapter(config)
+        self._calls = EngineCalls(config.api_key.get_secret_value() if config.api_key else None)
+        self._stated_kind = config.engine
+        self.engine = AdapterChoice(self._calls, config.engine).first()
+        """The adapter for what concerns no one endpoint."""
         self.sockets = EventSockets(is_deciding)
         self.senders = Senders(self.endpoints)
         self._tokenizer_check = TokenizerCheck(self.endpoints)
         self.ejector = Ejector(self.endpoints, self.router)
         self.pick_checks = PickChecks(self.router.index)
-        self._adapters: dict[str, Model] = {}
+        self._adapters: dict[str, tuple[Model, str]] = {}
         self._refresh: asyncio.Future[list[None]] | None = None
         self._refresh_from = 0.0
         self._wiring = EventWiring(self.router, self.sockets, bool(config.events_listen))
@@ -192,13 +196,14 @@ class Fleet:
             endpoint.close()
         for listener in self._listeners:
             listener.close()
-        self.engine.close()
+        self._calls.close()
         # Lets cancelled replays close their sockets.
         await asyncio.sleep(0)
         self.sockets.close()
 
     def _add(self, spec: EndpointSpec) -> None:
-        endpoint = Endpoint(spec, self.engine, self._wiring, self._changed)
+        choice = AdapterChoice(self._calls, spec.engine or self._stated_kind)
+        endpoint = Endpoint(spec, choice, self._wiring, self._changed)
         poller = Poller(endpoint, self.endpoints, self.models, self._tokenizer_check, self.ejector)
         poller.match_model(None)
         endpoint.rank_set.subscribe()
@@ -208,7 +213,8 @@ class Fleet:
     def _remember_adapters(self) -> None:
         for endpoint in self.endpoints.values():
             if model := endpoint.model:
-                self._adapters |= {name.id: model for name in endpoint.names or () if name.parent}
+                adapters = (name for name in endpoint.names or () if name.parent)
+                self._adapters |= {endpoint.engine.request_name(name): (model, name.id) for name in adapters}
         while len(self._adapters) > _MAX_ADAPTERS:
             del self._adapters[next(iter(self._adapters))]
 

@@ -19,6 +19,7 @@ _HEALTH_SECONDS = 1.0
 _NAMES_SECONDS = 3.0
 _METRICS_SECONDS = 0.25
 _RETRY_SECONDS = 0.25
+_IDENTIFY_SECONDS = 0.5
 # A poll costs a few hundred microseconds, so in a large fleet each endpoint is polled less often.
 _POLLS_PER_SECOND = 64
 _BLIND_AFTER_REQUESTS = 3
@@ -45,10 +46,10 @@ class Poller:
         self._ejector = ejector
         self._models = models
         self._tokenizer_check = tokenizer_check
-        self._engine = endpoint.engine
         self._endpoint = endpoint
         self._timeouts = 0
         self._names_at = 0.0
+        self._is_other_engine = False
         self._sources_unanswered = False
         self._tokenizer_unchecked = False
         self._tokenizer_is_due = asyncio.Event()
@@ -70,6 +71,10 @@ class Poller:
         has_questions = self._tokenizer_unchecked or not self._was_scraped
         return self._was_asked and not (has_questions and self._endpoint.health is Health.UP)
 
+    @property
+    def _names_are_due(self) -> bool:
+        return time.monotonic() - self._names_at > self._paced(_NAMES_SECONDS, _POLLS_PER_SECOND / 2)
+
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -90,8 +95,11 @@ class Poller:
 
     async def _check(self) -> float:
         endpoint = self._endpoint
+        # The kind of engine decides which route tells its health. The wrong one can be too slow to pass.
+        if not self._was_asked or (self._timeouts > 1 and self._names_are_due):
+            await self._identify()
         try:
-            await self._engine.check_health(endpoint.target)
+            await endpoint.engine.check_health(endpoint.target)
         except EngineError as error:
             self._was_asked = True
             self._timeouts = self._timeouts + 1 if error.timed_out else 0
@@ -101,9 +109,10 @@ class Poller:
             return self._paced(_RETRY_SECONDS, 2 * _POLLS_PER_SECOND)
         self._timeouts = 0
         is_new, endpoint.rank_set.may_have_restarted = endpoint.rank_set.may_have_restarted, False
-        if is_new or time.monotonic() - self._names_at > self._paced(_NAMES_SECONDS, _POLLS_PER_SECOND / 2):
+        if is_new or self._names_are_due:
             self._names_at = time.monotonic()
             await self.learn_names()
+            is_new, self._is_other_engine = is_new or self._is_other_engine, False
             if is_new or self._sources_unanswered or endpoint.rank_set.wants_sources:
                 await self._learn_sources()
         self._tokenizer_unchecked |= is_new
@@ -113,6 +122,12 @@ class Poller:
             self._tokenizer_is_due.set()
         self._check_events()
         return self._paced(_HEALTH_SECONDS, 2 * _POLLS_PER_SECOND)
+
+    async def _identify(self) -> None:
+        endpoint, self._names_at = self._endpoint, time.monotonic()
+        with suppress(EngineError):
+            if names := await endpoint.engine.names(endpoint.target, _IDENTIFY_SECONDS):
+                endpoint.identify(names)
 
     def match_model(self, names: list[ServedName] | None) -> Model | None:
         """Gives the endpoint the configured model that it serves. With no list, it is the only one."""
@@ -130,13 +145,14 @@ class Poller:
         endpoint = self._endpoint
         complaint = None
         try:
-            names = await self._engine.names(endpoint.target)
+            names = await endpoint.engine.names(endpoint.target)
         except EngineError as error:
             fix = "; set api_key or PREFIXROUTE_API_KEY" if error.status in (401, 403) else ""
             complaint = f"the endpoint's models are unknown: {error}{fix}"
         else:
             if not names and endpoint.names:
                 return  # An engine always serves something, so this is one odd answer.
+            self._is_other_engine |= bool(names) and endpoint.identify(names)
             model = self.match_model(names)
             if model is None:
                 served = ", ".join(name.id for name in names[:5])[:300]
@@ -146,8 +162,9 @@ class Poller:
         self._complaint = complaint
 
     async def _learn_sources(self) -> None:
+        endpoint = self._endpoint
         try:
-            self._endpoint.rank_set.saw_sources(await self._engine.event_sources(self._endpoint.target))
+            endpoint.rank_set.saw_sources(await endpoint.engine.event_sources(endpoint.target))
             self._sources_unanswered = False
         except EngineError as error:
             self._sources_unanswered = error.status is None
@@ -186,7 +203,7 @@ class Poller:
             return _RETRY_SECONDS
         pause = _HEALTH_SECONDS
         with suppress(EngineError):
-            metrics = await self._engine.metrics(endpoint.target)
+            metrics = await endpoint.engine.metrics(endpoint.target)
             self._count_unannounced_tokens(endpoint.symptoms.totals, metrics.totals)
             endpoint.scraped(metrics, time.monotonic())
             pause = _METRICS_SECONDS

@@ -6,6 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from extproc import addresses
+from extproc.config.schema import EngineKind
 from extproc.config.values import MAX_RANKS
 from extproc.engines.adapter import ChatPrompt, EngineMetrics, EventFormat, EventSource, ServedName, Usage
 from extproc.engines.calls import EngineCalls, EngineError
@@ -38,13 +39,18 @@ class _Publisher(msgspec.Struct):
 
 
 class VllmAdapter:
+    kind: EngineKind = "vllm"
+    fixes = VLLM_FIXES
     health_path = "/health"
+    has_generate_route = False
     priority_header = "x-vllm-priority"
 
     def __init__(self, calls: EngineCalls) -> None:
         self._calls = calls
         self.events: EventFormat = VllmEvents()
-        self.fixes = VLLM_FIXES
+
+    def request_name(self, name: ServedName) -> str:
+        return name.id
 
     def rank_headers(self, position: int | None) -> Mapping[str, str]:
         return {} if position is None else {"x-data-parallel-rank": str(position)}
@@ -61,8 +67,8 @@ class VllmAdapter:
     async def check_health(self, target: str) -> None:
         await self._calls.call(target, self.health_path)
 
-    async def names(self, target: str) -> list[ServedName]:
-        return (await self._calls.json(target, "/v1/models", _Names)).data[:_MAX_NAMES]
+    async def names(self, target: str, seconds: float = 2) -> list[ServedName]:
+        return (await self._calls.json(target, "/v1/models", _Names, seconds=seconds)).data[:_MAX_NAMES]
 
     async def event_sources(self, target: str) -> dict[int, EventSource]:
         publishers = await self._calls.json(target, "/kv_event_sources", dict[int, _Publisher])
@@ -98,7 +104,7 @@ class VllmAdapter:
     async def send(
         self, target: str, path: str, body: Mapping[str, object], seconds: float, position: int | None = None
     ) -> Usage | None:
-        reader = VllmUsageReader()
+        reader = self.usage_reader()
         reader.feed(await self._calls.call(target, path, body, seconds, self.rank_headers(position)))
         return reader.usage()
 
@@ -133,6 +139,3 @@ class VllmAdapter:
 
     def session_headers(self, session_id: str) -> Mapping[str, str]:
         return {"x-session-id": session_id}
-
-    def close(self) -> None:
-        self._calls.close()

@@ -19,4 +19,5 @@ VLLM_FIXES = Fixes(
     silent_replay=f"start vLLM with {_EVENTS_FLAG}, or correct `replay`",
     no_cached_tokens="start vLLM with --enable-prompt-tokens-details",
     no_offload_tokens='set "self_describing_kv_events": true in kv_connector_extra_config',
+    no_load="start vLLM without --disable-log-stats",
 )

@@ -16,7 +16,9 @@ _OVERLAP = 80
 class VllmUsageReader:
     """Reads a JSON or SSE response of any API, however it is cut into chunks, without keeping it."""
 
-    def __init__(self) -> None:
+    def __init__(self, unstated_cached: int | None = None) -> None:
+        """`unstated_cached` is what it means if a usage has no count of cached tokens."""
+        self._unstated_cached = unstated_cached
         self._tail = b""
         self._counts: dict[bytes, int] = {}
 
@@ -33,7 +35,7 @@ class VllmUsageReader:
             return None
         if (read := counts.get(b"cache_read_input_tokens")) is not None:
             return Usage(prompt + read + counts.get(b"cache_creation_input_tokens", 0), read)
-        cached = counts.get(b"cached_tokens")
+        cached = counts.get(b"cached_tokens", self._unstated_cached)
         return None if cached is None else Usage(prompt, cached)
 
     def output_tokens(self) -> int | None:

@@ -1,0 +1,1 @@
+"""The adapters for engines that are neither vLLM nor SGLang."""

@@ -1,0 +1,89 @@
+"""SGLang's HTTP routes, turned into the router's own types."""
+
+from collections.abc import Mapping
+
+from extproc.engines.adapter import EngineMetrics, EventSource, ServedName
+from extproc.engines.calls import NO_SUCH_ROUTE, EngineCalls, EngineError, OptionalRoute
+from extproc.engines.sglang.fixes import SGLANG_FIXES
+from extproc.engines.sglang.metrics import read_metrics
+from extproc.engines.sglang.server_info import ServerInfo
+from extproc.engines.vllm.adapter import VllmAdapter
+from extproc.engines.vllm.usage import VllmUsageReader
+from scorer.prompts import Api
+
+READY_PATH = "/ready"
+# SGLang's /health generates a token, and looks for the result only once a second.
+_HEALTH_SECONDS = 5.0
+
+
+class SglangAdapter(VllmAdapter):
+    """SGLang has most of vLLM's routes, so this states only where it differs."""
+
+    kind = "sglang"
+    fixes = SGLANG_FIXES
+    health_path = READY_PATH
+    has_generate_route = True
+
+    def __init__(self, calls: EngineCalls) -> None:
+        super().__init__(calls)
+        self._loads = OptionalRoute(calls, "/v1/loads?include=core")
+        self._metrics = OptionalRoute(calls, "/metrics")
+        self._info = ServerInfo()
+
+    def request_name(self, name: ServedName) -> str:
+        return f"{name.parent}:{name.id}" if name.parent else name.id
+
+    def rank_headers(self, position: int | None) -> Mapping[str, str]:
+        """`/generate` reads only the second, and only with SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES=1."""
+        names = ("x-data-parallel-rank", "x-override-routed-dp-rank")
+        return {} if position is None else dict.fromkeys(names, str(position))
+
+    def priority(self, header: str | None, in_body: int | None) -> int:
+        """SGLang serves higher numbers first, and does not read vLLM's header."""
+        return in_body or 0
+
+    def usage_reader(self) -> VllmUsageReader:
+        """Some releases and APIs leave out a count of 0."""
+        return VllmUsageReader(0 if self._info.enable_cache_report else None)
+
+    async def check_health(self, target: str) -> None:
+        if self.health_path == READY_PATH:
+            try:
+                await self._calls.call(target, READY_PATH)
+            except EngineError as error:
+                if error.status not in NO_SUCH_ROUTE:
+                    raise
+                self.health_path = VllmAdapter.health_path
+            else:
+                return
+        try:
+            await self._calls.call(target, self.health_path, seconds=_HEALTH_SECONDS)
+        except EngineError as error:
+            if error.status is None and not error.timed_out:
+                self.health_path = READY_PATH  # It may come back as a newer release.
+            raise
+
+    async def event_sources(self, target: str) -> dict[int, EventSource]:
+        self._info = await self._calls.json(target, "/server_info", ServerInfo)
+        try:
+            return self._info.event_sources()
+        except (ValueError, RecursionError):
+            raise EngineError("/server_info names a socket that we cannot use", 200) from None
+
+    async def metrics(self, target: str) -> EngineMetrics:
+        loads, text = await self._loads.get(target), await self._metrics.get(target)
+        if loads is None and text is None:
+            raise EngineError("neither /v1/loads nor /metrics answers")
+        return read_metrics(loads, text)
+
+    async def version(self, target: str) -> str:
+        if not self._info.version:
+            raise EngineError("/server_info has given no version")
+        return self._info.version[:100]
+
+    async def render(self, target: str, api: Api, body: bytes, seconds: float) -> list[list[int]] | None:
+        """Its `/tokenize` takes a whole chat body, and reads it as the chat route does."""
+        return [await self.tokenize(target, body, seconds)] if api is Api.CHAT else None
+
+    def session_headers(self, session_id: str) -> Mapping[str, str]:
+        return {}
