@@ -1,14 +1,14 @@
 """Chooses the adapter for an engine."""
 
-from extproc.config.schema import EngineKind
+from extproc.config.schema import Config, EngineKind
 from extproc.engines.adapter import EngineAdapter, ServedName
 from extproc.engines.calls import EngineCalls
 from extproc.engines.other.adapter import OtherAdapter
-from extproc.engines.sglang.adapter import SglangAdapter
+from extproc.engines.sglang.adapter import READY_PATH, SglangAdapter
 from extproc.engines.vllm.adapter import VllmAdapter
 
 HEALTH_PATH = VllmAdapter.health_path
-"""The route at which Envoy checks the engines."""
+"""The route at which Envoy checks the engines, unless the config names SGLang."""
 
 _BY_KIND: dict[EngineKind, type[VllmAdapter]] = {
     "vllm": VllmAdapter,
@@ -16,6 +16,12 @@ _BY_KIND: dict[EngineKind, type[VllmAdapter]] = {
     "other": OtherAdapter,
 }
 _BY_OWNER: dict[str, type[VllmAdapter]] = {"vllm": VllmAdapter, "sglang": SglangAdapter}
+
+
+def proxy_health_path(config: Config) -> str:
+    """Envoy checks all engines at one route. SGLang's `/health` generates a token, so it must be spared."""
+    stated = {config.engine, *(endpoint.engine for endpoint in config.endpoints)}
+    return READY_PATH if "sglang" in stated else HEALTH_PATH
 
 
 class AdapterChoice:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.engines.calls import EngineCalls
-from extproc.engines.choice import AdapterChoice
+from extproc.engines.choice import HEALTH_PATH, AdapterChoice, proxy_health_path
 from extproc.errors import ConfigError
 from extproc.events.sockets import EventSocket, EventSockets
 from extproc.fleet.catalog import Catalog
@@ -60,6 +60,7 @@ class Fleet:
         self.endpoints: dict[str, Endpoint] = {}
         self._calls = EngineCalls(config.api_key.get_secret_value() if config.api_key else None)
         self._stated_kind = config.engine
+        self._proxy_health_path = proxy_health_path(config)
         self.engine = AdapterChoice(self._calls, config.engine).first()
         """The adapter for what concerns no one endpoint."""
         self.sockets = EventSockets(is_deciding)
@@ -94,6 +95,13 @@ class Fleet:
 
     def endpoint_at(self, target: str) -> Endpoint | None:
         return next((each for each in self.endpoints.values() if each.target == target), None)
+
+    def unchecked_targets(self) -> frozenset[str]:
+        """The engines that Envoy must not check, since it would call their slow `/health`."""
+        if self._proxy_health_path != HEALTH_PATH:
+            return frozenset()
+        endpoints = self.endpoints.values()
+        return frozenset(each.target for each in endpoints if each.engine.health_path != HEALTH_PATH)
 
     def set_switches(self, config: Config) -> None:
         if config.shadow != self.is_shadow:
