@@ -26,6 +26,8 @@ class EngineSettings:
     window_blocks: int = 4096
     drops_last_block: bool = False
     """Compute the last block of every hit again, as vLLM does with EAGLE and a KV connector."""
+    transfer_rate: float = 100_000
+    """Tokens a second that it pulls from prefillers, one job at a time. That model's KV over 200 Gbit/s."""
 
 
 class JobItem(NamedTuple):
@@ -53,10 +55,15 @@ class Job:
     session_id: str | None = None
     window_hashes: list[int] = field(default_factory=list)
     """`block_hashes` in the blocks of the window group, if there is one."""
+    keeps_blocks: bool = False
+    """A prefill leg. Once it has finished, its blocks stay in use until `Engine.free`."""
+    remote_tokens: int = 0
+    """A decode leg. A prefiller has this many of the prompt's tokens, and those not cached are pulled."""
 
     # The rest is the engine's to write.
     cached_tokens: int | None = None
     """The hit when it first ran."""
+    pulled_tokens: int = 0
     shared_blocks: int = 0
     """How many of its blocks the full-attention group held, even if the window group did not."""
     generated: int = 0
@@ -80,3 +87,5 @@ class Step:
     started: list[Job]
     """Gave their first token."""
     finished: list[Job]
+    pulled: list[Job] = field(default_factory=list)
+    """Have all that they needed from their prefillers."""

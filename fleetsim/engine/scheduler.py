@@ -4,6 +4,9 @@ No I/O and no clock. The caller submits jobs, and calls `finish_step` when its o
 
 Decoding jobs all gain one token a step, so none is visited on each step. A heap says at which step a job
 next fills a block, needs one, or ends, and the steps in between pass as one run.
+
+A job that pulls its prompt from a prefiller holds its blocks and counts as waiting, while steps go on. Its
+blocks are announced when the transfer has ended, and it then computes only the prompt's last token.
 """
 
 import itertools
@@ -35,6 +38,12 @@ class Engine:
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, None] = {}
         self.prompt_tokens = self.cached_tokens = self.output_tokens = self.preemptions = 0
+        self.computed_tokens = self.pulled_tokens = 0
+        """Tokens that it prefilled, also again after a preemption, and tokens that it pulled instead."""
+        self._pulling: dict[Job, float] = {}
+        """When each job's transfer ends, the earliest first."""
+        self._pulled: list[Job] = []
+        self._kept: set[Job] = set()
         self._longest_run_s = longest_run_s
         self._prefilling: list[Job] = []
         self._decoding = 0
@@ -52,6 +61,10 @@ class Engine:
         return 1 - self.cache.free / self.cache.capacity
 
     @property
+    def num_waiting(self) -> int:
+        return len(self.waiting) + len(self._pulling)
+
+    @property
     def longest_job(self) -> int:
         return self.cache.capacity * self.settings.block_size
 
@@ -62,10 +75,10 @@ class Engine:
         if len(job.tokens) > self.longest_job:
             raise ValueError(f"{len(job.tokens)} tokens do not fit in a cache of {self.longest_job}")
         self.waiting.append(job)
-        if self.due == math.inf:
-            self._schedule(now)
-        else:
+        if self._run_steps:
             self._cut_run(now)
+        else:
+            self._schedule(now)
 
     def abort(self, job: Job, now: float) -> None:
         """Does nothing to a job that has finished."""
@@ -73,9 +86,18 @@ class Engine:
             self._stop(job)
         elif job in self.waiting:
             self.waiting.remove(job)
+        elif self._pulling.pop(job, None) is not None:
+            self._release(job)
         else:
             return
         self._cut_run(now)
+
+    def free(self, job: Job, now: float) -> None:
+        """Gives up the blocks that a finished prefill leg has kept. Does nothing to any other job."""
+        if job in self._kept:
+            self._kept.remove(job)
+            self._release(job)
+            self._cut_run(now)
 
     def reset_cache(self) -> bool:
         """As in vLLM, the event waits for the next step."""
@@ -99,24 +121,29 @@ class Engine:
         while self._ends and self._ends[0][0] <= self._steps:
             _, turn, job = heappop(self._ends)
             if job.turn == turn:
-                self._stop(job)
+                self._stop(job, job.keeps_blocks)
                 step.finished.append(job)
         self._schedule(self.due)
+        if self._pulled:
+            step.pulled, self._pulled = self._pulled, []
         return step
 
     def _schedule(self, now: float) -> None:
         settings = self.settings
         preemptions = self.preemptions
         self._cross_block_edges()
+        if self._pulling:
+            self._end_pulls(now)
         room = budget = settings.max_step_tokens - self._decoding
         for job in list(self._prefilling):
             if budget > 0 and job in self.running:
                 budget -= self._prefill(job, budget)
         # vLLM admits nothing in a step that had to preempt.
-        while self.waiting and budget > 0 and preemptions == self.preemptions and self._admit():
-            budget -= self._prefill(self._prefilling[-1], budget)
+        while self.waiting and budget > 0 and preemptions == self.preemptions and (new := self._admit(now)):
+            if new in self.running:
+                budget -= self._prefill(new, budget)
         if not self.running and not self.waiting:
-            self.due = math.inf
+            self.due, self._run_steps = next(iter(self._pulling.values()), math.inf), 0
             return
 
         context = self._decoding * self._steps - self._origins
@@ -132,19 +159,22 @@ class Engine:
             if self._run_steps * self._first_step_s > self._longest_run_s:
                 self._run_steps = max(1, int(self._longest_run_s / self._first_step_s))
         self.due = self._time_after(self._run_steps)
+        if self._pulling:
+            self._cut_run(next(iter(self._pulling.values())))
 
     def _time_after(self, steps: int) -> float:
         return self._run_start + steps * (self._first_step_s + self._growth_s * (steps - 1) / 2)
 
     def _cut_run(self, now: float) -> None:
         """End a run of decode steps with the step that is under way."""
-        self._run_steps = 1 + bisect_left(range(1, self._run_steps), now, key=self._time_after)
-        self.due = self._time_after(self._run_steps)
+        if self._run_steps:
+            self._run_steps = 1 + bisect_left(range(1, self._run_steps), now, key=self._time_after)
+            self.due = self._time_after(self._run_steps)
 
-    def _admit(self) -> bool:
+    def _admit(self, now: float) -> Job | None:
         """Start the first waiting job, if the whole of its prompt fits."""
-        if len(self.running) >= self.settings.max_running:
-            return False
+        if len(self.running) + len(self._pulling) >= self.settings.max_running:
+            return None
         job, size = self.waiting[0], self.settings.block_size
         length = job.prompt_length + job.generated
         # The last token is always computed, as its logits give the next.
@@ -155,24 +185,48 @@ class Engine:
             job.shared_blocks = len(hit)
             del hit[self.windows.longest_hit(job.window_hashes, len(hit)) :]
         if -(-length // size) - sum(block.users > 0 for block in hit) > self.cache.free:
-            return False
+            return None
+        self.waiting.popleft()
         self.cache.hold(hit)
         job.blocks, job.computed = hit, len(hit) * size
-        if job.cached_tokens is None:
+        is_first_run = job.cached_tokens is None
+        if is_first_run:
             job.cached_tokens = job.computed
             self.prompt_tokens += job.prompt_length
             self.cached_tokens += job.computed
         if job.reannounces and hit:
             self._announce(job, 0, len(hit))
-        self.running[self.waiting.popleft()] = None
-        self._prefilling.append(job)
-        return True
+        if is_first_run and job.remote_tokens:
+            self._begin_pull(job, now)
+        else:
+            self.running[job] = None
+            self._prefilling.append(job)
+        return job
+
+    def _begin_pull(self, job: Job, now: float) -> None:
+        job.pulled_tokens = max(0, min(job.remote_tokens, job.prompt_length) - job.computed)
+        job.unsealed = -(-job.pulled_tokens // self.settings.block_size)
+        if evicted := self.cache.take(job.unsealed):
+            self._events.append(Removed(evicted))
+        link_free_at = max(now, next(reversed(self._pulling.values()), now))
+        self._pulling[job] = link_free_at + job.pulled_tokens / self.settings.transfer_rate
+
+    def _end_pulls(self, now: float) -> None:
+        for job in [job for job, ends_at in self._pulling.items() if ends_at <= now]:
+            del self._pulling[job]
+            self.running[job] = None
+            self._prefilling.append(job)
+            self._extend(job, job.computed + job.pulled_tokens)
+            job.computed = min(job.computed + job.pulled_tokens, job.prompt_length - 1)
+            self.pulled_tokens += job.pulled_tokens
+            self._pulled.append(job)
 
     def _prefill(self, job: Job, budget: int) -> int:
         chunk = min(budget, job.prompt_length + job.generated - job.computed)
         if not self._extend(job, job.computed + chunk):
             return 0
         job.computed += chunk
+        self.computed_tokens += chunk
         return chunk
 
     def _extend(self, job: Job, length: int) -> bool:
@@ -260,7 +314,7 @@ class Engine:
         while self._ends and self._ends[0][1] != self._ends[0][2].turn:
             heappop(self._ends)
 
-    def _stop(self, job: Job) -> None:
+    def _stop(self, job: Job, keeps_blocks: bool = False) -> None:
         del self.running[job]
         if job.turn < 0:
             self._prefilling.remove(job)
@@ -268,5 +322,11 @@ class Engine:
             job.generated, job.turn = self.generated(job), -1
             self._decoding -= 1
             self._origins -= job.origin
+        if keeps_blocks:
+            self._kept.add(job)
+        else:
+            self._release(job)
+
+    def _release(self, job: Job) -> None:
         self.cache.release(job.blocks, job.unsealed)
         job.blocks, job.unsealed = [], 0

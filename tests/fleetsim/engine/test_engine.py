@@ -161,3 +161,66 @@ def test_reset_is_refused_while_busy_and_announced_with_the_next_step():
     again = make_job(engine, [1] * 40, [0])
     assert [type(event) for event in events_of(run(engine, [(5, again)]))] == [Cleared, Stored]
     assert again.cached_tokens == 0
+
+
+def test_a_prefill_leg_keeps_its_blocks_in_use_until_they_are_freed_and_then_cached():
+    engine = Engine(EngineSettings(num_blocks=11))
+    leg, other = make_job(engine, range(100), [0], keeps_blocks=True), make_job(engine, range(200, 300), [0])
+    run(engine, [(0, leg)])
+    assert (engine.kv_usage, engine.running) == (0.7, {})
+    engine.submit(other, 1)
+    for _ in range(5):
+        assert not engine.finish_step().started
+    engine.free(leg, engine.due)
+    engine.free(leg, engine.due)
+    assert [step.finished for _, step in run(engine, [])] == [[other]]
+    assert (engine.kv_usage, len(engine.cache.find(leg.hashes))) == (0, 3)
+
+
+def test_a_decode_leg_pulls_what_it_lacks_and_announces_it_when_the_transfer_has_ended():
+    engine = Engine(EngineSettings(transfer_rate=100))
+    run(engine, [(0, make_job(engine, range(33), [0]))])
+    leg = make_job(engine, range(132), [0, 0], remote_tokens=132)
+    engine.submit(leg, 10)
+    assert (engine.num_waiting, engine.running, engine.due) == (1, {}, 11)
+    assert engine.finish_step().pulled == [leg]
+    (time, step), _ = run(engine, [])
+    assert (step.started, [each.hashes for each in step.events]) == ([leg], [leg.hashes[2:8]])
+    assert time == pytest.approx(11.015, abs=0.001)
+    assert (leg.cached_tokens, leg.pulled_tokens, engine.computed_tokens) == (32, 100, 33 + 1)
+
+
+def test_a_transfer_stalls_no_other_job_and_transfers_take_turns():
+    def first_tokens_and_end(count):
+        engine = Engine(EngineSettings(transfer_rate=10_000))
+        legs = [make_job(engine, [at] * 8000, [0], remote_tokens=8000) for at in range(count)]
+        steps = run(engine, [(0, make_job(engine, [9], [0] * 200)), *((0.5, leg) for leg in legs)])
+        return [time for time, step in steps if step.started][1:], steps[-1][0]
+
+    starts, end = first_tokens_and_end(2)
+    # A transfer begins and ends between steps, and the last token takes another.
+    assert starts == pytest.approx([0.5 + 0.8 + 0.03, 0.5 + 1.6 + 0.03], abs=0.015)
+    assert end == pytest.approx(first_tokens_and_end(0)[1], abs=0.001)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_legs_that_are_aborted_or_preempted_leave_no_block_in_use(seed):
+    rng = random.Random(seed)
+    engine = Engine(EngineSettings(num_blocks=30, max_step_tokens=64, transfer_rate=2000))
+    jobs, now = [], 0.0
+    for _ in range(60):
+        now += rng.expovariate(20)
+        while engine.due < now:
+            for job in engine.finish_step().finished:
+                engine.free(job, now)
+        length = rng.randint(1, 150)
+        leg = rng.choice([{}, {"keeps_blocks": True}, {"remote_tokens": rng.choice([length, length // 2])}])
+        jobs.append(make_job(engine, [rng.randrange(4)] * length, [len(jobs)] * rng.randint(1, 60), **leg))
+        engine.submit(jobs[-1], now)
+        if rng.random() < 0.3:
+            engine.abort(rng.choice(jobs[-3:]), now)
+    while (now := engine.due) < math.inf:
+        for job in engine.finish_step().finished:
+            engine.free(job, now)
+    assert (engine.kv_usage, engine.num_waiting, engine.running) == (0, 0, {})
+    assert engine.pulled_tokens > 0
