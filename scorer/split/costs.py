@@ -1,0 +1,59 @@
+"""What it costs to compute a prompt on its decoder, and on a prefiller. The unit is one token's prefill."""
+
+from dataclasses import dataclass
+
+from scorer.load import Loads
+from scorer.queue.placement import new_tokens
+from scorer.router import Decision
+
+# A prefill stalls every request that decodes beside it. A second in the middle of an answer counts as this
+# much of a second before the first token.
+_STALL = 0.25
+# Pulling a token's KV over RDMA takes about this share of the time of computing it.
+_TRANSFER = 0.15
+# A split request passes through a second engine's HTTP server and scheduler, which takes about two steps.
+_HANDOVER_SECONDS = 0.04
+
+
+@dataclass(frozen=True, slots=True)
+class WayCost:
+    """The cost of one way to serve a request."""
+
+    wait: float
+    """For the prompts that are ahead of it."""
+    compute: float
+    stall: float
+    """What its prefill costs the requests that decode there, or that wait for that engine."""
+    transfer: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return self.wait + self.compute + self.stall + self.transfer
+
+
+@dataclass(frozen=True, slots=True)
+class SplitCosts:
+    local: WayCost
+    """The decoder computes what it lacks."""
+    split: WayCost
+    """The prefiller computes what it lacks, and the decoder pulls what it lacks."""
+
+
+def compare(loads: Loads, decode: Decision, prefill: Decision, held: int, also_decodes: bool) -> SplitCosts:
+    """`held` requests wait in the router for the prefiller, which may be one that `also_decodes`."""
+    decoder, prefiller = decode.holder.slot, prefill.holder.slot
+    wait, compute = _own_time(loads, decode)
+    local = WayCost(wait, compute, compute * _STALL * float(loads.requests[decoder]))
+
+    prefiller_wait, compute = _own_time(loads, prefill)
+    stalled = held + (_STALL * float(loads.requests[prefiller]) if also_decodes else 0)
+    transfer = _TRANSFER * new_tokens(decode) + _HANDOVER_SECONDS * loads.traffic(decoder).prefill_rate
+    # The decoder gives the first token, so its backlog counts too. It shrinks while the prefiller works.
+    wait = max(prefiller_wait, wait - compute)
+    return SplitCosts(local, WayCost(wait, compute, compute * stalled, transfer))
+
+
+def _own_time(loads: Loads, decision: Decision) -> tuple[float, float]:
+    slot = decision.holder.slot
+    slowness = float(loads.slowness[slot])
+    return slowness * float(loads.queued_tokens[slot]), slowness * new_tokens(decision)
