@@ -79,7 +79,7 @@ def simulate(
 
     TRACE is a file that the router recorded, JSON lines of Mooncake records or OpenAI requests, or one of:
     shared-prefix, shared-prefix-ramp, full-caches, hot-prefix, agents, burst, no-sharing, chats,
-    joining-engine, slow-engine, quiet-tenant.
+    joining-engine, slow-engine, quiet-tenant, long-documents.
     """
     from rich.console import Console
     from rich.progress import Progress

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fleetsim.engine.scheduler import Engine
-
 
 @dataclass(slots=True)
 class Timing:
@@ -18,6 +16,11 @@ class Timing:
     first_token_at: float | None = None
     """Stays None if the request is refused."""
     ended_at: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """The hit on the engine that computed the prompt."""
+    output_tokens: int = 0
+    is_split: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +48,13 @@ class Outcome:
     """Requests that the policy turned away. They count in none of the times."""
     tenants: dict[str, TenantOutcome]
     """Empty if no request names a tenant."""
+    tpot_mean_s: float = 0.0
+    """The time per output token after the first, as a mean over the requests."""
+    split_share: float = 0.0
+    """The share of the requests that went to a prefiller."""
 
 
-def summarize(timings: Sequence[Timing], engines: Sequence[Engine]) -> Outcome:
+def summarize(timings: Sequence[Timing]) -> Outcome:
     served = [each for each in timings if each.first_token_at is not None]
     ttfts = _ttfts(served)
     p50, p90, p99 = np.percentile(ttfts, (50, 90, 99)).tolist()
@@ -56,20 +63,30 @@ def summarize(timings: Sequence[Timing], engines: Sequence[Engine]) -> Outcome:
         for each in timings:
             by_tenant[each.tenant].append(each)
     return Outcome(
-        hit_rate=sum(each.cached_tokens for each in engines) / sum(each.prompt_tokens for each in engines),
+        hit_rate=sum(each.cached_tokens for each in served) / sum(each.prompt_tokens for each in served),
         ttft_mean_s=float(np.mean(ttfts)),
         ttft_p50_s=p50,
         ttft_p90_s=p90,
         ttft_p99_s=p99,
         e2e_mean_s=float(np.mean([each.ended_at - each.arrived_at for each in served])),
-        output_tokens_per_s=sum(each.output_tokens for each in engines) / max(t.ended_at for t in served),
+        output_tokens_per_s=sum(each.output_tokens for each in served) / max(t.ended_at for t in served),
         refused=len(timings) - len(served),
         tenants={name: _of_tenant(own) for name, own in sorted(by_tenant.items())},
+        tpot_mean_s=float(np.mean(_tpots(served) or [0.0])),
+        split_share=sum(each.is_split for each in served) / len(served),
     )
 
 
 def _ttfts(timings: Sequence[Timing]) -> list[float]:
     return [each.first_token_at - each.arrived_at for each in timings if each.first_token_at is not None]
+
+
+def _tpots(timings: Sequence[Timing]) -> list[float]:
+    return [
+        (each.ended_at - each.first_token_at) / (each.output_tokens - 1)
+        for each in timings
+        if each.first_token_at is not None and each.output_tokens > 1
+    ]
 
 
 def _of_tenant(timings: Sequence[Timing]) -> TenantOutcome:

@@ -24,6 +24,8 @@ class Arrival:
     tenant: str = ""
     endpoint: int = 0
     """Where it was sent."""
+    prefiller: int | None = None
+    """A policy that splits the request sets this before it sends it."""
 
 
 Send = Callable[[Arrival, int | None], None]
@@ -52,6 +54,9 @@ class Policy:
 
     def pick(self, arrival: Arrival) -> int:
         raise NotImplementedError
+
+    def prefilled(self, arrival: Arrival, now: float) -> None:
+        """The prefiller of a split request has answered."""
 
     def first_token(self, arrival: Arrival, now: float) -> None:
         pass

@@ -11,6 +11,7 @@ from scorer.events import Event
 from scorer.load import EngineReport
 from scorer.queue import Exit, Queue, QueueLimits, Ticket
 from scorer.router import Candidates, Decision, Router
+from scorer.split import Roles, Splitter, legs_of
 
 # The service's pace: each endpoint four times a second, and less often in a large fleet.
 SCRAPE_SECONDS = 0.25
@@ -22,6 +23,7 @@ class Production(Policy):
 
     reads_events = True
     limits = QueueLimits()
+    splitter = Splitter
 
     def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
         super().__init__(deployment, rng, send)
@@ -29,16 +31,23 @@ class Production(Policy):
         self._router = Router()
         self._queue = Queue(self._router, self.limits)
         self._holders = [self._router.add_holder(str(number), MODEL) for number in range(self.ready)]
-        self._known_candidates = Candidates(self._holders)
+        self._splitter = self.splitter(self._router, self._queue)
+        self._candidates_by_ready: dict[int, Candidates] = {}
         self._bookings: dict[Arrival, Booking] = {}
+        self._prefill_bookings: dict[Arrival, Booking] = {}
         self._now = 0.0
 
     def arrive(self, arrival: Arrival, now: float) -> None:
         self._now = now
         ticket = Ticket(self._candidates, partial(self._book, arrival), arrival.tenant)
-        decision = self._router.decide(arrival.request, self._candidates(), now, arrival.prompt_tokens)
+        decision = self._splitter.decide(arrival.request, self._candidates(), now, arrival.prompt_tokens)
         if admitted := self._queue.admit(ticket, decision, now):
             self._book(arrival, Exit.ROOM, admitted)
+
+    def prefilled(self, arrival: Arrival, now: float) -> None:
+        if self.deployment.sees_ends:
+            self._router.release(self._prefill_bookings.pop(arrival))
+            self._dispatch(now)
 
     def ended(self, arrival: Arrival, now: float) -> None:
         if self.deployment.sees_ends:
@@ -55,9 +64,11 @@ class Production(Policy):
         self._dispatch(now)
 
     def _candidates(self) -> Candidates:
-        if len(self._known_candidates.holders) != self.ready:
-            self._known_candidates = Candidates(self._holders[: self.ready])
-        return self._known_candidates
+        if self.ready not in self._candidates_by_ready:
+            ready, decoders = self._holders[: self.ready], len(self._holders) - self.deployment.prefillers
+            roles = Roles(ready[:decoders], ready[decoders:], self.deployment.must_split)
+            self._candidates_by_ready[self.ready] = roles
+        return self._candidates_by_ready[self.ready]
 
     def _dispatch(self, now: float) -> None:
         self._now = now
@@ -65,13 +76,22 @@ class Production(Policy):
             pass
 
     def _book(self, arrival: Arrival, reason: Exit, decision: Decision | None) -> None:
-        if decision:
-            booking = self._router.book(decision, self._now)
-            if self.deployment.sees_ends:
-                self._bookings[arrival] = booking
-            else:
-                self._router.detach(booking, self._now)
-        self.send(arrival, decision.position if decision else None)
+        if decision is None:
+            self.send(arrival, None)
+            return
+        legs = legs_of(decision)
+        decode, prefill = self._splitter.book(legs, self._now)
+        if prefill:
+            arrival.prefiller = int(prefill.holder.endpoint)
+            self._follow(arrival, prefill, self._prefill_bookings)
+        self._follow(arrival, decode, self._bookings)
+        self.send(arrival, int(decode.holder.endpoint))
+
+    def _follow(self, arrival: Arrival, booking: Booking, open_bookings: dict[Arrival, Booking]) -> None:
+        if self.deployment.sees_ends:
+            open_bookings[arrival] = booking
+        else:
+            self._router.detach(booking, self._now)
 
 
 class WithoutQueue(Production):

@@ -33,6 +33,7 @@ class _SimulatedRequest:
     router: Policy | None
     timing: Timing
     later_turns: Iterator[Call]
+    prefill_job: Job | None = None
 
 
 def simulate(
@@ -119,7 +120,7 @@ class Simulation:
         while agenda:
             self._now, _, act, subject = heappop(agenda)
             act(subject)
-        return summarize(self.timings, self.engines)
+        return summarize(self.timings)
 
     def _at(self, time: float, act: Callable[[_Subject], None], subject: _Subject) -> None:
         heappush(self._agenda, (time, next(self._order), act, subject))
@@ -153,10 +154,23 @@ class Simulation:
             self._end(request)
             return
         arrival.endpoint = endpoint
-        self._at_engine[request.job] = request
+        job = request.job
+        self._at_engine[job] = request
+        if arrival.prefiller is None:
+            self._submit((endpoint, job))
+            return
+        length = job.remote_tokens = job.prompt_length
+        leg = Job(job.tokens[: length + 1], length, job.hashes, job.adapter, job.salt, keeps_blocks=True)
+        request.prefill_job, self._at_engine[leg] = leg, request
+        self._submit((arrival.prefiller, leg))
+
+    def _submit(self, placed: tuple[int, Job]) -> None:
+        self._tell_engine(Engine.submit, *placed)
+
+    def _tell_engine(self, act: Callable[[Engine, Job, float], None], endpoint: int, job: Job) -> None:
         engine = self.engines[endpoint]
         due = engine.due
-        engine.submit(request.job, self._now)
+        act(engine, job, self._now)
         if engine.due != due:
             self._at(engine.due, self._finish_step, endpoint)
 
@@ -169,16 +183,34 @@ class Simulation:
             self._at(engine.due, self._finish_step, endpoint)
         if step.events and self._routers[0].reads_events and endpoint >= self._deployment.silent:
             self._at(now + self._deployment.event_delay_s, self._deliver, (endpoint, step.events))
+        for job in step.pulled:
+            request = self._at_engine[job]
+            if request.prefill_job and request.arrival.prefiller is not None:
+                self._tell_engine(Engine.free, request.arrival.prefiller, request.prefill_job)
         for job in step.started:
             request = self._at_engine[job]
-            request.timing.first_token_at = now
-            if request.router:
-                request.router.first_token(request.arrival, now)
+            if job is request.job:
+                request.timing.first_token_at = now
+                if request.router:
+                    request.router.first_token(request.arrival, now)
         for job in step.finished:
             request = self._at_engine.pop(job)
-            if request.router:
-                request.router.ended(request.arrival, now)
-            self._end(request)
+            if job is request.job:
+                self._answered(request)
+            elif request.router:
+                self._at(
+                    now + self._deployment.handover_s, self._submit, (request.arrival.endpoint, request.job)
+                )
+                request.router.prefilled(request.arrival, now)
+
+    def _answered(self, request: _SimulatedRequest) -> None:
+        job, timing = request.job, request.timing
+        timing.prompt_tokens, timing.output_tokens = job.prompt_length, len(job.tokens) - job.prompt_length
+        timing.cached_tokens = (request.prefill_job or job).cached_tokens or 0
+        timing.is_split = request.prefill_job is not None
+        if request.router:
+            request.router.ended(request.arrival, self._now)
+        self._end(request)
 
     def _end(self, request: _SimulatedRequest) -> None:
         """A conversation goes on after a refusal too, so that every policy is offered the same requests."""
@@ -195,7 +227,7 @@ class Simulation:
     def _scrape(self, router: Policy) -> None:
         """Scraping pauses while no request is open, so that the gaps of a trace take no time to simulate."""
         reports = [
-            EngineReport(len(engine.running), len(engine.waiting), engine.kv_usage, engine.longest_job)
+            EngineReport(len(engine.running), engine.num_waiting, engine.kv_usage, engine.longest_job)
             for engine in self.engines
         ]
         router.reports(reports, self._now)

@@ -71,6 +71,12 @@ class Deployment:
     """The share of requests whose tokens the router does not learn."""
     unrouted: float = 0.0
     """The share of requests that go straight to the first endpoint."""
+    prefillers: int = 0
+    """This many endpoints, from the last one back, only prefill."""
+    must_split: bool = False
+    """The other endpoints cannot serve alone, as SGLang's decoders cannot."""
+    handover_s: float = 0.01
+    """From a prefiller's answer until the decoder has the request."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -136,6 +136,16 @@ def chats(make: WorkloadMaker, requests: int) -> Workload:
     return Workload(calls, FLEET)
 
 
+def long_documents(make: WorkloadMaker, requests: int) -> Workload:
+    """One to three questions on a new document of about 20,000 tokens, with answers of about 300."""
+    rng = make.rng
+    calls = [
+        make.conversation(at_s, [make.about(20_000, 0.5)], rng.randint(1, 3), 100, 300, pause_s=5)
+        for at_s in make.arrivals(max(1, requests // 2), 1.5)
+    ]
+    return Workload(calls, FLEET)
+
+
 def joining_engine(make: WorkloadMaker, requests: int) -> Workload:
     """The chats. An empty engine joins the other seven a third of the way in."""
     return Workload(chats(make, requests).calls, replace(FLEET, joins_at=1 / 3))
@@ -162,7 +172,7 @@ WORKLOADS: dict[str, Callable[[WorkloadMaker, int], Workload]] = {
     workload.__name__.replace("_", "-"): workload
     for workload in (
         *(shared_prefix, shared_prefix_ramp, full_caches, hot_prefix, agents, burst),
-        *(no_sharing, chats, joining_engine, slow_engine, quiet_tenant),
+        *(no_sharing, chats, joining_engine, slow_engine, quiet_tenant, long_documents),
     )
 }
 

@@ -89,7 +89,7 @@ class Splitter:
         prefill = self._router.decide(request, candidates.prefillers, now, unscored_tokens)
         also_decodes = bool(candidates.mask >> prefill.holder.slot & 1)
         costs = compare(self._loads, decode, prefill, self._queue.held_for(prefill.holder), also_decodes)
-        if not (candidates.must_split or self._pays(decode, costs)):
+        if not (candidates.must_split or self.pays(decode, costs)):
             return _leg(decode, Legs(decode, None, costs, prefill), is_prefill=False)
         if with_room := self._with_room(decode):
             return _leg(prefill, Legs(with_room, prefill, costs, prefill), is_prefill=True)
@@ -112,7 +112,8 @@ class Splitter:
         if booking.charge and not booking.holder.is_removed:
             self._loads.dequeue(booking.charge)
 
-    def _pays(self, decode: Decision, costs: SplitCosts) -> bool:
+    def pays(self, decode: Decision, costs: SplitCosts) -> bool:
+        """Whether to split. The simulator's rival rules override it."""
         return costs.split.total < costs.local.total
 
     def _with_room(self, decode: Decision) -> Decision | None:

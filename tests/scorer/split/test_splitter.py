@@ -77,7 +77,8 @@ def test_decoders_that_cannot_serve_alone_always_get_a_prefiller():
 def test_without_prefillers_it_is_the_routers_own_decision():
     fleet = SplitFleet()
     fleet.decoding(fleet.decoders[0], 10)
-    for fleet.roles in (Candidates(fleet.decoders), Roles(fleet.decoders, [])):
+    for candidates in (Candidates(fleet.decoders), Roles(fleet.decoders, [])):
+        fleet.roles = candidates
         legs = fleet.legs(fleet.text(8000))
         assert (holders(legs), legs.costs) == ((fleet.decoders[0], None), None)
 
