@@ -172,7 +172,8 @@ class _Service:
 
     def _set_endpoints(self, specs: list[EndpointSpec]) -> None:
         self._fleet.sync(specs)
-        self._xds.set_targets([spec.target for spec in specs if spec.target and not spec.drain])
+        targets = [spec.target for spec in specs if spec.target and not spec.drain]
+        self._xds.set_targets(targets, self._fleet.unchecked_targets())
 
     async def _turn_ready(self, port: GrpcPort) -> None:
         await self._endpoint_set.complete.wait()

@@ -66,6 +66,11 @@ static_resources:
                   - name: :path
                     string_match:
                       safe_regex:
+                        regex: ^/generate/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
                         regex: ^/v1/models/?(\?.*)?
                     invert_match: true
                   - name: :path

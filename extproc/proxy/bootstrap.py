@@ -8,7 +8,7 @@ import yaml
 
 from extproc import addresses
 from extproc.config.schema import Config
-from extproc.engines.choice import HEALTH_PATH
+from extproc.engines.choice import HEALTH_PATH, proxy_health_path
 from extproc.proxy import additions, front_door, standby
 from extproc.proxy.names import (
     DECISION_NAMESPACE,
@@ -72,7 +72,7 @@ def bootstrap(config: Config, options: EnvoyOptions) -> Node:
         "address": _socket(options.listen),
         "filter_chains": [{"filters": [_connection_manager(config, options, bool(listed))]}],
     }
-    clusters = [*_pool_clusters(listed), *_router_clusters(config, options)]
+    clusters = [*_pool_clusters(listed, proxy_health_path(config)), *_router_clusters(config, options)]
     reconnect = {"retry_back_off": {"base_interval": "0.1s", "max_interval": "0.25s"}}
     document: Node = {
         "node": {"id": "prefixroute-envoy", "cluster": "prefixroute"},
@@ -114,8 +114,12 @@ def bootstrap(config: Config, options: EnvoyOptions) -> Node:
     return document
 
 
-def load_assignment(cluster: str, members: list[str]) -> Node:
-    endpoints = [{"endpoint": {"address": _socket(member)}} for member in members]
+def load_assignment(cluster: str, members: list[str], unchecked: frozenset[str] = frozenset()) -> Node:
+    no_check = {"health_check_config": {"disable_active_health_check": True}}
+    endpoints = [
+        {"endpoint": {"address": _socket(member), **(no_check if member in unchecked else {})}}
+        for member in members
+    ]
     return {"cluster_name": cluster, "endpoints": [{"lb_endpoints": endpoints}]}
 
 
@@ -288,7 +292,14 @@ def _health_check(seconds: float, timeout: str, **check: object) -> Node:
     }
 
 
-def _pool_clusters(listed: list[str]) -> list[Node]:
+def _engine_check(path: str) -> Node:
+    if path == HEALTH_PATH:
+        return {"path": path}
+    # An engine that lacks this route shows by its refusal that it is alive.
+    return {"path": path, "expected_statuses": [{"start": code, "end": code + 1} for code in (200, 401, 404)]}
+
+
+def _pool_clusters(listed: list[str], health_path: str) -> list[Node]:
     """The engines as the router lists them, and as the config does, for an Envoy that starts alone."""
 
     def policy(name: str, message: str, **values: object) -> Node:
@@ -318,7 +329,7 @@ def _pool_clusters(listed: list[str]) -> list[Node]:
         eds_cluster_config={"eds_config": _from_router("1s")},
         ignore_health_on_host_removal=True,
         # These steer only Envoy's own balancing. A pick of ours is followed whatever they say.
-        health_checks=[_health_check(2, "2s", http_health_check={"path": HEALTH_PATH})],
+        health_checks=[_health_check(2, "2s", http_health_check=_engine_check(health_path))],
         **engines,
     )
     return [live, _cluster(_AT_START, **_members(_AT_START, listed), **engines)] if listed else [live]

@@ -16,6 +16,7 @@ INFERENCE_PATHS = (
     "/v1/responses",
     "/v1/messages",
     "/v1/embeddings",
+    "/generate",
     "/v1/models",
     "/v1/models/**",
     "/v1/responses/**",
@@ -31,7 +32,10 @@ INFERENCE_PATHS = (
     "/v2/rerank",
     "/v2/embed",
 )
-"""vLLM's `--api-key` guards all of these. It does not guard `/invocations`, `/score` or `/tokenize`."""
+"""An engine's `--api-key` guards all of these that it has. Only SGLang has `/generate`.
+
+vLLM's key does not guard `/invocations`, `/score` or `/tokenize`.
+"""
 
 OPEN_DOOR_WARNING = (
     "Warning: the config has no `paths`, so clients can reach every route of the engines, also those that "

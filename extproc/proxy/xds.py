@@ -27,6 +27,7 @@ class EndpointDiscovery:
     def __init__(self, complete: asyncio.Event) -> None:
         self._complete = complete
         self._targets: list[str] = []
+        self._unchecked: frozenset[str] = frozenset()
         self._version = 0
         self._answer: asyncio.Task[bytes] | None = None
         self._proxies: set[_Proxy] = set()
@@ -38,9 +39,10 @@ class EndpointDiscovery:
             "envoy.service.discovery.v3.AggregatedDiscoveryService", {"StreamAggregatedResources": method}
         )
 
-    def set_targets(self, targets: list[str]) -> None:
-        if sorted(targets) != self._targets:
-            self._targets = sorted(targets)
+    def set_targets(self, targets: list[str], unchecked: frozenset[str] = frozenset()) -> None:
+        """Envoy sends no health checks to those that are `unchecked`."""
+        if (sorted(targets), unchecked) != (self._targets, self._unchecked):
+            self._targets, self._unchecked = sorted(targets), unchecked
             self._version += 1
             self._answer = None
             self._wake()
@@ -74,7 +76,7 @@ class EndpointDiscovery:
                     sent_version = self._version
                     if self._answer is None:
                         self._answer = asyncio.create_task(
-                            asyncio.to_thread(_endpoints, self._targets, self._version)
+                            asyncio.to_thread(_endpoints, self._targets, self._unchecked, self._version)
                         )
                     await stream.write(await asyncio.shield(self._answer))
                 if _RUNTIME in proxy.wants and proxy.has_our_list and not is_switched:
@@ -120,8 +122,8 @@ def _response(type_url: str, resource: bytes, version: int) -> bytes:
     )
 
 
-def _endpoints(targets: list[str], version: int) -> bytes:
-    assignment = ClusterLoadAssignment.from_dict(load_assignment(ENGINES_CLUSTER, targets))
+def _endpoints(targets: list[str], unchecked: frozenset[str], version: int) -> bytes:
+    assignment = ClusterLoadAssignment.from_dict(load_assignment(ENGINES_CLUSTER, targets, unchecked))
     return _response(_ENDPOINTS, bytes(assignment), version)
 
 
