@@ -9,7 +9,7 @@ from itertools import islice
 
 import numpy as np
 
-from scorer.match import Slots
+from scorer.match import Column, Slots
 from scorer.pace import Pace, Traffic
 from scorer.saturation import Intake, Pressure
 
@@ -160,6 +160,10 @@ class Loads:
         self.crowded &= ~(1 << slot)
         self._judge(slot)
 
+    def set_estimated(self, slot: int, is_estimated: bool) -> None:
+        self._holders[slot].intake.is_estimated = is_estimated
+        self._judge(slot)
+
     def set_model(self, slot: int, model: str | None) -> None:
         self._holders[slot].traffic = self._traffic.setdefault(model, Traffic())
 
@@ -173,6 +177,12 @@ class Loads:
     def next_in_turn(self, slots: Slots) -> int:
         """The position in `slots` with the fewest of our requests, and then the longest wait for one."""
         return int(np.lexsort((self._last_turn[slots], self.running[slots]))[0])
+
+    def cheapest(self, slots: Slots, costs: Column) -> int:
+        """The position in `slots` with the least cost, or of several the next in turn."""
+        first = costs.argmin()
+        tied = (costs == costs[first]).nonzero()[0]
+        return int(first if len(tied) == 1 else tied[self.next_in_turn(slots[tied])])
 
     def charge(
         self,

@@ -19,6 +19,7 @@ class Reason(StrEnum):
     COMPRESSED = "compressed"
     UNKNOWN_PATH = "unknown_path"
     UNKNOWN_MODEL = "unknown_model"
+    NO_TOKENIZER = "no_tokenizer"
     TEMPLATE_ERROR = "template_error"
     UNTRUSTED_TEMPLATE = "untrusted_template"
     SERVER_STATE = "server_state"
@@ -81,10 +82,23 @@ class Request:
     """The response will carry usage with a place for cached tokens."""
     session_id: str | None = None
     """The engine repeats this in the request's events, which tells requests with the same text apart."""
+    readings: "tuple[tuple[int, Request | None], ...]" = ()
+    """The same body as other kinds of engine read it, or None if we cannot tell, each with a bit for the
+    slot of every holder of that kind. The remaining holders read it as this request."""
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(prompt.length for prompt in self.prompts)
+        prompts = self.prompts
+        return prompts[0].length if len(prompts) == 1 else sum([prompt.length for prompt in prompts])
+
+    def as_read_by(self, slot: int) -> "Request | None":
+        return next((reading for mask, reading in self.readings if mask >> slot & 1), self)
+
+    def by_mask(self, holders: int) -> "list[tuple[int, Request]]":
+        """Parts a mask of holders by the way in which they read the request, where that is known."""
+        parts = [(holders & mask, reading) for mask, reading in self.readings]
+        parts.append((holders & ~sum([mask for mask, _ in self.readings]), self))
+        return [(mask, reading) for mask, reading in parts if mask and reading]
 
 
 def common_tokens(first: TokenIds, second: TokenIds) -> int:

@@ -4,76 +4,28 @@ The caller passes the time in. Not thread-safe: one event loop owns it.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from scorer.adapters import Adapters
 from scorer.bookings import Booking, Bookings
 from scorer.conversations import Conversations
+from scorer.decision import Candidates as Candidates
+from scorer.decision import Decision as Decision
 from scorer.detached import DetachedBookings
+from scorer.estimates.estimator import Estimator
 from scorer.events import Event
 from scorer.index import Applied, BlockIndex
 from scorer.index.holder import Holder
 from scorer.index.keys import prefix_name
 from scorer.load import Charge, EngineReport, Loads
-from scorer.match import Column, Match
+from scorer.match import Column
 from scorer.policy import costs
+from scorer.readings import expect_each
 from scorer.request import Request
 
 _EXPIRY_CHECK_SECONDS = 0.5
-
-
-class Candidates:
-    """The holders that a request may go to. Build it once and keep it until they change."""
-
-    def __init__(self, holders: Iterable[Holder]) -> None:
-        self.holders = list(holders)
-        self.slots = np.array([holder.slot for holder in self.holders], np.intp)
-        self.mask = sum(1 << holder.slot for holder in self.holders)
-
-
-@dataclass(slots=True)
-class Decision:
-    """A pick, with the figures behind it. It keeps the token ids alive, so drop it after `Router.book`."""
-
-    request: Request | None
-    candidates: Candidates
-    position: int
-    """The picked holder's place among the candidates."""
-    prompt_tokens: int
-    matches: list[Match]
-    expected: Column
-    """Tokens that each candidate need not compute: confirmed or booked, weighted by tier."""
-    costs: Column
-    prefix: int | None
-    """A name for the longest prefix that any candidate is expected to hold."""
-    adapter_costs: Column | None = None
-    """The part of `costs` that is for loading the request's adapter, if it has one."""
-
-    @property
-    def holder(self) -> Holder:
-        return self.candidates.holders[self.position]
-
-    def cached_tokens(self, holder: Holder) -> int:
-        """From confirmed blocks, over all the prompts matched."""
-        return sum([match.cached_tokens(holder) for match in self.matches])
-
-    def best_cached_tokens(self) -> int:
-        mask = self.candidates.mask
-        if len(self.matches) != 1:
-            return max(map(self.cached_tokens, self.candidates.holders)) if self.matches else 0
-        match = self.matches[0]
-        return max(
-            [match.reusable(level.blocks, level.block_size) for level in match.levels if level.mask & mask],
-            default=0,
-        )
-
-    def runners_up(self) -> Iterator[Holder]:
-        """The other candidates, cheapest first."""
-        holders = self.candidates.holders
-        return (holders[position] for position in self.costs.argsort() if position != self.position)
 
 
 class Router:
@@ -89,6 +41,7 @@ class Router:
         self._adapters = Adapters(self.loads)
         self._detached = DetachedBookings(self.loads, self.release)
         self._conversations = Conversations()
+        self._estimator = Estimator()
         self._expired_at = self._reported_at = -math.inf
         self.index.watch(lambda holder: self.loads.open(holder.slot, holder.model), self._drop_holder)
 
@@ -100,6 +53,8 @@ class Router:
 
     def set_model(self, holder: Holder, model: str | None) -> None:
         """Names the holder's model. A change from one model to another forgets its blocks."""
+        if holder.model not in (None, model):
+            self._estimator.forget(holder)
         self.index.set_model(holder, model)
         if not holder.is_removed:
             self.loads.set_model(holder.slot, model)
@@ -109,7 +64,21 @@ class Router:
         self.index.clear(holder)
         if not holder.is_removed:
             self._conversations.drop_holder(holder)
+            self._estimator.forget(holder)
             self.loads.forget_events(holder.slot)
+
+    def set_estimated(self, holder: Holder, is_estimated: bool) -> None:
+        """For a holder that publishes no events: the prompts that we sent it count as probably cached."""
+        if not holder.is_removed and is_estimated != self.is_estimated(holder):
+            self._estimator.set_estimated(holder, is_estimated)
+            self.loads.set_estimated(holder.slot, is_estimated)
+
+    def is_estimated(self, holder: Holder) -> bool:
+        return not holder.is_removed and bool(self._estimator.mask >> holder.slot & 1)
+
+    def correct_estimates(self, holder: Holder, estimated_share: float, cached_share: float) -> None:
+        """Takes an audit: the share of a prompt that we took to be cached, and the share that was."""
+        self._estimator.correct(holder, estimated_share, cached_share)
 
     def running(self, holder: Holder) -> int:
         """Requests booked on the holder that have not ended."""
@@ -137,6 +106,7 @@ class Router:
                 holder, self.loads.traffic(holder.slot).prefill_rate
             )
             self.loads.report(holder.slot, report, now, protected)
+            self._estimator.report(holder, report)
         self.expire(now)
 
     def expire(self, now: float) -> None:
@@ -152,29 +122,58 @@ class Router:
         return None if holder.is_removed else self.loads.last_report(holder.slot, now)
 
     def decide(
-        self, request: Request | None, candidates: Candidates, now: float, unscored_tokens: int = 0
+        self,
+        request: Request | None,
+        candidates: Candidates,
+        now: float,
+        unscored_tokens: int = 0,
+        conversation: int | None = None,
     ) -> Decision:
-        """Picks one of at least one candidate, by load alone if there is no request. Books nothing."""
+        """Picks one of at least one candidate. Books nothing.
+
+        With no request it goes by load, and by where the last turn of the same `conversation` went.
+        """
         self.expire(now)
-        slots = candidates.slots
-        matches, expected = self._bookings.expect(request)
-        expected = expected[slots]
+        slots, by_kind, more_tokens = candidates.slots, None, None
+        if request and request.readings:
+            by_kind, known, more_tokens = expect_each(request, len(self.index.holders), self._bookings.expect)
+            matches = [match for each in by_kind.values() for match in each]
+        else:
+            matches, known = self._bookings.expect(request)
+        expected = known = known[slots]
         prompt_tokens = request.prompt_tokens if request else unscored_tokens
-        longest = int(expected[expected.argmax()])
-        prefix = prefix_name(request, longest) if request and longest else None
+        if (estimated := self._estimate(request, candidates, prompt_tokens, conversation)) is not None:
+            expected = np.maximum(known, estimated)
+
+        warmest = expected.argmax()
+        longest = int(expected[warmest])
+        prefix = (prefix_name(request, longest) if request else conversation) if longest else None
         prefix_requests = self._bookings.requests_on(prefix)
         if prefix_requests and longest > sum([match.longest_tokens for match in matches]):
             # Requests that arrive together with a new prefix go to one engine, which then computes it once.
-            prefix_requests = 0
-        cost = costs(self.loads, slots, prompt_tokens, expected, prefix_requests)
+            is_sent = estimated is not None and estimated[warmest]
+            if not is_sent or self.loads.queued_tokens[slots[warmest]] >= longest:
+                prefix_requests = 0
+        saved = expected if more_tokens is None else expected - more_tokens[slots]
+        cost = costs(self.loads, slots, prompt_tokens, saved, prefix_requests)
         adapter_costs = None
         if request and request.adapter is not None:
             adapter_costs = self._adapters.costs(request.adapter, candidates.holders, now)
             cost += adapter_costs
-        cheapest = (cost == cost[cost.argmin()]).nonzero()[0]
-        position = cheapest[self.loads.next_in_turn(slots[cheapest]) if len(cheapest) > 1 else 0]
         return Decision(
-            request, candidates, int(position), prompt_tokens, matches, expected, cost, prefix, adapter_costs
+            request,
+            candidates,
+            self.loads.cheapest(slots, cost),
+            prompt_tokens,
+            matches,
+            expected,
+            cost,
+            prefix,
+            adapter_costs,
+            estimated,
+            known,
+            conversation,
+            by_kind,
         )
 
     def book(self, decision: Decision, now: float, holder: Holder | None = None) -> Booking:
@@ -183,13 +182,17 @@ class Router:
             holder, expected = decision.holder, int(decision.expected[decision.position])
         else:
             expected = decision.cached_tokens(holder)
+        decision = decision.as_read_by(holder)
         request = decision.request
         charge = self._charge(holder, request, decision.prompt_tokens, expected, now)
-        if request and request.adapter is not None and not holder.is_removed:
-            self._adapters.open(charge, request.adapter)
         booking = Booking(holder, charge, decision.prefix)
         self._bookings.open(booking, request, decision.matches[-1] if decision.matches else None)
-        if request and not holder.is_removed:
+        if holder.is_removed:
+            return booking
+        self._estimator.open(charge, holder, request, decision.conversation)
+        if request:
+            if request.adapter is not None:
+                self._adapters.open(charge, request.adapter)
             self._conversations.open(charge, holder, request, expected, now)
             self._check_for_events(booking, charge)
         return booking
@@ -209,6 +212,7 @@ class Router:
             self._adapters.open(charge, adapter)
         moved = Booking(holder, charge, booking.prefix)
         self._conversations.move(booking.charge, charge, holder)
+        self._estimator.move(booking.charge, booking.holder, charge, holder)
         self._bookings.hand_over(booking, moved)
         self.release(booking)
         self._bookings.open(moved, request, match)
@@ -221,6 +225,7 @@ class Router:
         if charge := booking.charge:
             self._bookings.end(booking)
             self._adapters.end(charge)
+            self._estimator.end(charge, booking.holder)
             # `release` is not told the time, and the last that we were told is near enough.
             self._conversations.end(charge, max(self._expired_at, self._reported_at))
             self._detached.discard(booking)
@@ -238,7 +243,20 @@ class Router:
         elif booking.is_open:
             self._detached.add(booking, now, on_end)
 
+    def _estimate(
+        self, request: Request | None, candidates: Candidates, tokens: int, conversation: int | None
+    ) -> Column | None:
+        """The tokens that each candidate probably holds, where events cannot tell."""
+        estimator, estimated = self._estimator, None
+        if request and estimator.mask & candidates.mask:
+            estimated = estimator.of_prompt(request, candidates.mask, len(self.index.holders))
+        elif not request and conversation is not None:
+            estimated = estimator.of_conversation(conversation, tokens, len(self.index.holders))
+        return None if estimated is None else estimated[candidates.slots]
+
     def _drop_holder(self, holder: Holder) -> None:
+        self._estimator.forget(holder)
+        self._estimator.set_estimated(holder, False)
         self._detached.drop_holder(holder)
         self._adapters.drop_holder(holder)
         self._bookings.drop_holder(holder)
@@ -260,5 +278,5 @@ class Router:
         if holder.is_removed:
             return Charge(holder.slot, tokens, 0, now)
         unknown = request.prompts[-1].unknown_tokens if request else 0
-        expects_events = bool(request and holder.block_size)
+        expects_events = bool(request and holder.block_size) and not self._estimator.mask >> holder.slot & 1
         return self.loads.charge(holder.slot, tokens, tokens - cached, expects_events, now, unknown)

@@ -62,6 +62,8 @@ class Intake:
     """Tokens that we sent and expect to be announced."""
     has_events: bool = False
     has_reports: bool = False
+    is_estimated: bool = False
+    """It is known to publish no events."""
     _request_limit: float = math.inf
     _growth: int = 1
     _is_out_of_our_hands: bool = False

@@ -51,7 +51,7 @@ class PickChecks:
             return
         if not (request and decision.matches and endpoint.ranks[holder.rank].stream.is_connected):
             return
-        known = decision.matches[-1].longest_tokens
+        known = max([match.longest_tokens for match in decision.matches])
         watched_tokens = request.prompt_tokens + sum(each.request.prompt_tokens for each in self._watched)
         has_new_block = len(request.prompts[-1].tokens) - known > (holder.block_size or 16)
         if has_new_block and watched_tokens <= _MAX_WATCHED_TOKENS:

@@ -93,7 +93,15 @@ class Queue:
             return placed
         flow = self._order.join(ticket.priority, decision.holder.model or "", tenant)
         deadline = now + longest_wait_s, next(self._numbers)
-        held = Held(ticket, decision.request, decision.prompt_tokens, is_favoured, flow, deadline)
+        held = Held(
+            ticket,
+            decision.request,
+            decision.conversation,
+            decision.prompt_tokens,
+            is_favoured,
+            flow,
+            deadline,
+        )
         self._held[ticket] = held
         self.bytes += ticket.body_bytes
         insort(self._by_deadline, held, key=_DEADLINE)
@@ -145,7 +153,7 @@ class Queue:
         candidates = candidates or held.ticket.candidates()
         if candidates is None or not candidates.holders:
             return None
-        return self.decide(held.request, candidates, now, held.prompt_tokens)
+        return self.decide(held.request, candidates, now, held.prompt_tokens, held.conversation)
 
     def _place(
         self, decision: Decision, kind: Kind, waited_s: float, may_copy: bool = False

@@ -68,6 +68,7 @@ class Held:
 
     ticket: Ticket
     request: Request | None
+    conversation: int | None
     prompt_tokens: int
     is_favoured: bool
     flow: Flow

@@ -1,0 +1,1 @@
+"""What is probably cached, where events cannot tell. Nothing here enters the index."""

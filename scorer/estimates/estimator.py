@@ -1,0 +1,94 @@
+"""Estimates cached tokens from what we sent before, for holders with no events and for unscored requests."""
+
+from collections import OrderedDict
+
+import numpy as np
+
+from scorer.estimates.sent import Marks, SentPrompts, marks_of
+from scorer.index.holder import Holder
+from scorer.load import Charge, EngineReport
+from scorer.match import Column
+from scorer.request import Request
+
+_MAX_CONVERSATIONS = 65_536
+
+
+class Estimator:
+    """A holder that has sent no event yet may never send one, so its prompts are remembered from the start.
+
+    They earn credit only while the holder is in `mask`.
+    """
+
+    def __init__(self) -> None:
+        self.mask = 0
+        """A bit for the slot of each holder whose cache is estimated."""
+        self._sent = SentPrompts()
+        self._remembered: set[Holder] = set()
+        self._open: dict[Charge, tuple[Marks, Marks]] = {}
+        """For each open request that was remembered: all its marks, and those that it added."""
+        self._conversations: OrderedDict[int, tuple[Holder, int]] = OrderedDict()
+        """Where the last turn of each conversation went, and its tokens. The oldest comes first."""
+
+    def set_estimated(self, holder: Holder, is_estimated: bool) -> None:
+        self.mask = self.mask | 1 << holder.slot if is_estimated else self.mask & ~(1 << holder.slot)
+
+    def of_prompt(self, request: Request, mask: int, slots: int) -> Column:
+        """By slot, the tokens of the request that the estimated holders of `mask` were sent before."""
+        estimated = np.zeros(slots)
+        for holders, reading in request.by_mask(mask & self.mask):
+            if reading.reads_cache:
+                self._sent.raise_expected(marks_of(reading), holders, estimated)
+        return estimated
+
+    def of_conversation(self, conversation: int, tokens: int, slots: int) -> Column | None:
+        """By slot, how many of an unscored request's `tokens` its conversation has left there."""
+        holder, earlier = self._conversations.get(conversation, (None, 0))
+        if holder is None or holder.is_removed:
+            return None
+        estimated = np.zeros(slots)
+        estimated[holder.slot] = min(earlier, tokens)
+        return estimated
+
+    def open(self, charge: Charge, holder: Holder, request: Request | None, conversation: int | None) -> None:
+        if conversation is not None:
+            self._conversations[conversation] = holder, charge.prompt_tokens
+            self._conversations.move_to_end(conversation)
+            if len(self._conversations) > _MAX_CONVERSATIONS:
+                self._conversations.popitem(last=False)
+        if request and self._remembers(holder):
+            marks = marks_of(request)
+            self._open[charge] = marks, self._sent.add(holder, marks)
+
+    def move(self, charge: Charge, before: Holder, successor: Charge, holder: Holder) -> None:
+        """Follows a request that its first holder did not serve."""
+        if marks := self._open.pop(charge, None):
+            if not before.is_removed:
+                self._sent.remove(before, marks[1])
+            if not holder.is_removed and self._remembers(holder):
+                self._open[successor] = marks[0], self._sent.add(holder, marks[0])
+
+    def end(self, charge: Charge, holder: Holder) -> None:
+        """An engine evicts by the time at which a request ended, so the marks are touched again."""
+        if self._open and (marks := self._open.pop(charge, None)) and holder in self._remembered:
+            self._sent.add(holder, marks[0])
+
+    def report(self, holder: Holder, report: EngineReport) -> None:
+        if holder in self._remembered and self._remembers(holder) and report.kv_capacity_tokens:
+            self._sent.set_size(holder, report.kv_capacity_tokens)
+
+    def correct(self, holder: Holder, estimated_share: float, cached_share: float) -> None:
+        if holder in self._remembered:
+            self._sent.correct(holder, estimated_share, cached_share)
+
+    def forget(self, holder: Holder) -> None:
+        if holder in self._remembered:
+            self._remembered.remove(holder)
+            self._sent.forget(holder)
+
+    def _remembers(self, holder: Holder) -> bool:
+        """Also drops the memory of a holder whose events have begun."""
+        if holder.block_size and not self.mask >> holder.slot & 1:
+            self.forget(holder)
+            return False
+        self._remembered.add(holder)
+        return True

@@ -1,0 +1,132 @@
+"""Remembers the prompts that we sent to holders that publish no events.
+
+Theory of operation
+
+A prompt leaves a mark at each point of a fixed grid of lengths. A mark is a hash of all the tokens before it,
+and of the model, the adapter and the salt. Each holder keeps its marks in the order of their last use, and
+drops the oldest once they stand for more tokens than its cache holds, as its engine does with blocks.
+
+A prompt's marks are touched from last to first, so a holder that has a mark has all those before it.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise, repeat
+
+from scorer.index.holder import Holder
+from scorer.index.keys import key_of, root_key
+from scorer.match import Column, slots_of
+from scorer.request import Request
+
+# The grid is fine where prompts are short, and has about 4,000 points up to a million tokens.
+_STEPS = [*repeat(16, 16), *repeat(32, 8), *repeat(64, 8), *repeat(128, 8), *repeat(256, 4096)]
+_LENGTHS = [0, *accumulate(_STEPS)]
+# The holders share this equally. A mark takes about 200 bytes.
+_MAX_MARKS = 1_000_000
+# This stands in for the size of a cache that its engine does not report.
+_GUESSED_CACHE_TOKENS = 1_000_000
+# An audit that finds much less than we estimated shrinks the memory, and one that agrees lets it grow back.
+_SHRINK, _GROW = 0.75, 1.05
+_LEAST_TOKENS = 4096
+_TOLERATED_SHARE = 0.25
+
+Marks = list[int]
+
+
+def marks_of(request: Request) -> Marks:
+    """The marks of the request's last prompt. The engine always computes its last token."""
+    tokens = request.prompts[-1].tokens.data
+    lengths = _LENGTHS[: bisect_left(_LENGTHS, len(tokens))]
+    mark = key_of(ascii(request.model).encode(), root_key(request.adapter, request.salt))
+    return [mark := key_of(tokens[start:end], mark) for start, end in pairwise(lengths)]
+
+
+@dataclass(slots=True)
+class _Cache:
+    """Our picture of one holder's cache."""
+
+    marks: OrderedDict[int, int] = field(default_factory=OrderedDict)
+    """The tokens that each mark stands for. The least recently used comes first."""
+    tokens: int = 0
+    size: int = _GUESSED_CACHE_TOKENS
+    trusted_share: float = 1.0
+    """The part of `size` that we fill. Output and other clients' prompts take the rest."""
+
+
+class SentPrompts:
+    def __init__(self) -> None:
+        self._caches: dict[int, _Cache] = {}
+        """By slot."""
+        self._holders_of: dict[int, int] = {}
+        """For each mark, a bit for each holder that has it."""
+
+    def __len__(self) -> int:
+        return len(self._holders_of)
+
+    def raise_expected(self, marks: Marks, mask: int, expected: Column) -> None:
+        """Raises `expected`, in tokens by slot, to what each holder of `mask` was sent of the prompt."""
+        held = self._holders_of
+        count = 0
+        while count < len(marks) and (mask := mask & held.get(marks[count], 0)):
+            # The holders that are left stay together up to the first mark that one of them lacks.
+            count = bisect_right(marks, False, count, key=lambda mark: held.get(mark, 0) & mask != mask)
+            slots = slots_of(mask)
+            expected[slots] = expected[slots].clip(_LENGTHS[count])
+
+    def add(self, holder: Holder, marks: Marks) -> Marks:
+        """Returns the marks that are new on the holder."""
+        cache, held, bit = self._cache(holder), self._holders_of, 1 << holder.slot
+        new = []
+        for at in reversed(range(len(marks))):
+            if (mark := marks[at]) in cache.marks:
+                cache.marks.move_to_end(mark)
+            else:
+                cache.marks[mark] = _STEPS[at]
+                cache.tokens += _STEPS[at]
+                held[mark] = held.get(mark, 0) | bit
+                new.append(mark)
+        self._evict(holder)
+        return new
+
+    def remove(self, holder: Holder, marks: Marks) -> None:
+        if cache := self._caches.get(holder.slot):
+            for mark in marks:
+                if mark in cache.marks:
+                    self._drop(cache, mark, holder.slot)
+
+    def set_size(self, holder: Holder, tokens: int) -> None:
+        cache = self._cache(holder)
+        if cache.size != tokens:
+            cache.size = tokens
+            self._evict(holder)
+
+    def correct(self, holder: Holder, estimated_share: float, cached_share: float) -> None:
+        """Takes an audit, as shares of the prompt, since the engine's token ids may not be ours."""
+        if (cache := self._caches.get(holder.slot)) is None or estimated_share <= _TOLERATED_SHARE:
+            return
+        if estimated_share - cached_share > _TOLERATED_SHARE:
+            kept = max(_SHRINK * min(cache.tokens, cache.trusted_share * cache.size), _LEAST_TOKENS)
+            cache.trusted_share = min(1.0, kept / cache.size)
+            self._evict(holder)
+        else:
+            cache.trusted_share = min(1.0, _GROW * cache.trusted_share)
+
+    def forget(self, holder: Holder) -> None:
+        if cache := self._caches.pop(holder.slot, None):
+            for mark in list(cache.marks):
+                self._drop(cache, mark, holder.slot)
+
+    def _cache(self, holder: Holder) -> _Cache:
+        return self._caches.get(holder.slot) or self._caches.setdefault(holder.slot, _Cache())
+
+    def _evict(self, holder: Holder) -> None:
+        cache = self._caches[holder.slot]
+        most_tokens, most_marks = cache.trusted_share * cache.size, _MAX_MARKS // len(self._caches)
+        while cache.tokens > most_tokens or len(cache.marks) > most_marks:
+            self._drop(cache, next(iter(cache.marks)), holder.slot)
+
+    def _drop(self, cache: _Cache, mark: int, slot: int) -> None:
+        cache.tokens -= cache.marks.pop(mark)
+        if others := self._holders_of.pop(mark) & ~(1 << slot):
+            self._holders_of[mark] = others
