@@ -28,7 +28,11 @@ from fleetsim.server.live_engine import LiveEngine
 from fleetsim.server.publisher import Publisher, join_host, open_publishers
 from fleetsim.server.served_model import RequestError, ServedModel
 from fleetsim.server.settings import FakeSettings
+from fleetsim.server.transfer.connector import Connector
+from fleetsim.server.transfer.nixl import FakeNixl
+from fleetsim.server.transfer.rooms import FakeRooms
 
+_CONNECTORS = {None: Connector, "nixl": FakeNixl, "bootstrap": FakeRooms}
 _LARGEST_BODY = 64 * 2**20
 _DIGEST = web.RequestKey("digest", str)
 
@@ -48,6 +52,7 @@ class FakeVllm:
         self.settings = settings
         self._ranks: list[LiveEngine] = []
         self._publishers: list[Publisher] = []
+        self.connector = Connector(settings)
         self._runner: web.AppRunner | None = None
 
     async def __aenter__(self) -> Self:
@@ -70,7 +75,8 @@ class FakeVllm:
         publishers: Sequence[Publisher | None] = self._publishers or [None] * settings.ranks
         self._ranks = [LiveEngine(settings, publisher) for publisher in publishers]
         self.faults = Faults(self._ranks)
-        self._inference = Inference(settings, self._model, self._ranks, self.faults)
+        transfer_port, self.connector = self.connector.port, _CONNECTORS[settings.connector](settings)
+        self._inference = Inference(settings, self._model, self._ranks, self.faults, self.connector)
         self._collector = MetricsCollector(settings, self._ranks, self.faults, self._inference)
         self._runner = web.AppRunner(
             self._app(),
@@ -81,6 +87,7 @@ class FakeVllm:
         )
         await self._runner.setup()
         try:
+            await self.connector.start(transfer_port)
             port = getattr(self, "port", settings.port)
             await web.TCPSite(self._runner, settings.host, port, backlog=4096).start()
         except OSError:
@@ -94,6 +101,7 @@ class FakeVllm:
         if self._runner:
             runner, self._runner = self._runner, None
             await runner.cleanup()
+            await self.connector.stop()
             self._inference.store.close()
             for rank in self._ranks:
                 rank.close()
@@ -108,6 +116,9 @@ class FakeVllm:
             "waited_for_slot": sum(rank.slots.waited for rank in self._ranks),
             "prompt_tokens": sum(engine.prompt_tokens for engine in engines),
             "cached_tokens": sum(engine.cached_tokens for engine in engines),
+            "computed_tokens": sum(engine.computed_tokens for engine in engines),
+            "pulled_tokens": sum(engine.pulled_tokens for engine in engines),
+            "open_transfers": self.connector.open_transfers,
             "running": sum(len(engine.running) for engine in engines),
             "waiting": sum(rank.waiting for rank in self._ranks),
             "blocks": sum(engine.cache.count_cached() for engine in engines),
@@ -132,6 +143,8 @@ class FakeVllm:
         )
         if self.settings.event_sources:
             app.router.add_get("/kv_event_sources", self._event_sources)
+        if self.settings.connector == "bootstrap":
+            app.router.add_get("/server_info", self._server_info)
         return app
 
     @web.middleware
@@ -189,6 +202,10 @@ class FakeVllm:
 
     async def _event_sources(self, _: web.Request) -> web.Response:
         return web.json_response({rank: each.source() for rank, each in enumerate(self._publishers)})
+
+    async def _server_info(self, _: web.Request) -> web.Response:
+        role, port = self.settings.role, self.connector.port
+        return web.json_response({"disaggregation_mode": role, "disaggregation_bootstrap_port": port})
 
     async def _stats(self, _: web.Request) -> web.Response:
         return web.json_response(self.stats())

@@ -14,6 +14,7 @@ from fleetsim.server.replies import REPLIES, Embedding, FakeReply, Json, Respons
 from fleetsim.server.response_store import ResponseStore
 from fleetsim.server.served_model import RequestError, ServedModel, decode_body
 from fleetsim.server.settings import FakeSettings
+from fleetsim.server.transfer.connector import Connector, Handover
 
 GENERATION_PATHS = (*REPLIES, "/invocations")
 RANK = web.RequestKey("rank", int)
@@ -29,11 +30,17 @@ class _OpenRequest:
     prompt_tokens: int
     generated: list[int]
     """How many tokens each job has so far."""
+    handover: Handover
 
 
 class Inference:
     def __init__(
-        self, settings: FakeSettings, model: ServedModel, ranks: Sequence[LiveEngine], faults: Faults
+        self,
+        settings: FakeSettings,
+        model: ServedModel,
+        ranks: Sequence[LiveEngine],
+        faults: Faults,
+        connector: Connector,
     ) -> None:
         self.store = ResponseStore(settings.responses_store)
         self.admitted = 0
@@ -43,6 +50,7 @@ class Inference:
         self._model = model
         self._ranks = ranks
         self._faults = faults
+        self._connector = connector
         self._unfinished_jobs = 0
 
     def routes(self) -> list[web.RouteDef]:
@@ -70,7 +78,8 @@ class Inference:
             self.store.run_in_background(body, queued, self._run_to_end(call))
             return web.json_response(queued)
         await self._run_to_end(call)
-        return web.json_response(call.reply.whole(self._texts(call), self._usage(call)))
+        whole = call.reply.whole(self._texts(call), self._usage(call))
+        return web.json_response(whole | call.handover.reply_fields)
 
     def _choose_rank(self, request: web.Request) -> int:
         named = request.headers.get("x-data-parallel-rank")
@@ -86,6 +95,8 @@ class Inference:
         read.session_id = read.session_id or session_id
         reply = REPLIES[path](body.get("model") or self._settings.model, body)
         jobs = self._model.jobs(read, body, generates=not isinstance(reply, Embedding))
+        handover = Handover(body, rank, self._ranks.index(rank), jobs)
+        self._connector.check(handover)
         limit = 1 if self._faults.full else self._settings.max_num_queued_reqs
         if limit is not None and self._unfinished_jobs + len(jobs) > limit:
             self.rejected += 1
@@ -94,7 +105,7 @@ class Inference:
             )
         self.admitted += 1
         prompt_tokens = sum(job.prompt_length for job in jobs[:: read.samples])
-        return _OpenRequest(rank, reply, jobs, prompt_tokens, [0] * len(jobs))
+        return _OpenRequest(rank, reply, jobs, prompt_tokens, [0] * len(jobs), handover)
 
     async def _run(self, call: _OpenRequest, stream: bool) -> AsyncGenerator[None]:
         """Yield whenever `call.generated` has grown."""
@@ -102,7 +113,10 @@ class Inference:
             raise RequestError(503, "Generation is paused. Please retry after it resumes.")
         self._unfinished_jobs += len(call.jobs)
         try:
-            async with contextlib.aclosing(call.rank.generate(call.jobs, stream)) as progress:
+            async with (
+                self._connector.around(call.handover),
+                contextlib.aclosing(call.rank.generate(call.jobs, stream)) as progress,
+            ):
                 async for call.generated in progress:
                     yield
         finally:
@@ -153,8 +167,11 @@ class Inference:
 
     def _usage(self, call: _OpenRequest) -> TokenCounts:
         # vLLM reports the hit of the last prompt, not the sum.
-        cached = call.jobs[-1].cached_tokens if self._settings.prompt_tokens_details else None
-        return TokenCounts(call.prompt_tokens, sum(call.generated), cached)
+        own, prefillers = call.jobs[-1].cached_tokens, call.handover.cached_tokens
+        cached = own if prefillers is None else prefillers
+        return TokenCounts(
+            call.prompt_tokens, sum(call.generated), cached if self._settings.prompt_tokens_details else None
+        )
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         body = decode_body(await request.read())

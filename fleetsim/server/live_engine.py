@@ -38,7 +38,7 @@ class LiveEngine:
 
     @property
     def waiting(self) -> int:
-        return len(self.engine.waiting) + self.slots.waiting
+        return self.engine.num_waiting + self.slots.waiting
 
     async def generate(self, jobs: Sequence[Job], stream: bool) -> AsyncGenerator[list[int]]:
         """Run the jobs, and yield how many tokens each has so far. Closing the generator aborts them."""
@@ -93,6 +93,11 @@ class LiveEngine:
             wake.set()
         self._wake_at_end.clear()
         self._abort_abandoned()
+
+    def free_kept(self, job: Job) -> None:
+        """Gives up the blocks that a prefill kept for its decoder."""
+        self.engine.free(job, self._now())
+        self._set_timer()
 
     def close(self) -> None:
         self.freeze()

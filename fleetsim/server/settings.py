@@ -53,6 +53,15 @@ class FakeSettings:
     step_s: float = 1e-5
     context_s: float = 0.0
 
+    connector: str | None = None
+    """`nixl` for vLLM's handshake between a prefiller and a decoder, or `bootstrap` for SGLang's."""
+    role: str = "both"
+    """`prefill` or `decode`. As in the real engines, only `bootstrap` needs it."""
+    transfer_port: int = 0
+    """Where decoders fetch KV."""
+    transfer_wait_s: float = 30.0
+    """How long one side of a transfer waits for the other."""
+
     events: bool = True
     events_port: int = 0
     events_connect: str | None = None
@@ -76,6 +85,10 @@ class FakeSettings:
         for name in ("ranks", "block_size", "max_running", "prefill_rate", "output_tokens", "replay_batches"):
             if getattr(self, name) <= 0:
                 raise ValueError(f"{name} is {getattr(self, name)}: it must be above 0")
+        if self.connector not in (None, "nixl", "bootstrap"):
+            raise ValueError(f"connector is {self.connector}: it must be nixl or bootstrap")
+        if self.connector == "bootstrap" and self.role not in ("prefill", "decode"):
+            raise ValueError(f"role is {self.role}: the bootstrap connector needs prefill or decode")
         if self.max_loras is not None and self.max_loras <= 0:
             raise ValueError(f"max_loras is {self.max_loras}: it must be above 0")
         if self.window and (
