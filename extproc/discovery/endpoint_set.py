@@ -43,6 +43,7 @@ class EndpointSpec:
     """As for a `Pod`. The engines on lower ports take the first event ports."""
     engine: EngineKind | None = None
     role: Role = "both"
+    expect_events: bool | None = field(default=None, compare=False)
     drain: bool = field(default=False, compare=False)
     weight: float = field(default=1.0, compare=False)
 
