@@ -12,7 +12,7 @@ from extproc.engines.http_client import BadAnswer, HttpClient
 
 NO_SUCH_ROUTE = (401, 403, 404, 405, 501)
 """How a server refuses a route that it lacks or has turned off. Its API key may guard unknown routes."""
-_TIMEOUT_SECONDS = 2.0
+TIMEOUT_SECONDS = 2.0
 _MISSING_SECONDS = 10.0
 
 _T = TypeVar("_T")
@@ -28,9 +28,9 @@ class EngineError(Exception):
 
 
 class EngineCalls:
-    def __init__(self, api_key: str | None) -> None:
+    def __init__(self, api_key: str | None, client: HttpClient | None = None) -> None:
         self._authorization = {"authorization": f"Bearer {api_key}"} if api_key else {}
-        self._client = HttpClient()
+        self._client = client or HttpClient()
 
     def as_client(self, authorization: str | None) -> Self:
         """Returns calls that carry a client's `Authorization` header, or none, in place of the API key."""
@@ -47,7 +47,7 @@ class EngineCalls:
         target: str,
         path: str,
         body: object = None,
-        seconds: float = _TIMEOUT_SECONDS,
+        seconds: float = TIMEOUT_SECONDS,
         headers: Mapping[str, str] | None = None,
     ) -> bytes:
         """Sends a GET, or a POST of `body` as JSON. Any status but 200 raises `EngineError`."""
@@ -69,7 +69,7 @@ class EngineCalls:
         return answer
 
     async def json(
-        self, target: str, path: str, kind: type[_T], body: object = None, seconds: float = _TIMEOUT_SECONDS
+        self, target: str, path: str, kind: type[_T], body: object = None, seconds: float = TIMEOUT_SECONDS
     ) -> _T:
         answer = await self.call(target, path, body, seconds)
         try:
