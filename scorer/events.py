@@ -52,6 +52,8 @@ class Stored:
     """The ids after the range, where speculative decoding makes each hash cover that many more."""
     is_chunk: bool = False
     """Whether an offload tier can load these blocks only all together."""
+    is_radix: bool = False
+    """Whether the engine keeps a radix tree, as SGLang does. Every event of it names the salt."""
 
 
 @dataclass(slots=True)

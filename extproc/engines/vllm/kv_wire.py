@@ -1,19 +1,16 @@
 """vLLM's KV event payloads, in every encoding from 0.9 on, turned into the scorer's events."""
 
-import struct
-from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, groupby
-from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 
-from scorer.events import GPU, Attention, Cleared, Event, MediaRange, Removed, Stored
+from extproc.engines.kv_batch import BAD_INPUT, MAX_BLOCK_SIZE, UINT64, id_packer, read_one_by_one
+from extproc.engines.kv_batch import Batch as Batch
+from extproc.engines.kv_batch import MalformedBatch as MalformedBatch
+from scorer.events import GPU, Attention, Cleared, MediaRange, Removed, Stored
 
 _Hash = int | bytes
-_UINT64 = (1 << 64) - 1
-_MAX_BLOCK_SIZE = 1 << 20
 
 _ATTENTION = {
     "sliding_window": Attention.WINDOW,
@@ -29,7 +26,6 @@ _ATTENTION = {
 
 # Field order is that of the array encoding.
 class BlockStored(msgspec.Struct, tag=True, gc=False):
-    kind: ClassVar[str] = "stored"
     block_hashes: list[_Hash]
     parent_block_hash: _Hash | None = None
     token_ids: tuple[int, ...] | None = None
@@ -48,7 +44,6 @@ class BlockStored(msgspec.Struct, tag=True, gc=False):
 
 
 class BlockRemoved(msgspec.Struct, tag=True, gc=False):
-    kind: ClassVar[str] = "removed"
     block_hashes: list[_Hash]
     medium: str | None = None
     group_idx: int | None = None
@@ -56,10 +51,7 @@ class BlockRemoved(msgspec.Struct, tag=True, gc=False):
 
 
 class AllBlocksCleared(msgspec.Struct, tag=True, gc=False):
-    kind: ClassVar[str] = "cleared"
-    medium: ClassVar[None] = None
-    locality: ClassVar[None] = None
-    group_idx: ClassVar[None] = None
+    pass
 
 
 class _StoredArray(BlockStored, tag="BlockStored", array_like=True):
@@ -74,12 +66,6 @@ class _ClearedArray(AllBlocksCleared, tag="AllBlocksCleared", array_like=True):
     pass
 
 
-class _Envelope(msgspec.Struct, array_like=True):
-    ts: float
-    events: list[msgspec.Raw]
-    rank: int | None = None
-
-
 class _MapBatch(msgspec.Struct, array_like=True):
     ts: float
     events: list[BlockStored | BlockRemoved | AllBlocksCleared]
@@ -87,80 +73,41 @@ class _MapBatch(msgspec.Struct, array_like=True):
 
 
 _decode_map_batch = msgspec.msgpack.Decoder(_MapBatch).decode
-_decode_envelope = msgspec.msgpack.Decoder(_Envelope).decode
 _decode_map = msgspec.msgpack.Decoder(BlockStored | BlockRemoved | AllBlocksCleared).decode
 _decode_array = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
-_kind_and_tier = attrgetter("kind", "medium", "locality", "group_idx")
-_block_hashes = attrgetter("block_hashes")
-_KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
-_BAD_INPUT = (msgspec.MsgspecError, struct.error, ValueError, TypeError, OverflowError, RecursionError)
-
-
-class MalformedBatch(Exception):
-    """The payload cannot be read at all. It may have removed blocks, so treat it as a lost batch."""
-
-
-@dataclass(slots=True)
-class Batch:
-    sent_at: float
-    """Unix seconds on the engine's clock."""
-    rank: int | None
-    events: list[Event]
-    counts: dict[str, int]
-    """Events by type: stored, removed, cleared, unknown or malformed."""
-    lost_removal: bool = False
-    """Whether an unreadable event may have removed blocks. Treat such a batch as lost."""
 
 
 def decode_batch(payload: bytes) -> Batch:
-    counts: dict[str, int] = {}
+    """Raises `MalformedBatch` if the payload cannot be read at all."""
     try:
         whole = _decode_map_batch(payload)
-        return Batch(whole.ts, whole.rank, _events(whole.events, counts), counts)
-    except _BAD_INPUT:
-        pass  # The older encoding, or an event that we must skip.
-    try:
-        envelope = _decode_envelope(payload)
-    except _BAD_INPUT as error:
-        raise MalformedBatch from error
-    wires = []
-    lost_removal = False
-    for raw in envelope.events:
-        try:
-            first_byte = memoryview(raw)[0]
-            is_array = first_byte >> 4 == 0x9 or first_byte in (0xDC, 0xDD)
-            wires.append(_decode_array(raw) if is_array else _decode_map(raw))
-        except _BAD_INPUT:
-            name = _type_of(raw)
-            kind = "malformed" if name is None or name in _KNOWN_TYPES else "unknown"
-            lost_removal |= kind == "malformed" and name != "BlockStored"
-            counts[kind] = counts.get(kind, 0) + 1
-    return Batch(envelope.ts, envelope.rank, _events(wires, counts), counts, lost_removal)
-
-
-def _events(
-    wires: list[BlockStored | BlockRemoved | AllBlocksCleared], counts: dict[str, int]
-) -> list[Event]:
-    events: list[Event] = []
-    # vLLM sends one hash a removal; the index is faster with many.
-    for (kind, medium, locality, group), alike in groupby(wires, _kind_and_tier):
-        members: list[Any] = list(alike)
-        if kind == "removed":
-            hashes = list(chain.from_iterable(map(_block_hashes, members)))
-            events.append(Removed(_hashes(hashes), _tier(medium, locality), group or 0))
-            counts[kind] = counts.get(kind, 0) + len(members)
-            continue
-        for wire in members:
+        batch, wires = Batch(whole.ts, whole.rank, [], {}), whole.events
+    except BAD_INPUT:
+        batch, wires = read_one_by_one(payload, _decode_map, _decode_array)
+    for wire in wires:
+        if isinstance(wire, BlockRemoved):
+            tier, group = _tier(wire.medium, wire.locality), wire.group_idx or 0
+            last = batch.events[-1] if batch.events else None
+            if isinstance(last, Removed) and (last.tier, last.group) == (tier, group):
+                last.hashes += _hashes(wire.block_hashes)
+            else:
+                batch.events.append(Removed(_hashes(wire.block_hashes), tier, group))
+            batch.count("removed")
+        elif isinstance(wire, BlockStored):
             try:
-                events.append(_stored(wire) if kind == "stored" else Cleared())
-                counts[kind] = counts.get(kind, 0) + 1
-            except _BAD_INPUT:
-                counts["malformed"] = counts.get("malformed", 0) + 1
-    return events
+                batch.events.append(_stored(wire))
+                batch.stored_tokens += len(wire.block_hashes) * wire.block_size
+                batch.count("stored")
+            except BAD_INPUT:
+                batch.count("malformed")
+        else:
+            batch.events.append(Cleared())
+            batch.count("cleared")
+    return batch
 
 
 def _stored(wire: BlockStored) -> Stored:
-    if not 0 <= wire.block_size <= _MAX_BLOCK_SIZE:
+    if not 0 <= wire.block_size <= MAX_BLOCK_SIZE:
         raise ValueError("block size")
     tokens = wire.token_ids or ()
     adapter = wire.lora_name
@@ -170,7 +117,7 @@ def _stored(wire: BlockStored) -> Stored:
     event = Stored(
         _hashes(wire.block_hashes),
         None if wire.parent_block_hash is None else _hash(wire.parent_block_hash),
-        _packer(len(tokens)).pack(*tokens),
+        id_packer(len(tokens))(*tokens),
         wire.block_size,
         adapter,
         tier=_tier(wire.medium, wire.locality),
@@ -183,7 +130,7 @@ def _stored(wire: BlockStored) -> Stored:
         event.is_chunk = True  # Every offload connector sends one event for each chunk.
     if wire.lookahead_token_ids:
         last = wire.lookahead_token_ids[-1]
-        event.lookahead = _packer(len(last)).pack(*last)
+        event.lookahead = id_packer(len(last))(*last)
     if wire.extra_keys and any(wire.extra_keys):
         _read_extra_keys(wire.extra_keys, wire.lora_name, event)
     return event
@@ -228,32 +175,10 @@ def _hashes(hashes: list[Any]) -> list[int]:
 
 def _hash(value: _Hash) -> int:
     """vLLM's integer form is the last 8 bytes of the digest. Release 0.9 sent signed numbers."""
-    return int.from_bytes(value[-8:]) if isinstance(value, bytes) else value & _UINT64
+    return int.from_bytes(value[-8:]) if isinstance(value, bytes) else value & UINT64
 
 
 @lru_cache(maxsize=64)
 def _tier(medium: str | None, locality: str | None) -> str:
     tier = (medium or GPU).lower()[:32]
     return f"remote {tier}" if locality == "REMOTE" else tier
-
-
-@lru_cache(maxsize=256)
-def _packer(count: int) -> struct.Struct:
-    return struct.Struct(f"={count}I")
-
-
-def _type_of(raw: msgspec.Raw) -> str | None:
-    try:
-        event = msgspec.msgpack.decode(raw)
-        name = event["type" if isinstance(event, dict) else 0]
-    except (*_BAD_INPUT, LookupError):
-        return None
-    return name if isinstance(event, dict | list) and isinstance(name, str) else None
-
-
-def rank_of(payload: bytes | memoryview) -> int:
-    """The batch's data-parallel rank, or -1 if it cannot be read."""
-    try:
-        return _decode_envelope(payload).rank or 0
-    except _BAD_INPUT:
-        return -1
