@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from extproc.engines.adapter import EngineMetrics, EventSource, ServedName
 from extproc.engines.calls import NO_SUCH_ROUTE, EngineCalls, EngineError, OptionalRoute
 from extproc.engines.sglang.fixes import SGLANG_FIXES
+from extproc.engines.sglang.kv_wire import SglangEvents
 from extproc.engines.sglang.metrics import read_metrics
 from extproc.engines.sglang.server_info import ServerInfo
 from extproc.engines.vllm.adapter import VllmAdapter
@@ -26,6 +27,7 @@ class SglangAdapter(VllmAdapter):
 
     def __init__(self, calls: EngineCalls) -> None:
         super().__init__(calls)
+        self.events = SglangEvents()
         self._loads = OptionalRoute(calls, "/v1/loads?include=core")
         self._metrics = OptionalRoute(calls, "/metrics")
         self._info = ServerInfo()
