@@ -42,7 +42,7 @@ def parse_address(text: object) -> str:
     """`host:port` in the form that Envoy compares, from the usual spellings."""
     bare = str(text).strip().lower().removeprefix("http://").rstrip("/").removesuffix("/v1")
     if bare.startswith("https://"):
-        raise ValueError(f"{text!r} uses https, but engines are reached over plain HTTP; write host:port")
+        raise ValueError(f"{text!r} uses https; write host:port, and for engines set endpoint_tls")
     host, colon, port = bare.rpartition(":")
     if not colon or not (port.isascii() and port.isdigit()):
         raise ValueError(f"{text!r} is not host:port; write it like 10.0.0.1:8000")

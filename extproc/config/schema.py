@@ -15,7 +15,7 @@ from pydantic import (
 
 from extproc import addresses
 from extproc.config.models import ModelConfig
-from extproc.config.queue import QueueConfig
+from extproc.config.queue import LONGEST_WAIT_SECONDS, QueueConfig
 from extproc.config.values import (
     Address,
     Count,
@@ -42,6 +42,14 @@ def _lower(value: object) -> object:
 _AnyCase = BeforeValidator(_lower)
 EngineKind = Literal["vllm", "sglang", "other"]
 Role = Literal["prefill", "decode", "both"]
+
+
+def _host_name(name: str | None) -> str | None:
+    if name is not None and (
+        addresses.is_ip(name) or not re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*", name, re.A)
+    ):
+        raise ValueError(f"{name!r:.80} is not a DNS name; write it like vllm.models.svc")
+    return name
 
 
 class EndpointConfig(Section):
@@ -82,6 +90,7 @@ class KubernetesConfig(Section):
 
 class DiscoveryConfig(Section):
     dns: Annotated[list[Address], Many] = []
+    prefill_dns: Annotated[list[Address], Many] = []
     kubernetes: KubernetesConfig | None = None
     events_port: Port | None = None
     replay_port: Port | None = None
@@ -89,8 +98,10 @@ class DiscoveryConfig(Section):
 
     @model_validator(mode="after")
     def _some_source(self) -> Self:
-        if not self.dns and not self.kubernetes:
+        if not (self.dns or self.prefill_dns or self.kubernetes):
             raise ValueError("needs dns or kubernetes")
+        if both := set(self.dns) & set(self.prefill_dns):
+            raise ValueError(f"has {min(both)} in dns and in prefill_dns; give each role a name of its own")
         return self
 
 
@@ -98,6 +109,23 @@ class TlsConfig(Section):
     cert: Text
     key: Text
     client_ca: Text | None = None
+
+
+class EndpointTlsConfig(Section):
+    ca: Text | None = None
+    server_name: Annotated[Text | None, AfterValidator(_host_name)] = None
+    verify: bool = True
+    prefill: bool | None = None
+
+    @model_validator(mode="after")
+    def _one_way_to_trust(self) -> Self:
+        if self.verify and not self.ca:
+            raise ValueError(
+                "needs ca, or `verify: false` for a certificate that llm-d's sidecar made itself"
+            )
+        if self.ca and not self.verify:
+            raise ValueError("has both ca and `verify: false`; keep one")
+        return self
 
 
 class LeaseConfig(Section):
@@ -141,6 +169,8 @@ class Config(Section):
     lease: LeaseConfig | None = None
     engine: Annotated[EngineKind | None, _AnyCase] = None
     disaggregation: Annotated[Literal["sidecar", "direct"] | None, _AnyCase] = None
+    prefill_seconds: Annotated[Number, Field(ge=0.1, le=LONGEST_WAIT_SECONDS)] = 60
+    endpoint_tls: EndpointTlsConfig | None = None
 
     shadow: bool = False
     ejection: bool = True
@@ -168,6 +198,18 @@ class Config(Section):
     def patience_seconds(self) -> float:
         """A request that has waited this long for the router is not tokenized, but picked by load at once."""
         return self.deadline_seconds / 4
+
+    @property
+    def hold_seconds(self) -> float:
+        """The longest that the shipped Envoy must wait for us: in the queue, and then for a prefiller."""
+        prefill = self.prefill_seconds if self.disaggregation == "direct" else 0
+        return min(self.queue.max_wait_seconds + prefill, LONGEST_WAIT_SECONDS)
+
+    @property
+    def has_roles(self) -> bool:
+        """Whether the engines may be set up for KV transfers, as far as this file tells."""
+        by_name = self.discovery and self.discovery.prefill_dns
+        return bool(self.disaggregation or by_name or any(each.role != "both" for each in self.endpoints))
 
     @field_validator("models")
     @classmethod
@@ -200,6 +242,25 @@ class Config(Section):
             raise ValueError("lease needs discovery.kubernetes; elsewhere, use `envoy-config --standby`")
         if self.grpc_health in (self.grpc, self.metrics, self.admin):
             raise ValueError("grpc_health shares its address with another setting; give it a port of its own")
+        return self
+
+    @model_validator(mode="after")
+    def _workable_roles(self) -> Self:
+        discovery = self.discovery
+        if discovery and (discovery.dns or discovery.kubernetes):
+            return self
+        decoders = [each for each in self.endpoints if each.role != "prefill"]
+        prefillers = [each for each in self.endpoints if each.role == "prefill"]
+        if (prefillers or discovery) and not decoders:
+            raise ValueError("every engine only prefills, so none can answer; add one with `role: decode`")
+        kinds = {each.engine or self.engine for each in prefillers}
+        if self.disaggregation and not discovery and kinds.isdisjoint((None, "sglang")):
+            for each in decoders:
+                if each.role == "decode" and (each.engine or self.engine) == "sglang":
+                    raise ValueError(
+                        f"{each.address} is an SGLang decoder, which cannot serve alone; "
+                        "add an SGLang endpoint with `role: prefill`"
+                    )
         return self
 
 

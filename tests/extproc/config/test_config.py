@@ -11,6 +11,7 @@ from extproc.config.schema import (
     Config,
     DiscoveryConfig,
     EndpointConfig,
+    EndpointTlsConfig,
     KubernetesConfig,
     LeaseConfig,
     ModelConfig,
@@ -28,6 +29,7 @@ SECTIONS = (
     KubernetesConfig,
     LeaseConfig,
     TlsConfig,
+    EndpointTlsConfig,
 )
 PLAIN = """\
 models:
@@ -101,7 +103,7 @@ def test_a_relative_path_is_beside_the_file(load, tmp_path):
         (PLAIN + "max_waiting: 3\n", "c.yaml:7: max_waiting repeats line 6"),
         (PLAIN.replace(":8000", ""), "c.yaml:4: endpoints[0].address: '127.0.0.1' is not host:port"),
         (PLAIN.replace(":8000", ":80000"), "port outside"),
-        (PLAIN.replace("127.0.0.1:8000", "https://a:1"), "plain HTTP"),
+        (PLAIN.replace("127.0.0.1:8000", "https://a:1"), "set endpoint_tls"),
         (PLAIN.replace("127.0.0.1:8000", "::1:8000"), "brackets"),
         (PLAIN.replace("max_w", "  - address: http://127.0.0.1:8000\nmax_w"), "appears twice"),
         (PLAIN.replace("max_w", "  - {address: a:1, events: 127.0.0.1:5557}\nmax_w"), "appears twice"),
