@@ -20,7 +20,7 @@ from extproc.proxy.messages import BodyChunk, Headers, ProxyMessage
 from extproc.proxy.names import HOLD_MARGIN_SECONDS
 from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
 from extproc.routing.insight.shadow import ShadowRoute
-from extproc.routing.request import Incoming, OwnAnswer, Refused, RequestHead
+from extproc.routing.request import Incoming, OwnAnswer, Refused, RequestHead, Rewrite
 from extproc.routing.routed import Route
 from extproc.routing.sampler import Sampler
 
@@ -48,6 +48,8 @@ class ExchangeContext(NamedTuple):
     budget: BodyBudget
     other_headers: frozenset[str] = frozenset()
     is_shadow: Callable[[], bool] = lambda: False
+    dropped_headers: tuple[str, ...] = ()
+    """Request headers that only we may set. A client's own are removed."""
 
 
 class Exchange:
@@ -55,7 +57,7 @@ class Exchange:
         self, context: ExchangeContext, proxy: Proxy, waited: float = 0.0, is_behind: bool = False
     ) -> None:
         """`waited` is how long the stream waited for us. `is_behind` says that many others wait too."""
-        self._config, self._sampler, self._budget, self._other_headers, is_shadow = context
+        self._config, self._sampler, self._budget, self._other_headers, is_shadow, self._dropped = context
         self._is_shadow = is_shadow()
         self._adds_headers = self._config.response_headers and not self._is_shadow
         self._modes = proxy.modes
@@ -68,7 +70,7 @@ class Exchange:
         self._chunks: list[bytes] = []
         """In full duplex, the part of the body that we have not sent back."""
         self._received = self._reserved = 0
-        self._after_destination: Answers = ()
+        self._ends_with_trailers = False
         self._has_whole_request = False
         self._may_leave = proxy.lets_us_leave
         self._wants_to_leave = proxy.modes.response is None
@@ -112,18 +114,42 @@ class Exchange:
             if targets
             else protocol.go_on(self._phase)
         )
+        if self._dropped and not self._is_shadow:
+            answer += protocol.drop_headers(self._phase, self._dropped)
+        if route.rewrite:
+            answer += self._rewrite(route.rewrite)
         answer += protocol.decision(route.summary)
         if route.scores is not None:
             answer += protocol.scores(targets, route.scores)
         self._leave_if_done()
-        rest, self._after_destination = self._after_destination, ()
-        return chain((answer,), rest)
+        return chain((answer,), self._give_back()) if self._modes.request == FULL_DUPLEX else (answer,)
+
+    def _rewrite(self, rewrite: Rewrite) -> bytes:
+        headers, body = rewrite.headers, rewrite.body
+        # The route lives as long as the response does, and must not keep the body for that long.
+        rewrite.body = None
+        if body is not None and self.head.content_length:
+            headers = {**headers, "content-length": str(len(body))}
+        if body is not None and self._modes.request == FULL_DUPLEX:
+            self._chunks, body = [body], None
+        return protocol.rewrite(self._phase, headers, body)
+
+    def _give_back(self) -> Answers:
+        """In full duplex, the body that we have kept follows the destination."""
+        if not self._ends_with_trailers:
+            chunks, self._chunks = self._chunks, []
+            return protocol.echo("request_body", chunks[0], self._has_whole_request) if chunks else ()
+        body = self._chunks.pop()
+        pieces = protocol.echo("request_body", body, False) if body else ()
+        return chain(pieces, (protocol.go_on("request_trailers"),))
 
     def hold(self, seconds: float) -> Answers:
-        """The request will wait in the queue. In full duplex no timer runs, and we must keep the body."""
+        """The request will wait. In full duplex no timer runs, and we must keep the body."""
         if self._modes.request == FULL_DUPLEX:
             return ()
-        self._release_body()
+        # In direct disaggregation routing keeps the body too, to send it to the prefill engine.
+        if self._config.disaggregation != "direct":
+            self._release_body()
         return (protocol.more_time(seconds + HOLD_MARGIN_SECONDS),)
 
     def sent(self) -> None:
@@ -172,6 +198,8 @@ class Exchange:
             return ()
         # In shadow mode the destination header may be another picker's, so it stays.
         answer = protocol.go_on("request_headers") if self._is_shadow else protocol.AWAIT_BODY
+        if self._dropped and not self._is_shadow:
+            answer += protocol.drop_headers("request_headers", self._dropped)
         return (
             answer + protocol.show_response(request_mode, NO_BODY) if response_mode == NO_BODY else answer,
         )
@@ -194,19 +222,16 @@ class Exchange:
         fits = self._received <= self._reserved or self._reserve(self._received - self._reserved)
         if fits and not chunk.end_of_stream:
             return ()
-        whole, self._chunks = b"".join(self._chunks), []
-        self._after_destination = protocol.echo("request_body", whole, chunk.end_of_stream)
-        return self._to_route("request_headers", whole, now, is_unread=not chunk.end_of_stream)
+        self._chunks = [b"".join(self._chunks)]
+        return self._to_route("request_headers", self._chunks[0], now, is_unread=not chunk.end_of_stream)
 
     def _on_request_trailers(self, now: float) -> Answers | Incoming:
-        answer = (protocol.go_on("request_trailers"),)
         self._has_whole_request = True
         if self._route or self._modes.request != FULL_DUPLEX:
             self._leave_if_done()
-            return answer
-        whole, self._chunks = b"".join(self._chunks), []
-        self._after_destination = chain(protocol.echo("request_body", whole, False) if whole else (), answer)
-        return self._to_route("request_headers", whole, now)
+            return (protocol.go_on("request_trailers"),)
+        self._chunks, self._ends_with_trailers = [b"".join(self._chunks)], True
+        return self._to_route("request_headers", self._chunks[0], now)
 
     def _to_route(self, phase: str, body: bytes, now: float, is_unread: bool = False) -> Incoming:
         self._phase = phase

@@ -133,14 +133,26 @@ NOTHING = more_time(0)
 """A message that Envoy ignores."""
 
 
-def _await_body() -> bytes:
+@lru_cache
+def drop_headers(phase: str, names: tuple[str, ...]) -> bytes:
+    """Envoy removes headers before it sets any, so the same answer may also set these."""
     answer = ProcessingResponse()
-    answer.request_headers.response.header_mutation.remove_headers.append(DESTINATION)
+    getattr(answer, phase).response.header_mutation.remove_headers.extend(names)
     return _bytes(answer)
 
 
-AWAIT_BODY = _await_body()
+AWAIT_BODY = drop_headers("request_headers", (DESTINATION,))
 """Drops the client's own choice, so that none is left should we fail before the pick."""
+
+
+def rewrite(phase: str, headers: Mapping[str, str], buffered_body: bytes | None) -> bytes:
+    """Goes after `destination`, for the changes that differ from one request to the next."""
+    answer = ProcessingResponse()
+    response = getattr(answer, phase).response
+    _set_headers(response.header_mutation, headers)
+    if buffered_body is not None:
+        response.body_mutation.body = buffered_body
+    return _bytes(answer)
 
 
 @lru_cache(maxsize=8192)

@@ -19,7 +19,7 @@ from extproc.routing.insight.ledger import Ledger
 from extproc.routing.insight.observer import Observer
 from extproc.routing.picker import Picker
 from extproc.routing.prepare import Preparer
-from extproc.routing.request import Incoming, Refused
+from extproc.routing.request import Incoming, Refused, Rewrite
 from extproc.routing.sampler import Sampler
 from extproc.routing.tenants import Tenants
 
@@ -63,7 +63,7 @@ def describe(raw):
 
 
 class Rig:
-    def __init__(self, model, proxy, waited=0.0, taken=0, **settings):
+    def __init__(self, model, proxy, waited=0.0, taken=0, rewrite=None, dropped=(), **settings):
         config = Config.model_validate({"models": "tiny", "endpoints": [], **settings})
         self.fleet = Fleet(config, {"tiny": model})
         # An endpoint with no target is never polled or subscribed to.
@@ -75,7 +75,9 @@ class Rig:
         ledger = Ledger(metrics, Observer(self.fleet, None), Tenants(config.queue, self.fleet.engine), None)
         self.preparer, self.picker = Preparer(self.fleet), Picker(config, self.fleet, metrics, ledger)
         sampler = Sampler(settings.get("audit_share", 0))
-        self.exchange = Exchange(ExchangeContext(config, sampler, self.budget), proxy, waited, is_behind=True)
+        context = ExchangeContext(config, sampler, self.budget, dropped_headers=dropped)
+        self.exchange = Exchange(context, proxy, waited, is_behind=True)
+        self.rewrite, self.sent = rewrite, []
 
     async def feed(self, message):
         answers = self.exchange.receive(message, 0.0)
@@ -84,7 +86,10 @@ class Rig:
             prepared = await self.preparer.prepare(answers.head, answers.body, 20, 0, answers.is_unread)
             self.request = prepared.request and weakref.ref(prepared.request.prompts[0].tokens)
             route = self.picker.book(answers, prepared, self.picker.decide(answers.head, prepared))
+            route.rewrite = self.rewrite
             answers, words = self.exchange.answer(route), [f"({route.summary.reason})"]
+        answers = list(answers)
+        self.sent += map(ProcessingResponse.FromString, answers)
         words += map(describe, answers)
         self.exchange.sent()
         return ", ".join(words + ["leave"] * self.exchange.is_over)
@@ -216,6 +221,24 @@ async def test_a_body_past_the_limit_is_refused(make_rig, proxy, messages):
     with pytest.raises(Refused, match="larger than 1024 bytes"):
         for message in messages:
             await rig.feed(message)
+
+
+@pytest.mark.parametrize(
+    ("proxy", "rest"), [(SHIPPED, [body()]), (GATEWAY, [body()]), (GATEWAY, [body(ends=False), TRAILERS])]
+)
+async def test_a_route_may_change_the_headers_and_the_body(make_rig, proxy, rest):
+    new = bytes(70_000)
+    rig = make_rig(proxy, rewrite=Rewrite({"x-ours": "a"}, new), dropped=("x-ours", "x-other"))
+    for message in (headers(), *rest):
+        await rig.feed(message)
+    parts = [getattr(each, each.WhichOneof("response")) for each in rig.sent]
+    parts = [part.response for part in parts if hasattr(part, "response")]
+    first, *_ = changes = [part.header_mutation for part in parts if part.HasField("header_mutation")]
+    set_headers = {each.header.key: each.header.raw_value for each in changes[-1].set_headers}
+    assert (set_headers["x-ours"], set_headers["content-length"]) == (b"a", b"70000")
+    assert {"x-ours", "x-other"} <= set(first.remove_headers)
+    bodies = (part.body_mutation.body or part.body_mutation.streamed_response.body for part in parts)
+    assert (b"".join(bodies), rig.rewrite.body) == (new, None)
 
 
 async def test_an_open_request_does_not_keep_its_token_ids(make_rig):
