@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 from fleetsim.tiny_model import write_tiny_model
 from scorer.prompts import Model, ModelSettings
 
+pytest_plugins = ["tests.transports"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )

@@ -12,9 +12,12 @@ from extproc.logs import fields, log
 
 
 def server_credentials(tls: TlsConfig) -> Any:
-    certificates = _Certificates(tls)
+    """For grpcio, whose own threads ask before each handshake. Open connections are not affected."""
+    certificates = Certificates(tls)
     return grpc.dynamic_ssl_server_credentials(
-        _configuration(certificates.files), certificates.fetch_if_changed, bool(tls.client_ca)
+        _configuration(certificates.files),
+        lambda: _configuration(certificates.files) if certificates.renew() else None,
+        bool(tls.client_ca),
     )
 
 
@@ -22,7 +25,7 @@ def _configuration(files: TlsFiles) -> Any:
     return grpc.ssl_server_certificate_configuration([(files.key, files.cert)], files.client_ca)
 
 
-class _Certificates:
+class Certificates:
     """The last files that could be used.
 
     An expired certificate is logged and still served: gateways do not verify it, and some fail closed.
@@ -35,20 +38,19 @@ class _Certificates:
         self.files = read_tls(tls)
         self._check_dates()
 
-    def fetch_if_changed(self) -> Any:
-        """gRPC calls this from its own threads before each handshake. Open connections are not affected."""
+    def renew(self) -> bool:
+        """Reads the files again, and returns whether there are new ones to use."""
         with self._lock:
             try:
                 files = read_tls(self._tls)
             except ConfigError as error:
                 self._log_once(f"{error}. The last certificate stays in use")
-                return None
+                return False
             is_changed, self.files = files != self.files, files
             self._check_dates()
-            if not is_changed:
-                return None
-            log.info("reloaded the TLS certificate", extra=fields(cert=self._tls.cert))
-            return _configuration(files)
+            if is_changed:
+                log.info("reloaded the TLS certificate", extra=fields(cert=self._tls.cert))
+            return is_changed
 
     def _check_dates(self) -> None:
         try:

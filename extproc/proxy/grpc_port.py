@@ -1,28 +1,19 @@
-"""The gRPC server: its limits, TLS and health service."""
+"""The gRPC server: its addresses and its health service."""
 
 import asyncio
-from typing import Any, Protocol
+from typing import Any
 
-import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from extproc import addresses
 from extproc.config.schema import Config
-from extproc.errors import cannot_listen
 from extproc.logs import log
-from extproc.proxy.credentials import server_credentials
 from extproc.proxy.names import EXT_PROC_SERVICE
+from extproc.proxy.server.transports import Handler as Handler
+from extproc.proxy.server.transports import bind, new_server
 
-_MAX_STREAMS = 100_000
 _SILENCE_SECONDS = 30
-_LEASE_CONNECTION_SECONDS = 60
-# With gRPC's default, a second router would share the port without an error.
-_NO_REUSE = ("grpc.so_reuseport", 0)
 _SERVING, _NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
-
-
-class Handler(Protocol):
-    def service(self, call: Any, /) -> grpc.RpcMethodHandler | None: ...
 
 
 class GrpcPort:
@@ -36,15 +27,15 @@ class GrpcPort:
         self._silence: asyncio.TimerHandle | None = None
         self._health = health.aio.HealthServicer()
         self._calls = _CallWatch(self._health)
-        main = grpc.aio.server(handlers=[self._calls, *handlers], options=_options(config))
-        _bind(main, "grpc", config.grpc, config.tls and server_credentials(config.tls))
+        main = new_server(config, [self._calls, *handlers])
+        bind(main, "grpc", config.grpc, config.tls)
         if private_address:
-            _bind(main, "TMPDIR", private_address, None)
+            bind(main, "TMPDIR", private_address)
         health_pb2_grpc.add_HealthServicer_to_server(self._calls, main)
         self._servers = [main]
         if config.grpc_health:
-            self._servers.append(grpc.aio.server(options=[_NO_REUSE]))
-            _bind(self._servers[-1], "grpc_health", config.grpc_health, None)
+            self._servers.append(new_server(config, []))
+            bind(self._servers[-1], "grpc_health", config.grpc_health)
             health_pb2_grpc.add_HealthServicer_to_server(self._health, self._servers[-1])
 
     async def start(self) -> None:
@@ -110,35 +101,3 @@ class _CallWatch:
     async def Check(self, request: object, context: object) -> Any:
         self.has_seen_one = True
         return await self._servicer.Check(request, context)
-
-
-def _options(config: Config) -> list[tuple[str, int]]:
-    options = [
-        # There is room past our limit, so that a proxy with a larger one gets our 413 rather than an error.
-        ("grpc.max_receive_message_length", min(2 * config.max_body_bytes + (1 << 20), (1 << 31) - 1)),
-        _NO_REUSE,
-        ("grpc.max_concurrent_streams", _MAX_STREAMS),
-        ("grpc.server.max_pending_requests", _MAX_STREAMS),
-        ("grpc.server.max_pending_requests_hard_limit", _MAX_STREAMS),
-        # gRPC would widen each stream's window to megabytes, and hold unread bodies outside our budget.
-        ("grpc.http2.bdp_probe", 0),
-        ("grpc.http2.lookahead_bytes", 256 << 10),
-        # Pings find a proxy that has vanished, whose requests would otherwise count as load for ever.
-        ("grpc.keepalive_time_ms", 30_000),
-        ("grpc.http2.max_pings_without_data", 0),
-        ("grpc.http2.max_ping_strikes", 0),
-    ]
-    if config.lease and config.lease.service:
-        # A connection through a Service stays with its pod when the Lease moves. Open streams are not cut.
-        options.append(("grpc.max_connection_age_ms", 1000 * _LEASE_CONNECTION_SECONDS))
-    return options
-
-
-def _bind(server: Any, key: str, address: str, credentials: Any) -> None:
-    try:
-        if credentials:
-            server.add_secure_port(address, credentials)
-        else:
-            server.add_insecure_port(address)
-    except RuntimeError:
-        raise cannot_listen(key, address, "in use, or not an address of this machine") from None

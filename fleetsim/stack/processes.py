@@ -34,6 +34,8 @@ from extproc.proxy.bootstrap import EnvoyOptions, bootstrap
 from fleetsim.tiny_model import write_tiny_model
 
 MODEL = "tiny"
+TRANSPORT_VARIABLE = "FLEETSIM_TRANSPORT"
+"""This environment variable, if set, is the `transport` of every router whose settings name none."""
 _START_SECONDS = 90
 _PR_SET_PDEATHSIG = 1
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -205,6 +207,8 @@ class Stack:
         config["endpoints"] = [
             each if isinstance(each, dict) else {"address": each.address} for each in endpoints
         ]
+        if transport := os.environ.get(TRANSPORT_VARIABLE):
+            config["transport"] = transport
         config |= settings
         path = self.folder / f"prefixroute-{len(self.processes)}.yaml"
         path.write_text(yaml.safe_dump(config))

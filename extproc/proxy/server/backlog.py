@@ -1,27 +1,21 @@
 """Measures how long a new stream has waited for us.
 
-When the event loop falls behind, new streams wait in a queue inside gRPC, which does not tell their age. So
-while streams overlap, we send an empty call of our own through that queue now and then, and time it. A timer
-notices a single long stall of the loop as well.
+When the event loop falls behind, new streams wait where we cannot see their age. So while streams overlap, we
+send a probe the same way now and then, and time it. A timer notices a single long stall of the loop as well.
 """
 
 import asyncio
 import math
-import secrets
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-
-import grpc
 
 from extproc.config.schema import Config
 from extproc.logs import log
+from extproc.proxy.server.probes import CallProbe, LoopProbe
 
-_SERVICE, _METHOD = "prefixroute.Backlog", "Measure"
 _GAP_SECONDS = 0.05
 _TICK_SECONDS = 0.1
-# A wait below this is the cost of the call itself.
+# A wait below this is the cost of the probe itself.
 _NOISE_SECONDS = 0.005
 # The requests that one stall has held up are worked off in less time than this.
 _LASTING_SECONDS = 0.25
@@ -34,20 +28,14 @@ _LOG_PAUSE_SECONDS = 60.0
 
 class Backlog:
     def __init__(self, config: Config) -> None:
-        # The socket has no TLS. Where the gRPC port lets only some clients in, only our user may reach it.
-        is_guarded = config.tls and config.tls.client_ca
-        self._folder = tempfile.TemporaryDirectory(prefix="prefixroute-") if is_guarded else None
-        self.address = (
-            f"unix:{self._folder.name}/backlog"
-            if self._folder
-            else f"unix-abstract:prefixroute-{secrets.token_hex(8)}"
-        )
+        notes = self._sent, self._arrived
+        self._probe = CallProbe(config, *notes) if config.transport == "grpcio" else LoopProbe(*notes)
+        self.address = self._probe.address
+        """Where the gRPC port must also listen for the probe, if anywhere."""
         self._patience = config.patience_seconds
         self._late_streams = self._very_late_streams = 0
         self._keeping_up_at = self._noted_at = -math.inf
         self._is_swamped = asyncio.Event()
-        self._channel = grpc.aio.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)])
-        self._call = self._channel.unary_unary(f"/{_SERVICE}/{_METHOD}")
         self._measuring: asyncio.Task[None] | None = None
         self._sent_at: float | None = None
         self._wait = 0.0
@@ -58,9 +46,8 @@ class Backlog:
         """Whether many streams in a row were late. The few that one stall holds up are still tokenized."""
         return self._late_streams > _LATE_STREAMS
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        method = grpc.unary_unary_rpc_method_handler(self._arrived)
-        return grpc.method_handlers_generic_handler(_SERVICE, {_METHOD: method})
+    def handler(self) -> LoopProbe:
+        return self._probe
 
     async def watch_for_stalls(self) -> None:
         loop = asyncio.get_running_loop()
@@ -83,7 +70,7 @@ class Backlog:
         """`overlaps` says that an earlier stream is still being decided."""
         wait = self._wait if self._is_current(now) else 0.0
         if self._sent_at is not None:
-            # This stream was ahead of our call in the queue.
+            # This stream was ahead of our probe in the queue.
             wait = max(wait, now - self._sent_at)
         elif (overlaps or wait > _NOISE_SECONDS) and now - self._measured_at > _GAP_SECONDS:
             self._wait = wait
@@ -115,24 +102,21 @@ class Backlog:
             await set_paused(False)
 
     async def close(self) -> None:
-        await self._channel.close()
-        if self._folder:
-            self._folder.cleanup()
+        await self._probe.close()
 
     def _is_current(self, now: float) -> bool:
         return self._measuring is not None or now - self._measured_at < 2 * _GAP_SECONDS
 
     async def _measure(self) -> None:
         try:
-            await self._channel.channel_ready()
-            self._sent_at = time.monotonic()
-            with suppress(grpc.RpcError):
-                await self._call(b"", timeout=10)
+            await self._probe.send()
         finally:
             self._measuring = self._sent_at = None
 
-    async def _arrived(self, *_: object) -> bytes:
+    def _sent(self) -> None:
+        self._sent_at = time.monotonic()
+
+    def _arrived(self) -> None:
         if self._sent_at is not None:
             self._measured_at = time.monotonic()
             self._wait, self._sent_at = self._measured_at - self._sent_at, None
-        return b""

@@ -2,8 +2,8 @@
 
 import asyncio
 import ssl
-from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import grpc
 import pytest
@@ -13,10 +13,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from extproc import addresses
 from extproc.cli import main
-from extproc.config.schema import Config
 from extproc.proxy import grpc_port
 from extproc.proxy.names import EXT_PROC_SERVICE
 from fleetsim.stack import free_port
+from tests.extproc.proxy.ports import serve
 
 AUTHORITY = trustme.CA()
 DAY = timedelta(days=1)
@@ -34,15 +34,9 @@ def files(folder):
     return {"cert": str(folder / "tls.crt"), "key": str(folder / "tls.key")}
 
 
-@asynccontextmanager
-async def serving(**settings):
-    settings = {"models": "tiny", "endpoints": [], "grpc": f"127.0.0.1:{free_port()}"} | settings
-    port = grpc_port.GrpcPort(Config.model_validate(settings), [])
-    await port.start()
-    try:
-        yield port, settings["grpc"]
-    finally:
-        await port.stop(0)
+@pytest.fixture
+def serving(transport):
+    return partial(serve, transport=transport)
 
 
 async def shown_certificate(address):
@@ -61,7 +55,7 @@ async def is_serving(channel, service=EXT_PROC_SERVICE):
     return answer.status == answer.SERVING
 
 
-async def test_a_renewed_certificate_is_served_and_open_connections_stay(tmp_path):
+async def test_a_renewed_certificate_is_served_and_open_connections_stay(serving, tmp_path):
     first = issue(tmp_path)
     trust = grpc.ssl_channel_credentials(AUTHORITY.cert_pem.bytes())
     async with (
@@ -76,7 +70,27 @@ async def test_a_renewed_certificate_is_served_and_open_connections_stay(tmp_pat
         assert await is_serving(channel, "liveness") and not watch.done()
 
 
-async def test_half_a_renewal_keeps_the_last_certificate_and_is_logged_once(tmp_path, caplog):
+async def test_only_clients_of_the_present_authority_get_in(serving, tmp_path):
+    async def lets_in(authority):
+        leaf = authority and authority.issue_cert("envoy")
+        identity = (leaf.private_key_pem.bytes(), leaf.cert_chain_pems[0].bytes()) if leaf else ()
+        credentials = grpc.ssl_channel_credentials(AUTHORITY.cert_pem.bytes(), *identity)
+        async with grpc.aio.secure_channel(address, credentials) as channel:
+            try:
+                return await is_serving(channel, "liveness")
+            except grpc.RpcError:
+                return False
+
+    issue(tmp_path)
+    first, second, path = trustme.CA(), trustme.CA(), tmp_path / "ca.crt"
+    first.cert_pem.write_to_path(path)
+    async with serving(tls=files(tmp_path) | {"client_ca": str(path)}) as (_, address):
+        assert [await lets_in(each) for each in (first, second, None)] == [True, False, False]
+        second.cert_pem.write_to_path(path)
+        assert [await lets_in(each) for each in (first, second, None)] == [False, True, False]
+
+
+async def test_half_a_renewal_keeps_the_last_certificate_and_is_logged_once(serving, tmp_path, caplog):
     first = issue(tmp_path)
     async with serving(tls=files(tmp_path)) as (_, address):
         AUTHORITY.issue_cert("127.0.0.1").private_key_pem.write_to_path(tmp_path / "tls.key")
@@ -86,7 +100,7 @@ async def test_half_a_renewal_keeps_the_last_certificate_and_is_logged_once(tmp_
         assert await shown_certificate(address) == second
 
 
-async def test_an_expired_certificate_is_logged_and_still_served(tmp_path, caplog):
+async def test_an_expired_certificate_is_logged_and_still_served(serving, tmp_path, caplog):
     expired = issue(tmp_path, not_after=datetime.now(UTC) - DAY)
     async with serving(tls=files(tmp_path)) as (_, address):
         assert await shown_certificate(address) == expired
@@ -111,7 +125,7 @@ def test_check_config_checks_the_dates(tmp_path, tiny_folder, dates, message):
     assert (done.exit_code, message in done.output) == (int(bool(dates)), True), done.output
 
 
-async def test_the_health_port_is_plain_and_follows_readiness_and_the_standby_role(tmp_path):
+async def test_the_health_port_is_plain_and_follows_readiness_and_the_standby_role(serving, tmp_path):
     issue(tmp_path)
     address = f"127.0.0.1:{free_port()}"
     async with (
@@ -127,7 +141,9 @@ async def test_the_health_port_is_plain_and_follows_readiness_and_the_standby_ro
 
 
 @pytest.mark.parametrize("speaks_tls", [True, False])
-async def test_a_plain_port_that_gets_only_tls_handshakes_names_the_fix(monkeypatch, caplog, speaks_tls):
+async def test_a_plain_port_that_gets_only_tls_handshakes_names_the_fix(
+    serving, monkeypatch, caplog, speaks_tls
+):
     monkeypatch.setattr(grpc_port, "_SILENCE_SECONDS", 0)
     # The warning is for a port that other machines can reach, which a test must not open.
     monkeypatch.setattr(addresses, "is_loopback", lambda _: False)

@@ -23,8 +23,8 @@ CASES = {
 
 
 @pytest.mark.parametrize(("waits", "steps_aside"), CASES.values(), ids=CASES)
-async def test_only_lasting_long_waits_pause_ext_proc_and_the_pod_stays_ready(waits, steps_aside):
-    config = Config.model_validate({"models": "tiny", "endpoints": [], "grpc": f"127.0.0.1:{free_port()}"})
+async def test_only_lasting_long_waits_pause_ext_proc_and_the_pod_stays_ready(transport, waits, steps_aside):
+    config = Config(models="tiny", endpoints=[], grpc=f"127.0.0.1:{free_port()}", transport=transport)
     backlog = Backlog(config)
     port = GrpcPort(config, [backlog.handler()], backlog.address)
     await port.start()

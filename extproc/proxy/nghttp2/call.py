@@ -1,0 +1,171 @@
+"""One gRPC call, which is one HTTP/2 stream. Its handler sees it as it would see grpcio's context."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from inspect import iscoroutinefunction
+from typing import Any, NamedTuple, NoReturn, Protocol
+from urllib.parse import quote
+
+import grpc
+import ngh2
+
+from extproc.logs import log
+from extproc.proxy.nghttp2.framing import Aborted, MessageSplitter, frame
+from extproc.proxy.server.limits import WINDOW_BYTES
+
+_RESPONSE = ((b":status", b"200"), (b"content-type", b"application/grpc"))
+_OK = ((b"grpc-status", b"0"),)
+
+
+class CallDetails(NamedTuple):
+    method: str
+    invocation_metadata: tuple[tuple[str, str], ...]
+
+
+class Method(NamedTuple):
+    """What a call's headers ask for, and the coroutine that answers it."""
+
+    details: CallDetails
+    handler: Any
+    run: Callable[[Any, "Http2Call"], Awaitable[Any]] | None
+
+
+def method_of(details: CallDetails, handler: Any) -> Method:
+    """`handler` is a `grpc.RpcMethodHandler`. Those of a servicer's base class are no coroutines."""
+    run = handler and (
+        handler.stream_unary or handler.stream_stream or handler.unary_unary or handler.unary_stream
+    )
+    return Method(details, handler, run if iscoroutinefunction(run) else None)
+
+
+class Wire(Protocol):
+    """The connection, as its calls use it."""
+
+    http2: ngh2.Connection
+    peer: str
+    loop: asyncio.AbstractEventLoop
+
+    def flush(self) -> None: ...
+
+    def when_sent(self, stream_id: int) -> Awaitable[None]: ...
+
+
+class Http2Call:
+    def __init__(self, wire: Wire, stream_id: int, method: Method, max_message_bytes: int) -> None:
+        self._wire = wire
+        self._id = stream_id
+        self._method = method
+        self._splitter = MessageSplitter(max_message_bytes)
+        self._reader: asyncio.Future[None] | None = None
+        self._unacknowledged = 0
+        self._has_all_input = self._has_responded = self._is_over = False
+        self._task: asyncio.Task[None] | None = wire.loop.create_task(self._serve())
+
+    def peer(self) -> str:
+        return self._wire.peer
+
+    def invocation_metadata(self) -> tuple[tuple[str, str], ...]:
+        return self._method.details.invocation_metadata
+
+    async def read(self) -> bytes | None:
+        """Returns None at the end of the stream."""
+        messages = self._splitter.messages
+        if not (messages or self._has_all_input):
+            if self._unacknowledged > WINDOW_BYTES // 4:
+                self._acknowledge()
+                self._wire.flush()
+            self._reader = self._wire.loop.create_future()
+            await self._reader
+        return messages.popleft() if messages else None
+
+    async def write(self, message: Any) -> None:
+        """Waits while the peer's window, or the socket, has no room for the message."""
+        self._queue(message)
+        self._wire.flush()
+        if self._wire.http2.queued_body_size(self._id):
+            await self._wire.when_sent(self._id)
+
+    async def abort(self, code: grpc.StatusCode, details: str = "") -> NoReturn:
+        raise Aborted(code, details)
+
+    def received(self, data: bytes, is_last: bool) -> None:
+        """The peer's window is opened again only while the handler waits for a message."""
+        self._unacknowledged += len(data)
+        if self._is_over:
+            self._acknowledge()
+            return
+        self._has_all_input = is_last
+        try:
+            self._splitter.feed(data)
+        except Aborted as aborted:
+            self._finish(aborted)
+            self.closed()
+        if reader := self._reader:
+            if self._splitter.messages or is_last:
+                self._reader = None
+                if not reader.done():
+                    reader.set_result(None)
+            elif self._unacknowledged > WINDOW_BYTES // 4:
+                self._acknowledge()
+
+    def closed(self, has_connection: bool = True) -> None:
+        """The stream is gone, so its handler is cancelled."""
+        self._is_over = True
+        if has_connection:
+            self._acknowledge()
+        task, self._task = self._task, None
+        if task:
+            task.cancel()
+
+    async def _serve(self) -> None:
+        _, handler, run = self._method
+        outcome = None
+        try:
+            if run is None:
+                raise Aborted(grpc.StatusCode.UNIMPLEMENTED, "no such method")
+            request = None if handler.request_streaming else handler.request_deserializer(await self.read())
+            if (last := await run(request, self)) is not None:
+                self._queue(last)
+        except Aborted as aborted:
+            outcome = aborted
+        except asyncio.CancelledError:
+            outcome = Aborted(grpc.StatusCode.CANCELLED)
+        except Exception:
+            log.exception("a gRPC call failed")
+            outcome = Aborted(grpc.StatusCode.UNKNOWN, "see the router's log")
+        self._task = None
+        if not self._is_over:
+            self._finish(outcome)
+            # The last message and the status leave in one write, with no gap for Envoy to send more in.
+            self._wire.flush()
+
+    def _queue(self, message: Any) -> None:
+        if self._is_over:
+            return
+        if serialize := self._method.handler.response_serializer:
+            message = serialize(message)
+        if not self._has_responded:
+            self._has_responded = True
+            self._wire.http2.send_response(self._id, _RESPONSE)
+        self._wire.http2.send_data(self._id, frame(message))
+
+    def _finish(self, aborted: Aborted | None) -> None:
+        """The peer then closes its side. Until it does, what it sends is dropped."""
+        self._is_over = True
+        self._acknowledge()
+        status: tuple[tuple[bytes, bytes], ...] = _OK
+        if aborted:
+            details = quote(aborted.details, safe=" ").encode()
+            status = ((b"grpc-status", b"%d" % aborted.code.value[0]), (b"grpc-message", details))
+        try:
+            if self._has_responded:
+                self._wire.http2.send_trailers(self._id, status)
+            else:
+                self._wire.http2.send_response(self._id, _RESPONSE + status, end_stream=True)
+        except ngh2.StreamProtocolError:
+            pass  # The peer has reset the stream later in the same read.
+
+    def _acknowledge(self) -> None:
+        amount, self._unacknowledged = self._unacknowledged, 0
+        if amount:
+            self._wire.http2.acknowledge_received_data(amount, self._id)
