@@ -72,6 +72,8 @@ class EngineMetrics:
     work: dict[int, RankWork]
     totals: Totals | None
     is_asleep: bool
+    progress: int | None = None
+    """A number that changes while the engine computes. It stands in where there are no `totals`."""
 
 
 class Usage(NamedTuple):

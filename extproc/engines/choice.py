@@ -4,6 +4,8 @@ from extproc.config.schema import Config, EngineKind
 from extproc.engines.adapter import EngineAdapter, ServedName
 from extproc.engines.calls import EngineCalls
 from extproc.engines.other.adapter import OtherAdapter
+from extproc.engines.other.llama_cpp import LlamaCppAdapter
+from extproc.engines.other.tensorrt_llm import TensorRtAdapter
 from extproc.engines.sglang.adapter import READY_PATH, SglangAdapter
 from extproc.engines.vllm.adapter import VllmAdapter
 
@@ -15,7 +17,12 @@ _BY_KIND: dict[EngineKind, type[VllmAdapter]] = {
     "sglang": SglangAdapter,
     "other": OtherAdapter,
 }
-_BY_OWNER: dict[str, type[VllmAdapter]] = {"vllm": VllmAdapter, "sglang": SglangAdapter}
+_BY_OWNER: dict[str, type[VllmAdapter]] = {
+    "vllm": VllmAdapter,
+    "sglang": SglangAdapter,
+    "llamacpp": LlamaCppAdapter,
+    "tensorrt_llm": TensorRtAdapter,
+}
 
 
 def proxy_health_path(config: Config) -> str:

@@ -39,6 +39,7 @@ class _Load(msgspec.Struct):
     num_unreceived_reqs: _Count = 0
     """Requests that the scheduler has not seen yet, because it is in the middle of a step."""
     token_usage: float = 0.0
+    num_used_tokens: _Count = 0
     max_total_num_tokens: _Count = 0
     total_prefill_uncached_tokens: _Count | None = None
     total_received_reqs: _Count | None = None
@@ -65,6 +66,7 @@ def read_metrics(loads_json: bytes | None, text: bytes | None) -> EngineMetrics:
         work,
         _totals(list(by_rank.values()), sums, responses) if by_rank or sums else None,
         is_asleep=False,
+        progress=sum(load.num_used_tokens + (load.total_prefill_uncached_tokens or 0) for load in loads),
     )
 
 

@@ -74,7 +74,10 @@ class Ejector:
             return
         if self._endpoints.get(endpoint.address) is not endpoint or endpoint.health is not Health.UP:
             return
-        symptoms.saw_events(endpoint.counters.batches, endpoint.counters.unannounced, now)
+        if endpoint.counters.batches or endpoint.engine.kind == "vllm":
+            symptoms.saw_events(endpoint.counters.batches, endpoint.counters.unannounced, now)
+        else:
+            symptoms.saw_no_events(now)
         probe = self._probes.get(endpoint)
         if standing.ejection is Ejection.ASLEEP:
             if not symptoms.is_asleep:

@@ -45,6 +45,7 @@ class Symptoms:
         self._unseen_at = self._scraped_at = -math.inf
         self._progress: object = None
         self._batches = 0
+        self._has_answered = False
 
     @property
     def failure_share(self) -> float:
@@ -72,6 +73,7 @@ class Symptoms:
         self._unseen_at = now
 
     def succeeded(self) -> None:
+        self._has_answered = True
         self._add(successes=1)
 
     def failed(self, prompt: int) -> None:
@@ -97,12 +99,27 @@ class Symptoms:
         elif self.totals is None:
             self.is_in_doubt |= unannounced + self.given_up >= _REQUESTS_BEFORE_DOUBT - 1 and bool(self._sent)
 
+    def saw_no_events(self, now: float) -> None:
+        """Takes the place of `saw_events` for an engine that sends none. Its answers show that it lives."""
+        has_answered, self._has_answered = self._has_answered, False
+        if self.totals is None:
+            if has_answered:
+                self.unaccepted = 0
+                self.showed_life(now)
+            self.is_in_doubt |= self.given_up >= _REQUESTS_BEFORE_DOUBT - 1 and bool(self._sent)
+
     def scraped(self, metrics: EngineMetrics, now: float) -> None:
         before, totals = self.totals, metrics.totals
         scraped_before, self._scraped_at = self._scraped_at, now
         self.totals, self.is_asleep = totals, metrics.is_asleep
         self.reported_requests = sum(report.running + report.waiting for report in metrics.reports.values())
+        # During a chunked prefill no token counter moves, but the KV cache fills.
+        counted = totals.processed_tokens if totals else metrics.progress
+        progress = counted, [report.kv_use for report in metrics.reports.values()]
+        has_moved, self._progress = progress != self._progress, progress
         if totals is None:
+            if has_moved and scraped_before > -math.inf:
+                self.showed_life(now)
             return
         if before and now - self._unseen_at < _UNSEEN_SECONDS:
             self._add_counted(before, totals)
@@ -110,10 +127,7 @@ class Symptoms:
             self.unaccepted = 0
         has_queue = any(report.waiting for report in metrics.reports.values())
         self.is_in_doubt |= self.unaccepted >= _REQUESTS_BEFORE_DOUBT and not has_queue
-        # During a chunked prefill no token counter moves, but the KV cache fills.
-        progress = totals.processed_tokens, [report.kv_use for report in metrics.reports.values()]
-        if progress != self._progress:
-            self._progress = progress
+        if has_moved:
             self.showed_life(now)
         elif self.reported_requests:
             self.is_in_doubt |= now - self.alive_at > _STALL_SECONDS
