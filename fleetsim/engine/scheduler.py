@@ -232,8 +232,7 @@ class Engine:
     def _extend(self, job: Job, length: int) -> bool:
         """Give the job blocks for `length` tokens. False if it was itself preempted to make room."""
         size = self.settings.block_size
-        sealed = len(job.blocks)
-        needed = -(-length // size) - sealed - job.unsealed
+        needed = -(-length // size) - len(job.blocks) - job.unsealed
         while needed > self.cache.free:
             youngest = next(reversed(self.running))
             self._stop(youngest)
@@ -243,14 +242,18 @@ class Engine:
                 return False
         if needed and (evicted := self.cache.take(needed)):
             self._events.append(Removed(evicted))
-        full = length // size
-        job.unsealed += needed - (full - sealed)
-        if full > sealed:
+        job.unsealed += needed
+        self._seal(job, length // size)
+        return True
+
+    def _seal(self, job: Job, full: int) -> None:
+        """Makes the job's first `full` blocks available to others, and announces the new ones."""
+        if full > (sealed := len(job.blocks)):
+            job.unsealed -= full - sealed
             job.blocks += self.cache.seal(job.hashes[sealed:full])
             if self.windows:
                 self._store_windows(self.windows, job, sealed, full)
             self._announce(job, sealed, full)
-        return True
 
     def _store_windows(self, windows: WindowCache, job: Job, first: int, end: int) -> None:
         """Its event has all the tokens of the full blocks `first` to `end`, but only the kept hashes."""
