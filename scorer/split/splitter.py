@@ -87,6 +87,8 @@ class Splitter:
         if not (decode.prompt_tokens or candidates.must_split):
             return decode
         prefill = self._router.decide(request, candidates.prefillers, now, unscored_tokens)
+        if prefill.holder is decode.holder:
+            prefill = placement.cheapest(prefill, prefill.candidates.slots != decode.holder.slot)
         also_decodes = bool(candidates.mask >> prefill.holder.slot & 1)
         costs = compare(self._loads, decode, prefill, self._queue.held_for(prefill.holder), also_decodes)
         if not (candidates.must_split or self.pays(decode, costs)):
