@@ -27,6 +27,7 @@ class _Positive(click.FloatRange):
 
 
 _POSITIVE = _Positive(0, min_open=True)
+_BEST = "best"
 
 
 @click.command()
@@ -41,6 +42,18 @@ _POSITIVE = _Positive(0, min_open=True)
 @click.option("--standby", is_flag=True, help="One replica decides, and the others stand by.")
 @click.option(
     "--behind-gateway", is_flag=True, help="Our policy does not see requests end, as behind a gateway."
+)
+@click.option("--no-events", is_flag=True, help="The engines publish no events, so our policy estimates.")
+@click.option(
+    "--prefillers", metavar="N|best", help="So many of the engines only prefill. `best` tries each number."
+)
+@click.option("--must-split", is_flag=True, help="The decoders cannot serve alone, as SGLang's cannot.")
+@click.option(
+    "--transfer-rate",
+    type=_POSITIVE,
+    default=100_000,
+    show_default=True,
+    help="Tokens a second that a decoder pulls from prefillers.",
 )
 @click.option(
     "--admin", metavar="HOST:PORT", help="Take the engines' number, cache and speed from this router."
@@ -73,6 +86,8 @@ def simulate(
     admin: str | None,
     config: Path | None,
     sweep: bool,
+    prefillers: str | None,
+    must_split: bool,
     **setup: Any,
 ) -> None:
     """Replay a trace in virtual time, with our policy and its rivals.
@@ -86,18 +101,23 @@ def simulate(
 
     from fleetsim.simulate.comparison import Trial, compare
     from fleetsim.simulate.plot import draw
-    from fleetsim.simulate.rivals import POLICIES
     from fleetsim.simulate.simulation import pooled_hit_rate
+    from fleetsim.simulate.split.sizing import division_lines, division_rows, divisions
     from fleetsim.simulate.sweep import draw_sweep, sweep_lines, sweep_rows, variations
 
-    policies = tuple(dict.fromkeys(policies or (["default"] if sweep else POLICIES)))
-    if unknown := [name for name in policies if name not in POLICIES]:
-        raise click.UsageError(f"there is no policy {unknown[0]!r}; choose from {', '.join(POLICIES)}")
+    divides = prefillers == _BEST
+    if divides and (sweep or plot):
+        raise click.UsageError("--prefillers best goes with neither --sweep nor --plot; give a number")
     if plot:
         _check_plot(plot)
     if admin or config:
         setup |= _from_router(config, admin)
+    count = _prefiller_count(prefillers, must_split, setup["endpoints"])
+    policies = _policies(policies, has_roles=count > 0, only_ours=sweep or divides or must_split)
     workload = _workload(trace, **setup)
+    workload = replace(
+        workload, deployment=replace(workload.deployment, prefillers=count, must_split=must_split)
+    )
     own_rate = workload.rate or 0.0
     plots_load = plot and not sweep
     if (rate or plots_load) and not own_rate:
@@ -109,7 +129,7 @@ def simulate(
         Trial(name, speed * load, setup["seed"], deployment)
         for name in policies
         for load in loads
-        for deployment in (variations(base) if sweep else [base])
+        for deployment in (variations(base) if sweep else divisions(base) if divides else [base])
     ]
 
     console = Console(stderr=True)
@@ -125,16 +145,15 @@ def simulate(
         for trial, outcome in outcomes.items()
         if (trial.speed, trial.deployment) == (speed, base)
     }
-    rows = sweep_rows(outcomes, base) if sweep else []
+    rows = sweep_rows(outcomes, base) if sweep else division_rows(outcomes) if divides else []
     if as_json:
         summary = {"requests": workload.requests, "rate": own_rate * speed, "pooled_hit_rate": ceiling}
-        by_policy = {name: asdict(outcome) for name, outcome in at_rate.items()}
-        click.echo(
-            json.dumps({**summary, "policies": by_policy} | ({"sweep": rows} if sweep else {}), indent=2)
-        )
-    elif sweep:
+        by_policy = {} if divides else {"policies": {name: asdict(each) for name, each in at_rate.items()}}
+        more = {"sweep" if sweep else "prefillers": rows} if rows else {}
+        click.echo(json.dumps({**summary, **by_policy, **more}, indent=2))
+    elif rows:
         click.echo(f"Simulated: {workload.requests:,} requests, {own_rate * speed:.3g} a second.")
-        click.echo("\n".join(sweep_lines(rows)))
+        click.echo("\n".join(sweep_lines(rows) if sweep else division_lines(rows, base.endpoints)))
     else:
         _print_table(at_rate, workload, own_rate * speed, ceiling)
     if plot and sweep:
@@ -144,6 +163,32 @@ def simulate(
         for trial, outcome in outcomes.items():
             curves[trial.policy][own_rate * trial.speed] = outcome.ttft_mean_s
         draw(plot, {Path(trace).name: curves})
+
+
+def _prefiller_count(prefillers: str | None, must_split: bool, endpoints: int) -> int:
+    """For `best` it is 1, and each trial then has its own."""
+    text = "1" if prefillers == _BEST else "0" if prefillers is None else prefillers
+    if text not in map(str, range(endpoints)):
+        raise click.BadParameter(
+            f"give `best`, or a number that leaves at least one of the {endpoints} engines to decode",
+            param_hint="--prefillers",
+        )
+    if must_split and text == "0":
+        raise click.UsageError("--must-split needs engines that prefill; give --prefillers")
+    return int(text)
+
+
+def _policies(asked: tuple[str, ...], has_roles: bool, only_ours: bool) -> tuple[str, ...]:
+    from fleetsim.simulate.rivals import POLICIES
+    from fleetsim.simulate.split.rules import SPLIT_POLICIES
+
+    known = SPLIT_POLICIES if has_roles else POLICIES
+    if unknown := [name for name in asked if name not in known]:
+        if unknown[0] in SPLIT_POLICIES:
+            raise click.UsageError(f"the policy {unknown[0]} needs engines that prefill; give --prefillers")
+        where = " for a fleet with prefillers" if has_roles else ""
+        raise click.UsageError(f"there is no policy {unknown[0]!r}{where}; choose from {', '.join(known)}")
+    return tuple(dict.fromkeys(asked or (["default"] if only_ours else known)))
 
 
 def _from_router(config: Path | None, admin: str | None) -> dict[str, int]:
@@ -182,6 +227,8 @@ def _workload(
     replicas: int,
     standby: bool,
     behind_gateway: bool,
+    no_events: bool,
+    transfer_rate: float,
     requests: int | None,
     tokenizer: str | None,
     seed: int,
@@ -218,22 +265,38 @@ def _workload(
             raise click.ClickException(f"The requests {fix}")
         left_out = workload.requests - Workload(calls, workload.deployment).requests
         click.echo(f"Leaving out {left_out:,} requests that, or whose conversations, {fix}", err=True)
-    engine = replace(engine, block_size=size, num_blocks=blocks, prefill_rate=prefill_rate)
-    deployment = replace(workload.deployment, endpoints=endpoints, engine=engine, routers=replicas)
-    return Workload(calls, replace(deployment, standby=standby, sees_ends=not behind_gateway))
+    engine = replace(
+        engine, block_size=size, num_blocks=blocks, prefill_rate=prefill_rate, transfer_rate=transfer_rate
+    )
+    deployment = replace(
+        workload.deployment,
+        endpoints=endpoints,
+        engine=engine,
+        routers=replicas,
+        standby=standby,
+        sees_ends=not behind_gateway,
+        silent=endpoints if no_events else 0,
+    )
+    return Workload(calls, deployment)
 
 
 def _print_table(outcomes: dict[str, "Outcome"], workload: "Workload", rate: float, ceiling: float) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    engines = workload.deployment.endpoints
-    click.echo(f"Simulated: {workload.requests:,} requests, {rate:.3g} a second, on {engines} engines.")
-    names = ("hit rate", "TTFT mean", "p50", "p90", "p99", "end to end", "tokens/s")
+    engines, prefillers = workload.deployment.endpoints, workload.deployment.prefillers
+    roles = f", of which {prefillers} only prefill" if prefillers else ""
+    click.echo(
+        f"Simulated: {workload.requests:,} requests, {rate:.3g} a second, on {engines} engines{roles}."
+    )
+    names = ["hit rate", "TTFT mean", "p50", "p90", "p99", "end to end", "tokens/s"]
+    names += ["TPOT", "split"] if prefillers else []
     table = Table("policy", *(Column(name, justify="right") for name in names), box=None, pad_edge=False)
     for name, each in outcomes.items():
         times = (each.ttft_mean_s, each.ttft_p50_s, each.ttft_p90_s, each.ttft_p99_s, each.e2e_mean_s)
-        table.add_row(name, f"{each.hit_rate:.1%}", *map(_seconds, times), f"{each.output_tokens_per_s:,.0f}")
+        cells = [f"{each.hit_rate:.1%}", *map(_seconds, times), f"{each.output_tokens_per_s:,.0f}"]
+        cells += [f"{each.tpot_mean_s * 1000:.1f} ms", f"{each.split_share:.0%}"] if prefillers else []
+        table.add_row(name, *cells)
     table.add_row("one pooled cache", f"{ceiling:.1%}")
     # A narrow terminal wraps the lines, which is better than figures that are cut short.
     console = Console(width=160, markup=False, emoji=False, highlight=False)

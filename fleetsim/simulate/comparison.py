@@ -10,6 +10,7 @@ from multiprocessing.sharedctypes import Synchronized
 from fleetsim.simulate.outcome import Outcome
 from fleetsim.simulate.rivals import POLICIES
 from fleetsim.simulate.simulation import simulate
+from fleetsim.simulate.split.rules import SPLIT_POLICIES
 from fleetsim.simulate.workload import Deployment, Workload
 
 _MAX_PROCESSES = 8
@@ -52,7 +53,9 @@ def _start_worker(workload: Workload, answers: "Synchronized[int]") -> None:
 
 def _run(trial: Trial) -> Outcome:
     workload = replace(_workload, deployment=trial.deployment or _workload.deployment)
-    return simulate(workload, POLICIES[trial.policy], trial.speed, trial.seed, _count_answer)
+    return simulate(
+        workload, (POLICIES | SPLIT_POLICIES)[trial.policy], trial.speed, trial.seed, _count_answer
+    )
 
 
 def _count_answer() -> None:

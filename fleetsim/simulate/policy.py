@@ -26,6 +26,8 @@ class Arrival:
     """Where it was sent."""
     prefiller: int | None = None
     """A policy that splits the request sets this before it sends it."""
+    cached_tokens: int = 0
+    """What its answer's usage says, once it has ended."""
 
 
 Send = Callable[[Arrival, int | None], None]

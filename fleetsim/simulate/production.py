@@ -8,6 +8,7 @@ from fleetsim.simulate.policy import MODEL, Arrival, Policy, Send
 from fleetsim.simulate.workload import Deployment
 from scorer.bookings import Booking
 from scorer.events import Event
+from scorer.index.holder import Holder
 from scorer.load import EngineReport
 from scorer.queue import Exit, Queue, QueueLimits, Ticket
 from scorer.router import Candidates, Decision, Router
@@ -16,6 +17,7 @@ from scorer.split import Roles, Splitter, legs_of
 # The service's pace: each endpoint four times a second, and less often in a large fleet.
 SCRAPE_SECONDS = 0.25
 SCRAPES_PER_SECOND = 64
+_AUDIT_SHARE = 0.01
 
 
 class Production(Policy):
@@ -31,6 +33,10 @@ class Production(Policy):
         self._router = Router()
         self._queue = Queue(self._router, self.limits)
         self._holders = [self._router.add_holder(str(number), MODEL) for number in range(self.ready)]
+        for holder in self._holders[: deployment.silent]:
+            self._router.set_estimated(holder, True)
+        self._audited: dict[Arrival, tuple[Holder, int]] = {}
+        """The holder that computes each audited prompt, and the tokens that we estimated there."""
         self._splitter = self.splitter(self._router, self._queue)
         self._candidates_by_ready: dict[int, Candidates] = {}
         self._bookings: dict[Arrival, Booking] = {}
@@ -50,6 +56,10 @@ class Production(Policy):
             self._dispatch(now)
 
     def ended(self, arrival: Arrival, now: float) -> None:
+        if audited := self._audited.pop(arrival, None):
+            holder, estimated = audited
+            tokens = arrival.prompt_tokens
+            self._router.correct_estimates(holder, estimated / tokens, arrival.cached_tokens / tokens)
         if self.deployment.sees_ends:
             self._router.release(self._bookings.pop(arrival))
             self._dispatch(now)
@@ -80,6 +90,9 @@ class Production(Policy):
             self.send(arrival, None)
             return
         legs = legs_of(decision)
+        computes = legs.prefill or legs.decode
+        if self.deployment.sees_ends and computes.estimated_tokens and self.rng.random() < _AUDIT_SHARE:
+            self._audited[arrival] = computes.holder, computes.estimated_tokens
         decode, prefill = self._splitter.book(legs, self._now)
         if prefill:
             arrival.prefiller = int(prefill.holder.endpoint)

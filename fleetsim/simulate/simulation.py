@@ -206,7 +206,7 @@ class Simulation:
     def _answered(self, request: _SimulatedRequest) -> None:
         job, timing = request.job, request.timing
         timing.prompt_tokens, timing.output_tokens = job.prompt_length, len(job.tokens) - job.prompt_length
-        timing.cached_tokens = (request.prefill_job or job).cached_tokens or 0
+        timing.cached_tokens = request.arrival.cached_tokens = (request.prefill_job or job).cached_tokens or 0
         timing.is_split = request.prefill_job is not None
         if request.router:
             request.router.ended(request.arrival, self._now)

@@ -21,7 +21,7 @@ def variations(base: Deployment) -> list[Deployment]:
         replace(
             base, endpoints=count, engine=replace(base.engine, num_blocks=base.engine.num_blocks * factor)
         )
-        for count in sorted({max(now - 2, 1), now, now + 2, 2 * now})
+        for count in sorted({max(now - 2, base.prefillers + 1), now, now + 2, 2 * now})
         for factor in _CACHE_FACTORS
     ]
 

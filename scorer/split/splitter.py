@@ -14,11 +14,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 
 from scorer.bookings import Booking
+from scorer.decision import Candidates, Decision
 from scorer.index.holder import Holder
 from scorer.queue import Queue, placement
 from scorer.queue.order import Kind
 from scorer.request import Request
-from scorer.router import Candidates, Decision, Router
+from scorer.router import Router
 from scorer.split.costs import SplitCosts, compare
 
 
@@ -75,18 +76,23 @@ class Splitter:
         queue.decide = self.decide
 
     def decide(
-        self, request: Request | None, candidates: Candidates, now: float, unscored_tokens: int = 0
+        self,
+        request: Request | None,
+        candidates: Candidates,
+        now: float,
+        unscored_tokens: int = 0,
+        conversation: int | None = None,
     ) -> Decision:
         """Takes the place of `Router.decide`, and is the same unless the candidates are `Roles`.
 
         The result is for the queue, and its holder may be a prefiller. Only `legs_of` tells where to send.
         """
-        decode = self._router.decide(request, candidates, now, unscored_tokens)
+        decode = self._router.decide(request, candidates, now, unscored_tokens, conversation)
         if not (isinstance(candidates, Roles) and candidates.prefillers.holders):
             return decode
         if not (decode.prompt_tokens or candidates.must_split):
             return decode
-        prefill = self._router.decide(request, candidates.prefillers, now, unscored_tokens)
+        prefill = self._router.decide(request, candidates.prefillers, now, unscored_tokens, conversation)
         if prefill.holder is decode.holder:
             prefill = placement.cheapest(prefill, prefill.candidates.slots != decode.holder.slot)
         also_decodes = bool(candidates.mask >> prefill.holder.slot & 1)
