@@ -146,7 +146,9 @@ def check_config(**options: Any) -> None:
     from extproc.config.event_ports import find_collisions
     from extproc.config.tls import check_dates, read_tls
     from extproc.fleet.fleet import load_models
+    from extproc.proxy.server.transports import check_transport
 
+    check_transport(config)
     collisions = find_collisions(config)
     if certain := [each.message for each in collisions if each.is_certain]:
         raise ConfigError("\n".join(certain))
