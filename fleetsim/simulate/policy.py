@@ -22,6 +22,8 @@ class Arrival:
     blocks: Sequence[int]
     """The engines' hash of each full block of the prompt."""
     tenant: str = ""
+    conversation: int = 0
+    """A number that its turns share, as they would a session header. Only a proxy before pools reads it."""
     endpoint: int = 0
     """Where it was sent."""
     prefiller: int | None = None

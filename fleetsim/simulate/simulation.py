@@ -19,8 +19,8 @@ from scorer.load import EngineReport
 from scorer.request import Prompt, Request
 
 _Subject = TypeVar("_Subject")
-_Turn = tuple[Call, Iterator[Call]]
-"""A request, and the turns of its conversation that come after it."""
+_Turn = tuple[Call, int, Iterator[Call]]
+"""A request, the number of its conversation, and the turns that come after it."""
 
 # Its multiples spread evenly over the scrape interval, so each seed scrapes at other moments.
 _GOLDEN_RATIO = 0.618034
@@ -106,8 +106,8 @@ class Simulation:
             self._set_ready(max(1, deployment.endpoints - 1))
             joins_at = deployment.joins_at * workload.calls[-1].at_s / speed
             self._at(joins_at, self._set_ready, deployment.endpoints)
-        for call in workload.calls:
-            self._at(call.at_s / speed, self._arrive, (call, iter(call.later_turns)))
+        for number, call in enumerate(workload.calls):
+            self._at(call.at_s / speed, self._arrive, (call, number, iter(call.later_turns)))
         self._scraping: set[Policy] = set()
         # Replicas do not scrape in step with each other.
         self._phases = {
@@ -130,10 +130,10 @@ class Simulation:
             router.ready = endpoints
 
     def _arrive(self, turn: _Turn) -> None:
-        call, later_turns = turn
+        call, conversation, later_turns = turn
         deployment, rng = self._deployment, self._rng
         job = call.job(deployment.engine.block_size)
-        arrival = Arrival(None, call.prompt_length, (), call.tenant)
+        arrival = Arrival(None, call.prompt_length, (), call.tenant, conversation)
         if rng.random() >= deployment.unscored:
             prompt = Prompt(job.tokens[: call.prompt_length])
             arrival.request = Request(MODEL, (prompt,), call.adapter, call.salt)
@@ -216,7 +216,8 @@ class Simulation:
         """A conversation goes on after a refusal too, so that every policy is offered the same requests."""
         request.timing.ended_at = self._now
         if following := next(request.later_turns, None):
-            self._at(self._now + following.at_s, self._arrive, (following, request.later_turns))
+            turn = following, request.arrival.conversation, request.later_turns
+            self._at(self._now + following.at_s, self._arrive, turn)
         if self._on_answer:
             self._on_answer()
 

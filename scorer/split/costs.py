@@ -7,8 +7,9 @@ from scorer.queue.placement import new_tokens
 from scorer.router import Decision
 
 # A prefill stalls every request that decodes beside it. A second in the middle of an answer counts as this
-# much of a second before the first token.
-_STALL = 0.25
+# much of a second before the first token, or as the share of the KV cache in use if that is more: a stalled
+# request keeps its blocks, and in a full cache the next request waits for them.
+_LEAST_STALL = 0.25
 # Pulling a token's KV over RDMA takes about this share of the time of computing it.
 _TRANSFER = 0.15
 # A split request passes through a second engine's HTTP server and scheduler, which takes about two steps.
@@ -43,14 +44,18 @@ def compare(loads: Loads, decode: Decision, prefill: Decision, held: int, also_d
     """`held` requests wait in the router for the prefiller, which may be one that `also_decodes`."""
     decoder, prefiller = decode.holder.slot, prefill.holder.slot
     wait, compute = _own_time(loads, decode)
-    local = WayCost(wait, compute, compute * _STALL * float(loads.requests[decoder]))
+    local = WayCost(wait, compute, compute * _stalled(loads, decoder))
 
     prefiller_wait, compute = _own_time(loads, prefill)
-    stalled = held + (_STALL * float(loads.requests[prefiller]) if also_decodes else 0)
+    stalled = held + (_stalled(loads, prefiller) if also_decodes else 0)
     transfer = _TRANSFER * new_tokens(decode) + _HANDOVER_SECONDS * loads.traffic(decoder).prefill_rate
     # The decoder gives the first token, so its backlog counts too. It shrinks while the prefiller works.
     wait = max(prefiller_wait, wait - compute)
     return SplitCosts(local, WayCost(wait, compute, compute * stalled, transfer))
+
+
+def _stalled(loads: Loads, slot: int) -> float:
+    return float(loads.requests[slot] * min(max(loads.cache_use[slot], _LEAST_STALL), 1))
 
 
 def _own_time(loads: Loads, decision: Decision) -> tuple[float, float]:

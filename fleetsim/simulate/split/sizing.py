@@ -24,7 +24,7 @@ def divisions(base: Deployment) -> list[Deployment]:
 
 def division_rows(outcomes: Mapping[Trial, Outcome]) -> list[Row]:
     """Each policy's best row has the fewest prefillers of those with about the lowest end-to-end time."""
-    rows = [
+    rows: list[Row] = [
         {"policy": trial.policy, "prefillers": trial.deployment.prefillers, "is_best": False}
         | asdict(outcome)
         for trial, outcome in outcomes.items()
