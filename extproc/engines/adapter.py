@@ -140,7 +140,10 @@ class EngineAdapter(Protocol):
     fixes: Fixes
     priority_header: str
     health_path: str
-    has_generate_route: bool
+    has_prefix_cache: bool
+    """It is False only once the engine has said so."""
+    server_flags: Mapping[str, object]
+    """The engine's settings that change token ids, as far as it shows them."""
 
     def priority(self, header: str | None, in_body: int | None) -> int:
         """Returns the priority that the engine would give a request, with higher going first."""

@@ -53,6 +53,8 @@ class Endpoint:
         self.context_tokens = sys.maxsize
         """The longest prompt and output that it takes."""
         self.is_blind = False
+        self._is_unheard = False
+        self.pool_expects_events = True
         self.probe_answers: dict[str, list[int]] = {}
         self.tokenizer_differs = False
 
@@ -64,6 +66,12 @@ class Endpoint:
     def base_name(self) -> str | None:
         """A name by which this engine knows its base model."""
         return next((name.id for name in self.names or () if name.parent is None), None)
+
+    @property
+    def expects_events(self) -> bool:
+        """Whether it is a fault if no events come."""
+        stated = self.spec.expect_events
+        return self.engine.has_prefix_cache and (self.pool_expects_events if stated is None else stated)
 
     @property
     def open_requests(self) -> float:
@@ -84,6 +92,27 @@ class Endpoint:
             self._changed()
             say = log.info if health is Health.UP else log.warning
             say(f"endpoint is {health}", extra=fields(endpoint=self.address, cause=cause))
+
+    def set_blind(self, is_unheard: bool) -> None:
+        """Takes whether it gets requests and sends no events."""
+        if is_unheard and self.expects_events and not self.is_blind:
+            log.warning(
+                "endpoint is blind: it gets requests and sends no KV events, so its cache is only estimated; "
+                "run `prefixroute doctor`",
+                extra=fields(endpoint=self.address),
+            )
+        self.is_blind = self.expects_events and (is_unheard or bool(self.rank_set.unreached))
+        self._is_unheard = is_unheard
+
+    def choose_estimates(self) -> None:
+        """Has the router estimate the cache of each rank whose events do not reach it."""
+        for rank in self.ranks.values():
+            holder = rank.holder
+            has_spoken = holder.block_size or self.expects_events
+            is_heard = rank.stream.is_connected and has_spoken and not self._is_unheard
+            self._router.set_estimated(holder, self.engine.has_prefix_cache and not is_heard)
+            if self.health is Health.DOWN and not holder.blocks:
+                self._router.clear(holder)  # With no socket, nothing else tells that it has restarted.
 
     def identify(self, names: list[ServedName]) -> bool:
         """Takes the adapter for the engine that gave this model list. Returns whether that is a change.

@@ -108,6 +108,9 @@ class Fleet:
             # They describe the routing that has just ended.
             self.misses.findings.forget(Cause.ELSEWHERE)
         self.is_shadow = config.shadow
+        self._expects_events = config.expect_events
+        for endpoint in self.endpoints.values():
+            endpoint.pool_expects_events = config.expect_events
         # Ejection sends probes, and shadow mode leaves the engines alone.
         self.ejector.is_enabled = config.ejection and not config.shadow
 
@@ -142,6 +145,8 @@ class Fleet:
             now = time.monotonic()
             self.router.expire(now)
             self.pick_checks.check(now)
+            for endpoint in self.endpoints.values():
+                endpoint.choose_estimates()
 
     def listen(self) -> None:
         """Opens the shared event sockets. Call it after the first sync, whose errors it also raises."""
@@ -214,7 +219,9 @@ class Fleet:
         endpoint = Endpoint(spec, choice, self._wiring, self._changed)
         poller = Poller(endpoint, self.endpoints, self.models, self._tokenizer_check, self.ejector)
         poller.match_model(None)
+        endpoint.pool_expects_events = self._expects_events
         endpoint.rank_set.subscribe()
+        endpoint.choose_estimates()
         self.endpoints[spec.address], self._pollers[spec.address] = endpoint, poller
         self._changed()
 

@@ -15,6 +15,8 @@ from scorer.prompts import Api
 READY_PATH = "/ready"
 # SGLang's /health generates a token, and looks for the result only once a second.
 _HEALTH_SECONDS = 5.0
+# A decoder refuses a request that names no prefiller. It never dials this one, which SGLang's own checks name.
+_NO_TRANSFER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}
 
 
 class SglangAdapter(VllmAdapter):
@@ -23,7 +25,6 @@ class SglangAdapter(VllmAdapter):
     kind = "sglang"
     fixes = SGLANG_FIXES
     health_path = READY_PATH
-    has_generate_route = True
 
     def __init__(self, calls: EngineCalls) -> None:
         super().__init__(calls)
@@ -66,9 +67,15 @@ class SglangAdapter(VllmAdapter):
             raise
 
     async def event_sources(self, target: str) -> dict[int, EventSource]:
-        self._info = await self._calls.json(target, "/server_info", ServerInfo)
+        self._info = info = await self._calls.json(target, "/server_info", ServerInfo)
+        self.has_prefix_cache = not info.disable_radix_cache
+        self.server_flags = {
+            "reasoning_parser": info.reasoning_parser,
+            "enable_multimodal": info.enable_multimodal,
+        }
+        self._own_fields = _NO_TRANSFER if info.disaggregation_mode == "decode" else {}
         try:
-            return self._info.event_sources()
+            return info.event_sources()
         except (ValueError, RecursionError):
             raise EngineError("/server_info names a socket that we cannot use", 200) from None
 
@@ -84,8 +91,7 @@ class SglangAdapter(VllmAdapter):
         return self._info.version[:100]
 
     async def render(self, target: str, api: Api, body: bytes, seconds: float) -> list[list[int]] | None:
-        """Its `/tokenize` takes a whole chat body, and reads it as the chat route does."""
-        return [await self.tokenize(target, body, seconds)] if api is Api.CHAT else None
+        return None
 
     def session_headers(self, session_id: str) -> Mapping[str, str]:
         return {}

@@ -25,6 +25,10 @@ class _EventsFlag(msgspec.Struct):
 class ServerInfo(msgspec.Struct):
     version: str = ""
     enable_cache_report: bool = False
+    disable_radix_cache: bool = False
+    disaggregation_mode: str | None = None
+    reasoning_parser: str | None = None
+    enable_multimodal: bool | None = None
     kv_events: _Descriptor | None = None
     kv_events_config: str | None = None
     """The flag as it was given. It names the sockets in a release that has no `kv_events`."""

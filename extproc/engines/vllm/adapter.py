@@ -42,11 +42,14 @@ class VllmAdapter:
     kind: EngineKind = "vllm"
     fixes = VLLM_FIXES
     health_path = "/health"
-    has_generate_route = False
+    has_prefix_cache = True
     priority_header = "x-vllm-priority"
 
     def __init__(self, calls: EngineCalls) -> None:
         self._calls = calls
+        self._own_fields: Mapping[str, object] = {}
+        """What this engine needs in the body of each inference request of our own."""
+        self.server_flags: Mapping[str, object] = {}
         self.events: EventFormat = VllmEvents()
 
     def request_name(self, name: ServedName) -> str:
@@ -99,17 +102,17 @@ class VllmAdapter:
         return await render(self._calls, target, api, body, seconds)
 
     async def chat_prompt(self, target: str, body: Mapping[str, object], seconds: float) -> ChatPrompt:
-        return await chat_prompt(self._calls, target, body, seconds)
+        return await chat_prompt(self._calls, target, {**body, **self._own_fields}, seconds)
 
     async def send(
         self, target: str, path: str, body: Mapping[str, object], seconds: float, position: int | None = None
     ) -> Usage | None:
-        reader = self.usage_reader()
+        reader, body = self.usage_reader(), {**body, **self._own_fields}
         reader.feed(await self._calls.call(target, path, body, seconds, self.rank_headers(position)))
         return reader.usage()
 
     async def probe(self, target: str, model: str | None, seconds: float, as_chat: bool = False) -> None:
-        named = {"model": model} if model else {}
+        named = {**self._own_fields, **({"model": model} if model else {})}
         if as_chat:
             chat = {**named, "messages": [{"role": "user", "content": "1"}], "max_tokens": 1}
             await self._calls.call(target, "/v1/chat/completions", chat, seconds)

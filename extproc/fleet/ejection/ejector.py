@@ -74,7 +74,7 @@ class Ejector:
             return
         if self._endpoints.get(endpoint.address) is not endpoint or endpoint.health is not Health.UP:
             return
-        if endpoint.counters.batches or endpoint.engine.kind == "vllm":
+        if endpoint.counters.batches or (endpoint.engine.kind == "vllm" and endpoint.expects_events):
             symptoms.saw_events(endpoint.counters.batches, endpoint.counters.unannounced, now)
         else:
             symptoms.saw_no_events(now)
@@ -110,6 +110,7 @@ class Ejector:
             and each.model is endpoint.model
             and each.health is Health.UP
             and not each.spec.drain
+            and (each.spec.role == "prefill") == (endpoint.spec.role == "prefill")
         ]
 
     def _healthy_peer(self, endpoint: Endpoint) -> Endpoint | None:
