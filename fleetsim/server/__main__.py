@@ -1,4 +1,4 @@
-"""`python -m fleetsim.server`: one fake vLLM as a process."""
+"""`python -m fleetsim.server`: one fake engine as a process."""
 
 import asyncio
 import dataclasses
@@ -8,7 +8,7 @@ from typing import Any
 import click
 import uvloop
 
-from fleetsim.server import FakeSettings, FakeVllm
+from fleetsim.server import FakeSettings, fake_server
 from scorer.prompts import ModelError
 
 _SINGULAR = {"aliases": "alias", "adapters": "adapter"}
@@ -28,17 +28,18 @@ async def _serve(settings: FakeSettings) -> None:
     stopping = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    async with FakeVllm(settings) as fake:
+    async with fake_server(settings) as fake:
         click.echo(f"http {fake.address} events {fake.events_address} replay {fake.replay_address}")
         await stopping.wait()
 
 
 @click.command(params=[_option(field) for field in dataclasses.fields(FakeSettings)])
 def main(**options: Any) -> None:
-    """Serve a fake vLLM, and print its addresses once it is up. A port of 0 takes a free one.
+    """Serve a fake vLLM or SGLang, and print its addresses once it is up. A port of 0 takes a free one.
 
     With no --tokenizer it uses the tiny model. Steps are near-instant by default; for the pace of a GPU add
-    --prefill-rate 15000 --step-s 0.015.
+    --prefill-rate 15000 --step-s 0.015. For SGLang with its default page of one token, add --kind sglang
+    --block-size 1 --num-blocks 65536.
     """
     try:
         uvloop.run(_serve(FakeSettings(**options)))

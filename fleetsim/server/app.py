@@ -20,12 +20,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
+from fleetsim.engine.scheduler import Engine
 from fleetsim.server.audio import UPLOAD_PATHS, Audio
 from fleetsim.server.exposition import MetricsCollector
 from fleetsim.server.faults import Faults
 from fleetsim.server.inference import GENERATION_PATHS, RANK, Inference
 from fleetsim.server.live_engine import LiveEngine
-from fleetsim.server.publisher import Publisher, join_host, open_publishers
+from fleetsim.server.publisher import Publisher, encode_batch, join_host, open_publishers
 from fleetsim.server.served_model import RequestError, ServedModel
 from fleetsim.server.settings import FakeSettings
 from fleetsim.server.transfer.connector import Connector
@@ -47,6 +48,12 @@ class FakeVllm:
     events_port: int | None = None
     replay_address: str | None = None
     replay_port: int | None = None
+    # The fake SGLang replaces these parts.
+    _model_class = ServedModel
+    _engine_class = Engine
+    _inference_class = Inference
+    _collector_class = MetricsCollector
+    _encode = staticmethod(encode_batch)
 
     def __init__(self, settings: FakeSettings) -> None:
         self.settings = settings
@@ -65,19 +72,21 @@ class FakeVllm:
     async def start(self) -> None:
         """Starting again after `stop` is an engine restart: the same ports, an empty cache, sequence 0."""
         settings = self.settings
-        self._model = await asyncio.to_thread(ServedModel, settings)
+        self._model = await asyncio.to_thread(self._model_class, settings)
         if settings.events:
             ports = (self.events_port or settings.events_port, self.replay_port or settings.replay_port)
-            self._publishers = open_publishers(settings, *ports)
+            self._publishers = open_publishers(settings, *ports, self._encode)
             first = self._publishers[0]
             self.events_address, self.events_port = first.events_address, first.events_port
             self.replay_address, self.replay_port = first.replay_address, first.replay_port
         publishers: Sequence[Publisher | None] = self._publishers or [None] * settings.ranks
-        self._ranks = [LiveEngine(settings, publisher) for publisher in publishers]
+        self._ranks = [LiveEngine(settings, publisher, self._engine_class) for publisher in publishers]
         self.faults = Faults(self._ranks)
         transfer_port, self.connector = self.connector.port, _CONNECTORS[settings.connector](settings)
-        self._inference = Inference(settings, self._model, self._ranks, self.faults, self.connector)
-        self._collector = MetricsCollector(settings, self._ranks, self.faults, self._inference)
+        self._inference = self._inference_class(
+            settings, self._model, self._ranks, self.faults, self.connector
+        )
+        self._collector = self._collector_class(settings, self._ranks, self.faults, self._inference)
         self._runner = web.AppRunner(
             self._app(),
             access_log=None,
@@ -135,17 +144,26 @@ class FakeVllm:
         )
         app.on_response_prepare.append(self._sign)
         app.add_routes([*self._inference.routes(), *Audio(self._model).routes(), *self.faults.routes()])
-        app.router.add_post("/reset_prefix_cache", self._reset)
-        app.add_routes([web.get("/health", self._health), web.get("/version", self._version)])
-        app.add_routes([web.get("/v1/models", self._models), web.get("/metrics", self._metrics)])
+        app.add_routes([web.get("/health", self._health), web.get("/v1/models", self._models)])
         app.add_routes(
             [web.get("/fake/stats", self._stats), web.post("/fake/drop_events", self._drop_events)]
         )
-        if self.settings.event_sources:
-            app.router.add_get("/kv_event_sources", self._event_sources)
-        if self.settings.connector == "bootstrap":
-            app.router.add_get("/server_info", self._server_info)
+        if self.settings.metrics:
+            app.router.add_get("/metrics", self._metrics)
+        app.add_routes(self._engine_routes())
         return app
+
+    def _engine_routes(self) -> list[web.RouteDef]:
+        """The routes that only this kind of engine has, apart from those for inference."""
+        routes = [web.post("/reset_prefix_cache", self._reset), web.get("/version", self._version)]
+        if self.settings.event_sources:
+            routes.append(web.get("/kv_event_sources", self._event_sources))
+        if self.settings.connector == "bootstrap":
+            routes.append(web.get("/server_info", self._server_info))
+        return routes
+
+    def _needs_key(self, path: str) -> bool:
+        return path.startswith("/v1")
 
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -153,7 +171,7 @@ class FakeVllm:
         request[_DIGEST] = hashlib.sha256(await request.read()).hexdigest()
         key = self.settings.api_key
         wrong_key = key and request.headers.get("authorization") != f"Bearer {key}"
-        if (wrong_key and request.path.startswith("/v1")) or self._forced_status(request) == 401:
+        if (wrong_key and self._needs_key(request.path)) or self._forced_status(request) == 401:
             return web.json_response({"error": "Unauthorized"}, status=401)
         return await handler(request)
 

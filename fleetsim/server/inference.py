@@ -4,6 +4,7 @@ import contextlib
 import uuid
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from aiohttp import web
 
@@ -16,7 +17,7 @@ from fleetsim.server.served_model import RequestError, ServedModel, decode_body
 from fleetsim.server.settings import FakeSettings
 from fleetsim.server.transfer.connector import Connector, Handover
 
-GENERATION_PATHS = (*REPLIES, "/invocations")
+GENERATION_PATHS = (*REPLIES, "/invocations", "/generate")
 RANK = web.RequestKey("rank", int)
 
 
@@ -27,6 +28,7 @@ class _OpenRequest:
     rank: LiveEngine
     reply: FakeReply
     jobs: list[Job]
+    samples: int
     prompt_tokens: int
     generated: list[int]
     """How many tokens each job has so far."""
@@ -34,6 +36,8 @@ class _OpenRequest:
 
 
 class Inference:
+    replies: ClassVar = REPLIES
+
     def __init__(
         self,
         settings: FakeSettings,
@@ -56,7 +60,7 @@ class Inference:
     def routes(self) -> list[web.RouteDef]:
         rendered = [path for path, reply in REPLIES.items() if reply is not Embedding]
         return [
-            *(web.post(path, self._generate) for path in GENERATION_PATHS),
+            *(web.post(path, self._generate) for path in (*REPLIES, "/invocations")),
             *(web.post(f"{path}/render", self._render) for path in rendered),
             web.post("/tokenize", self._tokenize),
             *self.store.routes(),
@@ -65,7 +69,7 @@ class Inference:
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         request[RANK] = self._choose_rank(request)
         body = decode_body(await request.read())
-        path = request.path if request.path in REPLIES else _api_of(body)
+        path = request.path if request.path in self.replies else _api_of(body)
         if characters := request.headers.get("x-fake-prompt-characters"):
             body["prompt"] = body["prompt"][: int(characters)]
         if path == "/v1/responses":
@@ -93,7 +97,7 @@ class Inference:
     def _admit(self, rank: LiveEngine, path: str, body: Json, session_id: str | None) -> _OpenRequest:
         read = self._model.read(path, body)
         read.session_id = read.session_id or session_id
-        reply = REPLIES[path](body.get("model") or self._settings.model, body)
+        reply = self.replies[path](body.get("model") or self._settings.model, body)
         jobs = self._model.jobs(read, body, generates=not isinstance(reply, Embedding))
         handover = Handover(body, rank, self._ranks.index(rank), jobs)
         self._connector.check(handover)
@@ -105,7 +109,7 @@ class Inference:
             )
         self.admitted += 1
         prompt_tokens = sum(job.prompt_length for job in jobs[:: read.samples])
-        return _OpenRequest(rank, reply, jobs, prompt_tokens, [0] * len(jobs), handover)
+        return _OpenRequest(rank, reply, jobs, read.samples, prompt_tokens, [0] * len(jobs), handover)
 
     async def _run(self, call: _OpenRequest, stream: bool) -> AsyncGenerator[None]:
         """Yield whenever `call.generated` has grown."""
@@ -166,12 +170,14 @@ class Inference:
         ]
 
     def _usage(self, call: _OpenRequest) -> TokenCounts:
-        # vLLM reports the hit of the last prompt, not the sum.
-        own, prefillers = call.jobs[-1].cached_tokens, call.handover.cached_tokens
-        cached = own if prefillers is None else prefillers
-        return TokenCounts(
-            call.prompt_tokens, sum(call.generated), cached if self._settings.prompt_tokens_details else None
-        )
+        cached = self._cached_tokens(call.reply, call.jobs, call.samples)
+        if self._settings.prompt_tokens_details and call.handover.cached_tokens is not None:
+            cached = call.handover.cached_tokens
+        return TokenCounts(call.prompt_tokens, sum(call.generated), cached)
+
+    def _cached_tokens(self, reply: FakeReply, jobs: Sequence[Job], samples: int) -> int | None:
+        """vLLM reports the hit of the last prompt, not the sum."""
+        return jobs[-1].cached_tokens if self._settings.prompt_tokens_details else None
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         body = decode_body(await request.read())

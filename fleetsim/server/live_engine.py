@@ -17,10 +17,13 @@ TTFT_BUCKETS_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 1,
 
 
 class LiveEngine:
-    def __init__(self, settings: FakeSettings, publisher: Publisher | None) -> None:
-        self.engine = Engine(settings.engine, longest_run_s=_STREAM_INTERVAL_S)
+    def __init__(
+        self, settings: FakeSettings, publisher: Publisher | None, kind: type[Engine] = Engine
+    ) -> None:
+        self.engine = kind(settings.engine, longest_run_s=_STREAM_INTERVAL_S)
         self.publisher = publisher
         self.slots = AdapterSlots(settings.max_loras)
+        self.received = 0
         self.finished: Counter[str] = Counter()
         """Jobs by finish reason. As in vLLM, one whose client left is not counted."""
         self.ttft_counts = [0] * len(TTFT_BUCKETS_S)
@@ -53,6 +56,7 @@ class LiveEngine:
                     self._wake_at_end[job] = wake
                     self._arrived_at[job] = now
                     self.engine.submit(job, now)
+                    self.received += 1
                 if stream:
                     self._wake_each_step.add(wake)
                 self._set_timer()

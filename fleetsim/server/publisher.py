@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import blake2b
 from typing import Any
 
@@ -19,14 +19,19 @@ HIGH_WATER_MARK = 100_000
 _END_OF_REPLAY = b"\xff" * 8
 _PORT_ATTEMPTS = 50
 
+Encode = Callable[[Sequence[Event], FakeSettings, int], bytes]
+
 
 class Publisher:
-    def __init__(self, settings: FakeSettings, rank: int, events_port: int, replay_port: int) -> None:
+    def __init__(
+        self, settings: FakeSettings, rank: int, events_port: int, replay_port: int, encode: Encode
+    ) -> None:
         self.drop = 0
         """How many of the next batches go to the replay buffer only."""
         self.replay_port: int | None = None
         self._settings = settings
         self._rank = rank
+        self._encode = encode
         self._sequence = 0
         self._subscribed = False
         self._delayed: deque[bytes] = deque()
@@ -86,7 +91,7 @@ class Publisher:
         }
 
     def publish(self, events: Sequence[Event]) -> None:
-        self._delayed.append(encode_batch(events, self._settings, self._rank))
+        self._delayed.append(self._encode(events, self._settings, self._rank))
         if self._settings.event_delay_s:
             asyncio.get_running_loop().call_later(self._settings.event_delay_s, self._send_oldest)
         else:
@@ -120,7 +125,7 @@ class Publisher:
             self._socket.send_multipart([self._settings.topic.encode(), *batch])
 
     async def _serve_replay(self) -> None:
-        old = self._settings.old_replay_framing
+        old = self._settings.old_replay_framing or self._settings.old_release
         topic, no_topic = ([], []) if old else ([self._settings.topic.encode()], [b""])
         while True:
             frames = await self._router.recv_multipart()
@@ -137,17 +142,19 @@ def join_host(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def open_publishers(settings: FakeSettings, events_port: int, replay_port: int) -> list[Publisher]:
+def open_publishers(
+    settings: FakeSettings, events_port: int, replay_port: int, encode: Encode
+) -> list[Publisher]:
     """Open a publisher for each rank, on consecutive ports. For a port of 0, look for a free range."""
     attempts = 1 if events_port and replay_port else _PORT_ATTEMPTS
     for _ in range(attempts):
         publishers: list[Publisher] = []
         try:
-            first = Publisher(settings, 0, events_port, replay_port)
+            first = Publisher(settings, 0, events_port, replay_port, encode)
             publishers.append(first)
             for rank in range(1, settings.ranks):
                 ports = (first.events_port + rank, (first.replay_port or 0) + rank)
-                publishers.append(Publisher(settings, rank, *ports))
+                publishers.append(Publisher(settings, rank, *ports, encode))
         except zmq.ZMQError as error:
             failure = error
             for publisher in publishers:

@@ -19,12 +19,12 @@ class TokenCounts:
     """It is None on a server without `--enable-prompt-tokens-details`."""
 
 
-def _data(payload: Json) -> bytes:
+def data_line(payload: Json) -> bytes:
     return b"data: " + msgspec.json.encode(payload) + b"\n\n"
 
 
 def _named(kind: str, **payload: Any) -> bytes:
-    return f"event: {kind}\n".encode() + _data({"type": kind, **payload})
+    return f"event: {kind}\n".encode() + data_line({"type": kind, **payload})
 
 
 class FakeReply:
@@ -64,16 +64,18 @@ class CompletionReply(FakeReply):
         return {**self._frame(self.whole_kind, choices), "usage": self._usage(usage)}
 
     def token(self, index: int, text: str, last: bool) -> bytes:
-        return _data(self._frame(self.chunk_kind, [self._choice(index, self._delta(text), last)]))
+        return data_line(self._frame(self.chunk_kind, [self._choice(index, self._delta(text), last)]))
 
     def closing(self, texts: Sequence[str], usage: TokenCounts) -> bytes:
         options = self.body.get("stream_options")
         wanted = isinstance(options, dict) and options.get("include_usage")
-        chunk = _data({**self._frame(self.chunk_kind, []), "usage": self._usage(usage)}) if wanted else b""
+        chunk = (
+            data_line({**self._frame(self.chunk_kind, []), "usage": self._usage(usage)}) if wanted else b""
+        )
         return chunk + b"data: [DONE]\n\n"
 
     def failure(self, error: Json) -> bytes:
-        return _data(error) + b"data: [DONE]\n\n"
+        return data_line(error) + b"data: [DONE]\n\n"
 
     def _text(self, text: str) -> Json:
         return {"text": text}
@@ -105,7 +107,7 @@ class ChatReply(CompletionReply):
     def opening(self, choices: int, usage: TokenCounts) -> bytes:
         role = {"delta": {"role": "assistant", "content": ""}}
         frames = (self._frame(self.chunk_kind, [self._choice(i, role, False)]) for i in range(choices))
-        return b"".join(map(_data, frames))
+        return b"".join(map(data_line, frames))
 
     def _text(self, text: str) -> Json:
         return {"message": {"role": "assistant", "content": text}}

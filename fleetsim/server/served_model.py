@@ -62,7 +62,7 @@ class ServedModel:
     def cards(self) -> list[Json]:
         """The entries of `/v1/models`."""
         settings = self._settings
-        common = {"object": "model", "created": 0, "owned_by": "vllm"}
+        common = {"object": "model", "created": 0, "owned_by": settings.owned_by or settings.kind}
         base = {**common, "root": settings.model, "parent": None, "max_model_len": settings.context_length}
         adapter = {**common, "parent": settings.model, "max_model_len": None}
         return [{"id": name, **base} for name in (settings.model, *settings.aliases)] + [

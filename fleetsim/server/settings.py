@@ -1,4 +1,4 @@
-"""Everything that can be set on a fake vLLM. Each field is also a flag of `python -m fleetsim.server`."""
+"""Everything that can be set on a fake engine. Each field is also a flag of `python -m fleetsim.server`."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,16 @@ from fleetsim.engine.job import EngineSettings
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FakeSettings:
+    kind: str = "vllm"
+    """Or `sglang`. Its blocks are SGLang's pages."""
+    owned_by: str | None = None
+    """What `/v1/models` gives as the owner. Default: the kind."""
+    old_release: bool = False
+    """SGLang without `/ready`, `/server_info` and `/v1/loads`. Its events are arrays, and name no salt."""
+    health_s: float = 1.0
+    """How long SGLang's `/health` takes."""
+    metrics: bool = True
+
     host: str = "127.0.0.1"
     port: int = 0
     """For all three ports, 0 takes a free one."""
@@ -85,6 +95,10 @@ class FakeSettings:
         for name in ("ranks", "block_size", "max_running", "prefill_rate", "output_tokens", "replay_batches"):
             if getattr(self, name) <= 0:
                 raise ValueError(f"{name} is {getattr(self, name)}: it must be above 0")
+        if self.kind not in ("vllm", "sglang"):
+            raise ValueError(f"kind is {self.kind}: it must be vllm or sglang")
+        if self.kind == "sglang" and self.window:
+            raise ValueError("only the fake vLLM has sliding windows: leave out window")
         if self.connector not in (None, "nixl", "bootstrap"):
             raise ValueError(f"connector is {self.connector}: it must be nixl or bootstrap")
         if self.connector == "bootstrap" and self.role not in ("prefill", "decode"):

@@ -15,7 +15,7 @@ from scorer.prompts import Api
 READY_PATH = "/ready"
 # SGLang's /health generates a token, and looks for the result only once a second.
 _HEALTH_SECONDS = 5.0
-# A decoder refuses a request that names no prefiller. It never dials this one, which SGLang's own checks name.
+# A decoder refuses a request that names no prefiller. This host is its marker for "none", and is not dialled.
 _NO_TRANSFER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}
 
 

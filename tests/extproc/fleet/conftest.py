@@ -9,7 +9,7 @@ from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSet
 from extproc.fleet.eligibility import Need
 from extproc.fleet.fleet import Fleet, load_models
-from fleetsim.server import FakeSettings, FakeVllm
+from fleetsim.server import FakeSettings, fake_server
 from scorer import cached_tokens
 from tests.blocks import request_of
 from tests.waiting import until
@@ -22,7 +22,7 @@ class Bench:
 
     async def fake(self, **settings):
         return await self._stack.enter_async_context(
-            FakeVllm(FakeSettings(**{"tokenizer": str(self._folder), **settings}))
+            fake_server(FakeSettings(**{"tokenizer": str(self._folder), **settings}))
         )
 
     async def start(self, *endpoints, **settings):

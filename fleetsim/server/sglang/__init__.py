@@ -1,0 +1,1 @@
+"""Where the fake SGLang differs from the fake vLLM."""
