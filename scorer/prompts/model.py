@@ -5,8 +5,10 @@ import logging
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from msgspec import ValidationError
@@ -24,18 +26,27 @@ from scorer.prompts.formats import harmony_ids
 from scorer.prompts.formats.choice import LOCAL_FORMATS, choose_format, load_format
 from scorer.prompts.parts import encode_parts
 from scorer.prompts.settings import Json, ModelError, ModelSettings
-from scorer.prompts.tokenizer.files import read_model
-from scorer.prompts.tokenizer.variants import EXPORT_FIX, Variants
+from scorer.prompts.sglang import inputs as sglang_inputs
+from scorer.prompts.sglang.choice import choose_renderer
+from scorer.prompts.sglang.continuation import encode_chat
+from scorer.prompts.sglang.renderer import SglangRenderer
+from scorer.prompts.sglang.tokenizer import SglangVariants
+from scorer.prompts.tokenizer.files import ModelFiles, read_model
+from scorer.prompts.tokenizer.variants import EXPORT_FIX, HfVariants, Variants
 from scorer.request import Prompt, Reason, Request, TokenIds, Unscorable
 
 logger = logging.getLogger(__name__)
 
 _NO_SPECIALS = (0, 0)
 _RELEASE = re.compile(r"(\d{1,4})\.(\d{1,4})")
+_POLL_SECONDS = 0.001
 
 
 class Model:
-    """Safe to use from several threads. Only `load` does I/O."""
+    """Reads as vLLM does, and `for_engine` gives its sibling for SGLang.
+
+    It is safe to use from several threads. Only `load` does I/O.
+    """
 
     def __init__(self, settings: ModelSettings, renderer: Renderer, variants: Variants | None) -> None:
         self.name = settings.name
@@ -44,9 +55,19 @@ class Model:
         self.max_model_len = settings.max_model_len
         """What `truncate_prompt_tokens: -1` means. While it is None, such prompts are left whole."""
         self.variant = variants.names[0] if variants else "engine"
+        self.engine_kind = "sglang" if isinstance(renderer, SglangRenderer) else "vllm"
+        self.server_flags: Mapping[str, Any] = {}
+        """SGLang's `reasoning_parser` and `enable_multimodal`, once an engine has told them."""
         self._renderer = renderer
-        self._calibration = Calibration(renderer, variants) if variants else None
+        self._variants = variants
         self._adopting = threading.Lock()
+        self._calibration: Calibration | None = None
+        self._siblings: dict[str, Model] = {self.engine_kind: self}
+        # SGLang's sibling may need a tokenizer of its own, so it gets ready only once it is asked for.
+        self._ready: Future[None] | None = None
+        if self.engine_kind == "vllm":
+            self._calibration = Calibration(renderer, variants) if variants else None
+            self._set_sglang(SglangRenderer(settings, {}, {}), None)
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
@@ -54,6 +75,8 @@ class Model:
         try:
             if settings.tokenize == "engine":
                 return cls(settings, engine.engine_renderer(settings), None)
+            if settings.tokenize == "none":
+                return cls(settings, Renderer(settings), None)
             files = read_model(source, settings.revision, settings.tokenizer_mode == "mistral")
             name = choose_format(settings, files)
             if name not in LOCAL_FORMATS:
@@ -69,6 +92,7 @@ class Model:
                 raise ModelError(
                     f"{source} does not have gpt-oss's vocabulary. Set `tokenizer` to one that has"
                 )
+            model._load_sglang(files)
             return model
         except ModelError as error:
             raise ModelError(f"model {settings.name}: {error}.") from error
@@ -77,6 +101,66 @@ class Model:
                 f"model {settings.name}: the files of {source} do not make a tokenizer and a chat template "
                 f"({error!r:.300}). {EXPORT_FIX}."
             ) from error
+
+    def _load_sglang(self, files: ModelFiles) -> None:
+        """Files that do not suit SGLang's rules must not stop a pool of vLLM. SGLang is then asked."""
+        if not isinstance(self._variants, HfVariants) or self._calibration is None:
+            return
+        with suppress(Exception):
+            renderer = choose_renderer(self.settings, files, self._variants.special_tokens)
+            built = {self.variant: self._calibration.reading.encoder}
+            variants = SglangVariants(self._variants, files.data, built) if renderer.is_local else None
+            self._set_sglang(renderer, variants)
+
+    def _set_sglang(self, renderer: SglangRenderer, variants: Variants | None) -> None:
+        asks = variants is None and self.settings.tokenize == "local"
+        sibling = Model(
+            replace(self.settings, tokenize="engine") if asks else self.settings, renderer, variants
+        )
+        sibling._siblings = self._siblings
+        self._siblings["sglang"] = sibling
+
+    def for_engine(self, kind: str) -> "Model":
+        """The same model, read as engines of this kind do. Any kind but `sglang` counts as vLLM.
+
+        It never waits. A sibling gets ready in a thread of its own: until then, `read` waits as long as its
+        `keep_going` allows, and the methods for probes wait to the end.
+        """
+        sibling = self._siblings["sglang" if kind == "sglang" else "vllm"]
+        if sibling._calibration is None and sibling._ready is None:
+            sibling._start()
+        return sibling
+
+    def _start(self) -> None:
+        def calibrate() -> None:
+            try:
+                if self._variants:
+                    self._calibration = Calibration(self._renderer, self._variants)
+                elif self.settings.tokenize != self._siblings["vllm"].settings.tokenize:
+                    logger.warning(
+                        "Only SGLang can render the prompts of %s as it does, so it is asked", self.name
+                    )
+            except Exception as error:
+                logger.warning(
+                    "SGLang's tokenizer for %s cannot be built (%r), so it is asked", self.name, error
+                )
+                self.settings = replace(self.settings, tokenize="engine")
+            ready.set_result(None)
+
+        with self._adopting:
+            if self._ready is not None:
+                return
+            self._ready = ready = Future[None]()
+        if self._variants:
+            threading.Thread(target=calibrate, name="tokenizer-build", daemon=True).start()
+        else:
+            calibrate()
+
+    def wait_until_ready(self, keep_going: Callable[[], bool] | None = None) -> None:
+        """Call it from a thread, after `for_engine`. Raises `Unscorable` if `keep_going` says to stop."""
+        while self._ready is not None and not self._ready.done():
+            Budget(keep_going).step()
+            wait([self._ready], keep_going and _POLL_SECONDS)
 
     @property
     def format(self) -> str:
@@ -95,6 +179,8 @@ class Model:
         try:
             budget = Budget(keep_going)
             options, inputs = self._inputs(body, budget)
+            if self._calibration is None:
+                self.wait_until_ready(keep_going)
             reading = self._calibration.reading if self._calibration else None
             chars_left = self.settings.max_prompt_chars
             prompts = []
@@ -103,7 +189,7 @@ class Model:
                     prompts.append(self._finish(Prompt(each), body, options, _NO_SPECIALS))
                     continue
                 if reading is None:
-                    raise Unscorable(Reason.ENGINE_TOKENIZE, "only an engine can tokenize for this model")
+                    raise self._no_tokenizer()
                 parts: list[Part]
                 if isinstance(each, str):
                     parts, encoder, adds_specials = [each], reading.encoder, options.add_special_tokens
@@ -113,7 +199,12 @@ class Model:
                     adds_specials = options.add_special_tokens and not reading.renderer.writes_ids
                 chars = sum(len(part) for part in parts if isinstance(part, str))
                 budget.build(chars)
-                prompt = encode_parts(parts, encoder, adds_specials, options.cache_salt, budget, chars_left)
+                salt = options.cache_salt
+                if len(parts) > 1 and isinstance(self._renderer, SglangRenderer):
+                    bos_token = self._renderer.special_tokens.get("bos_token")
+                    prompt = encode_chat(parts, encoder, adds_specials, salt, budget, chars_left, bos_token)
+                else:
+                    prompt = encode_parts(parts, encoder, adds_specials, salt, budget, chars_left)
                 chars_left = max(chars_left - chars, 0)
                 specials = encoder.special_counts if adds_specials else _NO_SPECIALS
                 prompts.append(self._finish(prompt, body, options, specials))
@@ -123,7 +214,7 @@ class Model:
 
     def needs_engine(self, body: Body) -> bool:
         """Whether to use `engine_query` and `read_ids`. If not, `read` gives the ids or the reason."""
-        if self._calibration is not None:
+        if self.settings.tokenize != "engine":
             return False
         try:
             return not isinstance(self._inputs(body, Budget())[1][0], np.ndarray)
@@ -132,6 +223,8 @@ class Model:
 
     def suits_render_route(self, body: Body) -> bool:
         """Whether the body itself can go to `<its path>/render`. With media, the engine would fetch it."""
+        if self.engine_kind == "sglang":
+            return False
         try:
             first = self._inputs(body, Budget())[1][0]
             has_media = isinstance(first, ChatRequest) and any(map(count_media, first.messages))
@@ -158,6 +251,8 @@ class Model:
             options, inputs = self._inputs(body, budget)
             if isinstance(inputs[0], np.ndarray):
                 raise Unscorable(Reason.ENGINE_TOKENIZE, "the body already holds token ids")
+            if self.engine_kind == "sglang":
+                return sglang_inputs.tokenize_query(inputs[0])
             return engine.tokenize_query(
                 options, inputs[0], body.api is not Api.RESPONSES, self._renderer, budget
             )
@@ -169,7 +264,8 @@ class Model:
         answer = _engine_answer(token_ids)
         try:
             options, inputs = self._inputs(body, Budget())
-            if isinstance(options, ChatRequest) and len(answer) and answer[0] == harmony_ids.START:
+            is_harmony = self.engine_kind == "vllm" and len(answer) and answer[0] == harmony_ids.START
+            if isinstance(options, ChatRequest) and is_harmony:
                 answer = harmony_ids.with_effort(answer, self._renderer.effort(options) or "medium")
             prompts = []
             for at, each in enumerate(inputs):
@@ -186,9 +282,11 @@ class Model:
 
     def probes(self) -> dict[str, Json]:
         """By name, what to POST to /tokenize, less `model`. It is empty where the engine tokenizes."""
+        self.wait_until_ready()
         return copy.deepcopy(self._calibration.probes) if self._calibration else {}
 
     def probe_ids(self, name: str) -> list[int]:
+        self.wait_until_ready()
         if self._calibration is None:
             raise KeyError(name)
         return self._calibration.reading.probe_ids(self._calibration.probes[name])
@@ -201,8 +299,11 @@ class Model:
         """
         found = _RELEASE.match(version or "")
         release = (int(found[1]), int(found[2])) if found else None
+        self.wait_until_ready()
         with self._adopting:
             if self._calibration is None:
+                if self.engine_kind == "sglang":
+                    return []
                 renderer = engine.recognize(self._renderer, answers.get("plain", ()))
                 traits = replace(renderer.traits, release=release or renderer.traits.release)
                 self._renderer = renderer.with_traits(traits)
@@ -216,12 +317,21 @@ class Model:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, special tokens included. With no tokenizer, it shows the ids themselves."""
+        self.wait_until_ready()
         if self._calibration is None:
             return "".join(f"[{number}]" for number in ids)
         return self._calibration.reading.encoder.decode(ids)
 
     def _inputs(self, body: Body, budget: Budget) -> tuple[Options, Sequence[Input]]:
-        options, inputs = inputs_of(body, self._renderer, budget)
+        if self.settings.tokenize == "none" and body.api in (Api.MESSAGES, Api.RESPONSES):
+            raise self._no_tokenizer()
+        options: Options
+        if isinstance(self._renderer, SglangRenderer):
+            options, inputs = sglang_inputs.inputs_of(body, self._renderer, self.server_flags, budget)
+        elif body.api is Api.GENERATE:
+            raise Unscorable(Reason.UNKNOWN_PATH, "only SGLang serves /generate")
+        else:
+            options, inputs = inputs_of(body, self._renderer, budget)
         if isinstance(options, ChatRequest) and not self.settings.trust_request_chat_template:
             kwargs = options.chat_template_kwargs
             if options.chat_template is not None or (kwargs and kwargs.get("chat_template") is not None):
@@ -230,6 +340,11 @@ class Model:
                     "the request brings a template: see `trust_request_chat_template`",
                 )
         return options, inputs
+
+    def _no_tokenizer(self) -> Unscorable:
+        if self.settings.tokenize == "none":
+            return Unscorable(Reason.NO_TOKENIZER, "this model has `tokenize: none`")
+        return Unscorable(Reason.ENGINE_TOKENIZE, "only an engine can tokenize for this model")
 
     def _finish(self, prompt: Prompt, body: Body, options: Options, specials: tuple[int, int]) -> Prompt:
         if options.truncate_prompt_tokens is not None:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 Json = dict[str, Any]
 """A JSON object, as a client or a model's file gave it."""
 ContentFormat = Literal["auto", "string", "openai"]
-Tokenize = Literal["local", "engine"]
+Tokenize = Literal["local", "engine", "none"]
 TokenizerMode = Literal["auto", "hf", "harmony", "mistral", "deepseek_v32", "deepseek_v4"]
 
 

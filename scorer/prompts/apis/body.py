@@ -23,6 +23,8 @@ class Api(StrEnum):
     RESPONSES = "responses"
     MESSAGES = "messages"
     EMBEDDINGS = "embeddings"
+    GENERATE = "generate"
+    """SGLang's own route. It takes a text or token ids, and names no model."""
 
 
 _PATHS = {
@@ -31,7 +33,9 @@ _PATHS = {
     "/v1/responses": Api.RESPONSES,
     "/v1/messages": Api.MESSAGES,
     "/v1/embeddings": Api.EMBEDDINGS,
+    "/generate": Api.GENERATE,
 }
+_OTHER_GENERATE = ("/v1/generate", "/api/generate")  # vLLM's and Ollama's take other bodies
 
 
 @dataclass(slots=True)
@@ -64,6 +68,8 @@ def api_of(path: str) -> Api | None:
     if path in _PATHS:
         return _PATHS[path]
     path = path.partition("?")[0].rstrip("/")
+    if path.endswith("/generate") and not path.endswith(_OTHER_GENERATE):
+        return Api.GENERATE
     return _PATHS.get(path[path.rfind("/v1/") :])
 
 
@@ -89,7 +95,7 @@ def parse_body(path: str, body: bytes) -> Body:
         raise Unscorable(Reason.BAD_JSON, f"the body is not JSON: {error}") from None
     if type(fields) is not dict:
         raise Unscorable(Reason.BAD_REQUEST, "the body must be a JSON object")
-    model = fields.get("model")
+    model = None if api is Api.GENERATE else fields.get("model")
     if model is not None and not (type(model) is str and model.isprintable()):
         raise Unscorable(Reason.BAD_REQUEST, "`model` must be printable text")
     return Body(api, model or None, fields)

@@ -14,7 +14,7 @@ from scorer.prompts.chat.renderer import Renderer, refusal
 from scorer.prompts.formats import deepseek_texts as texts
 from scorer.prompts.settings import Json
 
-_BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 _USER, _ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
 _THINK, _END_THINK = "<think>", "</think>"
 _IMAGE = "<｜deepseek_image｜>"
@@ -30,7 +30,7 @@ class _DeepSeekRenderer(Renderer):
     def render(self, chat: ChatRequest, validated: bool, budget: Budget) -> list[Part]:
         variables = self.variables(chat, self.settings.default_chat_template_kwargs, budget)
         conversation = Conversation(chat.messages, self.takes_parts, budget, validated, self.traits)
-        text = _BOS + "".join(self._write(conversation.messages, variables, budget))
+        text = BOS + "".join(self.write(conversation.messages, variables, budget))
         if not conversation.media:
             return [text]
         if parts := split_at_markers(text, self.markers, conversation.media, chat):
@@ -40,7 +40,7 @@ class _DeepSeekRenderer(Renderer):
             text, min((at for at in places if at >= 0), default=0), len(conversation.media)
         )
 
-    def _write(self, messages: list[Message], variables: Json, budget: Budget) -> Iterator[str]:
+    def write(self, messages: list[Message], variables: Json, budget: Budget) -> Iterator[str]:
         """Yield the text after BOS. The messages are copies, and may be changed."""
         raise NotImplementedError
 
@@ -50,16 +50,16 @@ class DeepSeekV32Renderer(_DeepSeekRenderer):
     takes_parts = False
     markers = STAND_INS
 
-    def _write(self, messages: list[Message], variables: Json, budget: Budget) -> Iterator[str]:
+    def write(self, messages: list[Message], variables: Json, budget: Budget) -> Iterator[str]:
         thinks = bool(variables.get("thinking") or variables.get("enable_thinking"))
         # Before 0.35, vLLM ignores both flags, and never opens a turn after an assistant's message.
         obeys_flags = self.traits.release >= (0, 35)
         continues = obeys_flags and variables["continue_final_message"]
         generates = not obeys_flags or (variables["add_generation_prompt"] and not continues)
-        last, last_user = len(messages) - 1, _last_user(messages)
+        last, last_user = len(messages) - 1, last_user_index(messages)
         calls = results = 0
         if variables.get("tools"):
-            yield _tool_list(texts.V32_TOOLS, variables["tools"])
+            yield tool_list(texts.V32_TOOLS, variables["tools"])
         for at, message in enumerate(messages):
             budget.step()
             role, content = message["role"], message["content"]
@@ -69,7 +69,7 @@ class DeepSeekV32Renderer(_DeepSeekRenderer):
             elif role in _USER_ROLES:
                 yield _USER
                 if role == "developer":
-                    yield _tool_list(texts.V32_TOOLS, message["tools"]) + texts.V32_DEVELOPER
+                    yield tool_list(texts.V32_TOOLS, message["tools"]) + texts.V32_DEVELOPER
                 yield content
                 if generates or at < last:
                     yield _ASSISTANT + opening
@@ -99,7 +99,7 @@ class DeepSeekV4Renderer(_DeepSeekRenderer):
     takes_parts = True
     markers = {"image": _IMAGE}  # noqa: RUF012
 
-    def _write(self, messages: list[Message], variables: Json, budget: Budget) -> Iterator[str]:
+    def write(self, messages: list[Message], variables: Json, budget: Budget) -> Iterator[str]:
         switches = [variables[key] for key in ("thinking", "enable_thinking") if key in variables]
         effort = variables.get("reasoning_effort")
         thinks = (any(switches) or not switches) and effort != "none"
@@ -113,9 +113,9 @@ class DeepSeekV4Renderer(_DeepSeekRenderer):
         keeps_reasoning = not variables.get("drop_thinking", True) or any(turn.get("tools") for turn in turns)
         if thinks and not keeps_reasoning:
             # Earlier developer messages go together with earlier reasoning.
-            kept, last_user = ("user", "system", "assistant", "latest_reminder"), _last_user(turns)
+            kept, last_user = ("user", "system", "assistant", "latest_reminder"), last_user_index(turns)
             turns = [turn for at, turn in enumerate(turns) if at >= last_user or turn["role"] in kept]
-        last_user = _last_user(turns)
+        last_user = last_user_index(turns)
         for at, turn in enumerate(turns):
             budget.step()
             role, task = turn["role"], turn.get("task")
@@ -147,7 +147,7 @@ def _v4_turn(turn: Message) -> str:
         return f"<｜latest_reminder｜>{text}"
     if role not in ("system", "developer"):
         raise refusal(f"DeepSeek V4 has no role {role!r:.60}")
-    return (_USER if role == "developer" else "") + text + _tool_list(texts.V4_TOOLS, turn.get("tools"))
+    return (_USER if role == "developer" else "") + text + tool_list(texts.V4_TOOLS, turn.get("tools"))
 
 
 def _v4_block(message: Message) -> str:
@@ -197,11 +197,11 @@ def _with_results_in_user_turns(messages: list[Message], budget: Budget) -> list
     return turns
 
 
-def _last_user(messages: list[Message]) -> int:
+def last_user_index(messages: list[Message]) -> int:
     return next((at for at in reversed(range(len(messages))) if messages[at]["role"] in _USER_ROLES), -1)
 
 
-def _tool_list(frame: tuple[str, str], tools: list[Json] | None) -> str:
+def tool_list(frame: tuple[str, str], tools: list[Json] | None) -> str:
     if not tools:
         return ""
     return frame[0] + "\n".join(_to_json(tool["function"]) for tool in tools) + frame[1]

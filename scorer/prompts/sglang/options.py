@@ -1,0 +1,122 @@
+"""The fields of a body that bear on SGLang's token ids or on its cache, checked for type."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from scorer.prompts.apis.options import ChatRequest
+from scorer.prompts.settings import Json
+from scorer.request import Prompt, Reason, Request, Unscorable
+
+_MAX_KEY_CHARS = 1024
+_Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_PerPrompt = str | list[str | None] | None
+
+
+class SglangFields(Struct, kw_only=True):
+    """What all routes share. Each route reads only some of them."""
+
+    cache_salt: _PerPrompt = None
+    extra_key: _PerPrompt = None
+    lora_path: _PerPrompt = None
+    session_id: str | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    n: Annotated[int, Meta(ge=1, le=16_384)] = 1
+    stream: bool | None = False
+    stream_options: Json | None = None
+
+
+class SglangRequest(ChatRequest, kw_only=True):
+    """A request to any route. For a text or token ids, it has no messages."""
+
+    adapter: str | None = None
+    """The adapter that the body's `lora_path` names."""
+    adapter_in_name: bool = True
+    """Whether the route reads `model` as `base:adapter`."""
+    model: str | None = None
+    cache_limit: int | None = None
+    """The most tokens that may come from the cache, since the client wants the logprobs of the rest."""
+    has_extra_key: bool = False
+    streams_usage: bool = False
+    chat_body: Json | None = None
+    """The same chat as a body for the chat route."""
+
+    def request(
+        self, model: str, adapter: str | None, prompts: tuple[Prompt, ...], has_usage: bool
+    ) -> Request:
+        if self.cache_limit:
+            prompts = tuple(_known_up_to(prompt, self.cache_limit) for prompt in prompts)
+        # Events do not tell an `extra_key`, and the usage of a list is a sum. Neither can be audited.
+        is_predictable = len(prompts) == 1 and not self.has_extra_key
+        return Request(
+            model,
+            prompts,
+            self._named_adapter(model, adapter) or self.adapter,
+            self.cache_salt,
+            samples=self.n or 1,
+            max_output_tokens=self.max_tokens,
+            reads_cache=self.cache_limit != 0,
+            reports_usage=has_usage and is_predictable and (self.streams_usage or not self.stream),
+            session_id=self.session_id if isinstance(self.session_id, str) else None,
+        )
+
+    def _named_adapter(self, base: str, listed: str | None) -> str | None:
+        """`listed` is the adapter that the caller takes the name for. Alone, it gets the base model."""
+        name = self.model or ""
+        if not self.adapter_in_name:
+            return None
+        if name.startswith(f"{base}:"):
+            return name[len(base) + 1 :].strip() or None
+        return listed if listed != name and ":" in name else None
+
+
+def request_of(fields: SglangFields, model: str | None, **more: Any) -> SglangRequest:
+    limit = fields.max_completion_tokens
+    return SglangRequest(
+        **{
+            "messages": [],
+            "model": model,
+            "cache_salt": one_key(fields.cache_salt, "cache_salt"),
+            "has_extra_key": one_key(fields.extra_key, "extra_key") is not None,
+            "adapter": one_key(fields.lora_path, "lora_path"),
+            "session_id": fields.session_id or None,
+            "max_tokens": fields.max_tokens if limit is None else limit,
+            "n": fields.n,
+            "stream": fields.stream,
+            "streams_usage": bool(fields.stream_options and fields.stream_options.get("include_usage")),
+            **more,
+        }
+    )
+
+
+def one_key(value: _PerPrompt, name: str) -> str | None:
+    """A key of the cache. A list has one for each prompt, and an empty key counts as none."""
+    if not value:
+        return None
+    key = one_for_all(value, name) or None
+    if key and len(key.encode()) > _MAX_KEY_CHARS:
+        raise Unscorable(Reason.TOO_LARGE, f"`{name}` has more than {_MAX_KEY_CHARS} bytes")
+    return key
+
+
+def one_for_all(value: Any, name: str) -> Any:
+    if not isinstance(value, list):
+        return value
+    if value.count(value[0]) != len(value):
+        raise Unscorable(Reason.ENGINE_TOKENIZE, f"a list whose prompts differ in `{name}` cannot be scored")
+    return value[0]
+
+
+def engine_only(subject: str) -> Unscorable:
+    """The error for a request that SGLang serves, but whose token ids we cannot know."""
+    return Unscorable(Reason.ENGINE_TOKENIZE, f"only SGLang knows the token ids of {subject}")
+
+
+def invalid(problem: str) -> Unscorable:
+    """The error for a request that SGLang refuses too."""
+    return Unscorable(Reason.BAD_REQUEST, problem)
+
+
+def _known_up_to(prompt: Prompt, limit: int) -> Prompt:
+    return Prompt(prompt.tokens[:limit], prompt.length - min(limit, len(prompt.tokens)))
