@@ -15,6 +15,7 @@ from tests.tools import missing
 
 DATA = Path(__file__).resolve().parent / "data"
 FOLDER = DATA / "vllm-recordings"
+SGLANG_FOLDER = DATA / "sglang-recordings"
 SCENARIOS = sorted(path.stem for path in FOLDER.glob("*.jsonl"))
 assert SCENARIOS, f"{FOLDER} has no recordings"
 

@@ -102,7 +102,7 @@ class RecordedServer(ExitStack):
         if "sliding_window" in meta:
             _write_hybrid_model(stack.folder / meta["model"], meta["sliding_window"])
         for name in meta.get("lora_adapters", ()):
-            _write_adapter(stack.folder / "adapters" / name)
+            write_adapter(stack.folder / "adapters" / name)
         arguments, environment = server_of(meta)
         (self._engine,) = self.enter_context(running(stack, [arguments], environment))
         self._events = self.enter_context(zmq.Context.instance().socket(zmq.SUB))
@@ -163,7 +163,7 @@ def _write_hybrid_model(folder, window):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def _write_adapter(folder):
+def write_adapter(folder):
     """Write a LoRA adapter of zeros. It changes no output, and still has blocks of its own."""
     folder.mkdir(parents=True)
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
