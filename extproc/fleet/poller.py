@@ -178,12 +178,7 @@ class Poller:
             endpoint.symptoms.totals is None
             or self._tokens_since_event >= _LEAST_BLOCK * counters.unannounced
         )
-        if is_blind and not endpoint.is_blind:
-            log.warning(
-                "endpoint is blind: it gets requests and sends no KV events; run `prefixroute doctor`",
-                extra=fields(endpoint=endpoint.address),
-            )
-        endpoint.is_blind = is_blind or bool(endpoint.rank_set.unreached)
+        endpoint.set_blind(is_blind)
         self._unannounced_before = counters.unannounced
         endpoint.rank_set.settle()
 
