@@ -40,7 +40,10 @@ class Metrics:
             {"version": version("prefixroute"), "python": platform.python_version()}
         )
         self.unscored = self._counter(
-            "unscored_requests", "Requests routed by load alone.", "reason", [each.value for each in Reason]
+            "unscored_requests",
+            "Requests routed without token ids.",
+            "reason",
+            [each.value for each in Reason],
         )
         self.refused = self._counter(
             "refused_requests",
@@ -117,6 +120,10 @@ def _rows(router: Router) -> list[_Row]:
          lambda e: e.counters.expected_tokens),
         ("best_expected_tokens_total", "The same on the candidate with the most.", None,
          lambda e: e.counters.best_expected_tokens),
+        ("estimated_tokens_total", "Tokens that were probably cached, with no event to prove it.", "basis",
+         lambda e: e.counters.estimated_tokens),
+        ("endpoint_estimated", "1 while its cache is estimated from what we sent there.", None,
+         lambda e: any(map(router.is_estimated, e.holders))),
         ("endpoint_up", "1 while the endpoint answers its health check.", None,
          lambda e: e.health is Health.UP),
         ("responses_total", "Responses whose status we saw.", "status", lambda e: e.counters.responses),
@@ -159,6 +166,8 @@ def _rows(router: Router) -> list[_Row]:
          _audited(lambda e: e.audits.predicted_cached)),
         ("audit_actual_cached_tokens_total", "Cached tokens of audited requests, by the engine's.", None,
          _audited(lambda e: e.audits.actual_cached)),
+        ("audit_estimate_tokens_total", "Tokens of audited requests whose hits were estimated.", "count",
+         lambda e: e.audits.of_estimates if e.audits.of_estimates["prompt"] else None),
     ]
     # fmt: on
 

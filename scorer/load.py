@@ -86,6 +86,8 @@ class _HolderLoad:
     slowness: float = 1.0
     intake: Intake = field(default_factory=Intake)
     others: _Others = field(default_factory=_Others)
+    protected: float = 0.0
+    """The share of its cache that paused conversations are expected to use again."""
     report: EngineReport | None = None
     reported_at: float = -math.inf
     stale_at: float = math.inf
@@ -216,6 +218,8 @@ class Loads:
         if prompt_tokens:
             self._last_traffic = load.traffic
             load.traffic.add_request(prompt_tokens, new_tokens)
+        if load.intake.is_estimated:
+            self._judge_crowding(slot)
         self._judge(slot)
         return charge
 
@@ -289,10 +293,9 @@ class Loads:
             for charge in load.queue:
                 self.unwatch(charge)
         intake.check_contention(waiting, len(report.adapters or ()) > (report.max_adapters or math.inf))
-        protected = protected_tokens / capacity if capacity else 0.0
-        self.cache_use[slot] = use = report.kv_use + protected
-        is_crowded = protected > _LEAST_PROTECTED and use > _CROWDED and report.running and intake.has_events
-        self.crowded = self.crowded | 1 << slot if is_crowded else self.crowded & ~(1 << slot)
+        load.protected = protected_tokens / capacity if capacity else 0.0
+        self.cache_use[slot] = report.kv_use + load.protected
+        self._judge_crowding(slot)
         self._judge(slot)
 
     def drop_stale_reports(self, now: float) -> None:
@@ -316,6 +319,16 @@ class Loads:
         if pressure or self.saturated & bit:
             self.saturated = self.saturated | bit if pressure else self.saturated & ~bit
             self.reserved = self.reserved | bit if pressure is Pressure.RESERVED else self.reserved & ~bit
+
+    def _judge_crowding(self, slot: int) -> None:
+        load, use = self._holders[slot], float(self.cache_use[slot])
+        report, intake = load.report, load.intake
+        if intake.is_estimated and report and report.kv_capacity_tokens:
+            # No backlog limit holds requests back from this holder, so those on their way must count.
+            use += self.own_queued_tokens(slot) / report.kv_capacity_tokens
+        is_followed = report and report.running and (intake.has_events or intake.is_estimated)
+        is_crowded = is_followed and load.protected > _LEAST_PROTECTED and use > _CROWDED
+        self.crowded = self.crowded | 1 << slot if is_crowded else self.crowded & ~(1 << slot)
 
     def _dequeue_overdue(self, load: _HolderLoad, waiting: int, now: float) -> None:
         """An engine starts requests in order, so only the newest `waiting` of ours can still be waiting."""

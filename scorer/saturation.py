@@ -118,7 +118,8 @@ class Intake:
 
     @property
     def can_be_judged(self) -> bool:
-        return self.has_events and self.has_reports and not (self._is_doubted or self._is_out_of_our_hands)
+        is_followed = self.is_estimated or (self.has_events and not self._is_doubted)
+        return is_followed and self.has_reports and not self._is_out_of_our_hands
 
     def pressure(self, requests: float, traffic: Traffic, is_contested: bool) -> Pressure:
         if not (requests and self.can_be_judged):

@@ -126,7 +126,7 @@ def _verdict() -> list[Panel]:
         ),
         _number(
             "Not scored",
-            "The share of requests that were routed by load alone.",
+            "The share of requests that were routed without token ids.",
             "percentunit",
             "1 - " + _ratio(f"sum({scored})", f"sum({_rate('requests', _WHOLE_RANGE)})"),
         ),
@@ -145,7 +145,7 @@ def _verdict() -> list[Panel]:
         ).max(1),
         _graph(
             "Not scored, by reason",
-            "The share of all requests that were routed by load alone, for each reason.",
+            "The share of all requests that were routed without token ids, for each reason.",
             "percentunit",
             {"{{outcome}}": by_reason},
             width=9,

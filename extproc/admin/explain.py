@@ -25,18 +25,25 @@ def explain(
     """Gives a row for each endpoint. Of several ranks it shows the picked one, or else the longest match."""
     router = fleet.router
     holders = list(fleet.catalog.endpoint_of)
-    cached = cached_tokens(router.index, request, holders)
-    scores = score(router.index, request, holders, scale)
+    cached, scores = dict.fromkeys(holders, 0), dict.fromkeys(holders, 0.0)
+    for mask, reading in request.by_mask(sum([1 << holder.slot for holder in holders])):
+        alike = [holder for holder in holders if mask >> holder.slot & 1]
+        cached |= cached_tokens(router.index, reading, alike)
+        scores |= score(router.index, reading, alike, scale)
     positions = {holder: at for at, holder in enumerate(decision.candidates.holders)} if decision else {}
     picked = decision.holder if decision else None
 
     def describe(holder: Holder) -> dict[str, Any]:
         at = positions.get(holder)
+        estimated = decision.estimated if decision and router.is_estimated(holder) else None
+        reading = request.as_read_by(holder.slot)
         return {
             "rank": holder.rank,
             "cached_tokens": cached[holder] if holder.model == request.model else 0,
             "score": scores[holder],
-            "expected_tokens": int(decision.expected[at]) if decision and at is not None else None,
+            "expected_tokens": int(decision.confirmed_or_booked[at]) if decision and at is not None else None,
+            "estimated_tokens": int(estimated[at]) if estimated is not None and at is not None else None,
+            "prompt_tokens": reading.prompt_tokens if reading else None,
             "in_flight": router.running(holder),
             "queued_tokens": int(router.loads.queued_tokens[holder.slot]),
             "cost": float(decision.costs[at]) if decision and at is not None else None,
@@ -50,9 +57,10 @@ def explain(
         if len(endpoint.ranks) > 1:
             ranks = (rank.holder for _, rank in sorted(endpoint.ranks.items()))
             rows[-1]["cached_tokens_by_rank"] = [describe(holder)["cached_tokens"] for holder in ranks]
-    answer: dict[str, Any] = {"prompt_tokens": request.prompt_tokens}
+    as_picked = (request.as_read_by(picked.slot) if picked else None) or request
+    answer: dict[str, Any] = {"prompt_tokens": as_picked.prompt_tokens}
     if with_tokens:
-        token_ids = [prompt.tokens.tolist() for prompt in request.prompts]
+        token_ids = [prompt.tokens.tolist() for prompt in as_picked.prompts]
         answer["token_ids"] = token_ids if len(token_ids) > 1 else token_ids[0]
     answer["picked_rank"] = fleet.catalog.endpoint_of[picked].rank_shown(picked) if picked else None
     return answer | {"picked": picked.endpoint if picked else None, "why": _why(decision), "endpoints": rows}
@@ -64,6 +72,8 @@ def _why(decision: Decision | None) -> str:
     if len(decision.costs) == 1:
         return "it is the only endpoint that can take this request"
     expected, most = int(decision.expected[decision.position]), int(decision.expected.max())
+    if decision.estimated_tokens > decision.confirmed_or_booked[decision.position] and expected == most:
+        return f"it probably holds {most} of {decision.prompt_tokens} tokens, since we sent them there"
     if expected < most:
         return f"another endpoint holds {most - expected} more tokens, but its load costs more than they save"
     if most > decision.expected.min() and (decision.expected == most).sum() == 1:
@@ -120,6 +130,8 @@ def status(fleet: Fleet) -> dict[str, Any]:
                 "models": [name.id for name in endpoint.names or ()],
                 "ranks": len(endpoint.ranks),
                 "events_connected": all(rank.stream.is_connected for rank in endpoint.ranks.values()),
+                "engine": endpoint.engine.kind,
+                "estimated": any(map(fleet.router.is_estimated, endpoint.holders)),
                 "block_size": max(holder.block_size for holder in endpoint.holders) or None,
                 "blocks": sum(holder.blocks for holder in endpoint.holders),
                 "in_flight": sum(map(fleet.router.running, endpoint.holders)),
@@ -157,9 +169,12 @@ def _hit_rates(endpoints: Collection[Endpoint]) -> dict[str, float | None]:
         return tokens / of if of else None
 
     prompt = sum(each.counters.prompt_tokens for each in endpoints)
-    audited = sum(each.audits.actual_prompt for each in endpoints)
+    audited = sum(each.audits.actual_prompt + each.audits.of_estimates["prompt"] for each in endpoints)
+    found = sum(each.audits.actual_cached + each.audits.of_estimates["cached"] for each in endpoints)
+    estimated = sum(each.counters.estimated_tokens["sent"] for each in endpoints)
     return {
         "hit_rate": rate(sum(each.counters.expected_tokens for each in endpoints), prompt),
-        "audited_hit_rate": rate(sum(each.audits.actual_cached for each in endpoints), audited),
+        "estimated_hit_rate": rate(estimated, prompt) if estimated else None,
+        "audited_hit_rate": rate(found, audited),
         "possible_hit_rate": rate(sum(each.counters.best_expected_tokens for each in endpoints), prompt),
     }

@@ -5,6 +5,8 @@ from collections import defaultdict
 
 from extproc.cli.layout import Answer, escaped, paragraphs, table, wrapped
 
+_ESTIMATED = "~ is an estimate. That endpoint sends no events, so what we sent it counts as probably cached."
+
 
 def explanation_lines(answer: Answer) -> list[str]:
     rows, picked = answer["endpoints"], answer["picked"]
@@ -17,7 +19,7 @@ def explanation_lines(answer: Answer) -> list[str]:
         (
             (
                 ("* " if row["address"] == picked else "  ") + _named(row),
-                row["cached_tokens"],
+                f"~{row['estimated_tokens']}" if row.get("estimated_tokens") else row["cached_tokens"],
                 row["expected_tokens"],
                 f"{row['score']:.2f}",
                 row["in_flight"],
@@ -31,6 +33,7 @@ def explanation_lines(answer: Answer) -> list[str]:
     return paragraphs(
         [f"{answer['prompt_tokens']} prompt tokens"],
         costs,
+        wrapped(_ESTIMATED) if any(row.get("estimated_tokens") for row in rows) else [],
         [line for why, names in skipped.items() for line in wrapped(f"Skipped {', '.join(names)}: {why}.")],
         wrapped(f"Picked {name}: {answer['why']}."),
     )

@@ -33,11 +33,17 @@ def endpoint_table(answer: Answer) -> list[str]:
                 row["requests"],
                 row.get("responses", {}).get("4xx"),
                 row.get("responses", {}).get("5xx"),
-                *(percent(row.get(key)) for key in rates.values()),
+                *(_rate(row, key) for key in rates.values()),
             )
             for row in answer["endpoints"]
         ),
     )
+
+
+def _rate(row: Answer, key: str) -> str | None:
+    if key == "hit_rate" and row.get("estimated") and row.get("estimated_hit_rate"):
+        return f"~{percent(row['estimated_hit_rate'])}"
+    return percent(row.get(key))
 
 
 def _state(row: Answer) -> str:
@@ -63,6 +69,10 @@ def _described(row: Answer) -> str:
     parts = [", ".join(models[:_SHOWN_MODELS]) or "no model is known"]
     if len(models) > _SHOWN_MODELS:
         parts[0] += f" and {len(models) - _SHOWN_MODELS} more"
+    if row.get("engine") == "sglang":
+        parts.append("SGLang")
+    if row.get("estimated"):
+        parts.append("no events, so its hits are estimated (~)")
     if row["block_size"]:
         parts.append(f"blocks of {row['block_size']} tokens")
     if row.get("kv_tokens"):
@@ -84,6 +94,8 @@ def fleet_lines(answer: Answer) -> list[str]:
         rates = predicted_rates(answer["hit_rate"], answer.get("possible_hit_rate"), answer.get("shadow"))
         audited = answer.get("audited_hit_rate")
         audit = "none audited yet" if audited is None else f"{percent(audited)} audited"
+        if estimated := answer.get("estimated_hit_rate"):
+            rates += f"; {percent(estimated)} estimated where there are no events"
         lines += wrapped(f"Hit rate since the start: {rates}; {audit}.")
     if queue := answer.get("queue"):
         waiting = counted(queue["requests"], "request")

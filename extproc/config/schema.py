@@ -62,6 +62,7 @@ class EndpointConfig(Section):
     weight: Annotated[Number, Field(ge=0.01, le=1000)] = 1.0
     engine: Annotated[EngineKind | None, _AnyCase] = None
     role: Annotated[Role, _AnyCase] = "both"
+    expect_events: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -168,6 +169,7 @@ class Config(Section):
     events_listen: Annotated[list[Socket], Many] = []
     lease: LeaseConfig | None = None
     engine: Annotated[EngineKind | None, _AnyCase] = None
+    expect_events: bool = True
     disaggregation: Annotated[Literal["sidecar", "direct"] | None, _AnyCase] = None
     prefill_seconds: Annotated[Number, Field(ge=0.1, le=LONGEST_WAIT_SECONDS)] = 60
     endpoint_tls: EndpointTlsConfig | None = None

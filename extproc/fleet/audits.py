@@ -22,6 +22,8 @@ class Prediction:
     """The cached tokens if the requests booked ahead of this one have been computed too."""
     media: tuple[int, ...] = ()
     """The fingerprints of the prompt's images."""
+    is_estimate: bool = False
+    """`cached_tokens` come from what we sent there, and not from events."""
 
 
 @dataclass(slots=True)
@@ -45,6 +47,8 @@ class Audits:
         self._endpoint = endpoint
         self.results = {"audited": 0, "no_usage": 0, "counters": 0}
         self.predicted_prompt = self.actual_prompt = self.predicted_cached = self.actual_cached = 0
+        self.of_estimates = {"prompt": 0, "estimated": 0, "cached": 0}
+        """The tokens of audited requests whose hits were estimated. They count in none of the sums above."""
         self.is_drifting = False
         self._errors: deque[float] = deque(maxlen=_WINDOW)
         self._unseen = _Unseen()
@@ -60,6 +64,12 @@ class Audits:
             return
         prompt, cached = usage
         self.results["audited"] += 1
+        if predicted.is_estimate:
+            self.of_estimates["prompt"] += prompt
+            self.of_estimates["estimated"] += predicted.cached_tokens
+            self.of_estimates["cached"] += cached
+            self.is_drifting = False
+            return
         self.predicted_prompt += predicted.prompt_tokens
         self.actual_prompt += prompt
         self.predicted_cached += predicted.cached_tokens

@@ -16,6 +16,8 @@ class EndpointCounters(EventCounters):
     expected_tokens: int = 0
     """The cached tokens, and those that requests just ahead are computing."""
     best_expected_tokens: int = 0
+    estimated_tokens: dict[str, int] = field(default_factory=lambda: zeros("sent", "conversation"))
+    """Tokens that were probably cached, by what the estimate rests on."""
     responses: dict[str, int] = field(default_factory=lambda: zeros("2xx", "3xx", "4xx", "5xx"))
     pick_checks: dict[str, int] = field(default_factory=lambda: zeros("followed", "not_followed"))
 

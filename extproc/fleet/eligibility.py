@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from extproc.config.schema import EngineKind
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.endpoint import Endpoint, Health
 from scorer import Candidates
@@ -26,6 +27,7 @@ class Need(NamedTuple):
     """The length of its prompt and the output that it asks for."""
     over_weight: frozenset[Endpoint] = _NONE
     """The endpoints that have had more than their share, and are no warmer for it than others."""
+    refusing_kinds: frozenset[EngineKind] = frozenset()
 
 
 class _Case(NamedTuple):
@@ -50,6 +52,7 @@ _RULES = (
     _Rule("another model", lambda e, case: not case.catalog.could_serve(e, case.need.name), is_strict=True),
     _Rule("draining", lambda e, _: e.spec.drain, is_strict=True),
     _Rule("down", lambda e, _: e.health is Health.DOWN, is_strict=True),
+    _Rule("its engine would refuse the request", lambda e, case: e.engine.kind in case.need.refusing_kinds),
     _Rule("context too short", lambda e, case: e.context_tokens < case.need.context_tokens),
     _Rule("ejected", lambda e, _: e.standing.ejection),
     _Rule("silent", lambda e, _: e.health is Health.SILENT),
@@ -89,10 +92,10 @@ class Eligibility:
         if self._throttled:
             resting = frozenset(each for each in self._throttled if each.standing.must_rest(now))
             full = frozenset(each for each in self._throttled if each.standing.is_full(each.open_requests))
-        key = name, need.subset, need.over_weight, fit, resting, full
+        key = name, need.subset, need.over_weight, need.refusing_kinds, fit, resting, full
         eligible = self._known.get(key)
         if eligible is None:
-            need = Need(name, need.subset, self._contexts[fit] if self._contexts else 0, need.over_weight)
+            need = need._replace(name=name, context_tokens=self._contexts[fit] if self._contexts else 0)
             eligible = _apply_rules(_Case(need, resting, full, self._catalog))
             if len(self._known) >= _MAX_REMEMBERED:
                 self._known.clear()

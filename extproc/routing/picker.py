@@ -16,7 +16,7 @@ from extproc.routing.insight.observer import Recording
 from extproc.routing.prepare import Prepared
 from extproc.routing.request import Incoming, Refused, RequestHead
 from extproc.routing.routed import Route, RouteContext
-from scorer import Candidates, Decision, Holder, Request, cached_tokens, score
+from scorer import Candidates, Decision, Holder, Reason, Request, Unscorable, cached_tokens, score
 
 # The load of a request that has no token ids is estimated from the size of its body.
 _BYTES_PER_TOKEN = 4
@@ -38,7 +38,7 @@ class Picker:
         else:
             context = _unscored_tokens(prepared)
         return self._fleet.eligibility.of(
-            Need(prepared.name, head.subset, context, prepared.over_weight), now
+            Need(prepared.name, head.subset, context, prepared.over_weight, prepared.refusing_kinds), now
         )
 
     def decide(self, head: RequestHead, prepared: Prepared) -> Decision:
@@ -57,6 +57,11 @@ class Picker:
         head, now = incoming.head, time.monotonic()
         endpoint = self._fleet.catalog.endpoint_of[decision.holder]
         position = endpoint.rank_position(decision.holder)
+        wants_scores = self._config.score_metadata
+        scores = (
+            self._scores(decision.request, decision.candidates) if wants_scores and decision.request else None
+        )
+        decision = as_read_by(endpoint, prepared, decision)
         request = prepared.request
         targets = self._targets(decision, position, head.fallbacks)
         if request and request.adapter:
@@ -77,7 +82,7 @@ class Picker:
             now,
             targets=targets,
             headers=headers,
-            scores=self._scores(decision) if self._config.score_metadata and prepared.request else None,
+            scores=scores,
             prediction=self._predict(decision) if incoming.is_audited else None,
             recording=recording,
         )
@@ -89,7 +94,8 @@ class Picker:
             raise no_endpoint()
         if self._config.max_waiting is not None and not self._fleet.is_shadow:
             candidates = self._with_room(candidates, self._config.max_waiting, now)
-        return self._router.decide(prepared.request, candidates, now, _unscored_tokens(prepared))
+        tokens = _unscored_tokens(prepared)
+        return self._router.decide(prepared.request, candidates, now, tokens, prepared.conversation)
 
     def _with_room(self, candidates: Candidates, max_waiting: int, now: float) -> Candidates:
         def waiting(holder: Holder) -> int:
@@ -115,14 +121,15 @@ class Picker:
                     break
         return targets
 
-    def _scores(self, decision: Decision) -> dict[str, float]:
+    def _scores(self, request: Request, candidates: Candidates) -> dict[str, float]:
         """Gives each target the best score of its ranks."""
         endpoint_of = self._fleet.catalog.endpoint_of
         by_target: dict[str, float] = {}
-        scores = score(self._router.index, decision.request, decision.candidates.holders, self._config.score)
-        for holder, value in scores.items():
-            target = endpoint_of[holder].target
-            by_target[target] = max(value, by_target.get(target, 0.0))
+        for mask, reading in request.by_mask(candidates.mask):
+            alike = [holder for holder in candidates.holders if mask >> holder.slot & 1]
+            for holder, value in score(self._router.index, reading, alike, self._config.score).items():
+                target = endpoint_of[holder].target
+                by_target[target] = max(value, by_target.get(target, 0.0))
         return by_target
 
     def _predict(self, decision: Decision) -> Prediction | None:
@@ -131,6 +138,8 @@ class Picker:
         if not request or not request.reports_usage or any(each.unknown_tokens for each in request.prompts):
             return None
         cached = cached_tokens(self._router.index, request, [holder])[holder]
+        if self._router.is_estimated(holder):
+            return Prediction(request.prompt_tokens, decision.estimated_tokens, 0, is_estimate=True)
         booked = int(decision.expected[decision.position])
         media = tuple(each.fingerprint for each in request.prompts[-1].media)
         return Prediction(request.prompt_tokens, cached, max(cached, booked), media)
@@ -140,16 +149,39 @@ class Picker:
     ) -> Recording | None:
         counters, holder = endpoint.counters, decision.holder
         self._ledger.decided(incoming, prepared, decision, endpoint)
+        if decision.estimated is not None:
+            counters.estimated_tokens["sent" if prepared.request else "conversation"] += (
+                decision.estimated_tokens
+            )
         if prepared.request is None:
             counters.requests[prepared.outcome] = counters.requests.get(prepared.outcome, 0) + 1
             return None
         if self._fleet.catalog.has_weights:
             self._fleet.shares.count(holder, endpoint.spec.weight)
         cached, best_cached = decision.cached_tokens(holder), decision.best_cached_tokens()
-        expected = max(cached, int(decision.expected[decision.position]))
-        best_expected = max(best_cached, int(decision.expected.max()))
-        counters.add_scored(decision.prompt_tokens, cached, best_cached, expected, best_expected)
-        return self._ledger.observe(incoming, prepared, endpoint, holder, expected, best_expected)
+        known = decision.confirmed_or_booked
+        expected, best = (
+            max(cached, int(known[decision.position])),
+            max(best_cached, int(known[known.argmax()])),
+        )
+        counters.add_scored(decision.prompt_tokens, cached, best_cached, expected, best)
+        if decision.estimated is not None:
+            expected, best = (
+                max(expected, decision.estimated_tokens),
+                max(best, int(decision.estimated.max())),
+            )
+        return self._ledger.observe(incoming, prepared, endpoint, holder, expected, best)
+
+
+def as_read_by(endpoint: Endpoint, prepared: Prepared, decision: Decision) -> Decision:
+    """From here on, the request is as the picked endpoint's engine reads it."""
+    if decision.matches_by_kind is not None:
+        decision = decision.as_read_by(decision.holder)
+        prepared.request = decision.request
+        if decision.request is None:
+            unknown = Unscorable(Reason.UNKNOWN_MODEL, "the endpoint changed while the request waited")
+            prepared.problem = prepared.problem_by_kind.get(endpoint.engine.kind, unknown)
+    return decision
 
 
 def no_endpoint() -> Refused:

@@ -7,21 +7,23 @@ A request that has waited longer than our patience, or would in the pool, is not
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from extproc.fleet.catalog import Catalog
+from extproc.config.schema import EngineKind
 from extproc.fleet.counters import SCORED
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.logs import fields, log
 from extproc.routing.engine_tokenize import EngineTokenizer
 from extproc.routing.model_name import is_form, model_in_form, model_in_json
+from extproc.routing.reading import BodyReading
 from extproc.routing.request import RequestHead
 from scorer import Reason, Request, Unscorable
-from scorer.prompts import Body, api_of, parse_body
+from scorer.estimates.leading import conversation_in, conversation_of
+from scorer.prompts import Body, api_of
 
 _INLINE_BYTES = 48 << 10
 _INLINE_SECONDS = 0.004
@@ -29,6 +31,8 @@ _THREADS = 2
 _MAX_PENDING = 256
 _RECENT_JOBS = 8
 _LOG_PAUSE_SECONDS = 10.0
+# The body of such a request may be sound, although it was not parsed.
+_UNPARSED = (Reason.OVERLOADED, Reason.DEADLINE)
 
 
 @dataclass(slots=True)
@@ -45,7 +49,12 @@ class Prepared:
     """The body's `priority` field."""
     body: Body | None
     """The parsed body. It is dropped if the request has to wait."""
+    conversation: int | None = None
+    """A hash of its leading messages."""
     over_weight: frozenset[Endpoint] = frozenset()
+    refusing_kinds: frozenset[EngineKind] = frozenset()
+    """In a pool of several kinds of engine, those that would answer it with an error."""
+    problem_by_kind: Mapping[EngineKind, Unscorable] = field(default_factory=dict)
 
     @property
     def outcome(self) -> str:
@@ -53,22 +62,13 @@ class Prepared:
 
 
 @dataclass(slots=True, eq=False)
-class _Job:
-    """Keeps what one attempt found out for the next."""
+class _Job(BodyReading):
+    """A body on its way through the pool."""
 
-    path: str
-    raw: bytes
-    body: Body | None = None
-    needs_engine: bool = False
     is_started: bool = False
     """Whether a thread of the pool has taken it."""
     seconds: float | None = None
     """How long that thread took."""
-
-    def parsed(self) -> Body:
-        if self.body is None:
-            self.body = parse_body(self.path, self.raw)
-        return self.body
 
 
 class Preparer:
@@ -95,7 +95,7 @@ class Preparer:
         started = time.perf_counter()
         deadline = started + seconds
         catalog = self._fleet.catalog
-        job = _Job(head.path, raw)
+        job = _Job(head.path, raw, catalog)
         request = problem = name = None
         try:
             if is_unread:
@@ -107,9 +107,10 @@ class Preparer:
             if waited > self._patience and raw and name is None:
                 raise Unscorable(Reason.OVERLOADED, "the router has fallen behind")
             if len(raw) <= _INLINE_BYTES or name is not None:
-                request = _try_inline(job, catalog, min(started + _INLINE_SECONDS, deadline))
-            if request is None:
-                request = await self._read_aside(job, catalog, deadline, waited)
+                _try_inline(job, min(started + _INLINE_SECONDS, deadline))
+            if job.ask_engines or not job.is_done_here:
+                await self._read_aside(job, deadline, waited)
+            request = job.request()
         except Unscorable as error:
             # A copy has no traceback, which would keep the body alive until the collector runs.
             problem = Unscorable(error.reason, str(error))
@@ -118,14 +119,23 @@ class Preparer:
             if started >= self._log_from:
                 self._log_from = started + _LOG_PAUSE_SECONDS
                 log.exception("a body could not be read", extra=fields(request_id=head.request_id))
+        body = job.body
         if name is None:
-            name = job.body.model if job.body else model_in_json(raw, catalog)
+            name = body.model if body else model_in_json(raw, catalog)
         size = max(len(raw), head.content_length)
-        priority = job.body.fields.get("priority") if job.body else None
-        seconds = time.perf_counter() - started
-        return Prepared(
-            name, request, problem, size, seconds, priority if type(priority) is int else None, job.body
+        priority = body.fields.get("priority") if body else None
+        prepared = Prepared(
+            name, request, problem, size, 0, priority if type(priority) is int else None, body
         )
+        if body:
+            prepared.conversation = conversation_of(body.fields)
+        elif problem and problem.reason in _UNPARSED and not is_unread:
+            prepared.conversation = conversation_in(raw)
+        # After the deadline a thread may still be adding to the job.
+        if len(job.by_kind) > 1 and not (problem and problem.reason is Reason.DEADLINE):
+            prepared.refusing_kinds, prepared.problem_by_kind = job.refusing_kinds(), job.problems()
+        prepared.seconds = time.perf_counter() - started
+        return prepared
 
     async def _read_form(self, job: _Job, content_type: str, deadline: float) -> str:
         with self._in_line(job, 0.0):
@@ -133,15 +143,17 @@ class Preparer:
                 loop = asyncio.get_running_loop()
                 return await loop.run_in_executor(self._pool, model_in_form, content_type, job.raw)
 
-    async def _read_aside(self, job: _Job, catalog: Catalog, deadline: float, waited: float) -> Request:
+    async def _read_aside(self, job: _Job, deadline: float, waited: float) -> None:
         with self._in_line(job, waited):
             async with asyncio.timeout(deadline - time.perf_counter()):
-                request = None
-                if not job.needs_engine:
-                    loop = asyncio.get_running_loop()
-                    request = await loop.run_in_executor(self._pool, _read_in_pool, job, catalog, deadline)
+                if not job.is_done_here:
+                    await asyncio.get_running_loop().run_in_executor(self._pool, _read_in_pool, job, deadline)
                 job.is_started = True
-                return request or await self._engines.read(job.parsed())
+                for kind in job.ask_engines:
+                    try:
+                        job.by_kind[kind] = await self._engines.read(job.parsed(), kind)
+                    except Unscorable as error:
+                        job.failed(kind, error)
 
     @contextmanager
     def _in_line(self, job: _Job, waited: float) -> Iterator[None]:
@@ -162,28 +174,17 @@ class Preparer:
                 self._usual_seconds += (job.seconds - self._usual_seconds) / _RECENT_JOBS
 
 
-def _try_inline(job: _Job, catalog: Catalog, until: float) -> Request | None:
+def _try_inline(job: _Job, until: float) -> None:
     try:
-        return _read(job, catalog, lambda: time.perf_counter() < until, False)
+        job.read(lambda: time.perf_counter() < until, in_pool=False)
     except Unscorable as error:
         if error.reason is not Reason.DEADLINE:
             raise
-    return None
 
 
-def _read_in_pool(job: _Job, catalog: Catalog, deadline: float) -> Request | None:
+def _read_in_pool(job: _Job, deadline: float) -> None:
     job.is_started, started = True, time.perf_counter()
     try:
-        return _read(job, catalog, lambda: time.perf_counter() < deadline, True)
+        job.read(lambda: time.perf_counter() < deadline, in_pool=True)
     finally:
         job.seconds = time.perf_counter() - started
-
-
-def _read(job: _Job, catalog: Catalog, keep_going: Callable[[], bool], in_pool: bool) -> Request | None:
-    """Returns None if the pool or an engine must finish the job."""
-    body = job.parsed()
-    model, adapter = catalog.meaning(body.model)
-    job.needs_engine = model.needs_engine(body)
-    if job.needs_engine or (body.brings_template and not in_pool):
-        return None
-    return model.read(body, adapter, keep_going)

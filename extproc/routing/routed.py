@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from extproc.engines.adapter import UsageReader
+from extproc.engines.adapter import Usage, UsageReader
 from extproc.fleet.audits import Prediction
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
@@ -145,7 +145,7 @@ class Route:
             self._recording.end(None)
         endpoint, holder = self.endpoint, self._booking.holder
         endpoint.symptoms.lost_sight(now)
-        if self._prompt is not None:
+        if self._prompt is not None and not self._context.fleet.router.is_estimated(holder):
             booked = max(self.cached_tokens, self._expected_tokens)
             endpoint.audits.add_unseen(Prediction(self._prompt_tokens, self.cached_tokens, booked))
         on_end = None if self._prompt is None else partial(_detached_ended, endpoint, holder, now)
@@ -196,11 +196,20 @@ class Route:
             self._output_tokens = reader.output_tokens()
         if reader and self._prediction and ((usage := reader.usage()) or is_whole):
             self.endpoint.audits.add(self._prediction, usage, self._head.request_id)
-            index, holder = self._context.fleet.router.index, self._booking.holder
-            if usage and usage.prompt_tokens == self._prediction.prompt_tokens:
-                index.note_usage(holder, self._prediction.cached_tokens, usage.cached_tokens)
-            elif usage and holder.model:
-                index.media.forget(holder.model, self._prediction.media)
+            if usage:
+                self._learn_from(self._prediction, usage)
+
+    def _learn_from(self, prediction: Prediction, usage: Usage) -> None:
+        router, holder = self._context.fleet.router, self._booking.holder
+        if prediction.is_estimate:
+            cached_share = usage.cached_tokens / max(usage.prompt_tokens, 1)
+            router.correct_estimates(
+                holder, prediction.cached_tokens / prediction.prompt_tokens, cached_share
+            )
+        elif usage.prompt_tokens == prediction.prompt_tokens:
+            router.index.note_usage(holder, prediction.cached_tokens, usage.cached_tokens)
+        elif holder.model:
+            router.index.media.forget(holder.model, prediction.media)
 
 
 def _detached_ended(endpoint: Endpoint, holder: Holder, sent_at: float, is_announced: bool) -> None:

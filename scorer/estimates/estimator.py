@@ -23,9 +23,8 @@ class Estimator:
         self.mask = 0
         """A bit for the slot of each holder whose cache is estimated."""
         self._sent = SentPrompts()
-        self._remembered: set[Holder] = set()
-        self._open: dict[Charge, tuple[Marks, Marks]] = {}
-        """For each open request that was remembered: all its marks, and those that it added."""
+        self._open: dict[Holder, dict[Charge, tuple[Marks, int]]] = {}
+        """For each holder that we remember, the marks of its open requests, and how many it had before."""
         self._conversations: OrderedDict[int, tuple[Holder, int]] = OrderedDict()
         """Where the last turn of each conversation went, and its tokens. The oldest comes first."""
 
@@ -56,39 +55,39 @@ class Estimator:
             if len(self._conversations) > _MAX_CONVERSATIONS:
                 self._conversations.popitem(last=False)
         if request and self._remembers(holder):
-            marks = marks_of(request)
-            self._open[charge] = marks, self._sent.add(holder, marks)
+            self._use(charge, holder, marks_of(request))
 
     def move(self, charge: Charge, before: Holder, successor: Charge, holder: Holder) -> None:
         """Follows a request that its first holder did not serve."""
-        if marks := self._open.pop(charge, None):
-            if not before.is_removed:
-                self._sent.remove(before, marks[1])
+        if before in self._open and (used := self._open[before].pop(charge, None)):
+            self._sent.release(before, *used)
             if not holder.is_removed and self._remembers(holder):
-                self._open[successor] = marks[0], self._sent.add(holder, marks[0])
+                self._use(successor, holder, used[0])
 
     def end(self, charge: Charge, holder: Holder) -> None:
-        """An engine evicts by the time at which a request ended, so the marks are touched again."""
-        if self._open and (marks := self._open.pop(charge, None)) and holder in self._remembered:
-            self._sent.add(holder, marks[0])
+        if holder in self._open and (used := self._open[holder].pop(charge, None)):
+            self._sent.release(holder, used[0], len(used[0]))
 
     def report(self, holder: Holder, report: EngineReport) -> None:
-        if holder in self._remembered and self._remembers(holder) and report.kv_capacity_tokens:
+        if holder in self._open and self._remembers(holder) and report.kv_capacity_tokens:
             self._sent.set_size(holder, report.kv_capacity_tokens)
 
     def correct(self, holder: Holder, estimated_share: float, cached_share: float) -> None:
-        if holder in self._remembered:
+        if holder in self._open:
             self._sent.correct(holder, estimated_share, cached_share)
 
     def forget(self, holder: Holder) -> None:
-        if holder in self._remembered:
-            self._remembered.remove(holder)
+        if self._open.pop(holder, None) is not None:
             self._sent.forget(holder)
+
+    def _use(self, charge: Charge, holder: Holder, marks: Marks) -> None:
+        if (known := self._sent.use(holder, marks)) is not None:
+            self._open[holder][charge] = marks, known
 
     def _remembers(self, holder: Holder) -> bool:
         """Also drops the memory of a holder whose events have begun."""
         if holder.block_size and not self.mask >> holder.slot & 1:
             self.forget(holder)
             return False
-        self._remembered.add(holder)
+        self._open.setdefault(holder, {})
         return True

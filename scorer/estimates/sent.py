@@ -3,10 +3,11 @@
 Theory of operation
 
 A prompt leaves a mark at each point of a fixed grid of lengths. A mark is a hash of all the tokens before it,
-and of the model, the adapter and the salt. Each holder keeps its marks in the order of their last use, and
-drops the oldest once they stand for more tokens than its cache holds, as its engine does with blocks.
+and of the model, the adapter and the salt. A holder keeps marks as its engine keeps blocks. Those of open
+requests are in use, and stay. The others are dropped, the longest unused first, once all the marks stand for
+more tokens than the cache holds.
 
-A prompt's marks are touched from last to first, so a holder that has a mark has all those before it.
+A prompt's marks are released from last to first, so a holder that has a mark has all those before it.
 """
 
 from bisect import bisect_left, bisect_right
@@ -46,8 +47,10 @@ def marks_of(request: Request) -> Marks:
 class _Cache:
     """Our picture of one holder's cache."""
 
-    marks: OrderedDict[int, int] = field(default_factory=OrderedDict)
-    """The tokens that each mark stands for. The least recently used comes first."""
+    in_use: dict[int, int] = field(default_factory=dict)
+    """How many open requests use each mark."""
+    unused: OrderedDict[int, int] = field(default_factory=OrderedDict)
+    """The tokens that each of the other marks stands for. The longest unused comes first."""
     tokens: int = 0
     size: int = _GUESSED_CACHE_TOKENS
     trusted_share: float = 1.0
@@ -74,26 +77,34 @@ class SentPrompts:
             slots = slots_of(mask)
             expected[slots] = expected[slots].clip(_LENGTHS[count])
 
-    def add(self, holder: Holder, marks: Marks) -> Marks:
-        """Returns the marks that are new on the holder."""
+    def use(self, holder: Holder, marks: Marks) -> int | None:
+        """Returns how many of the marks the holder had, or None if it has no room to remember them."""
         cache, held, bit = self._cache(holder), self._holders_of, 1 << holder.slot
-        new = []
-        for at in reversed(range(len(marks))):
-            if (mark := marks[at]) in cache.marks:
-                cache.marks.move_to_end(mark)
+        in_use, known = cache.in_use, 0
+        if len(in_use) + len(marks) > _MAX_MARKS // len(self._caches):
+            return None
+        for mark, step in zip(marks, _STEPS, strict=False):
+            in_use[mark] = users = in_use.get(mark, 0) + 1
+            if users > 1 or cache.unused.pop(mark, 0):
+                known += 1
             else:
-                cache.marks[mark] = _STEPS[at]
-                cache.tokens += _STEPS[at]
+                cache.tokens += step
                 held[mark] = held.get(mark, 0) | bit
-                new.append(mark)
         self._evict(holder)
-        return new
+        return known
 
-    def remove(self, holder: Holder, marks: Marks) -> None:
-        if cache := self._caches.get(holder.slot):
-            for mark in marks:
-                if mark in cache.marks:
-                    self._drop(cache, mark, holder.slot)
+    def release(self, holder: Holder, marks: Marks, kept: int) -> None:
+        """Ends a `use`. Only the first `kept` marks stay, unless other requests use more of them."""
+        cache = self._caches[holder.slot]
+        for at in reversed(range(len(marks))):
+            if users := cache.in_use.pop(mark := marks[at]) - 1:
+                cache.in_use[mark] = users
+            elif at < kept:
+                cache.unused[mark] = _STEPS[at]
+            else:
+                cache.tokens -= _STEPS[at]
+                self._drop(mark, holder.slot)
+        self._evict(holder)
 
     def set_size(self, holder: Holder, tokens: int) -> None:
         cache = self._cache(holder)
@@ -114,19 +125,21 @@ class SentPrompts:
 
     def forget(self, holder: Holder) -> None:
         if cache := self._caches.pop(holder.slot, None):
-            for mark in list(cache.marks):
-                self._drop(cache, mark, holder.slot)
+            for mark in (*cache.in_use, *cache.unused):
+                self._drop(mark, holder.slot)
 
     def _cache(self, holder: Holder) -> _Cache:
         return self._caches.get(holder.slot) or self._caches.setdefault(holder.slot, _Cache())
 
     def _evict(self, holder: Holder) -> None:
         cache = self._caches[holder.slot]
-        most_tokens, most_marks = cache.trusted_share * cache.size, _MAX_MARKS // len(self._caches)
-        while cache.tokens > most_tokens or len(cache.marks) > most_marks:
-            self._drop(cache, next(iter(cache.marks)), holder.slot)
+        most_tokens = cache.trusted_share * cache.size
+        most_unused = _MAX_MARKS // len(self._caches) - len(cache.in_use)
+        while cache.unused and (cache.tokens > most_tokens or len(cache.unused) > most_unused):
+            mark, tokens = cache.unused.popitem(last=False)
+            cache.tokens -= tokens
+            self._drop(mark, holder.slot)
 
-    def _drop(self, cache: _Cache, mark: int, slot: int) -> None:
-        cache.tokens -= cache.marks.pop(mark)
+    def _drop(self, mark: int, slot: int) -> None:
         if others := self._holders_of.pop(mark) & ~(1 << slot):
             self._holders_of[mark] = others

@@ -68,7 +68,8 @@ class MissCounter:
         found = self._prefixes.swap(prints)[1].nonzero()[0]
         seen = (int(found[-1]) + 1) * STEP if len(found) else 0
 
-        best = max(best_tokens, cached_tokens)
+        # The best engine may be of another kind, which reads the request as a longer prompt.
+        best = max(min(best_tokens, prompt_tokens), cached_tokens)
         size = block_size or STEP
         reusable = min(seen, len(tokens) - 1) // size * size if request.reads_cache else 0
         known = min(max(best, reusable), prompt_tokens)

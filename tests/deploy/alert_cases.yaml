@@ -67,7 +67,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: r1}
             exp_annotations:
-              summary: r1 cannot keep up, and routes 2% of requests by load alone.
+              summary: r1 cannot keep up, and routes 2% of requests without token ids.
               action: Check the router's CPU and prefixroute_body_bytes. Add replicas that decide.
 
   - name: the queue fires where 2% of requests overflow it, and not where all wait and then find room
@@ -145,7 +145,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, reason: unknown_model}
             exp_annotations:
-              summary: "6% of requests are routed by load alone: unknown_model."
+              summary: "6% of requests are routed without token ids: unknown_model."
               action: Give such a request to `prefixroute explain`, which says why it has no score.
 
   - name: a lost gap fires and then clears, and a replayed one never fires

@@ -1,0 +1,81 @@
+"""Reads one body as each kind of engine in the pool will."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from extproc.config.schema import EngineKind
+from extproc.fleet.catalog import Catalog
+from scorer import Reason, Request, Unscorable
+from scorer.prompts import Body, parse_body
+
+# An engine would answer such a request with an error.
+_REFUSALS = (Reason.BAD_REQUEST, Reason.UNKNOWN_PATH)
+_NO_ENDPOINTS: Mapping[EngineKind, int] = {"vllm": 0}
+
+
+@dataclass(slots=True, eq=False)
+class BodyReading:
+    """Keeps what one attempt found out for the next. Only one thread at a time may use it."""
+
+    path: str
+    raw: bytes
+    catalog: Catalog
+    body: Body | None = None
+    ask_engines: list[EngineKind] = field(default_factory=list)
+    """The kinds whose token ids only an engine can give."""
+    by_kind: dict[EngineKind, Request | Unscorable] = field(default_factory=dict)
+    _masks: Mapping[EngineKind, int] = field(default_factory=dict)
+
+    def parsed(self) -> Body:
+        if self.body is None:
+            self.body = parse_body(self.path, self.raw)
+        return self.body
+
+    @property
+    def is_done_here(self) -> bool:
+        """Whether all that is left is for engines to do."""
+        return 0 < len(self._masks) == len(self.by_kind) + len(self.ask_engines)
+
+    def read(self, keep_going: Callable[[], bool], in_pool: bool) -> None:
+        """A body that brings its own template is left for the pool."""
+        body = self.parsed()
+        base, adapter = self.catalog.meaning(body.model)
+        self._masks = self.catalog.kinds_of(base) or _NO_ENDPOINTS
+        for kind in self._masks:
+            if kind in self.by_kind or kind in self.ask_engines:
+                continue
+            model = base.for_engine(kind)
+            if model.needs_engine(body):
+                self.ask_engines.append(kind)
+            elif in_pool or not body.brings_template:
+                try:
+                    self.by_kind[kind] = model.read(body, adapter, keep_going)
+                except Unscorable as error:
+                    self.failed(kind, error)
+
+    def failed(self, kind: EngineKind, error: Unscorable) -> None:
+        if error.reason is Reason.DEADLINE:
+            raise error
+        # A copy has no traceback, which would keep the body alive until the collector runs.
+        self.by_kind[kind] = Unscorable(error.reason, str(error))
+
+    def request(self) -> Request:
+        """One kind's request, with the others as its `readings`. Raises `Unscorable` if no kind has one."""
+        for kind, request in self.by_kind.items():
+            if isinstance(request, Request):
+                if len(self.by_kind) > 1:
+                    request.readings = tuple(
+                        (self._masks[other], each if isinstance(each, Request) else None)
+                        for other, each in self.by_kind.items()
+                        if other != kind
+                    )
+                return request
+        problems = self.problems().values()
+        problem = min(problems, key=lambda each: each.reason in _REFUSALS)
+        raise Unscorable(problem.reason, str(problem))
+
+    def problems(self) -> dict[EngineKind, Unscorable]:
+        return {kind: each for kind, each in self.by_kind.items() if isinstance(each, Unscorable)}
+
+    def refusing_kinds(self) -> frozenset[EngineKind]:
+        return frozenset(kind for kind, each in self.problems().items() if each.reason in _REFUSALS)
