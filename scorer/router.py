@@ -26,6 +26,8 @@ from scorer.readings import expect_each
 from scorer.request import Request
 
 _EXPIRY_CHECK_SECONDS = 0.5
+# This many open requests with the same leading messages are not one conversation, and go by load.
+_CROWD = 4
 
 
 class Router:
@@ -147,7 +149,7 @@ class Router:
 
         warmest = expected.argmax()
         longest = int(expected[warmest])
-        prefix = (prefix_name(request, longest) if request else conversation) if longest else None
+        prefix = (prefix_name(request, longest) if longest else None) if request else conversation
         prefix_requests = self._bookings.requests_on(prefix)
         if prefix_requests and longest > sum([match.longest_tokens for match in matches]):
             # Requests that arrive together with a new prefix go to one engine, which then computes it once.
@@ -250,7 +252,7 @@ class Router:
         estimator, estimated = self._estimator, None
         if request and estimator.mask & candidates.mask:
             estimated = estimator.of_prompt(request, candidates.mask, len(self.index.holders))
-        elif not request and conversation is not None:
+        elif not request and conversation is not None and self._bookings.requests_on(conversation) < _CROWD:
             estimated = estimator.of_conversation(conversation, tokens, len(self.index.holders))
         return None if estimated is None else estimated[candidates.slots]
 
