@@ -6,6 +6,7 @@ Our own bookings are exact and immediate. The engines' reports add what others s
 import math
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import cast
 
 import numpy as np
 
@@ -132,6 +133,11 @@ class Loads:
         there, since a holder that got no more picks could never show that it has recovered."""
         self.cache_use = self.table[5]
         """The share of its KV cache that running requests and paused conversations need."""
+        # A view reads and writes one number in a fraction of the time that an array takes.
+        self._requests, self._context, self._queued, self._room, self._slowness, self._cache_use = (
+            cast("memoryview[float]", row.data) for row in self.table
+        )
+        self._running, self._turns = self.running.data, self._last_turn.data
 
     @property
     def usual_new_tokens(self) -> float:
@@ -147,12 +153,12 @@ class Loads:
         """Starts a holder with no load. Charges of the slot's last holder must not be released here."""
         if (more := slot + 1 - len(self._holders)) > 0:
             self.table = np.pad(self.table, ((0, 0), (0, more)))
-            self._name_rows()
             self.running = np.pad(self.running, (0, more))
             self._last_turn = np.pad(self._last_turn, (0, more))
+            self._name_rows()
             self._holders += (_HolderLoad(Traffic()) for _ in range(more))
         self.table[:, slot] = 0, 0, 0, _UNKNOWN_ROOM, 1, 0
-        self.running[slot] = self._last_turn[slot] = 0
+        self._running[slot] = self._turns[slot] = 0
         self._holders[slot] = _HolderLoad(self._traffic.setdefault(model, Traffic()))
         self.forget_events(slot)
 
@@ -174,7 +180,7 @@ class Loads:
         return self._holders[slot].traffic
 
     def own_queued_tokens(self, slot: int) -> int:
-        return int(self.queued_tokens[slot]) - self._holders[slot].others.queued_tokens
+        return int(self._queued[slot]) - self._holders[slot].others.queued_tokens
 
     def next_in_turn(self, slots: Slots) -> int:
         """The position in `slots` with the fewest of our requests, and then the longest wait for one."""
@@ -208,13 +214,13 @@ class Loads:
             slot, prompt_tokens, new_tokens, done_by, now, unknown_tokens if expects_events else new_tokens
         )
         load.intake.sent(charge.watched_tokens, now)
-        self.running[slot] += 1
-        self.slowness[slot] = load.slowness
+        self._running[slot] += 1
+        self._slowness[slot] = load.slowness
         load.queue[charge] = None
-        self.requests[slot] += 1
-        self.context_tokens[slot] += prompt_tokens
-        self.queued_tokens[slot] += new_tokens
-        self._last_turn[slot] = charge.number = self._booked = self._booked + 1
+        self._requests[slot] += 1
+        self._context[slot] += prompt_tokens
+        self._queued[slot] += new_tokens
+        self._turns[slot] = charge.number = self._booked = self._booked + 1
         if prompt_tokens:
             self._last_traffic = load.traffic
             load.traffic.add_request(prompt_tokens, new_tokens)
@@ -236,11 +242,11 @@ class Loads:
         if (done := charge.queued_tokens - tokens_left) <= 0:
             load.intake.announced(0)
             return
-        self.queued_tokens[slot] -= done
-        self.room_tokens[slot] -= done
+        self._queued[slot] -= done
+        self._room[slot] -= done
         # The work began when the request was sent or when the work before it ended, whichever was later.
         seconds = now - max(charge.sent_at, load.announced_at)
-        self.slowness[slot] = load.slowness = load.traffic.add_prefill(load.pace, done, seconds)
+        self._slowness[slot] = load.slowness = load.traffic.add_prefill(load.pace, done, seconds)
         watched, charge.queued_tokens = charge.watched_tokens, tokens_left
         load.intake.announced(watched - charge.watched_tokens)
         charge.done_by, load.announced_at = now + _UNANNOUNCED_SECONDS, now
@@ -254,17 +260,17 @@ class Loads:
         self._holders[slot].queue.pop(charge, None)
         if charge.queued_tokens:
             self.unwatch(charge)
-            self.queued_tokens[slot] -= charge.queued_tokens
+            self._queued[slot] -= charge.queued_tokens
             charge.queued_tokens = 0
 
     def release(self, charge: Charge) -> None:
         self.dequeue(charge)
         slot = charge.slot
-        self.running[slot] = running = self.running[slot] - 1
+        self._running[slot] = running = self._running[slot] - 1
         if not running:
-            self.slowness[slot] = 1
-        self.requests[slot] -= 1
-        self.context_tokens[slot] -= charge.prompt_tokens
+            self._slowness[slot] = 1
+        self._requests[slot] -= 1
+        self._context[slot] -= charge.prompt_tokens
         if self.saturated >> slot & 1:
             self._judge(slot)
 
@@ -276,13 +282,13 @@ class Loads:
         """`protected_tokens` are those that paused conversations are expected to use again."""
         load = self._holders[slot]
         self._dequeue_overdue(load, report.waiting, now)
-        requests = max(0, report.running + report.waiting - int(self.running[slot]))
+        requests = max(0, report.running + report.waiting - self._running[slot])
         waiting = min(requests, max(0, report.waiting - len(load.queue)))
         if requests or load.others.requests:
             context = requests * round(load.traffic.usual_prompt_tokens)
             self._set_others(slot, _Others(requests, context, waiting * round(load.traffic.usual_new_tokens)))
         capacity = report.kv_capacity_tokens
-        self.room_tokens[slot] = (1 - _KV_RESERVE - report.kv_use) * capacity if capacity else _UNKNOWN_ROOM
+        self._room[slot] = (1 - _KV_RESERVE - report.kv_use) * capacity if capacity else _UNKNOWN_ROOM
         interval = now - load.reported_at if load.reported_at > -math.inf else 0
         load.report, load.reported_at = report, now
         load.stale_at = now + min(max(3 * interval, _LEAST_FRESH_SECONDS), _MOST_FRESH_SECONDS)
@@ -294,7 +300,7 @@ class Loads:
                 self.unwatch(charge)
         intake.check_contention(waiting, len(report.adapters or ()) > (report.max_adapters or math.inf))
         load.protected = protected_tokens / capacity if capacity else 0.0
-        self.cache_use[slot] = report.kv_use + load.protected
+        self._cache_use[slot] = report.kv_use + load.protected
         self._judge_crowding(slot)
         self._judge(slot)
 
@@ -304,7 +310,7 @@ class Loads:
             if load.stale_at < now:
                 load.report, load.stale_at = None, math.inf
                 self._set_others(slot, _Others())
-                self.room_tokens[slot], self.cache_use[slot] = _UNKNOWN_ROOM, 0
+                self._room[slot], self._cache_use[slot] = _UNKNOWN_ROOM, 0
                 load.intake.has_reports = False
                 self.crowded &= ~(1 << slot)
                 self._judge(slot)
@@ -315,13 +321,13 @@ class Loads:
         """Brings the holder's bits in `saturated`, `reserved` and `unjudged` up to date."""
         load, bit = self._holders[slot], 1 << slot
         self.unjudged = self.unjudged & ~bit if load.intake.can_be_judged else self.unjudged | bit
-        pressure = load.intake.pressure(self.requests[slot], load.traffic, self.is_contested)
+        pressure = load.intake.pressure(self._requests[slot], load.traffic, self.is_contested)
         if pressure or self.saturated & bit:
             self.saturated = self.saturated | bit if pressure else self.saturated & ~bit
             self.reserved = self.reserved | bit if pressure is Pressure.RESERVED else self.reserved & ~bit
 
     def _judge_crowding(self, slot: int) -> None:
-        load, use = self._holders[slot], float(self.cache_use[slot])
+        load, use = self._holders[slot], self._cache_use[slot]
         report, intake = load.report, load.intake
         if intake.is_estimated and report and report.kv_capacity_tokens:
             # No backlog limit holds requests back from this holder, so those on their way must count.
@@ -339,7 +345,7 @@ class Loads:
     def _set_others(self, slot: int, others: _Others) -> None:
         load = self._holders[slot]
         if others != load.others:
-            self.requests[slot] += others.requests - load.others.requests
-            self.context_tokens[slot] += others.context_tokens - load.others.context_tokens
-            self.queued_tokens[slot] += others.queued_tokens - load.others.queued_tokens
+            self._requests[slot] += others.requests - load.others.requests
+            self._context[slot] += others.context_tokens - load.others.context_tokens
+            self._queued[slot] += others.queued_tokens - load.others.queued_tokens
             load.others = others
