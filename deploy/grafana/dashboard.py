@@ -97,6 +97,8 @@ def _verdict() -> list[Panel]:
     scored = _rate("requests", _WHOLE_RANGE, 'outcome="scored"')
     unscored = _rate("requests", only='outcome!="scored"')
     by_reason = _ratio(f"sum by (outcome) ({unscored})", f"sum({_rate('requests')})", "on () group_left () ")
+    sent = _rate("estimated_tokens", only='basis="sent"')
+    estimated = _ratio(f"sum({sent})", f"sum({_rate('prompt_tokens')})")
     return [
         _number(
             "Hit rate now, predicted",
@@ -138,9 +140,10 @@ def _verdict() -> list[Panel]:
         ),
         _graph(
             "Token hit rate",
-            "Cached over prompt tokens. Audited is a sample, so it is noisy, but should follow now.",
+            "Cached over prompt tokens. Audited is a sample, so it is noisy, but should follow now. "
+            "Estimated is for endpoints that send no events.",
             "percentunit",
-            {kind: _hit_rate(kind, _STEP) for kind in _HIT_RATES},
+            {kind: _hit_rate(kind, _STEP) for kind in _HIT_RATES} | {"Estimated": estimated},
             width=15,
         ).max(1),
         _graph(

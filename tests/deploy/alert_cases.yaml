@@ -137,6 +137,7 @@ tests:
       - {series: 'prefixroute_requests_total{outcome="unknown_path"}', values: 0+600x15}
       - {series: 'prefixroute_unscored_requests_total{reason="unknown_model"}', values: 0+6x15}
       - {series: 'prefixroute_unscored_requests_total{reason="bad_json"}', values: 0+4x15}
+      - {series: 'prefixroute_unscored_requests_total{reason="no_tokenizer"}', values: 0+60x15}
       - {series: 'prefixroute_unscored_requests_total{reason="unknown_path"}', values: 0+600x15}
     alert_rule_test:
       - {alertname: PrefixrouteUnscoredTraffic, eval_time: 9m}

@@ -51,7 +51,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} cannot keep up, and routes {{ $value | humanizePercentage }} of requests by load alone."
+          summary: "{{ $labels.instance }} cannot keep up, and routes {{ $value | humanizePercentage }} of requests without token ids."
           action: Check the router's CPU and prefixroute_body_bytes. Add replicas that decide.
 
       # Waiting is normal under load. This counts the requests that found no room in time, or no place.
@@ -92,10 +92,11 @@ groups:
           action: Run `prefixroute doctor`, and give the router the tokenizer and chat template that vLLM has.
 
       # Health checks and model listings have no prompt, so they count on neither side.
+      # `tokenize: none` says that a model is unscored on purpose.
       - alert: PrefixrouteUnscoredTraffic
         expr: |
           sum by (namespace, job, reason) (
-            rate(prefixroute_unscored_requests_total{reason!~"no_body|unknown_path"}[5m])
+            rate(prefixroute_unscored_requests_total{reason!~"no_body|unknown_path|no_tokenizer"}[5m])
           )
             / on (namespace, job) group_left ()
           sum by (namespace, job) (rate(prefixroute_requests_total{outcome!~"no_body|unknown_path"}[5m]))
@@ -104,7 +105,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests are routed by load alone: {{ $labels.reason }}."
+          summary: "{{ $value | humanizePercentage }} of requests are routed without token ids: {{ $labels.reason }}."
           action: Give such a request to `prefixroute explain`, which says why it has no score.
 
       - alert: PrefixrouteEventsLost
