@@ -27,7 +27,8 @@ from scorer.events import Event
 from scorer.index import Applied, BlockIndex
 from scorer.index.hints import SentRequests
 from scorer.index.holder import Holder
-from scorer.index.keys import chain, count_equal, key_at, root_key
+from scorer.index.keys import chain, count_equal, key_at, key_of, root_key
+from scorer.index.tokens.cache import TOKENS_A_BLOCK, TokenCache
 from scorer.load import Charge
 from scorer.match import Column, Match, slots_of
 from scorer.media.learner import MediaLearner
@@ -56,6 +57,8 @@ class Booking:
     """Kept only while blocks are still to be announced, and while there is room."""
     awaited_key: int | None = None
     confirmed_tokens: int = 0
+    confirmed_key: int = 0
+    """The key before `awaited_key`."""
 
     @property
     def is_unannounced(self) -> bool:
@@ -116,14 +119,19 @@ class Bookings:
         if unannounced := self._unannounced.get(holder):
             if holder.layout.keying != keying:
                 moved_on.update(unannounced)
+            elif holder.token_cache:
+                moved_on = {each: None for each in unannounced if _has_moved(each, holder.token_cache)}
             elif applied.confirmed:
                 moved_on = dict.fromkeys(self._confirmed_by(holder, applied))
         if taught:
             moved_on.update((each, None) for each in taught if isinstance(each, Booking))
         progress = []
         for booking in moved_on:
+            before = booking.confirmed_tokens
             tokens_left = self._move_on(booking, applied.confirmed)
-            if booking.charge:
+            # Another request that happens to go on with the same word says nothing of the engine's pace.
+            is_slight = holder.token_cache and booking.confirmed_tokens - before < TOKENS_A_BLOCK
+            if booking.charge and not (is_slight and booking.is_unannounced):
                 progress.append((booking.charge, tokens_left))
         return applied, progress
 
@@ -189,10 +197,15 @@ class Bookings:
         """Files the booking under the block at token `start`, if the engine will store one there."""
         self._forget(booking)
         layout, tokens = booking.holder.layout, request.prompts[-1].tokens
+        if layout.spare_tokens:
+            tokens = tokens[: request.prompts[-1].length - layout.spare_tokens]
         end = len(tokens) - len(tokens) % (layout.alignment or 1)
-        booking.confirmed_tokens = start
+        booking.confirmed_tokens, booking.confirmed_key = start, parent
         size, lookahead = layout.keying
-        key = key_at(tokens.data, start + lookahead, size or _ASSUMED_BLOCK_SIZE, parent)
+        if booking.holder.token_cache:
+            key = _key_after(tokens.data, start + lookahead, parent)
+        else:
+            key = key_at(tokens.data, start + lookahead, size or _ASSUMED_BLOCK_SIZE, parent)
         if key is None or start >= end:
             return
         if size and not booking.holder.is_plain:
@@ -270,6 +283,8 @@ class Bookings:
         view = tokens.data
         for start, size, lookahead, parent in edges:
             key = key_at(view, start + lookahead, size, parent)
+            if size == 1 and key not in self._waiting:
+                key = _key_after(view, start + lookahead, parent)
             if key is None or key not in self._waiting:
                 continue
             for booking in islice(reversed(self._waiting[key]), _MAX_SIBLINGS_COMPARED):
@@ -288,6 +303,20 @@ class Bookings:
     def _drop_request(self, booking: Booking) -> None:
         self._kept_bytes -= self._kept.pop(booking, 0)
         booking.request = None
+
+
+def _key_after(tokens: memoryview, start: int, parent: int) -> int | None:
+    """The key to wait under where a page is one token. That one token would make too many prompts siblings."""
+    return key_of(tokens[start : start + TOKENS_A_BLOCK], parent) if start < len(tokens) else None
+
+
+def _has_moved(booking: Booking, cache: TokenCache) -> bool:
+    """Whether the holder now has the booking's next token. One that gave up its ids cannot tell any more."""
+    if booking.request is None:
+        return True
+    start = booking.confirmed_tokens + booking.holder.layout.keying.lookahead
+    token = booking.request.prompts[-1].tokens.data[start : start + 1].cast("B")
+    return bool(token) and cache.has_passed(booking.confirmed_key, not booking.confirmed_tokens, token)
 
 
 def _add_confirmed(match: Match, expected: Column) -> None:

@@ -21,12 +21,14 @@ The index is not thread-safe: one event loop owns it.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, NamedTuple
 
 from scorer.events import GPU, Cleared, Event, Removed, Stored
 from scorer.index.hints import RequestHints, Witness, WitnessHints
 from scorer.index.holder import Holder
 from scorer.index.keys import Keying, root_key
-from scorer.index.segments import HeldSegments, Path, Segments
+from scorer.index.segments import HeldSegments, Path, Segments, SegmentTree
+from scorer.index.tokens.tree import TokenTree
 from scorer.index.writer import Applied, BatchWriter, WriterContext
 from scorer.match import Level, Match, slots_of
 from scorer.media.table import MediaTable
@@ -40,9 +42,17 @@ _MAX_ORPHAN_BYTES = 128 << 20
 _AUDITS_TO_CONVINCE = 3
 
 
+class _Walk(NamedTuple):
+    """Holders that agree on all this share one walk along a prompt."""
+
+    keying: Keying
+    spare_tokens: int
+    is_by_token: bool
+
+
 @dataclass(slots=True)
 class _Masks:
-    """The holders of one model and keying, by the way in which their hits are worked out."""
+    """The holders of one model and walk, by the way in which their hits are worked out."""
 
     plain: int = 0
     dropping: int = 0
@@ -54,7 +64,7 @@ class _Masks:
 class _Census:
     """The holders by model and keying. It is derived from them, and dropped when one changes."""
 
-    masks: dict[str | None, dict[Keying, _Masks]] = field(default_factory=dict)
+    masks: dict[str | None, dict[_Walk, _Masks]] = field(default_factory=dict)
     keyings: set[Keying] = field(default_factory=set)
 
 
@@ -69,6 +79,7 @@ class BlockIndex:
         self.media = MediaTable()
         self._tier_weights = {**TIER_WEIGHTS, **(tier_weights or {})}
         self._segments = Segments()
+        self._tokens = TokenTree()
         self._census: _Census | None = None
         self._watchers: list[tuple[Callable[[Holder], None], Callable[[Holder], None]]] = []
         self._context = WriterContext(
@@ -77,8 +88,8 @@ class BlockIndex:
 
     @property
     def segments(self) -> int:
-        """The size of the tree of keys."""
-        return len(self._segments)
+        """The size of the trees of keys and of tokens."""
+        return len(self._segments) + len(self._tokens)
 
     @property
     def runs(self) -> int:
@@ -103,7 +114,7 @@ class BlockIndex:
         if None not in self.holders:
             self.holders.append(None)
         slot = self.holders.index(None)
-        holder = self.holders[slot] = Holder(self._segments, slot, endpoint, rank, model)
+        holder = self.holders[slot] = Holder(self._segments, self._tokens, slot, endpoint, rank, model)
         self._census = None
         for added, _ in self._watchers:
             added(holder)
@@ -161,12 +172,12 @@ class BlockIndex:
                 changes.clear()
                 continue
             changes.append(event)
-        was_plain = holder.is_plain
+        was_plain = _is_plain(holder)
         applied = Applied(0, 0, holder.unreported_over_cap, [], [])
         holder.unreported_over_cap = 0
         BatchWriter(self._context, holder, hints, changes, applied, self.max_blocks - self.blocks).write()
         self._recount(holder)
-        if holder.is_plain != was_plain:
+        if _is_plain(holder) != was_plain:
             self._census = None
         return applied
 
@@ -182,7 +193,7 @@ class BlockIndex:
 
         With EAGLE or MTP an engine may compute the last block of a hit again. Only its usage shows that.
         """
-        if holder not in self or not holder.block_size:
+        if holder not in self or not holder.block_size or holder.layout.is_radix:
             return
         error = predicted_tokens - cached_tokens
         if error == (-holder.block_size if holder.drops_block else holder.block_size):
@@ -206,19 +217,25 @@ class BlockIndex:
             return match
         root = root_key(request.adapter, request.salt)
         census = self._census or self._take_census()
-        for keying, masks in census.masks.get(request.model, {}).items():
+        for (keying, spare_tokens, is_by_token), masks in census.masks.get(request.model, {}).items():
             size, lookahead = keying
             tokens, parent = prompt.tokens, root
             if lookahead:
-                tokens, parent = tokens[lookahead:], keying.first_parent(root, tokens)
-            if len(tokens) < size or not (path := self._segments.walk(parent, tokens.data.cast("B"), size)):
+                end = prompt.length - spare_tokens
+                tokens, parent = tokens[lookahead:end], keying.first_parent(root, tokens)
+            if len(tokens) < size:
                 continue
+            ids = tokens.data.cast("B")
+            path = self._tokens.walk(parent, ids) if is_by_token else self._segments.walk(parent, ids, size)
+            if not path:
+                continue
+            tree = self._tokens if is_by_token else self._segments
             if masks.plain:
-                _match_plain(self._segments, path, masks.plain, size, match)
+                _match_plain(tree, path, masks.plain, size, match)
             if masks.dropping:
                 self._match_dropping(path, masks.dropping, size, match)
             if masks.layered:
-                self._match_layered(path, masks.layered, size, match)
+                self._match_layered(tree, path, masks.layered, size, match)
             for level in match.levels if lookahead else ():
                 if level.mask & (masks.plain | masks.dropping | masks.layered):
                     level.lookahead = lookahead
@@ -260,10 +277,12 @@ class BlockIndex:
     def _take_census(self) -> _Census:
         census = self._census = _Census()
         for holder in filter(None, self.holders):
-            census.keyings.add(holder.layout.keying)
+            layout = holder.layout
+            census.keyings.add(layout.keying)
             if holder.block_size:
-                masks = census.masks.setdefault(holder.model, {}).setdefault(holder.layout.keying, _Masks())
-                if not holder.is_plain:
+                walk = _Walk(layout.keying, layout.spare_tokens, holder.token_cache is not None)
+                masks = census.masks.setdefault(holder.model, {}).setdefault(walk, _Masks())
+                if not _is_plain(holder):
                     masks.layered |= 1 << holder.slot
                 elif holder.drops_block:
                     masks.dropping |= 1 << holder.slot
@@ -278,11 +297,13 @@ class BlockIndex:
             if (blocks := match.reusable(level.blocks, block_size) // block_size - 1) > 0:
                 match.levels.append(Level(level.mask, block_size, blocks, blocks, _key_of(path, blocks - 1)))
 
-    def _match_layered(self, path: Path, mask: int, block_size: int, match: Match) -> None:
+    def _match_layered(
+        self, tree: SegmentTree[Any], path: Path, mask: int, block_size: int, match: Match
+    ) -> None:
         bitmaps: dict[HeldSegments, int] = {}
         present = depth = 0
         for segment, passed in path:
-            for held in self._segments.held_by(segment):
+            for held in tree.held_by(segment):
                 if mask >> held.slot & 1:
                     present |= 1 << held.slot
                     bitmap = held.bitmaps[segment] & ((1 << passed) - 1)
@@ -298,11 +319,15 @@ class BlockIndex:
                 match.levels.append(Level(holders, block_size, blocks, weighted, _key_of(path, blocks - 1)))
 
 
-def _match_plain(segments: Segments, path: Path, unbroken: int, block_size: int, match: Match) -> None:
+def _is_plain(holder: Holder) -> bool:
+    return len(holder.token_cache.tiers) == 1 if holder.token_cache else holder.is_plain
+
+
+def _match_plain(tree: SegmentTree[Any], path: Path, unbroken: int, block_size: int, match: Match) -> None:
     depth = last_key = 0
     for segment, passed in path:
         going_on = 0
-        for held_prefix, holders in segments.held_prefixes(segment):
+        for held_prefix, holders in tree.held_prefixes(segment):
             if holders := holders & unbroken:
                 unbroken ^= holders
                 if held_prefix >= passed:
@@ -314,7 +339,7 @@ def _match_plain(segments: Segments, path: Path, unbroken: int, block_size: int,
                             block_size,
                             depth + held_prefix,
                             depth + held_prefix,
-                            segment.keys()[held_prefix - 1],
+                            segment.key(held_prefix - 1),
                         )
                     )
         if unbroken and depth:
@@ -323,13 +348,13 @@ def _match_plain(segments: Segments, path: Path, unbroken: int, block_size: int,
             return
         unbroken = going_on
         depth += passed
-        last_key = segment.keys()[passed - 1]
+        last_key = segment.key(passed - 1)
     match.levels.append(Level(unbroken, block_size, depth, depth, last_key))
 
 
 def _key_of(path: Path, block: int) -> int:
     for segment, passed in path:
         if block < passed:
-            return segment.keys()[block]
+            return segment.key(block)
         block -= passed
     raise IndexError(block)

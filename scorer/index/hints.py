@@ -8,7 +8,8 @@ import numpy as np
 
 from scorer.events import Stored
 from scorer.index.holder import Holder
-from scorer.index.keys import event_tokens, root_key
+from scorer.index.keys import TOKEN_BYTES, event_tokens, root_key
+from scorer.index.tokens.cache import TOKENS_A_BLOCK
 from scorer.request import Request, TokenIds, common_tokens
 
 _MAX_REQUESTS_TRIED = 256
@@ -35,6 +36,9 @@ class RequestHints(Protocol):
     def inferred_prefix(self, holder: Holder, orphan: Stored) -> list[int] | None:
         """The keys from block 0 up to the event's unknown parent, if exactly one prefix fits."""
 
+    def tokens_before(self, holder: Holder, orphan: Stored) -> TokenIds | None:
+        """Like `inferred_prefix` for pages of one token: the ids that the keys before the event cover."""
+
     def is_reannouncement(self, holder: Holder, event: Stored) -> bool:
         """Whether the event only repeats blocks that a request reused, and so stores no second copy."""
 
@@ -60,6 +64,9 @@ class WitnessHints:
 
     def inferred_prefix(self, holder: Holder, orphan: Stored) -> list[int] | None:
         return self._witness.prefix_before(holder, orphan)
+
+    def tokens_before(self, holder: Holder, orphan: Stored) -> TokenIds | None:
+        return None
 
     def is_reannouncement(self, holder: Holder, event: Stored) -> bool:
         return self._witness.is_echo(holder, event)
@@ -107,6 +114,20 @@ class SentRequests:
         sender = None if orphan.opaque else self.sender(holder, orphan)
         return sender.prefix if sender else None
 
+    def tokens_before(self, holder: Holder, orphan: Stored) -> TokenIds | None:
+        if len(orphan.hashes) < TOKENS_A_BLOCK:
+            return None  # Many prompts end in the same few tokens.
+        announced, found = event_tokens(orphan), None
+        for request in islice(self._unannounced(holder), _MAX_REQUESTS_TRIED):
+            tokens = request.prompts[-1].tokens
+            if (request.adapter, request.salt) == (orphan.adapter, orphan.salt):
+                for start in _token_starts_of(announced, tokens):
+                    before = tokens[: start + holder.layout.keying.lookahead]
+                    if found is not None and not np.array_equal(found, before):
+                        return None
+                    found = before
+        return found
+
     def sender(self, holder: Holder, event: Stored) -> Sender | None:
         size, announced = event.block_size, None
         found: Sender | None = None
@@ -145,6 +166,18 @@ def _starts_of(announced: TokenIds, tokens: TokenIds, block_size: int) -> list[i
         return [block_size, block_size]  # Text that repeats so often proves nothing.
     starts = ((block + 1) * block_size for block in equal.tolist())
     return list(islice((at for at in starts if _continues(announced, tokens[at:])), 2))
+
+
+def _token_starts_of(announced: TokenIds, tokens: TokenIds) -> list[int]:
+    """Like `_starts_of`, for an event that can start at any token but the first."""
+    text, head = tokens.tobytes(), announced[:TOKENS_A_BLOCK].tobytes()
+    starts, at = [], TOKEN_BYTES - 1
+    for _ in range(_MAX_EQUAL_BLOCKS):
+        if (at := text.find(head, at + 1)) < 0:
+            return starts
+        if not at % TOKEN_BYTES and _continues(announced, tokens[at // TOKEN_BYTES :]):
+            starts.append(at // TOKEN_BYTES)
+    return [1, 2]  # Text that repeats so often proves nothing.
 
 
 def _continues(announced: TokenIds, tokens: TokenIds) -> bool:

@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import or_
 
 from scorer.events import GPU, Attention, Stored
 from scorer.index.inferred import InferredPrefixes
@@ -11,6 +13,8 @@ from scorer.index.segments import HeldSegments, Segments, leading_blocks
 from scorer.index.small_blocks import SmallBlocks
 from scorer.index.sparse import SparsePlacer
 from scorer.index.tier_blocks import TierBlocks
+from scorer.index.tokens.cache import TokenCache
+from scorer.index.tokens.tree import TokenTree
 
 MAX_TIERS = 256
 _RECENT_SALTED_PROMPTS = 256
@@ -21,8 +25,11 @@ GroupTier = tuple[int, str]
 class Holder:
     """One KV cache. Callers may read `endpoint`, `rank`, `model`, `slot`, `block_size` and `blocks`."""
 
-    def __init__(self, segments: Segments, slot: int, endpoint: str, rank: int, model: str | None) -> None:
+    def __init__(
+        self, segments: Segments, tokens: TokenTree, slot: int, endpoint: str, rank: int, model: str | None
+    ) -> None:
         self._segments = segments
+        self._token_tree = tokens
         self.slot = slot
         self.endpoint = endpoint
         self.rank = rank
@@ -42,6 +49,10 @@ class Holder:
         self._start_empty()
 
     def _start_empty(self) -> None:
+        self.token_cache: TokenCache | None = None
+        """Where a page is one token, this takes the place of all the tables below."""
+        if self.layout.is_radix and self.block_size == 1:
+            self.token_cache = TokenCache(self._token_tree, self.slot, self.layout.keying)
         self.tiers: dict[GroupTier, TierBlocks] = {}
         self.small_tiers: dict[GroupTier, SmallBlocks] = {}
         self.placers: dict[int, SparsePlacer] = {}
@@ -62,7 +73,7 @@ class Holder:
         return self.layout.keying.block_size
 
     def count_blocks(self) -> int:
-        blocks = 0
+        blocks = self.token_cache.blocks if self.token_cache else 0
         for tier_blocks in self.tiers.values():
             blocks += tier_blocks.blocks * tier_blocks.blocks_a_hash
         for small_blocks in self.small_tiers.values():
@@ -87,6 +98,8 @@ class Holder:
         self.drop_blocks()
 
     def drop_blocks(self) -> None:
+        if self.token_cache:
+            self.token_cache.drop()
         for held in (*self.tiers.values(), self.inferred):
             held.drop()
         for small_blocks in self.small_tiers.values():
@@ -153,6 +166,8 @@ class Holder:
         tier_weights: Mapping[str, float],
     ) -> tuple[int, float]:
         """The hit in blocks, plain and weighted by tier, from bitmaps over the first `depth` blocks."""
+        if self.token_cache:
+            return _match_tiers(self.token_cache, bitmaps, tier_weights)
         groups, size = self.layout.groups, self.block_size
         inferred = bitmaps.get(self.inferred, 0)
         whole, tails = dict.fromkeys(groups, 0), dict.fromkeys(groups, 0)
@@ -187,6 +202,14 @@ class Holder:
         if len(by_tier) == 1:
             return blocks, blocks
         return blocks, blocks - _lost_to_slow_tiers(blocks, by_tier, tier_weights)
+
+
+def _match_tiers(
+    cache: TokenCache, bitmaps: Mapping[HeldSegments, int], tier_weights: Mapping[str, float]
+) -> tuple[int, float]:
+    by_tier = {name: bitmaps.get(tier, 0) for name, tier in cache.tiers.items()}
+    tokens = leading_blocks(reduce(or_, by_tier.values()))
+    return tokens, tokens - _lost_to_slow_tiers(tokens, by_tier, tier_weights)
 
 
 def _lost_to_slow_tiers(blocks: int, by_tier: Mapping[str, int], tier_weights: Mapping[str, float]) -> float:

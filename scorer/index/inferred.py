@@ -32,6 +32,7 @@ class InferredPrefixes(HeldSegments):
 
     def __init__(self, segments: Segments, slot: int) -> None:
         super().__init__(segments, slot)
+        self._segments = segments
         self.by_last_hash: dict[int, _InferredPrefix] = {}
         self._parent_of_proof: dict[int, int] = {}
         self._claims: dict[Segment, Counter[int]] = {}

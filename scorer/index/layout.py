@@ -73,12 +73,17 @@ class Layout:
         self.groups: dict[int, Group] = {}
         self.keying = Keying(0)
         self.has_full_group = False
+        self.is_radix = False
+        self.spare_tokens = 0
+        """How many of a prompt's last tokens a hit cannot look ahead to."""
         self.alignment = 0
         """The engine stores a prompt up to a multiple of this many tokens."""
 
     def is_new(self, event: Stored) -> bool:
         """Whether the event tells more of its group than is known."""
         known = self.groups.get(event.group)
+        if event.is_radix != self.is_radix and event.block_size:
+            return True
         if known and known.on_gpu and known.block_size >= event.block_size and not event.lookahead:
             return False
         if not event.block_size or event.attention is Attention.UNRELATED:
@@ -92,12 +97,16 @@ class Layout:
 
     def learn(self, event: Stored) -> bool:
         """Notes a new group. Returns whether the blocks that were indexed under the old layout still hold."""
+        if event.is_radix != self.is_radix:
+            self.groups, self.keying, self.is_radix = {}, Keying(0), event.is_radix
         known, group, before = self.groups.get(event.group), _group_of(event), self.keying
         if not known or group.authority > known.authority:
             self.groups[event.group] = group
         leader = max(self.groups.values(), key=lambda each: each.authority)
         self.keying = Keying(leader.block_size, max(before.lookahead, len(event.lookahead) // TOKEN_BYTES))
         self.has_full_group = leader.attention is Attention.FULL
+        # SGLang takes the last token off a prompt before it pairs each token with the next.
+        self.spare_tokens = int(self.is_radix and self.keying.lookahead > 0)
         self.alignment = math.lcm(
             *(each.block_size for each in self.groups.values() if each.on_gpu is leader.on_gpu)
         )

@@ -22,6 +22,7 @@ import struct
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -43,7 +44,7 @@ class Segment(msgspec.Struct, eq=False, gc=False):
     """The keys of consecutive blocks. It holds only numbers and bytes, so the garbage collector skips it."""
 
     number: int
-    packed_keys: bytes
+    packed: bytes
     parent: int | None
     """The position of the block before its first."""
     pins: int = 0
@@ -56,7 +57,15 @@ class Segment(msgspec.Struct, eq=False, gc=False):
     checked_digest: int = 0
 
     def keys(self) -> memoryview:
-        return memoryview(self.packed_keys).cast("Q")
+        return memoryview(self.packed).cast("Q")
+
+    def key(self, offset: int) -> int:
+        key: int = _unpack_key(self.packed, offset * _KEY_BYTES)[0]
+        return key
+
+    def first_key(self) -> int:
+        """What the tree files it under."""
+        return self.key(0)
 
     def position(self, offset: int) -> int:
         return (self.number << OFFSET_BITS) + offset
@@ -66,35 +75,23 @@ Path = list[tuple[Segment, int]]
 """The segments that a prompt passes from block 0, each with the number of its leading blocks passed."""
 
 
-class Segments:
-    """The tree itself. Its nodes know who holds them, but not under which engine hashes."""
+_Node = TypeVar("_Node", bound=Segment)
+
+
+class SegmentTree(Generic[_Node]):
+    """Segments and who holds them. They do not know under which engine hashes."""
+
+    offset_bits = OFFSET_BITS
 
     def __init__(self) -> None:
-        self._by_first_key: dict[int, Segment] = {}
-        self.by_number: dict[int, Segment] = {}
+        self._by_first_key: dict[int, _Node] = {}
+        self.by_number: dict[int, _Node] = {}
         self.held_by_id: dict[int, HeldSegments] = {}
         """Every `HeldSegments` that holds a block, by its `id`."""
         self._last_number = 0
 
     def __len__(self) -> int:
         return len(self.by_number)
-
-    def locate(self, position: int) -> tuple[Segment, int]:
-        """The position's segment, and its offset there."""
-        return self.by_number[position >> OFFSET_BITS], position & OFFSET_MASK
-
-    def key_at(self, position: int) -> int:
-        key: int = _unpack_key(
-            self.by_number[position >> OFFSET_BITS].packed_keys, (position & OFFSET_MASK) * _KEY_BYTES
-        )[0]
-        return key
-
-    def before(self, position: int) -> int | None:
-        """The position of the block's parent."""
-        return position - 1 if position & OFFSET_MASK else self.by_number[position >> OFFSET_BITS].parent
-
-    def exists(self, position: int) -> bool:
-        return position >> OFFSET_BITS in self.by_number
 
     def held_prefixes(self, segment: Segment) -> tuple[tuple[int, int], ...]:
         """Pairs of (leading blocks, mask of the holders that have just so many), longest first."""
@@ -111,6 +108,36 @@ class Segments:
 
     def held_by(self, segment: Segment) -> Iterator["HeldSegments"]:
         return map(self.held_by_id.__getitem__, segment.held_by)
+
+    def release(self, segment: Segment) -> None:
+        """Drops the segment if nothing needs it, and then those before it that only it needed."""
+        while not segment.held_by and not segment.pins and segment.number in self.by_number:
+            del self._by_first_key[segment.first_key()], self.by_number[segment.number]
+            if segment.parent is None:
+                return
+            segment = self.by_number[segment.parent >> self.offset_bits]
+            segment.pins -= 1
+
+
+class Segments(SegmentTree[Segment]):
+    """The tree of keys."""
+
+    def locate(self, position: int) -> tuple[Segment, int]:
+        """The position's segment, and its offset there."""
+        return self.by_number[position >> OFFSET_BITS], position & OFFSET_MASK
+
+    def key_at(self, position: int) -> int:
+        key: int = _unpack_key(
+            self.by_number[position >> OFFSET_BITS].packed, (position & OFFSET_MASK) * _KEY_BYTES
+        )[0]
+        return key
+
+    def before(self, position: int) -> int | None:
+        """The position of the block's parent."""
+        return position - 1 if position & OFFSET_MASK else self.by_number[position >> OFFSET_BITS].parent
+
+    def exists(self, position: int) -> bool:
+        return position >> OFFSET_BITS in self.by_number
 
     def walk(self, root: int, tokens: memoryview, block_size: int) -> Path:
         """Follows the tokens from `root` for as long as the tree has their keys."""
@@ -149,14 +176,14 @@ class Segments:
         if parent is not None:
             segment, offset = self.by_number[parent >> OFFSET_BITS], (parent & OFFSET_MASK) + 1
             # Most events add a few blocks of output to the end of a segment.
-            is_at_end = offset * _KEY_BYTES == len(segment.packed_keys)
+            is_at_end = offset * _KEY_BYTES == len(segment.packed)
             if (
                 is_at_end
                 and keys
                 and offset + len(keys) <= SEGMENT_BLOCKS
                 and keys[0] not in self._by_first_key
             ):
-                segment.packed_keys += _pack(keys)
+                segment.packed += _pack(keys)
                 return [(segment, offset, len(keys))]
         placed = segment.keys() if segment else ()
         pieces = []
@@ -166,7 +193,7 @@ class Segments:
                 if known := self._by_first_key.get(keys[done]):
                     segment, offset = known, 0
                 elif segment is not None and offset == len(placed) < SEGMENT_BLOCKS:
-                    segment.packed_keys += _pack(keys[done : done + SEGMENT_BLOCKS - offset])
+                    segment.packed += _pack(keys[done : done + SEGMENT_BLOCKS - offset])
                 else:
                     segment, offset = self._open(segment, offset, keys[done : done + SEGMENT_BLOCKS]), 0
                 placed = segment.keys()
@@ -193,15 +220,6 @@ class Segments:
         last.pins -= 1
         self.release(last)
 
-    def release(self, segment: Segment) -> None:
-        """Drops the segment if nothing needs it, and then those before it that only it needed."""
-        while not segment.held_by and not segment.pins and segment.number in self.by_number:
-            del self._by_first_key[segment.keys()[0]], self.by_number[segment.number]
-            if segment.parent is None:
-                return
-            segment = self.by_number[segment.parent >> OFFSET_BITS]
-            segment.pins -= 1
-
     def _open(self, previous: Segment | None, offset: int, keys: list[int]) -> Segment:
         """Starts a segment that follows the first `offset` blocks of `previous`."""
         self._last_number += 1
@@ -216,15 +234,15 @@ class Segments:
 class HeldSegments:
     """Blocks that count for the holder in `slot`, as one bitmap for each segment."""
 
-    def __init__(self, segments: Segments, slot: int) -> None:
-        self._segments = segments
+    def __init__(self, tree: SegmentTree[Any], slot: int) -> None:
+        self._tree = tree
         self.slot = slot
         self.bitmaps: dict[Segment, int] = {}
         # Most segments have one holder, and all of those share this tuple as their `held_by`.
         self._alone = (id(self),)
 
     def set(self, position: int, is_held: bool) -> None:
-        segment, offset = self._segments.locate(position)
+        segment, offset = self._tree.by_number[position >> OFFSET_BITS], position & OFFSET_MASK
         self._hold(segment, self.bitmaps.get(segment, 0) & ~(1 << offset) | is_held << offset)
 
     def drop(self) -> None:
@@ -236,14 +254,14 @@ class HeldSegments:
         if bitmap:
             if segment not in self.bitmaps:
                 segment.held_by += self._alone
-                self._segments.held_by_id[id(self)] = self
+                self._tree.held_by_id[id(self)] = self
             self.bitmaps[segment] = bitmap
         elif self.bitmaps.pop(segment, 0):
             at = segment.held_by.index(id(self))
             segment.held_by = segment.held_by[:at] + segment.held_by[at + 1 :]
-            self._segments.release(segment)
+            self._tree.release(segment)
             if not self.bitmaps:
-                del self._segments.held_by_id[id(self)]
+                del self._tree.held_by_id[id(self)]
 
 
 def _pack(keys: list[int]) -> bytes:

@@ -18,6 +18,7 @@ class TierBlocks(HeldSegments):
 
     def __init__(self, segments: Segments, slot: int) -> None:
         super().__init__(segments, slot)
+        self._segments = segments
         self.blocks = 0
         self.chunk_blocks = 0
         """The length of an offload tier's chunks, which it loads only whole. Their last blocks count."""

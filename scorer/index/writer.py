@@ -19,6 +19,7 @@ blocks count as unsalted while no salt has been seen anywhere, and otherwise ear
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from scorer.events import GPU, Attention, Removed, Stored
 from scorer.index.hints import RequestHints
@@ -31,6 +32,7 @@ from scorer.index.shared_parts import Part, PartKeys
 from scorer.index.small_blocks import SmallBlocks
 from scorer.index.sparse import Span, SparsePlacer, is_output
 from scorer.index.tier_blocks import TierBlocks
+from scorer.index.tokens.cache import TokenCache, as_blocks
 
 
 @dataclass(slots=True)
@@ -74,6 +76,9 @@ class BatchWriter:
     """The placed events of a model with no full-attention group, whichever of their blocks they list."""
 
     def write(self) -> None:
+        if self.holder.token_cache:
+            self._write_tokens(self.holder.token_cache)
+            return
         waiting: list[Stored | Removed] = []
         waiting_tiers: set[tuple[int, str]] = set()
         for event in self.batch:
@@ -91,6 +96,26 @@ class BatchWriter:
                 self._remove(event)
             else:
                 self._store(event, self._has_content(event))
+
+    def _write_tokens(self, cache: TokenCache) -> None:
+        holder = self.holder
+        tokens_before = partial(self.hints.tokens_before, holder) if self.hints else None
+        for event in self.batch:
+            if isinstance(event, Removed):
+                holder.stored_since_removal = 0
+                cache.remove(event)
+                continue
+            count = as_blocks(len(event.hashes))
+            if count > self.room:
+                self.room = self.context.make_room(holder, count)
+            if count > self.room:
+                self.applied.over_cap += count
+            else:
+                self.room -= count
+                holder.stored_since_removal += count
+                orphaned, inferred = cache.store(event, tokens_before, self.context.max_orphan_bytes())
+                self.applied.orphaned += as_blocks(orphaned)
+                self.applied.inferred += as_blocks(inferred)
 
     def _has_content(self, event: Stored) -> bool:
         """Whether the event's own tokens say what its GPU blocks are."""
