@@ -306,7 +306,7 @@ class Bookings:
 
 
 def _key_after(tokens: memoryview, start: int, parent: int) -> int | None:
-    """The key to wait under where a page is one token. That one token would make too many prompts siblings."""
+    """The key to wait under where a page is one token. One token would make too many prompts siblings."""
     return key_of(tokens[start : start + TOKENS_A_BLOCK], parent) if start < len(tokens) else None
 
 
