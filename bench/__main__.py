@@ -1,11 +1,11 @@
 """`python -m bench`: what a request and the index cost, beside the floor and the peers."""
 
-import json
 import os
 import resource
 import shutil
 import sys
 import time
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -14,19 +14,19 @@ import click
 
 from bench import peers
 from bench.index import index_rows
-from bench.report import InvalidRun, machine
-from bench.requests import cost_rows, scale_rows, tail_rows
+from bench.report import joined, machine, save
+from bench.requests import cost_rows, duplex_row, rate_rows, scale_rows, tail_rows
 from bench.requests.sides import SIDES
 from bench.run import Run, RunOptions
-from extproc.errors import ConfigError
-from scorer.prompts import ModelError
 
-ROWS = (*cost_rows.ROWS, *cost_rows.GEMMA_ROWS, *index_rows.ROWS, *tail_rows.ROWS, *scale_rows.ROWS)
+_ONE_BY_ONE = (duplex_row, rate_rows, tail_rows, index_rows, scale_rows)
+"""The modules whose rows share no sides. Each has `ROWS`, and `measure(run, row)`."""
+ROWS = (*cost_rows.ROWS, *cost_rows.GEMMA_ROWS, *(row for module in _ONE_BY_ONE for row in module.ROWS))
 _SIDES = (*SIDES, peers.DYNAMO)
 
 
 def _choose(patterns: str, known: tuple[str, ...]) -> list[str]:
-    for pattern in patterns.split(","):
+    for pattern in filter(None, patterns.split(",")):
         if not any(fnmatch(name, pattern) for name in known):
             raise click.BadParameter(f"{pattern!r} matches none of {', '.join(known)}")
     return [name for name in known if any(fnmatch(name, pattern) for pattern in patterns.split(","))]
@@ -39,10 +39,11 @@ def _measure(run: Run, rows: list[str]) -> None:
     if chosen := [row for row in rows if row in cost_rows.GEMMA_ROWS]:
         with run.row("Gemma-class tokenizer"):
             cost_rows.measure_gemma(run, chosen)
-    for module in (index_rows, tail_rows, scale_rows):
+    for module in _ONE_BY_ONE:
         for row in rows:
             if row in module.ROWS:
-                module.measure(run, row)
+                with run.part(row):
+                    module.measure(run, row)
 
 
 @click.command(context_settings={"show_default": True, "max_content_width": 110})
@@ -53,12 +54,15 @@ def _measure(run: Run, rows: list[str]) -> None:
     help=f"Names or patterns, with commas between: {', '.join(ROWS)}.",
 )
 @click.option(
+    "--skip", default="", callback=lambda _, __, value: _choose(value, ROWS), help="Rows to leave out."
+)
+@click.option(
     "--sides",
     default="*",
     callback=lambda _, __, value: _choose(value, _SIDES),
     help=f"Names or patterns, with commas between: {', '.join(_SIDES)}.",
 )
-@click.option("--repeats", default=5, type=click.IntRange(1))
+@click.option("--repeats", default=3, type=click.IntRange(1))
 @click.option(
     "--seconds", default=1.0, type=click.FloatRange(0, min_open=True), help="Rough length of a side's turn."
 )
@@ -71,16 +75,31 @@ def _measure(run: Run, rows: list[str]) -> None:
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
     help="Another checkout of prefixroute, to run beside this one in the per-request rows.",
 )
+@click.option(
+    "--peers",
+    default=peers.FOLDER,
+    show_default=".venv-peers",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    help="Where the other routers are installed.",
+)
 @click.option("--record", is_flag=True, help="The `prefixroute` side also records a trace.")
-@click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also write JSON.")
+@click.option(
+    "--json",
+    "json_path",
+    type=click.Path(dir_okay=False, resolve_path=True, path_type=Path),
+    help="Save the samples here after each row, for `python -m bench.publish`.",
+)
 @click.option(
     "--profile",
     type=click.Path(file_okay=False, path_type=Path),
     help="Attach py-spy to the router, and write one profile for each row into this folder.",
 )
 @click.option("--profile-args", default="--format raw --rate 250 --nonblocking", help="Flags of py-spy.")
-def main(rows: list[str], json_path: Path | None, **settings: Any) -> None:
-    """Prints Markdown. Exits with 1 if a row failed its checks; a missed target is only reported."""
+def main(rows: list[str], skip: list[str], **settings: Any) -> None:
+    """Prints each row to stderr as it ends, and at last the whole report to stdout, in Markdown.
+
+    Exits with 1 if a row failed its checks. A missed target is only reported.
+    """
     if sys.platform != "linux":
         raise click.ClickException("the benchmark reads other processes' CPU time as only Linux gives it")
     py_spy = shutil.which("py-spy", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
@@ -91,22 +110,21 @@ def main(rows: list[str], json_path: Path | None, **settings: Any) -> None:
     started = time.monotonic()
     options = RunOptions(py_spy=py_spy, **settings)
     run = Run(options)
-    report = run.report
-    report.setup = machine()
-    try:
-        _measure(run, rows)
-    except (ConfigError, ModelError, InvalidRun) as error:
-        report.refused.append(f"The run stopped: {error}")
-    used = [f"{name} {peers.VERSIONS[name]}" for name, python in run.peers_used.items() if python]
-    report.setup |= {
-        "Peers": ", ".join(used) or "none",
+    run.parts["run"] = run.report
+    run.report.setup = machine() | {
         "Work": f"{options.endpoints} endpoints, {options.blocks:,} blocks, tokenizer {options.tokenizer}",
-        "Run": f"{options.repeats} repeats of about {options.seconds:g} s a side, "
-        f"{time.monotonic() - started:.0f} s in all",
+        "Run": f"{options.repeats} repeats, with --seconds {options.seconds:g}",
     }
+    with suppress(KeyboardInterrupt):
+        _measure(run, [row for row in rows if row not in skip])
+    used = [f"{name} {peers.VERSIONS[name]}" for name, python in run.peers_used.items() if python]
+    run.report.setup["Peers"] = ", ".join(used) or "none"
+    run.report.setup["Run"] += f", {time.monotonic() - started:.0f} s in all"
+    if options.json_path:
+        save(run.parts, options.json_path)
+    report = joined(run.parts.values())
+    click.echo("Each figure is the median of the repeats, with the lowest and highest in brackets.\n")
     click.echo(report.as_markdown())
-    if json_path:
-        json_path.write_text(json.dumps(report.as_json(), indent=1))
     sys.exit(1 if report.refused else 0)
 
 

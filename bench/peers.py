@@ -15,9 +15,9 @@ class PeerMissing(Exception):
     pass
 
 
-def python_of(name: str) -> Path:
+def python_of(name: str, peers: Path = FOLDER) -> Path:
     """Return the Python of the peer's environment, installing it first if need be."""
-    folder = FOLDER / name
+    folder = peers / name
     python = folder / "bin" / "python"
     wanted = f"{name}=={VERSIONS[name]}"
     if any(folder.glob(f"lib/*/site-packages/{name.replace('-', '_')}-{VERSIONS[name]}.dist-info")):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,11 +19,13 @@ from typing import Any, TypeVar
 
 import uvloop
 
-from bench import peers
-from bench.report import InvalidRun, Report
+from bench.peers import FOLDER, PeerMissing, python_of
+from bench.report import InvalidRun, Report, save
 from bench.requests.jobs import JobMaker
+from extproc.errors import ConfigError
+from scorer.prompts import ModelError
 
-_STEP_SECONDS = 300
+_STEP_SECONDS = 120
 
 _T = TypeVar("_T")
 
@@ -39,6 +42,8 @@ class RunOptions:
     sides: Sequence[str] = ()
     gemma_tokenizer: str | None = None
     baseline: Path | None = None
+    peers: Path = FOLDER
+    json_path: Path | None = None
     record: bool = False
     py_spy: str | None = None
     profile: Path | None = None
@@ -51,6 +56,8 @@ class Run:
     def __init__(self, options: RunOptions) -> None:
         self.options = options
         self.report = Report()
+        """What the current part has found."""
+        self.parts: dict[str, Report] = {}
         self.peers_used: dict[str, Path | None] = {}
         self._started = time.monotonic()
         self._loop = uvloop.new_event_loop()
@@ -75,8 +82,8 @@ class Run:
         """Return the Python of a peer's environment. If it cannot be installed, note that."""
         if name not in self.peers_used:
             try:
-                self.peers_used[name] = peers.python_of(name)
-            except peers.PeerMissing as missing:
+                self.peers_used[name] = python_of(name, self.options.peers)
+            except PeerMissing as missing:
                 self.peers_used[name] = None
                 self.report.note(str(missing))
         return self.peers_used[name]
@@ -85,14 +92,29 @@ class Run:
         print(f"{time.monotonic() - self._started:4.0f} s  {text}", file=sys.stderr)
 
     @contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        """Run what one name of `--rows` stands for. When it ends, its figures are printed and saved."""
+        outer, began = self.report, time.monotonic()
+        self.report = part = Report()
+        try:
+            with self.row(name):
+                yield
+        finally:
+            self.report, self.parts[name] = outer, part
+            self.say(f"{name} took {time.monotonic() - began:.0f} s\n\n{part.as_markdown()}\n")
+            if self.options.json_path:
+                save(self.parts, self.options.json_path)
+
+    @contextmanager
     def row(self, name: str) -> Iterator[None]:
-        """Run one row. If a check fails, the row gets no figure and the run goes on."""
-        self.say(name)
+        """Run one row. If it fails in any way, it gets no figure and the run goes on."""
         try:
             yield
-        except (InvalidRun, OSError) as invalid:
-            self.say(f"no figure: {invalid}")
-            self.report.refused.append(f"{name}: {invalid}")
+        except Exception as error:
+            if not isinstance(error, InvalidRun | OSError | ConfigError | ModelError):
+                traceback.print_exc()
+            self.say(f"no figure for {name}: {error}")
+            self.report.refused.append(f"{name}: {str(error) or repr(error)}")
 
     @contextmanager
     def profiled(self, name: str, pid: int | None) -> Iterator[None]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from extproc.proxy.names import LIVE_LIST_KEY
-from fleetsim.stack import Envoy, Fake, RouterProcess, Stack, fetch, free_port
+from fleetsim.stack import Envoy, Fake, RouterProcess, Stack, fetch, free_port, full_duplex
 
 _LIST_SECONDS = 30
 # The log has a file of its own, because on stdout Envoy's warnings can land in the middle of its lines.
@@ -63,9 +63,4 @@ def _edit(setup: Setup, access_log: Path, bootstrap: dict[str, Any]) -> None:
     if setup is Setup.ALONE:
         filters.remove(ext_proc)
     elif setup is Setup.FULL_DUPLEX:
-        ext_proc["typed_config"]["allow_mode_override"] = False
-        ext_proc["typed_config"]["processing_mode"] = {
-            f"{side}_{part}_mode": "FULL_DUPLEX_STREAMED" if part == "body" else "SEND"
-            for side in ("request", "response")
-            for part in ("header", "body", "trailer")
-        }
+        full_duplex(bootstrap)

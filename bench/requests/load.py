@@ -15,6 +15,7 @@ from extproc import addresses
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _LAST_CHUNK = b"\r\n0\r\n\r\n"
 _MANY_BLOCKS = 64
+_ANNOUNCE_SECONDS = 0.02
 
 
 class Client:
@@ -47,6 +48,14 @@ class Client:
             await asyncio.sleep(started + turn / per_second - time.perf_counter())
             tasks.append(asyncio.create_task(send(job)))
         return await asyncio.gather(*tasks)
+
+    async def all_open(self, jobs: Sequence[BenchJob], per_second: float) -> list[float]:
+        """Like `at_rate`, for long responses: a prompt's events come when its response starts."""
+        sending = asyncio.create_task(self.at_rate(jobs, per_second))
+        while not sending.done():
+            await self._pool.announce()
+            await asyncio.wait([sending], timeout=_ANNOUNCE_SECONDS)
+        return sending.result()
 
     async def settle(self) -> None:
         for meter in self._meters:

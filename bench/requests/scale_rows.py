@@ -48,6 +48,8 @@ def measure(run: Run, row: str) -> None:
 
 def _compare(run: Run, what: str, cases: Mapping[str, tuple[Side, Work]], limit: float) -> None:
     turns, _ = interleave(run, run.jobs, cases, what)
+    if len(turns) < len(cases):
+        return
     _report(run, what, {name: [each.router_cpu * 1000 for each in turns[name]] for name in cases}, limit)
 
 

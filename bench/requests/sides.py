@@ -22,14 +22,18 @@ from bench.requests.load import Client
 from bench.requests.stubs import StubPool
 from bench.run import Run
 from extproc.proxy.bootstrap import NOTICE_SECONDS
-from fleetsim.stack import Envoy, Process, RouterProcess, Stack, free_port, plain_envoy
+from fleetsim.stack import Envoy, Process, RouterProcess, Stack, free_port, full_duplex, plain_envoy
 
 ENVOY, FLOOR, OURS, BASELINE = "envoy", "floor", "prefixroute", "baseline"
-SIDES = (ENVOY, FLOOR, OURS, BASELINE, VLLM_ROUTER, SGLANG_ROUTER)
+NGHTTP2, NGHTTP2_FLOOR = "prefixroute-nghttp2", "floor-nghttp2"
+TRANSPORT_OF = {OURS: "grpcio", NGHTTP2: "nghttp2"}
+SIDES = (ENVOY, FLOOR, NGHTTP2_FLOOR, OURS, NGHTTP2, BASELINE, VLLM_ROUTER, SGLANG_ROUTER)
+RECOVERY_SECONDS = 3
+"""An overloaded router steps aside for 2 s, so the next turn waits this long."""
 
 _PEER_WORKERS = 4
 _FILL_BURST = 32
-_HIT_SHARE_UNDER_LOAD = 0.5
+_HIT_SHARE_UNDER_LOAD = 0.9
 _SAMPLE = re.compile(
     r'^prefixroute_(\w+)(?:\{[^\n]*?(?:(?:outcome|reason)="(\w+)")?\})? (\S+)$', re.MULTILINE
 )
@@ -90,7 +94,7 @@ class Side:
         result = self.run.wait(self._time(len(jobs), drive or (lambda client: client.one_by_one(jobs))))
         self._require("requests reached an engine", self.pool.served, len(jobs))
         if self.is_precise:
-            # Under concurrent load a router may rightly copy a short prefix to an idle endpoint.
+            # Under concurrent load a router may rightly send a few to a second endpoint.
             shared = sum(job.prefix is not None for job in jobs)
             least = shared * _HIT_SHARE_UNDER_LOAD if drive else shared
             self._require("requests went to their prefix", self.pool.hits, least, shared)
@@ -147,10 +151,12 @@ class Side:
 
 
 class FloorSide(Side):
-    label = "Envoy + floor"
+    label = "Envoy + floor, grpcio"
+    transport = "grpcio"
 
     def start(self) -> None:
         settings = {"grpc": f"127.0.0.1:{free_port()}", "models": MODEL, "endpoints": self.addresses}
+        settings["transport"] = self.transport
         path = self.stack.folder / "floor.yaml"
         path.write_text(yaml.safe_dump(settings))
         argv = [sys.executable, "-m", "bench.requests.floor", path]
@@ -164,26 +170,37 @@ class FloorSide(Side):
         self._require("requests followed the constant pick", self.pool.engines[-1].served, len(jobs))
 
 
+class Nghttp2FloorSide(FloorSide):
+    label = "Envoy + floor, nghttp2"
+    transport = "nghttp2"
+
+
 class PrefixrouteSide(Side):
-    label = "Envoy + prefixroute"
+    label = "Envoy + prefixroute, grpcio"
     is_precise = True
     tokenizer: str | None = None
     audit_share: float | None = None
+    transport: str | None = None
+    is_full_duplex = False
 
     def start(self) -> None:
         endpoints = [{"address": each.address, "events": each.cache.url} for each in self.pool.engines]
         models = [{"name": MODEL, "tokenizer": self.tokenizer or self.run.options.tokenizer}]
-        audit = {} if self.audit_share is None else {"audit_share": self.audit_share}
-        records = self.run.options.record and type(self) is PrefixrouteSide
-        record = {"record": str(self.stack.folder / "trace.jsonl")} if records else {}
-        self._process = self.stack.start_router(endpoints, True, models=models, **audit, **record)
+        records = self.run.options.record and not isinstance(self, BaselineSide)
+        settings = {
+            "audit_share": self.audit_share,
+            "transport": self.transport,
+            "record": str(self.stack.folder / "trace.jsonl") if records else None,
+        }
+        given = {key: value for key, value in settings.items() if value is not None}
+        self._process = self.stack.start_router(endpoints, True, models=models, **given)
         self.router = ProcessMeter(self._process.pid)
         self._behind(self._start_envoy())
         self._await_subscriber()
         time.sleep(2 * NOTICE_SECONDS)
 
     def _start_envoy(self) -> Envoy:
-        return self.stack.start_envoy(self._process)
+        return self.stack.start_envoy(self._process, edit=full_duplex if self.is_full_duplex else None)
 
     def measure(self, jobs: Sequence[BenchJob], drive: Drive | None = None) -> TurnResult:
         self._before = self._counts()
@@ -209,6 +226,11 @@ class PrefixrouteSide(Side):
             if name.endswith(("_total", "_blocks")):
                 counts[f"{name} {label}".strip()] += int(float(value))
         return counts
+
+
+class Nghttp2Side(PrefixrouteSide):
+    label = "Envoy + prefixroute, nghttp2"
+    transport = "nghttp2"
 
 
 class BaselineSide(PrefixrouteSide):
@@ -270,6 +292,23 @@ class SglangRouterSide(_Peer):
         self._launch("sglang_router", "--policy", "cache_aware", "--log-level", "warn")
 
 
+_KINDS: dict[str, type[Side]] = {
+    ENVOY: Side,
+    FLOOR: FloorSide,
+    NGHTTP2_FLOOR: Nghttp2FloorSide,
+    OURS: PrefixrouteSide,
+    NGHTTP2: Nghttp2Side,
+    BASELINE: BaselineSide,
+    VLLM_ROUTER: VllmRouterSide,
+    SGLANG_ROUTER: SglangRouterSide,
+}
+
+
+def chosen_transports(run: Run) -> dict[str, str]:
+    """Our sides that `--sides` includes, each with its transport."""
+    return {name: transport for name, transport in TRANSPORT_OF.items() if name in run.options.sides}
+
+
 @contextmanager
 def started(
     run: Run,
@@ -280,13 +319,7 @@ def started(
     **settings: object,
 ) -> Iterator[Side]:
     """Start a side with full caches. `settings` become its attributes."""
-    kind = dict(
-        zip(
-            SIDES,
-            (Side, FloorSide, PrefixrouteSide, BaselineSide, VllmRouterSide, SglangRouterSide),
-            strict=True,
-        )
-    )[name]
+    kind = _KINDS[name]
     if issubclass(kind, _Peer):
         endpoints, settings = _PEER_WORKERS, {"python": run.peer(name)}
     run.say(f"starting {kind.label}")

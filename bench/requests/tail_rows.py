@@ -6,21 +6,20 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from bench.kv_events import PREFILL_BLOCKS, StoredBatch, random_steps
-from bench.report import Samples, Target, percentile, ratios
+from bench.report import InvalidRun, Samples, Target, percentile, ratios
 from bench.requests.jobs import BenchJob, Work
 from bench.requests.load import Client
-from bench.requests.sides import OURS, Side, started
+from bench.requests.sides import RECOVERY_SECONDS, Side, chosen_transports, started
 from bench.run import Run, in_turn
 
 ROWS = ("p99-growing", "p99-beside")
 
 _SMALL = Work(2000, is_shared=True)
-# The rates leave a slow core some idle time. On a saturated core, queueing would hide a stall.
-_SMALL_PER_SECOND = 100
-_LARGE_PER_SECOND = 4
+_SMALL_PER_SECOND = 200
+_LARGE_PER_SECOND = 10
 # A p99 needs many requests, so a turn here is this many times as long as --seconds.
 _TURN = 5
-_GROWING_BLOCKS_PER_SECOND = 100_000
+_GROWING_BLOCKS_PER_SECOND = 250_000
 _GROWING_STEP_BLOCKS = 64
 _MOST_GROWTHS = 3
 _ALONE = "alone"
@@ -29,21 +28,26 @@ _Latencies = dict[str, list[list[float]]]
 
 
 def measure(run: Run, row: str) -> None:
-    with run.row(row):
-        latencies = _while_growing(run) if row == "p99-growing" else _beside_large(run)
-        p99 = {name: _milliseconds(each, 0.99) for name, each in latencies.items()}
-        for name, each in latencies.items():
-            cells: dict[str, str | Samples | None] = {
-                "When": name,
-                "p50, ms": _milliseconds(each, 0.5),
-                "p99, ms": p99[name],
-                "Slowest, ms": _milliseconds(each, 1),
-            }
-            run.report.add_row(f"Latency of 2 kB requests, {_SMALL_PER_SECOND} a second", cells)
-        alone, *others = p99
-        for name in others:
-            what = f"p99 of 2 kB requests over their p99 alone: {name}"
-            run.report.targets.append(Target(what, ratios(p99[name], p99[alone]), 3))
+    for name, transport in chosen_transports(run).items():
+        with run.row(f"{row}, {transport}"):
+            _report(run, transport, (_while_growing if row == "p99-growing" else _beside_large)(run, name))
+
+
+def _report(run: Run, transport: str, latencies: _Latencies) -> None:
+    p99 = {name: _milliseconds(each, 0.99) for name, each in latencies.items()}
+    for name, each in latencies.items():
+        cells: dict[str, str | Samples | None] = {
+            "Transport": transport,
+            "When": name,
+            "p50, ms": _milliseconds(each, 0.5),
+            "p99, ms": p99[name],
+            "Slowest, ms": _milliseconds(each, 1),
+        }
+        run.report.add_row(f"Latency of 2 kB requests, {_SMALL_PER_SECOND} a second", cells)
+    alone, *others = p99
+    for name in others:
+        what = f"p99 of 2 kB requests over their p99 alone, {transport}: {name}"
+        run.report.targets.append(Target(what, ratios(p99[name], p99[alone]), 3))
 
 
 def _milliseconds(turns: list[list[float]], share: float) -> Samples:
@@ -66,7 +70,7 @@ def _small_requests(
     return side.measure([*jobs, *other_jobs], drive).latencies
 
 
-def _while_growing(run: Run) -> _Latencies:
+def _while_growing(run: Run, ours: str) -> _Latencies:
     """Each repeat starts a new router, since a table that has grown does not grow again."""
     options = run.options
     blocks = 2 * options.blocks
@@ -79,7 +83,7 @@ def _while_growing(run: Run) -> _Latencies:
         for _ in range(blocks // PREFILL_BLOCKS)
     ]
     for _ in range(min(options.repeats, _MOST_GROWTHS)):
-        with started(run, OURS, blocks=blocks, fill=False) as side:
+        with started(run, ours, blocks=blocks, fill=False) as side:
             side.hold(run.jobs.prefixes(_SMALL))
             _small_requests(run, side, options.seconds)
             alone.append(_small_requests(run, side, _TURN * options.seconds))
@@ -100,20 +104,27 @@ async def _grow(side: Side, chains: list[list[StoredBatch]], _: Client) -> None:
             await asyncio.sleep(due - time.perf_counter())
 
 
-def _beside_large(run: Run) -> _Latencies:
+def _beside_large(run: Run, ours: str) -> _Latencies:
     seconds = _TURN * run.options.seconds
     works = [Work(400_000, is_shared) for is_shared in (True, False)]
     cases = {_ALONE: None} | {f"beside {_LARGE_PER_SECOND} a second of {work}": work for work in works}
     latencies: _Latencies = {name: [] for name in cases}
-    with started(run, OURS) as side:
+    with started(run, ours) as side:
         for each in (_SMALL, *works):
             side.hold(run.jobs.prefixes(each))
             side.measure(run.jobs.make(each, 8))
         with run.profiled("p99-beside", side.pid):
             for repeat in range(run.options.repeats):
-                for name in in_turn(list(cases), repeat):
+                for name in filter(latencies.__contains__, in_turn(list(cases), repeat)):
                     work = cases[name]
                     large = run.jobs.make(work, max(round(seconds * _LARGE_PER_SECOND), 1)) if work else []
                     beside = partial(Client.at_rate, jobs=large, per_second=_LARGE_PER_SECOND)
-                    latencies[name].append(_small_requests(run, side, seconds, beside, large))
-    return latencies
+                    # A case that fails a check is left out, and the others go on.
+                    turns = latencies.pop(name)
+                    with run.row(f"{side.label}, 2 kB requests {name}"):
+                        latencies[name] = [*turns, _small_requests(run, side, seconds, beside, large)]
+                    if name not in latencies:
+                        time.sleep(RECOVERY_SECONDS)
+    if _ALONE not in latencies:
+        raise InvalidRun("there is nothing to compare with")
+    return {name: latencies[name] for name in cases if name in latencies}

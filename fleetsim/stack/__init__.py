@@ -10,6 +10,7 @@ from fleetsim.stack.processes import (
     envoy_binary,
     fetch,
     free_port,
+    full_duplex,
     plain_envoy,
 )
 
@@ -23,5 +24,6 @@ __all__ = [
     "envoy_binary",
     "fetch",
     "free_port",
+    "full_duplex",
     "plain_envoy",
 ]

@@ -276,3 +276,15 @@ def plain_envoy(engines: Iterable[str]) -> dict[str, Any]:
     del manager["route_config"]["virtual_hosts"][0]["routes"][:-1]
     resources["clusters"] = [cluster | {"lb_policy": "ROUND_ROBIN"}]
     return {"static_resources": resources}
+
+
+def full_duplex(document: dict[str, Any]) -> None:
+    """Changes the shipped Envoy config to the body modes that gateways use."""
+    manager = document["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
+    (ext_proc,) = (each for each in manager["http_filters"] if each["name"] == "envoy.filters.http.ext_proc")
+    ext_proc["typed_config"]["allow_mode_override"] = False
+    ext_proc["typed_config"]["processing_mode"] = {
+        f"{side}_{part}_mode": "FULL_DUPLEX_STREAMED" if part == "body" else "SEND"
+        for side in ("request", "response")
+        for part in ("header", "body", "trailer")
+    }

@@ -1,13 +1,14 @@
 """The benchmark runs, and its checks can fail. No figure is judged here."""
 
-import json
 import subprocess
 import sys
 
 import pytest
 
-from bench.report import InvalidRun
+from bench.publish import filled
+from bench.report import InvalidRun, Report, Target, joined, load
 from bench.requests.jobs import Work
+from bench.requests.rate_rows import highest_rate
 from bench.requests.sides import BASELINE, OURS, started
 from bench.run import Run, RunOptions
 from extproc.errors import ConfigError
@@ -21,7 +22,7 @@ def test_prints_figures_and_leaves_a_missing_peer_unjudged(tmp_path):
     done = subprocess.run(
         [
             *(sys.executable, "-m", "bench", "--rows=shared-32k,new-2k,events"),
-            *("--sides=envoy,floor,prefixroute", "--repeats=2", "--seconds=0.01"),
+            *("--sides=envoy,floor*,prefixroute*", "--repeats=2", "--seconds=0.01"),
             *("--endpoints=4", "--blocks=32768", f"--json={tmp_path / 'report.json'}"),
             f"--tokenizer={write_tiny_model(tmp_path / 'tiny')}",
         ],
@@ -30,14 +31,50 @@ def test_prints_figures_and_leaves_a_missing_peer_unjudged(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert "| Router CPU over the floor's: 32 kB, shared prefix | at most 2x |" in done.stdout
-    report = json.loads((tmp_path / "report.json").read_text())
-    rows = report["tables"]["Per request"]
-    assert [row["Side"] for row in rows] == ["Envoy alone", "Envoy + floor", "Envoy + prefixroute"] * 2
+    assert "| Router CPU, grpcio over its floor: 32 kB, shared prefix | at most 1.6x |" in done.stdout
+    report = joined(load(tmp_path / "report.json").values())
+    rows = report.tables["Per request"]
+    sides = [
+        f"Envoy + {name}{transport}"
+        for name in ("floor", "prefixroute")
+        for transport in (", grpcio", ", nghttp2")
+    ]
+    assert [row["Side"] for row in rows] == ["Envoy alone", *sides] * 2
     assert all(len(row["CPU, ms"]) == 2 and min(row["CPU, ms"]) > 0 for row in rows)
-    for target in report["targets"]:
-        needs_peer = "vllm-router" in target["what"] or "Dynamo" in target["what"]
-        assert (target["result"] == "not measured") == needs_peer
+    for target in report.targets:
+        needs_peer = "vllm-router" in target.what or "Dynamo" in target.what
+        assert (target.result == "not measured") == needs_peer
+
+
+@pytest.mark.parametrize("most", [0, 60, 100, 400, 1000, 3000])
+def test_the_search_finds_the_highest_rate_that_is_sustained(most):
+    found = highest_rate(lambda rate: rate <= most)
+    assert most / 1.19 <= found <= most
+
+
+def test_a_part_that_breaks_is_saved_with_its_cause_and_the_run_goes_on(tmp_path, capsys):
+    run = Run(RunOptions(tokenizer="unused", endpoints=2, blocks=4096, json_path=tmp_path / "run.json"))
+    with run.part("first"):
+        run.report.add_row("Times", {"Case": "early", "ms": [1.0, 3.0, 2.0]})
+        raise ZeroDivisionError("no samples")
+    assert "| early | 2.00 (1.00-3.00) |" in capsys.readouterr().err
+    with run.part("second"):
+        run.report.add_row("Times", {"Case": "late", "ms": [4.0]})
+    report = joined(load(tmp_path / "run.json").values())
+    assert [row["Case"] for row in report.tables["Times"]] == ["early", "late"]
+    assert report.refused == ["first: no samples"]
+
+
+def test_publishing_replaces_only_the_tables_that_were_measured():
+    report = Report(targets=[Target("slow", [2.0], 1), Target("fast", [0.5], 1)])
+    report.add_row("Times", {"Case": "new"})
+    page = "<!-- bench: Times -->\n| Case |\n|---|\n| old |\n\nText.\n\n<!-- bench: Sizes -->\n| kept |\n\n"
+    text, unfilled = filled(page + "<!-- bench: Missed targets -->\n", report)
+    assert text.startswith("<!-- bench: Times -->\n| Case |\n| --- |\n| new |\n\nText.\n")
+    assert "| kept |" in text
+    assert "| slow |" in text
+    assert "| fast |" not in text
+    assert unfilled == ["Sizes"]
 
 
 def test_refuses_a_turn_in_which_prefixes_did_not_hit(tmp_path):
