@@ -95,16 +95,16 @@ def _is_behind(ours: float, theirs: float) -> bool:
     return ours > max(theirs * 1.05, theirs + 0.01)
 
 
-def _seconds(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds:,.0f} s"
+def seconds(time: float) -> str:
+    return f"{time:.3g} s" if time < 100 else f"{time:,.0f} s"
 
 
-def _row(*cells: str) -> str:
+def row(*cells: str) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
-def _head(*cells: str) -> str:
-    return f"\n{_row(*cells)}\n|{'---|' * len(cells)}"
+def head(*cells: str) -> str:
+    return f"\n{row(*cells)}\n|{'---|' * len(cells)}"
 
 
 def _label(case: Case) -> str:
@@ -113,21 +113,21 @@ def _label(case: Case) -> str:
 
 def against_rules(results: Mapping[Case, Runs]) -> Iterator[str]:
     """Each time is ours, with its ratio to the best rule's. Bold is more than 5% and 10 ms behind."""
-    yield _head("Workload, load", *TIMES.values(), "Hit rate", "Fastest rival", "Its hit rate")
+    yield head("Workload, load", *TIMES.values(), "Hit rate", "Fastest rival", "Its hit rate")
     for case, runs in results.items():
         rules = [name for name in RULES if name in runs]
         cells = []
         for time in TIMES:
             ours, best = mean(runs, "default", time), min(mean(runs, name, time) for name in rules)
-            text = f"{_seconds(ours)}, {ours / best:.2f}x"
+            text = f"{seconds(ours)}, {ours / best:.2f}x"
             cells.append(f"**{text}**" if _is_behind(ours, best) else text)
         fastest = min(rules, key=lambda name: mean(runs, name, "ttft_mean_s"))
         hits = (f"{mean(runs, name, 'hit_rate'):.1%}" for name in ("default", fastest))
-        yield _row(_label(case), *cells, next(hits), fastest, next(hits))
+        yield row(_label(case), *cells, next(hits), fastest, next(hits))
 
 
 def where_others_win(results: Mapping[Case, Runs]) -> Iterator[str]:
-    yield _head("Rival", "Workload, load", "Where it is ahead, as a share of our time", "It refused")
+    yield head("Rival", "Workload, load", "Where it is ahead, as a share of our time", "It refused")
     for rival in OTHER_RIVALS:
         for case, runs in results.items():
             if rival not in runs:
@@ -135,14 +135,14 @@ def where_others_win(results: Mapping[Case, Runs]) -> Iterator[str]:
             pairs = {title: (mean(runs, "default", t), mean(runs, rival, t)) for t, title in TIMES.items()}
             wins = [f"{title} {it / we:.2f}x" for title, (we, it) in pairs.items() if _is_behind(we, it)]
             if wins:
-                yield _row(rival, _label(case), ", ".join(wins), f"{mean(runs, rival, 'refused'):,.0f}")
+                yield row(rival, _label(case), ", ".join(wins), f"{mean(runs, rival, 'refused'):,.0f}")
 
 
 def quiet_tenant(requests: int, seeds: Sequence[int]) -> Iterator[str]:
     case = Case("quiet-tenant", requests=requests)
     idle = measure(replace(case, speed=_QUIET_SPEED), ["default"], seeds)
     flooded = measure(case, ["default", "no-queue", "weighted", "lmetric", *OTHER_RIVALS[1:]], seeds)
-    yield _head("Policy", "Quiet tenant's TTFT p50", "p99", "Output tokens/s", "Refused")
+    yield head("Policy", "Quiet tenant's TTFT p50", "p99", "Output tokens/s", "Refused")
     for name, outcomes in {"default, idle fleet": idle["default"], **flooded}.items():
         quiet = [outcome.tenants["quiet"] for outcome in outcomes]
         p50, p99 = (
@@ -150,12 +150,12 @@ def quiet_tenant(requests: int, seeds: Sequence[int]) -> Iterator[str]:
             fmean(each.ttft_p99_s or 0 for each in quiet),
         )
         output, refused = fmean(o.output_tokens_per_s for o in outcomes), fmean(o.refused for o in outcomes)
-        yield _row(name, f"{p50:.3g} s", f"{p99:.3g} s", f"{output:,.0f}", f"{refused:,.0f}")
+        yield row(name, f"{p50:.3g} s", f"{p99:.3g} s", f"{output:,.0f}", f"{refused:,.0f}")
 
 
 def deployments(results: Mapping[Case, Runs], seeds: Sequence[int]) -> Iterator[str]:
     """Mean TTFT in other deployments, as a ratio to one replica that queues and sees requests end."""
-    yield _head("Workload, load", "No queue", "Behind a gateway", "Three replicas")
+    yield head("Workload, load", "No queue", "Behind a gateway", "Three replicas")
     for case, runs in results.items():
         if case.load not in (None, 0.8) or case.name in ("joining-engine", "slow-engine"):
             continue
@@ -165,7 +165,7 @@ def deployments(results: Mapping[Case, Runs], seeds: Sequence[int]) -> Iterator[
             (replace(case, routers=3), "default"),
         ]
         times = [mean(measure(each, [policy], seeds), policy, "ttft_mean_s") for each, policy in variants]
-        yield _row(_label(case), *(f"{time / mean(runs, 'default', 'ttft_mean_s'):.2f}x" for time in times))
+        yield row(_label(case), *(f"{time / mean(runs, 'default', 'ttft_mean_s'):.2f}x" for time in times))
 
 
 def cases(traces: Mapping[str, Path | None], requests: int) -> Iterator[Case]:
