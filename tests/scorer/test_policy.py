@@ -228,3 +228,17 @@ def test_the_pick_that_the_docs_work_through():
         loads.report(slot, EngineReport(requests, 0, kv_use), 0)
     cost = costs(loads, np.arange(3), 10_000, np.array([8000.0, 0, 4000]), prefix_requests=1)
     assert cost.tolist() == pytest.approx([62_160, 113_120, 91_840], abs=5)
+
+
+def test_floats_and_arrays_give_the_same_costs_to_the_bit(monkeypatch):
+    rng, loads = random.Random(1), Loads()
+    for slot in range(12):
+        loads.open(slot)
+        for _ in range(rng.randrange(9)):
+            charge = loads.charge(slot, rng.randrange(4000, 9000), rng.randrange(1000, 4000), True, 0)
+            loads.prefilled(charge, rng.randrange(1000), rng.random())
+        loads.report(slot, EngineReport(rng.randrange(20), rng.randrange(3), rng.random(), 100_000), 1)
+    arguments = loads, np.arange(1, 12), 10_000, np.array([rng.random() * 9000 for _ in range(11)]), 3
+    from_floats = costs(*arguments).tolist()
+    monkeypatch.setattr("scorer.policy._FEW_CANDIDATES", 0)
+    assert costs(*arguments).tolist() == from_floats and len(set(from_floats)) == 11
