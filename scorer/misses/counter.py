@@ -9,7 +9,8 @@ Past the last mark, a token is `diverged` if an earlier prompt had the same pass
 the difference not come first, it would have been cached.
 """
 
-from collections.abc import Collection, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,7 @@ from scorer.request import Request, TokenIds
 # Each table remembers about the last 60 million new tokens.
 _PREFIX_BITS, _PASSAGE_BITS = 22, 21
 _LEAST_DIVERGED_TOKENS = 128
+_BATCH_REQUESTS, _BATCH_BYTES = 12, 512 << 10
 _NO_PRINTS = np.zeros(0, np.uint64)
 
 
@@ -41,14 +43,40 @@ class Miss:
 class MissCounter:
     def __init__(self, named_tenants: Collection[str] = ()) -> None:
         self._named_tenants = frozenset(named_tenants)
-        self.totals: dict[tuple[str, str], dict[Cause, int]] = {}
-        """Uncached tokens by model and tenant. All tenants but the named ones count as `other`."""
-        self.findings = Findings()
+        self._totals: dict[tuple[str, str], dict[Cause, int]] = {}
+        self._findings = Findings()
+        self._deferred: deque[Callable[[], object]] = deque()
+        self._deferred_bytes = 0
         self._prefixes = PrintTable(_PREFIX_BITS)
         self._passages = PrintTable(_PASSAGE_BITS)
         self._origins = np.zeros(1 << _PASSAGE_BITS, np.uint32)
         """For each passage, the number of the prompt that began its family. Findings are grouped by it."""
         self._prompts = 0
+
+    @property
+    def totals(self) -> Mapping[tuple[str, str], Mapping[Cause, int]]:
+        """Uncached tokens by model and tenant. All tenants but the named ones count as `other`."""
+        self.catch_up()
+        return self._totals
+
+    @property
+    def findings(self) -> Findings:
+        self.catch_up()
+        return self._findings
+
+    def defer(self, add: Callable[[], object], body_bytes: int) -> bool:
+        """Keeps a call of `add` for later. Returns whether it is time for `catch_up`.
+
+        Counting several prompts in a row is far cheaper, because the code stays in the CPU's cache.
+        """
+        self._deferred.append(add)
+        self._deferred_bytes += body_bytes
+        return len(self._deferred) >= _BATCH_REQUESTS or self._deferred_bytes >= _BATCH_BYTES
+
+    def catch_up(self) -> None:
+        self._deferred_bytes = 0
+        while self._deferred:
+            self._deferred.popleft()()
 
     def add(
         self,
@@ -83,10 +111,10 @@ class MissCounter:
         }
 
         miss = Miss(by_cause, prints, seen)
-        self.findings.add_prompt(prompt_tokens, now)
+        self._findings.add_prompt(prompt_tokens, now)
         self._count(request.model, by_cause, now, tenant, request_id)
         if diverged >= _LEAST_DIVERGED_TOKENS:
-            finding = self.findings.add(
+            finding = self._findings.add(
                 Cause.DIVERGED, request.model, tenant, origin, diverged, request_id, now
             )
             finding.repeats(passages)
@@ -102,11 +130,11 @@ class MissCounter:
         self, model: str, by_cause: Mapping[Cause, int], now: float, tenant: str, request_id: str | None
     ) -> None:
         key = model, tenant if tenant in self._named_tenants else "other"
-        totals = self.totals.get(key) or self.totals.setdefault(key, dict.fromkeys(Cause, 0))
+        totals = self._totals.get(key) or self._totals.setdefault(key, dict.fromkeys(Cause, 0))
         for cause, tokens in by_cause.items():
             totals[cause] += tokens
             if tokens and cause in (Cause.ELSEWHERE, Cause.EVICTED):
-                self.findings.add(cause, model, tenant, 0, tokens, request_id, now)
+                self._findings.add(cause, model, tenant, 0, tokens, request_id, now)
 
     def _search(self, tokens: TokenIds, seed: int) -> tuple[int, Prints, int]:
         """Returns how many of the tokens lie between two known passages, those passages and their origin."""

@@ -1,7 +1,9 @@
 """Counts each scored request's misses by cause, and hands it to the recorder."""
 
+import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
@@ -11,6 +13,7 @@ from scorer import Holder, Request
 from scorer.misses import Finding, Miss
 from scorer.misses.parts import name_part
 
+_LONGEST_DEFERRAL_SECONDS = 0.1
 _PART_VOTES = 5
 _PART_PAUSE_SECONDS = 0.01
 _TOKENS_AROUND = 32
@@ -56,11 +59,35 @@ class Observer:
         self._fleet = fleet
         self._recorder = recorder
         self._name_parts_from = 0.0
+        self._timer: asyncio.Handle | None = None
 
     def observe(self, visit: Visit, now: float) -> Recording | None:
         request, fleet = visit.request, self._fleet
-        miss = fleet.misses.add(
-            request,
+        if self._recorder is None:
+            self._count_later(visit, now)
+            return None
+        miss = self._count(visit, now)
+        turn = self._recorder.begin(request, miss, visit.best_tokens, visit.tenant, visit.arrived_at)
+        output, seconds_per_token = self._estimate_output(visit)
+        uncached = request.prompt_tokens - visit.cached_tokens
+        prefill_seconds = uncached / fleet.router.loads.traffic(visit.holder.slot).prefill_rate
+        return Recording(self._recorder, turn, output, prefill_seconds + output * seconds_per_token)
+
+    def _count_later(self, visit: Visit, now: float) -> None:
+        """No client waits for its misses to be counted."""
+        misses = self._fleet.misses
+        if misses.defer(partial(self._count, visit, now), visit.prepared.body_bytes):
+            asyncio.get_running_loop().call_soon(misses.catch_up)
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_LONGEST_DEFERRAL_SECONDS, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._fleet.misses.catch_up()
+
+    def _count(self, visit: Visit, now: float) -> Miss:
+        miss = self._fleet.misses.add(
+            visit.request,
             visit.cached_tokens,
             visit.best_tokens,
             visit.holder.block_size,
@@ -71,13 +98,7 @@ class Observer:
         if miss.diverged and miss.diverged.parts.total() < _PART_VOTES and now >= self._name_parts_from:
             self._name_parts_from = now + _PART_PAUSE_SECONDS
             self._name_part(visit, miss, miss.diverged)
-        if self._recorder is None:
-            return None
-        turn = self._recorder.begin(request, miss, visit.best_tokens, visit.tenant, visit.arrived_at)
-        output, seconds_per_token = self._estimate_output(visit)
-        uncached = request.prompt_tokens - visit.cached_tokens
-        prefill_seconds = uncached / fleet.router.loads.traffic(visit.holder.slot).prefill_rate
-        return Recording(self._recorder, turn, output, prefill_seconds + output * seconds_per_token)
+        return miss
 
     def _estimate_output(self, visit: Visit) -> tuple[int, float]:
         """Returns the engine's mean output length, within the request's limit, and its time for a token."""

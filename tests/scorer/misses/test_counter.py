@@ -128,3 +128,14 @@ def test_retrieved_passages_are_no_finding(new, corpus, length):
         chosen = (passages[at] for at in rng.choice(corpus, 8, replace=False))
         add(counter, opening, *chosen, new(30), cached=320)
     assert [each for each in counter.findings.worst(2) if each.cause is Cause.DIVERGED] == []
+
+
+def test_deferred_prompts_are_counted_before_anything_is_read(new):
+    counter, prompt = MissCounter(), new(1600)
+    assert not counter.defer(lambda: add(counter, prompt), 6000)
+    assert not counter.defer(lambda: add(counter, prompt, new(100)), 6000)
+    totals = counter.totals["m", "other"]
+    assert (totals[Cause.NEVER_SEEN], totals[Cause.EVICTED]) == (1700, 1600)
+    assert counter.defer(lambda: add(counter, new(50)), 1 << 20)
+    assert counter.findings.prompt_tokens == 3350
+    assert any(counter.defer(lambda: None, 0) for _ in range(20))
