@@ -67,8 +67,8 @@ class Inference:
         ]
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        request[RANK] = self._choose_rank(request)
         body = decode_body(await request.read())
+        request[RANK] = self._choose_rank(request, body)
         path = request.path if request.path in self.replies else _api_of(body)
         if characters := request.headers.get("x-fake-prompt-characters"):
             body["prompt"] = body["prompt"][: int(characters)]
@@ -85,11 +85,14 @@ class Inference:
         whole = call.reply.whole(self._texts(call), self._usage(call))
         return web.json_response(whole | call.handover.reply_fields)
 
-    def _choose_rank(self, request: web.Request) -> int:
+    def _choose_rank(self, request: web.Request, body: Json) -> int:
         named = request.headers.get("x-data-parallel-rank")
         if named is None:
             loads = [4 * rank.waiting + len(rank.engine.running) for rank in self._ranks]
             return loads.index(min(loads))
+        return self._named_rank(named)
+
+    def _named_rank(self, named: str) -> int:
         if named not in map(str, range(len(self._ranks))):
             raise RequestError(400, f"data_parallel_rank {named} is out of range [0, {len(self._ranks)}).")
         return int(named)

@@ -52,7 +52,9 @@ def load_model(name: str, tokenizer: str | None, chat_template: str | None = Non
 class ServedModel:
     def __init__(self, settings: FakeSettings) -> None:
         self._settings = settings
-        self._model = load_model(settings.model, settings.tokenizer, settings.chat_template)
+        self._model = load_model(settings.model, settings.tokenizer, settings.chat_template).for_engine(
+            settings.kind
+        )
         self._loaded_adapters = dict.fromkeys(() if settings.adapters_on_demand else settings.adapters)
         # Every answer is a stretch of one fixed text, so an answer that is sent back gives the same tokens.
         script = {"prompt": " " + words(random.Random(0), _SCRIPT_WORDS), "add_special_tokens": False}

@@ -60,14 +60,17 @@ class SglangInference(Inference):
             *self.store.routes(),
         ]
 
-    def _choose_rank(self, request: web.Request) -> int:
-        if "x-data-parallel-rank" in request.headers and request.path != "/generate":
-            return super()._choose_rank(request)
-        return self.admitted % len(self._ranks)
+    def _choose_rank(self, request: web.Request, body: Json) -> int:
+        header = None if request.path == "/generate" else request.headers.get("x-data-parallel-rank")
+        named = header or body.get("routed_dp_rank")
+        return self.admitted % len(self._ranks) if named is None else self._named_rank(str(named))
 
     def _cached_tokens(self, reply: FakeReply, jobs: Sequence[Job], samples: int) -> int | None:
-        """It is the sum over the prompts. An old release leaves out a sum of 0."""
-        cached = sum(job.cached_tokens or 0 for job in jobs[::samples])
+        """It is the sum over the prompts. An old release leaves out a sum of 0.
+
+        For several samples SGLang first computes the prompt alone, so even the first sample hits.
+        """
+        cached = sum(job.cached_tokens or 0 for job in jobs[samples - 1 :: samples])
         if isinstance(reply, GenerateReply):
             return cached
         is_left_out = self._settings.old_release and not cached
