@@ -101,6 +101,7 @@ class Fixes:
     no_cached_tokens: str
     no_offload_tokens: str
     no_load: str
+    remote_ranks: str
 
 
 class UsageReader(Protocol):
@@ -141,7 +142,7 @@ class EngineAdapter(Protocol):
     priority_header: str
     health_path: str
     has_prefix_cache: bool
-    """It is False only once the engine has said so."""
+    """It is False for a decoder that says that it has none. In any other engine, that would be a fault."""
     server_flags: Mapping[str, object]
     """The engine's settings that change token ids, as far as it shows them."""
 
@@ -153,6 +154,9 @@ class EngineAdapter(Protocol):
 
     def rank_headers(self, position: int | None) -> Mapping[str, str]:
         """Returns the headers that send a request to that rank. None leaves the choice to the engine."""
+
+    def generate_on_rank(self, body: bytes, rank: int) -> bytes | None:
+        """Returns a body for `/generate` that names the rank, or None if the headers are enough."""
 
     def usage_reader(self) -> UsageReader: ...
 

@@ -36,6 +36,9 @@ class Catalog:
             self._meanings.setdefault(asked_as, meaning)
         self.has_weights = len({endpoint.spec.weight for endpoint in self.endpoints}) > 1
         self.endpoint_of = {holder: endpoint for endpoint in self.endpoints for holder in endpoint.holders}
+        engines = {each.engine.kind: each.engine for each in self.endpoints if each.names is not None}
+        self.only_engine = next(iter(engines.values())) if len(engines) == 1 else None
+        """One endpoint's adapter, if all that have answered are of one kind."""
         self._kinds: dict[Model | None, dict[EngineKind, int]] = {}
         for holder, endpoint in self.endpoint_of.items():
             kinds = self._kinds.setdefault(endpoint.model, {})

@@ -46,6 +46,7 @@ class Endpoint:
         self.model: Model | None = None
         self.counters = EndpointCounters()
         self.rank_set = RankSet(spec, wiring, _PresentFormat(self), self.counters, changed)
+        self.rank_set.remote_ranks_fix = self.engine.fixes.remote_ranks
         self.ranks = self.rank_set.by_number
         self.audits = Audits(self.address, self.engine.fixes.no_cached_tokens)
         self.symptoms = Symptoms()
@@ -66,6 +67,11 @@ class Endpoint:
     def base_name(self) -> str | None:
         """A name by which this engine knows its base model."""
         return next((name.id for name in self.names or () if name.parent is None), None)
+
+    @property
+    def reader(self) -> Model | None:
+        """Its model, as this kind of engine renders and tokenizes for it."""
+        return self.model and self.model.for_engine(self.engine.kind)
 
     @property
     def expects_events(self) -> bool:
@@ -103,6 +109,7 @@ class Endpoint:
             )
         self.is_blind = self.expects_events and (is_unheard or bool(self.rank_set.unreached))
         self._is_unheard = is_unheard
+        self.rank_set.expects_events = self.expects_events
 
     def choose_estimates(self) -> None:
         """Has the router estimate the cache of each rank whose events do not reach it."""
@@ -127,6 +134,7 @@ class Endpoint:
             return False
         self.engine, self._next_engine = engine, None
         self.audits = Audits(self.address, engine.fixes.no_cached_tokens)
+        self.rank_set.remote_ranks_fix = engine.fixes.remote_ranks
         self.symptoms.totals = None
         if type(engine.events) is not type(before.events):
             for rank in self.ranks.values():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
+from extproc.engines.adapter import EngineAdapter
 from extproc.engines.calls import EngineCalls
 from extproc.engines.choice import HEALTH_PATH, AdapterChoice, proxy_health_path
 from extproc.errors import ConfigError
@@ -61,8 +62,7 @@ class Fleet:
         self._calls = EngineCalls(config.api_key.get_secret_value() if config.api_key else None)
         self._stated_kind = config.engine
         self._proxy_health_path = proxy_health_path(config)
-        self.engine = AdapterChoice(self._calls, config.engine).first()
-        """The adapter for what concerns no one endpoint."""
+        self._default_engine = AdapterChoice(self._calls, config.engine).first()
         self.sockets = EventSockets(is_deciding)
         self.senders = Senders(self.endpoints)
         self._tokenizer_check = TokenizerCheck(self.endpoints)
@@ -79,6 +79,11 @@ class Fleet:
         self._eligibility: Eligibility | None = None
         self.is_shadow = config.shadow
         self.set_switches(config)
+
+    @property
+    def engine(self) -> EngineAdapter:
+        """The adapter for what concerns no one endpoint. In a mixed pool it is that of the default kind."""
+        return self.catalog.only_engine or self._default_engine
 
     @property
     def catalog(self) -> Catalog:

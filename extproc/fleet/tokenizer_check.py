@@ -31,7 +31,10 @@ class _Ballot:
 
 
 class TokenizerCheck:
-    """The vote is taken again whenever an engine answers anew, leaves or goes down."""
+    """The vote is taken again whenever an engine answers anew, leaves or goes down.
+
+    Each kind of engine has a vote of its own, since each has its own `Model`.
+    """
 
     def __init__(self, endpoints: Mapping[str, Endpoint]) -> None:
         self._endpoints = endpoints
@@ -49,16 +52,19 @@ class TokenizerCheck:
         self._watcher = self._watcher or asyncio.create_task(self._watch())
         earlier = self._ballots.get(endpoint)
         await self._ask(endpoint)
-        for model in {endpoint.model, earlier and earlier.model}:
+        for model in {endpoint.reader, earlier and earlier.model}:
             if model:
                 await self._vote(model)
 
     async def _ask(self, endpoint: Endpoint) -> None:
-        model = endpoint.model
+        model = endpoint.reader
         self._ballots.pop(endpoint, None)
-        if model is None:
+        if model is None or model.settings.tokenize == "none":
             endpoint.probe_answers, endpoint.tokenizer_differs = {}, False
             return
+        _pass_on_flags(endpoint, model)
+        if model is not endpoint.model:
+            await asyncio.to_thread(model.wait_until_ready)
         ballot, answers, failure = _Ballot(model), {}, None
         for name, query in (model.probes() or {"plain": PLAIN_CHAT}).items():
             try:
@@ -113,6 +119,8 @@ class TokenizerCheck:
                     if self._endpoints.get(endpoint.address) is not endpoint or endpoint.health is Health.DOWN
                 ]
                 models = {self._ballots.pop(endpoint).model for endpoint in gone}
+                for endpoint, ballot in self._ballots.items():
+                    _pass_on_flags(endpoint, ballot.model)
                 if last_round != (last_round := _date_round()):
                     models |= await self._ask_for_the_date()
                 for model in models:
@@ -137,6 +145,12 @@ def mismatches(endpoint: Endpoint, model: Model) -> dict[str, Mismatch]:
     ours = {name: model.probe_ids(name) for name in model.probes() if name in theirs}
     differing = [name for name in ours if ours[name] != theirs[name]]
     return {name: explain_mismatch(model, name, ours[name], theirs[name], differing) for name in differing}
+
+
+def _pass_on_flags(endpoint: Endpoint, model: Model) -> None:
+    """A busy engine may show its flags only after its probes have been answered."""
+    if flags := endpoint.engine.server_flags:
+        model.server_flags = flags
 
 
 def _date_round() -> tuple[float, float]:

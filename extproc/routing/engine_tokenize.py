@@ -37,7 +37,7 @@ class EngineTokenizer:
     async def read(self, body: Body, kind: EngineKind | None = None) -> Request:
         """With a `kind`, only engines of that kind are asked."""
         catalog = self._fleet.catalog
-        model, adapter = catalog.meaning(body.model)
+        base, adapter = catalog.meaning(body.model)
         holders = self._fleet.eligibility.of(Need(body.model)).candidates.holders
         if kind:
             holders = [holder for holder in holders if catalog.endpoint_of[holder].engine.kind == kind]
@@ -46,6 +46,7 @@ class EngineTokenizer:
         self._turn += 1
         endpoint = catalog.endpoint_of[holders[self._turn % len(holders)]]
         engine, name = endpoint.engine, body.model or endpoint.base_name
+        model = base.for_engine(engine.kind)
         in_pool = partial(asyncio.get_running_loop().run_in_executor, self._pool)
         off_until = self._render_off_until.setdefault(endpoint, {})
         is_wanted = True

@@ -13,6 +13,7 @@ OTHER_FIXES = Fixes(
     no_cached_tokens="have the engine report cached_tokens in its usage, if it can",
     no_offload_tokens="have the engine's offload tier announce its tokens, if it can",
     no_load="export vLLM's metrics at /metrics, if the engine can",
+    remote_ranks="have each rank connect to this endpoint's `events_listen`",
 )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from extproc.engines.adapter import EngineMetrics, EventSource, ServedName
+from extproc.engines.adapter import EngineMetrics, EventSource, ServedName, Usage
 from extproc.engines.calls import NO_SUCH_ROUTE, EngineCalls, EngineError, OptionalRoute
 from extproc.engines.sglang.fixes import SGLANG_FIXES
 from extproc.engines.sglang.kv_wire import SglangEvents
@@ -19,6 +19,26 @@ _HEALTH_SECONDS = 5.0
 _NO_TRANSFER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}
 
 
+class _SglangUsageReader(VllmUsageReader):
+    """Some releases and APIs leave out a count of 0. So does a server without `--enable-cache-report`."""
+
+    def __init__(self, adapter: "SglangAdapter") -> None:
+        super().__init__(0 if adapter.reports_hits else None)
+        self._adapter = adapter
+        self._has_usage_field = False
+
+    def usage(self) -> Usage | None:
+        usage = super().usage()
+        # `/generate` reports its hits with or without the flag, and names no "usage".
+        if usage and self._has_usage_field:
+            self._adapter.reports_hits = True
+        return usage
+
+    def feed(self, chunk: bytes) -> None:
+        self._has_usage_field = self._has_usage_field or b'"usage"' in chunk
+        super().feed(chunk)
+
+
 class SglangAdapter(VllmAdapter):
     """SGLang has most of vLLM's routes, so this states only where it differs."""
 
@@ -32,22 +52,27 @@ class SglangAdapter(VllmAdapter):
         self._loads = OptionalRoute(calls, "/v1/loads?include=core")
         self._metrics = OptionalRoute(calls, "/metrics")
         self._info = ServerInfo()
+        self.reports_hits = False
+        """Whether it has `--enable-cache-report`. Without `/server_info`, the first reported hit tells."""
 
     def request_name(self, name: ServedName) -> str:
         return f"{name.parent}:{name.id}" if name.parent else name.id
 
     def rank_headers(self, position: int | None) -> Mapping[str, str]:
-        """`/generate` reads only the second, and only with SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES=1."""
+        """With SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES=1 the second one wins, so a client's must not stay."""
         names = ("x-data-parallel-rank", "x-override-routed-dp-rank")
         return {} if position is None else dict.fromkeys(names, str(position))
 
+    def generate_on_rank(self, body: bytes, rank: int) -> bytes:
+        """The body must be a JSON object with fields. Of two with the same name, SGLang takes the last."""
+        return b'%b,"routed_dp_rank":%d}' % (memoryview(body)[: body.rindex(b"}")], rank)
+
     def priority(self, header: str | None, in_body: int | None) -> int:
-        """SGLang serves higher numbers first, and does not read vLLM's header."""
-        return in_body or 0
+        """SGLang serves higher numbers first by default, and does not read vLLM's header."""
+        return (in_body or 0) * (-1 if self._info.schedule_low_priority_values_first else 1)
 
     def usage_reader(self) -> VllmUsageReader:
-        """Some releases and APIs leave out a count of 0."""
-        return VllmUsageReader(0 if self._info.enable_cache_report else None)
+        return _SglangUsageReader(self)
 
     async def check_health(self, target: str) -> None:
         if self.health_path == READY_PATH:
@@ -68,12 +93,14 @@ class SglangAdapter(VllmAdapter):
 
     async def event_sources(self, target: str) -> dict[int, EventSource]:
         self._info = info = await self._calls.json(target, "/server_info", ServerInfo)
-        self.has_prefix_cache = not info.disable_radix_cache
+        self.reports_hits = info.enable_cache_report
+        is_decoder = info.disaggregation_mode == "decode"
+        self.has_prefix_cache = not (is_decoder and info.disable_radix_cache)
         self.server_flags = {
             "reasoning_parser": info.reasoning_parser,
             "enable_multimodal": info.enable_multimodal,
         }
-        self._own_fields = _NO_TRANSFER if info.disaggregation_mode == "decode" else {}
+        self._own_fields = _NO_TRANSFER if is_decoder else {}
         try:
             return info.event_sources()
         except (ValueError, RecursionError):

@@ -21,4 +21,8 @@ SGLANG_FIXES = Fixes(
     no_cached_tokens="start SGLang with --enable-cache-report",
     no_offload_tokens="SGLang's host tier announces its tokens; check which storage backend sends these",
     no_load="start SGLang with --enable-metrics",
+    remote_ranks=(
+        "give this endpoint an `events_listen`, and set endpoint to that host and port in SGLang's "
+        "--kv-events-config, so that each rank connects to the router"
+    ),
 )

@@ -26,6 +26,7 @@ class ServerInfo(msgspec.Struct):
     version: str = ""
     enable_cache_report: bool = False
     disable_radix_cache: bool = False
+    schedule_low_priority_values_first: bool = False
     disaggregation_mode: str | None = None
     reasoning_parser: str | None = None
     enable_multimodal: bool | None = None

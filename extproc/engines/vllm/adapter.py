@@ -58,6 +58,9 @@ class VllmAdapter:
     def rank_headers(self, position: int | None) -> Mapping[str, str]:
         return {} if position is None else {"x-data-parallel-rank": str(position)}
 
+    def generate_on_rank(self, body: bytes, rank: int) -> bytes | None:
+        return None
+
     def priority(self, header: str | None, in_body: int | None) -> int:
         """vLLM serves lower numbers first, and lets the header override the body."""
         with suppress(ValueError):

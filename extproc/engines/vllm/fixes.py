@@ -20,4 +20,8 @@ VLLM_FIXES = Fixes(
     no_cached_tokens="start vLLM with --enable-prompt-tokens-details",
     no_offload_tokens='set "self_describing_kv_events": true in kv_connector_extra_config',
     no_load="start vLLM without --disable-log-stats",
+    remote_ranks=(
+        "set endpoint and replay_endpoint to tcp://*:0 in vLLM's --kv-events-config, "
+        "and set no event ports here, so that each rank reports its own address"
+    ),
 )
