@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 import uvloop
 
+from extproc.cli.doctor_engine import check_cache, check_load
 from extproc.cli.doctor_router import Heard, RunningRouter, find_router, without_own_listeners
-from extproc.cli.doctor_tokens import check_chat, check_probes
+from extproc.cli.doctor_tokens import as_read_by, check_chat, check_probes
 from extproc.cli.findings import CheckResult, Verdict, failed, judged, passed, skipped
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSet
@@ -129,7 +130,10 @@ class _Examination:
         except EngineError as error:
             yield failed("model", str(error), engine.fixes.api_key)
             return
-        model = endpoint.model
+        if engine.kind != "vllm":
+            yield passed("engine", f"{engine.kind}, checked at {engine.health_path}")
+            yield await check_load(endpoint)
+        model = endpoint.reader
         found = "serves " + ", ".join(name.id for name in names[:3])
         if model is not None:
             found += f"; prompt format: {model.format}"
@@ -148,7 +152,13 @@ class _Examination:
 
     async def _check_rank(self, rank: Rank, model: Model) -> AsyncIterator[Verdict]:
         """Sends a new prompt twice. The first must cause events, and the second must hit as predicted."""
-        fixes = self.endpoint.engine.fixes
+        endpoint, fixes = self.endpoint, self.endpoint.engine.fixes
+        is_estimated = not (endpoint.expects_events or rank.stream.is_connected)
+        if is_estimated or model.settings.tokenize == "none":
+            why = "none are expected" if is_estimated else "they are of no use without a tokenizer"
+            yield skipped("events", f"{why}, so the router estimates")
+            yield await check_cache(endpoint, endpoint.rank_position(rank.holder), _PROBE_SECONDS)
+            return
         sends_elsewhere = not self.may_listen and rank.socket is None
         router = self.router if sends_elsewhere else None
         if sends_elsewhere and router is None:
@@ -211,11 +221,12 @@ class _Examination:
 
     async def _probe(self, model: Model) -> tuple[str, Json, Request]:
         """Makes a prompt of a few blocks that no engine has seen."""
-        block_size = None
+        block_size, lengths = None, [model.max_model_len or self.endpoint.context_tokens]
         with suppress(EngineError):
-            block_size = (await self.endpoint.engine.metrics(self.endpoint.target)).block_size
-        wanted = _PROBE_BLOCKS * max(block_size or 0, _LEAST_PROBE_BLOCK) + 8
-        wanted = min(wanted, (model.max_model_len or 1 << 30) * 3 // 4)
+            metrics = await self.endpoint.engine.metrics(self.endpoint.target)
+            block_size = metrics.block_size
+            lengths += filter(None, (report.kv_capacity_tokens for report in metrics.reports.values()))
+        wanted = min(_PROBE_BLOCKS * max(block_size or 0, _LEAST_PROBE_BLOCK) + 8, min(lengths) * 3 // 4)
         path, nonce, words = "/v1/completions", secrets.token_hex(6), 1
         while True:
             prompt = nonce + " the" * words
@@ -223,11 +234,11 @@ class _Examination:
             prepared = await self.preparer.prepare(
                 RequestHead(path), json.dumps(body).encode(), _PROBE_SECONDS
             )
-            if prepared.request is None:
+            if (request := as_read_by(self.endpoint, prepared.request)) is None:
                 raise EngineError(f"the probe cannot be tokenized: {prepared.problem}")
-            missing = wanted - prepared.request.prompt_tokens
+            missing = wanted - request.prompt_tokens
             if missing <= 0 or words > wanted:
-                return path, body, prepared.request
+                return path, body, request
             words += max(missing // 4, 1)
 
     async def _send(self, rank: Rank, path: str, body: Json) -> Usage | None:

@@ -9,12 +9,14 @@ from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.tokenizer_check import mismatches
 from extproc.routing.prepare import Preparer
 from extproc.routing.request import RequestHead
+from scorer import Request
 from scorer.prompts import Model
 from scorer.prompts.mismatch import explain_mismatch
 from scorer.prompts.probes import PROBE_NAMES, TOOL_CHATS
 from scorer.prompts.settings import Json
 
 _CHAT_PATH = "/v1/chat/completions"
+_NO_TOKENIZER = "the model has `tokenize: none`"
 
 
 def check_probes(endpoint: Endpoint, model: Model) -> Iterator[Verdict]:
@@ -26,6 +28,8 @@ def check_probes(endpoint: Endpoint, model: Model) -> Iterator[Verdict]:
             yield failed(check, f"ids differ {differing[name].place}", differing[name].fix)
         elif model.settings.tokenize == "engine":
             yield skipped(check, "the engine tokenizes for this model")
+        elif model.settings.tokenize == "none":
+            yield skipped(check, _NO_TOKENIZER)
         elif name not in probes:
             yield skipped(check, "the model has no chat template, or it refuses such a chat")
         elif name in endpoint.probe_answers:
@@ -36,35 +40,46 @@ def check_probes(endpoint: Endpoint, model: Model) -> Iterator[Verdict]:
 
 async def check_chat(endpoint: Endpoint, model: Model, preparer: Preparer, seconds: float) -> Verdict:
     """Sends the fullest chat that the engine takes, and compares the prompt that it reports with ours."""
+    if model.settings.tokenize == "none":
+        return skipped("chat", _NO_TOKENIZER)
     refusal = None
     for chat in TOOL_CHATS:
-        # With this choice, the engine needs no tool parser, and its prompt still lists the tools.
-        options = {"tool_choice": "none"} if "tools" in chat else {}
+        # With this choice, vLLM needs no tool parser, and still lists the tools. SGLang would drop them.
+        options = {"tool_choice": "none"} if "tools" in chat and endpoint.engine.kind != "sglang" else {}
         body = {"model": endpoint.base_name, "max_tokens": 1, **chat, **options}
         prepared = await preparer.prepare(RequestHead(_CHAT_PATH), json.dumps(body).encode(), seconds)
+        request = as_read_by(endpoint, prepared.request)
         try:
             count, ids = await endpoint.engine.chat_prompt(endpoint.target, body, seconds)
         except EngineError as error:
             if error.status == 404:
                 return skipped("chat", "the engine serves no chats")
-            refusal = error if prepared.request or error.status is None else refusal
+            refusal = error if request or error.status is None else refusal
             if error.status is None:
                 break
             continue
-        if prepared.request is None:
+        if request is None:
             problem = f"the engine takes a chat that we cannot score: {prepared.problem}"
             return failed(
                 "chat", problem, "set `chat_template` or `tokenizer_mode`; else set `tokenize: engine`"
             )
-        ours = prepared.request.prompts[0].tokens.tolist()
+        ours = request.prompts[0].tokens.tolist()
         found = f"{_described(chat)}: predicted {len(ours)} prompt tokens, got {count}"
         if len(ours) == count and ids in (None, ours):
             return passed("chat", found)
+        if not endpoint.expects_events and not endpoint.counters.batches:
+            return passed("chat", f"{found}; estimates need no equal ids")
         place, fix = explain_mismatch(model, "chat", ours, ids or [], mismatches(endpoint, model))
         return failed("chat", f"{found}; {place}" if ids else found, fix)
     if refusal is None:
         return skipped("chat", "neither we nor the engine can render a chat for this model")
     return failed("chat", str(refusal), "see the engine's log for why it refuses a plain chat")
+
+
+def as_read_by(endpoint: Endpoint, request: Request | None) -> Request | None:
+    """In a mixed pool, a request has other token ids for each kind of engine."""
+    readings = request.by_mask(1 << endpoint.holders[0].slot) if request else ()
+    return next((reading for _, reading in readings), None)
 
 
 def _described(chat: Json) -> str:
