@@ -87,7 +87,7 @@ class _Service:
         self._metrics = Metrics(self._fleet, self._endpoint_set, self._streams, lambda: budget.used)
         self._preparer = Preparer(self._fleet, config.patience_seconds)
         fleet, metrics = self._fleet, self._metrics
-        tenants = Tenants(config.queue, fleet.engine)
+        tenants = Tenants(config.queue, fleet)
         self._spans = open_spans()
         self._trace = TraceFile(Path(config.record), metrics.trace_records) if config.record else None
         ledger = Ledger(

@@ -13,10 +13,11 @@ from extproc.routing.insight.shadow import Shadow, ShadowRoute
 from extproc.routing.model_list import asks_for_models, list_models
 from extproc.routing.picker import Picker
 from extproc.routing.prepare import Prepared, Preparer
-from extproc.routing.request import Incoming, OwnAnswer, Refused
+from extproc.routing.request import Incoming, OwnAnswer, Refused, Rewrite
 from extproc.routing.routed import Route
 from extproc.routing.stored_responses import StoredResponses, stored_id
 from scorer import Reason
+from scorer.prompts import Api
 
 _FRESH_LISTS_SECONDS = 0.15
 
@@ -33,6 +34,7 @@ class Routing:
         ledger: Ledger,
     ) -> None:
         self._deadline_seconds = config.deadline_seconds
+        self._max_body_bytes = config.max_body_bytes
         self._fleet = fleet
         self._preparer = preparer
         self._picker = picker
@@ -51,12 +53,28 @@ class Routing:
         if response_id := stored_id(incoming):
             await self._pin_to_its_engine(incoming, response_id)
         prepared = await self._prepare(incoming)
+        # The queue drops a held request's body, and this one may need its rank written into it.
+        is_generate = prepared.body and prepared.body.api is Api.GENERATE and prepared.body.fields
+        generate_body = incoming.body if is_generate else None
         try:
             decision = self._picker.decide(head, prepared)
-            return await self._admission.admit(incoming, prepared, decision, ask_for_time)
+            route = await self._admission.admit(incoming, prepared, decision, ask_for_time)
         except Refused as refused:
             self._ledger.refused(incoming, prepared, refused.code)
             raise
+        if generate_body:
+            self._name_rank_in(generate_body, route)
+        return route
+
+    def _name_rank_in(self, body: bytes, route: Route) -> None:
+        """SGLang's `/generate` ignores the rank header."""
+        if (rank := route.summary.rank) is None:
+            return
+        rewrite = route.rewrite or Rewrite({})
+        named = route.endpoint.engine.generate_on_rank(rewrite.body or body, rank)
+        # Envoy would refuse a body that has outgrown its buffer.
+        if named and len(named) <= self._max_body_bytes:
+            route.rewrite = Rewrite(rewrite.headers, named)
 
     async def _only_watch(self, incoming: Incoming) -> ShadowRoute:
         prepared, decision = await self._tokenize(incoming), None

@@ -1,7 +1,7 @@
 """Tells a request's tenant and priority, for the queue."""
 
 from extproc.config.queue import QueueConfig
-from extproc.engines.adapter import EngineAdapter
+from extproc.fleet.fleet import Fleet
 from extproc.routing.prepare import Prepared
 from extproc.routing.request import RequestHead
 
@@ -13,11 +13,11 @@ _MOST_PRIORITY = 100
 
 
 class Tenants:
-    def __init__(self, config: QueueConfig, engine: EngineAdapter) -> None:
+    def __init__(self, config: QueueConfig, fleet: Fleet) -> None:
         self._config = config
-        self._engine = engine
+        self._fleet = fleet
         self._tenant_headers = (config.tenant_header,) if config.tenant_header else _TENANT_HEADERS
-        self.headers = frozenset((*self._tenant_headers, *_OBJECTIVE_HEADERS, engine.priority_header))
+        self.headers = frozenset((*self._tenant_headers, *_OBJECTIVE_HEADERS, fleet.engine.priority_header))
         """The headers that `RequestHead.others` must have."""
 
     def tenant_of(self, head: RequestHead) -> str:
@@ -29,7 +29,8 @@ class Tenants:
         if config.objectives and (objective := _first(head, _OBJECTIVE_HEADERS)) in config.objectives:
             return config.objectives[objective]
         if config.trust_priority:
-            priority = self._engine.priority(head.others.get(self._engine.priority_header), prepared.priority)
+            engine = self._fleet.engine
+            priority = engine.priority(head.others.get(engine.priority_header), prepared.priority)
             return min(max(priority, -_MOST_PRIORITY), _MOST_PRIORITY)
         return 0
 

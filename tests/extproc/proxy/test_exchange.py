@@ -72,7 +72,7 @@ class Rig:
         self.budget = BodyBudget(config.max_body_bytes)
         self.budget.used = taken
         metrics = Metrics(self.fleet, EndpointSet(config, self.fleet.sync), [], lambda: 0)
-        ledger = Ledger(metrics, Observer(self.fleet, None), Tenants(config.queue, self.fleet.engine), None)
+        ledger = Ledger(metrics, Observer(self.fleet, None), Tenants(config.queue, self.fleet), None)
         self.preparer, self.picker = Preparer(self.fleet), Picker(config, self.fleet, metrics, ledger)
         sampler = Sampler(settings.get("audit_share", 0))
         context = ExchangeContext(config, sampler, self.budget, dropped_headers=dropped)
