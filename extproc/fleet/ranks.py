@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from extproc import addresses
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.engines.adapter import EventFormat, EventSource
+from extproc.engines.vllm.fixes import VLLM_FIXES
 from extproc.errors import ConfigError
 from extproc.events.counters import EventCounters
 from extproc.events.sockets import EventSocket, EventSockets
@@ -23,10 +24,6 @@ _MODEL_CHANGE_SECONDS = 5.0  # The model list is polled again within this time.
 _UNREACHED_CHECKS = 5
 _STUCK = "the event socket is open but passes no events; check any relay or proxy on the way"
 _UNREACHED_FIX = "check the port, and that no firewall or network policy blocks it"
-_OTHER_NODE_FIX = (
-    "if they run on other nodes, set endpoint and replay_endpoint to tcp://*:0 in vLLM's --kv-events-config, "
-    "and set no event ports here, so that each rank reports its own address"
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +73,8 @@ class RankSet:
         self.by_number: dict[int, Rank] = {}
         self.reported_sources: Mapping[int, EventSource] = {}
         """The sockets as the engine names them."""
+        self.expects_events = True
+        self.remote_ranks_fix = VLLM_FIXES.remote_ranks
         self.may_have_restarted = True
         self.socket_error: ConfigError | None = None
         self.unreached: list[int] = []
@@ -96,7 +95,8 @@ class RankSet:
         if len(self.unreached) == len(self.by_number):
             return f"no connection to the event socket {first}; {_UNREACHED_FIX}"
         numbers = ", ".join(map(str, self.unreached))
-        return f"no connection to the event sockets of ranks {numbers}, such as {first}; {_OTHER_NODE_FIX}"
+        fix = f"if they run on other nodes, {self.remote_ranks_fix}"
+        return f"no connection to the event sockets of ranks {numbers}, such as {first}; {fix}"
 
     def set_model(self, model: str | None) -> None:
         if model == self._model:
@@ -134,7 +134,7 @@ class RankSet:
             if rank.subscription.settle() and rank.socket:
                 rank.socket.redial(_STUCK)
             is_dialling = rank.socket and not rank.stream.is_connected and not self._spec.events_listen
-            rank.unreached_checks = rank.unreached_checks + 1 if is_dialling else 0
+            rank.unreached_checks = rank.unreached_checks + 1 if is_dialling and self.expects_events else 0
         ranks = sorted(self.by_number.items())
         unreached = [number for number, rank in ranks if rank.unreached_checks >= _UNREACHED_CHECKS]
         if unreached != self.unreached:
