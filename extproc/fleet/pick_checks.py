@@ -13,6 +13,8 @@ from extproc.logs import fields, log
 from scorer import BlockIndex, Decision, Holder, Request
 
 _GAP_SECONDS = 0.1
+# A check matches the whole prompt again, so the gap after a long one is longer.
+_CHECKED_TOKENS_PER_SECOND = 200_000
 _MAX_WATCHED = 32
 _MAX_WATCHED_TOKENS = 2_000_000
 # Another request may bring the same blocks elsewhere first, so the picked engine gets this long.
@@ -37,7 +39,7 @@ class PickChecks:
     def __init__(self, index: BlockIndex) -> None:
         self._index = index
         self._watched: list[_Watched] = []
-        self._watched_at = -math.inf
+        self._watch_from = -math.inf
         self._missed: deque[str | None] = deque(maxlen=_WINDOW)
         """For each recent check, the address of the picked endpoint if the pick was not followed."""
         self.are_ignored = False
@@ -47,7 +49,7 @@ class PickChecks:
 
     def watch(self, endpoint: Endpoint, decision: Decision, now: float) -> None:
         request, holder = decision.request, decision.holder
-        if now - self._watched_at < _GAP_SECONDS or len(self._watched) >= _MAX_WATCHED:
+        if now < self._watch_from or len(self._watched) >= _MAX_WATCHED:
             return
         if not (request and decision.matches and endpoint.ranks[holder.rank].stream.is_connected):
             return
@@ -56,7 +58,7 @@ class PickChecks:
         has_new_block = len(request.prompts[-1].tokens) - known > (holder.block_size or 16)
         if has_new_block and watched_tokens <= _MAX_WATCHED_TOKENS:
             self._watched.append(_Watched(endpoint, holder, request, known, now))
-            self._watched_at = now
+            self._watch_from = now + max(_GAP_SECONDS, request.prompt_tokens / _CHECKED_TOKENS_PER_SECOND)
 
     def check(self, now: float) -> None:
         """Call it about once a second."""
