@@ -63,8 +63,10 @@ class SglangAdapter(VllmAdapter):
         names = ("x-data-parallel-rank", "x-override-routed-dp-rank")
         return {} if position is None else dict.fromkeys(names, str(position))
 
-    def generate_on_rank(self, body: bytes, rank: int) -> bytes:
+    def generate_on_rank(self, body: bytes, rank: int) -> bytes | None:
         """The body must be a JSON object with fields. Of two with the same name, SGLang takes the last."""
+        if b"\0" in body:
+            return None  # It is UTF-16 or UTF-32.
         return b'%b,"routed_dp_rank":%d}' % (memoryview(body)[: body.rindex(b"}")], rank)
 
     def priority(self, header: str | None, in_body: int | None) -> int:
