@@ -23,6 +23,18 @@ _EXCLUDE_TOOLS = "set `exclude_tools_when_tool_choice_none` as vLLM's flag of th
 _DATE = "give all engines one time zone and one VLLM_SYSTEM_START_DATE"
 _RENDER_ROUTE = "start vLLM with --enable-scale-out"
 _ENGINE = "set `tokenize: engine`"
+# None stands for a setting that SGLang has no flag for.
+_FOR_SGLANG: dict[str, str | None] = {
+    _TOKENIZER: (
+        "set `tokenizer` and `revision` as SGLang's --tokenizer-path and --revision, or set `tokenizer` to a "
+        "folder saved from the engine's own environment (docs/tokenization.md)"
+    ),
+    _TEMPLATE: "set `chat_template` as SGLang's --chat-template or --hf-chat-template-name",
+    _KWARGS: "set `default_chat_template_kwargs` as SGLang's --default-chat-template-kwargs",
+    _DATE: "give all engines one time zone",
+    _RENDER_ROUTE: "use an SGLang whose /tokenize takes a whole chat",
+    **dict.fromkeys((_MODE, _CONTENT_FORMAT, _EXCLUDE_TOOLS)),
+}
 
 
 class Mismatch(NamedTuple):
@@ -47,6 +59,8 @@ def explain_mismatch(
     )
     place = f"at token {same}, after {before}, we have {our_next} and the engine has {their_next}"
     fixes = _fixes(model, name, ours, theirs, same, differing)
+    if model.engine_kind == "sglang":
+        fixes = [advice for fix in fixes if (advice := _FOR_SGLANG.get(fix, fix))]
     return Mismatch(place, "; else ".join(dict.fromkeys(fixes)))
 
 
