@@ -22,6 +22,7 @@ from extproc.routing.prepare import Preparer
 from extproc.routing.request import Incoming, Refused, Rewrite
 from extproc.routing.sampler import Sampler
 from extproc.routing.tenants import Tenants
+from tests.waiting import until
 
 BODY = json.dumps({"prompt": "the river " * 40}).encode()
 LENGTH = len(BODY)
@@ -245,5 +246,5 @@ async def test_an_open_request_does_not_keep_its_token_ids(make_rig):
     rig = make_rig(Proxy(SHIPPED.modes, fallbacks=2))
     for message in (headers(), body(json.dumps({"prompt": list(range(9))}).encode())):
         await rig.feed(message)
-    gc.collect()
-    assert rig.request() is None
+    # They are kept for a moment, until the request's misses are counted.
+    await until(lambda: (gc.collect(), rig.request())[1] is None)
