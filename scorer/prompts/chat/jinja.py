@@ -69,18 +69,22 @@ class JinjaRenderer(Renderer):
         if (date := self.traits.date) is not None:
             now = datetime.datetime.combine(date, datetime.datetime.now().time())
             variables["strftime_now"] = lambda pattern: now.strftime(pattern)
-        template = self._choose(chat, variables)
+        template, salt = self._choose(chat, variables), chat.cache_salt
         conversation = Conversation(chat.messages, template.takes_parts, budget, validated, self.traits)
         if not conversation.media:
-            return [template.render(conversation.messages, variables, conversation.has_developer, budget)]
-        text = template.render(conversation.messages, dict(variables), conversation.has_developer, budget)
+            return [
+                template.render(conversation.messages, variables, conversation.has_developer, budget, salt)
+            ]
+        text = template.render(
+            conversation.messages, dict(variables), conversation.has_developer, budget, salt
+        )
         if parts := split_at_markers(text, self._markers.get(template, {}), conversation.media, chat):
             return parts
         # The items' places are unknown. The first is where the prompt changes once they all become text.
         other = Conversation(
             chat.messages, template.takes_parts, budget, validated, self.traits, _TEXT_FOR_MEDIA
         )
-        other_text = template.render(other.messages, variables, other.has_developer, budget)
+        other_text = template.render(other.messages, variables, other.has_developer, budget, salt)
         return end_at_first_item(text, _common_length(text, other_text), len(conversation.media))
 
     def _choose(self, chat: ChatRequest, variables: Json) -> ChatTemplate:
@@ -99,8 +103,11 @@ class JinjaRenderer(Renderer):
         return template
 
     def _compile(self, source: str) -> ChatTemplate | None:
+        settings = self.settings
         try:
-            return ChatTemplate(source, self.settings.chat_template_content_format) if source else None
+            return (
+                ChatTemplate(source, settings.chat_template_content_format, settings.name) if source else None
+            )
         except TemplateSyntaxError as error:
             raise ModelError(
                 f"the chat template does not compile: line {error.lineno}: {error.message} "

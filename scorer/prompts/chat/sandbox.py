@@ -20,6 +20,7 @@ from jinja2.visitor import NodeTransformer
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat import size_limits
 from scorer.prompts.chat.json_filter import to_json
+from scorer.prompts.reuse import passes, rewrite
 
 # No template or request can spell these names.
 _BUDGET = " budget"
@@ -66,6 +67,12 @@ class _Compiler(CodeGenerator):
         is_key = isinstance(key, str) and self._open_lookup(node.node, key, frame)
         super().visit_Getitem(node, frame)
         self.write(")" if is_key else "")
+
+    def visit_Filter(self, node: nodes.Filter, frame: Frame) -> None:
+        if node.name == rewrite.OUTER and isinstance(node.node, nodes.Const):
+            self.write(frame.symbols.find_ref(node.node.value) or f"resolve({node.node.value!r})")
+        else:
+            super().visit_Filter(node, frame)
 
     def _open_lookup(self, owner: nodes.Node, key: str, frame: Frame) -> bool:
         if not isinstance(owner, nodes.Name):
@@ -143,7 +150,10 @@ class _Metering(NodeTransformer):
     def _visit_builder(self, node: nodes.Expr) -> nodes.Node:
         return _call(_BUILT, self._visit_operands(node))
 
-    visit_Add = visit_Concat = visit_Mul = visit_Call = visit_Filter = _visit_builder
+    visit_Add = visit_Concat = visit_Mul = visit_Call = _visit_builder
+
+    def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
+        return self.generic_visit(node) if node.name.startswith(" ") else self._visit_builder(node)
 
     def _visit_operands(self, node: nodes.Expr) -> Any:
         """A sum is counted once, however many terms it has."""
@@ -202,6 +212,7 @@ def _environment() -> _Sandbox:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     sandbox.filters |= {_STEP: _step, _BUILT: _built, _BUFFERED: _buffered, "tojson": _tojson}
     sandbox.filters |= {name: size_limits.checked_filter(name) for name in size_limits.FILTERS}
+    sandbox.filters |= passes.FILTERS | {rewrite.OUTER: _step}  # The compiler never calls the last.
     sandbox.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
     del sandbox.globals["lipsum"]
     return sandbox
@@ -209,6 +220,8 @@ def _environment() -> _Sandbox:
 
 _SANDBOX = _environment()
 _GLOBALS = dict(_SANDBOX.globals)
+PURE_FUNCTIONS = {id(value): name for name, value in _GLOBALS.items() if value is not _strftime_now}
+"""By their `id`, the names of the global functions whose result depends only on their arguments."""
 
 
 def parse(source: str) -> nodes.Template:
@@ -216,16 +229,39 @@ def parse(source: str) -> nodes.Template:
 
 
 def compile_template(source: str) -> Template:
-    tree = _Metering().visit(parse(source))
-    return _SANDBOX.from_string(tree.set_lineno(1).set_environment(_SANDBOX))
+    tree = parse(source)
+    rewrite.end_finished_scans(tree)
+    return _compile(tree)
+
+
+def compile_resumable(source: str) -> Template | None:
+    """A form of the template for `render_resuming`. It is None if none of its loops can be resumed."""
+    tree = parse(source)
+    rewrite.end_finished_scans(tree)
+    return _compile(tree) if rewrite.resume_loops(tree) else None
+
+
+def _compile(tree: nodes.Template) -> Template:
+    return _SANDBOX.from_string(_Metering().visit(tree).set_lineno(1).set_environment(_SANDBOX))
 
 
 def render(template: Template, variables: dict[str, Any], budget: Budget) -> str:
+    return _run(template, {**_GLOBALS, **variables, _BUDGET: budget}, [])
+
+
+def render_resuming(template: Template, variables: dict[str, Any], budget: Budget, run: passes.Passes) -> str:
+    """Raises `passes.CannotResume` if only the plain form can render these variables."""
+    if "range" in variables:
+        raise passes.CannotResume
+    text = _run(template, {**_GLOBALS, **variables, _BUDGET: budget, passes.PASSES: run}, run.chunks)
+    size_limits.size_of(text)
+    return text
+
+
+def _run(template: Template, variables: dict[str, Any], chunks: list[str]) -> str:
     # `Template.render` would copy the variables twice more, and gives no way to stop at a size.
-    context = Context(_SANDBOX, {**_GLOBALS, **variables, _BUDGET: budget}, None, template.blocks)
-    chunks = []
     size = 0
-    for chunk in template.root_render_func(context):
+    for chunk in template.root_render_func(Context(_SANDBOX, variables, None, template.blocks)):
         size += len(chunk)
         if size > size_limits.MAX_CHARS:
             size_limits.refuse()

@@ -1,6 +1,7 @@
 """One chat template, and what vLLM and `transformers` do around rendering it."""
 
 import re
+from contextlib import suppress
 
 from jinja2 import Undefined
 
@@ -9,16 +10,21 @@ from scorer.prompts.chat import sandbox
 from scorer.prompts.chat.content_format import loops_over_content
 from scorer.prompts.chat.messages import Message, without_developer
 from scorer.prompts.chat.renderer import SAMPLE_STEPS
+from scorer.prompts.reuse import outcomes, passes
 from scorer.prompts.settings import Json
 from scorer.request import Reason, Unscorable
 
 # This must be the very marker that transformers uses, since a template may change its case or escape it.
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\b")
+_MIN_REUSED_ITEMS = 12  # With fewer messages and tools, looking for known passes costs more than it saves.
 
 
 class ChatTemplate:
-    def __init__(self, source: str, content_format: str) -> None:
+    def __init__(self, source: str, content_format: str, model: str | None = None) -> None:
+        """Given the `model` that it belongs to, the template reuses what it wrote for earlier requests."""
+        self._model = model
+        self._resumable = sandbox.compile_resumable(source) if model is not None else None
         self._source = source
         self._template = sandbox.compile_template(source)
         self._knows_developer = '"developer"' in source or "'developer'" in source
@@ -26,15 +32,23 @@ class ChatTemplate:
             content_format == "auto" and loops_over_content(sandbox.parse(source))
         )
 
-    def render(self, messages: list[Message], variables: Json, has_developer: bool, budget: Budget) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        variables: Json,
+        has_developer: bool,
+        budget: Budget,
+        salt: str | None = None,
+    ) -> str:
+        """Only requests with the same `salt` share any work."""
         if has_developer and not self._knows_developer:
             messages = without_developer(messages)
         if not variables.pop("continue_final_message", False):
-            return self._render(messages, variables, budget)
+            return self._render(messages, variables, budget, salt)
         if variables.get("add_generation_prompt"):
             raise Unscorable(Reason.BAD_REQUEST, "continue_final_message needs add_generation_prompt: false")
         final, final_text = _with_end_mark(messages[-1])
-        text = self._render([*messages[:-1], final], variables, budget)
+        text = self._render([*messages[:-1], final], variables, budget, salt)
         head, mark, tail = text.rpartition(_END_MARK)
         if not mark or final_text.strip() not in text:
             raise Unscorable(Reason.TEMPLATE_ERROR, "the chat template leaves out the message to continue")
@@ -51,14 +65,30 @@ class ChatTemplate:
             return False
         return not _GENERATION_TAG.search(self._source)
 
-    def _render(self, messages: list[Message], variables: Json, budget: Budget) -> str:
+    def _render(
+        self, messages: list[Message], variables: Json, budget: Budget, salt: str | None = None
+    ) -> str:
         variables["messages"] = messages
+        tools = variables.get("tools")
+        items = len(messages) + (len(tools) if type(tools) is list else 0)
         try:
+            if self._model is not None and items >= _MIN_REUSED_ITEMS:
+                return self._render_long(self._model, variables, budget, salt)
             return sandbox.render(self._template, variables, budget)
         except Unscorable:
             raise
         except Exception as error:
             raise Unscorable(Reason.TEMPLATE_ERROR, f"the chat template failed: {error!r:.300}") from None
+
+    def _render_long(self, model: str, variables: Json, budget: Budget, salt: str | None) -> str:
+        if self._resumable is not None:
+            run = passes.Passes((self._resumable, salt), sandbox.PURE_FUNCTIONS)
+            with suppress(passes.CannotResume):
+                text = sandbox.render_resuming(self._resumable, variables, budget, run)
+                outcomes.count(model, run.outcome)
+                return text
+        outcomes.count(model, outcomes.UNSUPPORTED)
+        return sandbox.render(self._template, variables, budget)
 
 
 def _with_end_mark(message: Message) -> tuple[Message, str]:
