@@ -1,6 +1,7 @@
 import pytest
 
-from tests.scorer.prompts.formats.families import Unavailable, write_family
+from bench.agents.downloads import Unavailable
+from tests.scorer.prompts.formats.families import write_family
 from tests.scorer.prompts.small_models import load
 from tests.tools import missing
 

@@ -1,0 +1,1 @@
+"""What an agent's turns cost with real chat templates and tokenizers."""
