@@ -25,18 +25,18 @@ class _SglangUsageReader(VllmUsageReader):
     def __init__(self, adapter: "SglangAdapter") -> None:
         super().__init__(0 if adapter.reports_hits else None)
         self._adapter = adapter
-        self._has_usage_field = False
+        self._needs_the_flag = False
+
+    def feed(self, chunk: bytes) -> None:
+        # `/generate` and `/v1/responses` lack this field, and report their hits without the flag too.
+        self._needs_the_flag = self._needs_the_flag or b'"prompt_tokens_details"' in chunk
+        super().feed(chunk)
 
     def usage(self) -> Usage | None:
         usage = super().usage()
-        # `/generate` reports its hits with or without the flag, and names no "usage".
-        if usage and self._has_usage_field:
+        if usage and self._needs_the_flag:
             self._adapter.reports_hits = True
         return usage
-
-    def feed(self, chunk: bytes) -> None:
-        self._has_usage_field = self._has_usage_field or b'"usage"' in chunk
-        super().feed(chunk)
 
 
 class SglangAdapter(VllmAdapter):
