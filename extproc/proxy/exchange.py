@@ -38,6 +38,8 @@ class Proxy:
     trace_context: dict[str, str] | None = None
     lets_us_leave: bool = True
     """Envoy carries on after a stream that ends with an OK status. agentgateway fails the response."""
+    balances_alone: bool = False
+    """Whether it is known to pick engines by itself while we are away."""
 
 
 class ExchangeContext(NamedTuple):
@@ -88,6 +90,10 @@ class Exchange:
     def receive(self, message: ProxyMessage, now: float) -> Answers | Incoming:
         """Raises `Refused` for a body that is too large."""
         phase = message.WhichOneof("request")
+        if phase == "response_body":
+            return self._on_response_body(message.response_body)
+        if phase == "response_headers":
+            return self._on_response_headers(message, now)
         if message.HasField("metadata_context") and (subset := protocol.read_subset(message)) is not None:
             self.head.subset = subset
         if phase == "request_headers":
@@ -96,10 +102,6 @@ class Exchange:
             return self._on_request_body(message.request_body, now)
         if phase == "request_trailers":
             return self._on_request_trailers(now)
-        if phase == "response_headers":
-            return self._on_response_headers(message, now)
-        if phase == "response_body":
-            return self._on_response_body(message.response_body)
         return () if phase is None else (protocol.go_on(phase),)
 
     def answer(self, route: Route | ShadowRoute | OwnAnswer) -> Answers:

@@ -4,7 +4,7 @@ Protobuf merges serialized messages that are joined, so an answer is put togethe
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -75,8 +75,11 @@ def read_head(headers: Headers, head: RequestHead, others: frozenset[str]) -> No
 
 
 def read_status(headers: Headers) -> int:
-    status = next((_text(header) for header in headers.headers.headers if header.key == ":status"), "")
-    return int(status) if status.isdecimal() else 0
+    for header in headers.headers.headers:
+        if header.key == ":status":
+            status = _text(header)
+            return int(status) if status.isdecimal() else 0
+    return 0
 
 
 def read_subset(message: ProxyMessage) -> frozenset[str] | None:
@@ -203,14 +206,21 @@ def show_response(request_body_mode: int, response_body_mode: int) -> bytes:
     return _bytes(answer)
 
 
-def echo(phase: str, body: bytes, ends_stream: bool) -> Iterator[bytes]:
+def echo(phase: str, body: bytes, ends_stream: bool) -> Iterable[bytes]:
     """In full duplex mode Envoy keeps no copy of a body, so every byte must go back."""
-    for start in range(0, len(body) or 1, _PIECE_BYTES):
-        answer = ProcessingResponse()
-        piece = getattr(answer, phase).response.body_mutation.streamed_response
-        piece.body = body[start : start + _PIECE_BYTES]
-        piece.end_of_stream = ends_stream and start + _PIECE_BYTES >= len(body)
-        yield _bytes(answer)
+    if len(body) <= _PIECE_BYTES:
+        return (_piece(phase, body, ends_stream),)
+    return (
+        _piece(phase, body[start : start + _PIECE_BYTES], ends_stream and start + _PIECE_BYTES >= len(body))
+        for start in range(0, len(body), _PIECE_BYTES)
+    )
+
+
+def _piece(phase: str, body: bytes, ends_stream: bool) -> bytes:
+    answer = ProcessingResponse()
+    piece = getattr(answer, phase).response.body_mutation.streamed_response
+    piece.body, piece.end_of_stream = body, ends_stream
+    return _bytes(answer)
 
 
 def own_answer(body: bytes, status: int = 200, details: str = "prefixroute") -> bytes:

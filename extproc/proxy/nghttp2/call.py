@@ -15,6 +15,8 @@ from extproc.proxy.server.limits import WINDOW_BYTES
 
 _RESPONSE = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 _OK = ((b"grpc-status", b"0"),)
+_GATHERED_BYTES = 16 << 10
+"""A writer goes on without waiting while at most this much of its stream waits for a common write."""
 
 
 class CallDetails(NamedTuple):
@@ -44,6 +46,7 @@ class Wire(Protocol):
     http2: ngh2.Connection
     peer: str
     loop: asyncio.AbstractEventLoop
+    is_gathering: bool
 
     def flush(self) -> None: ...
 
@@ -71,8 +74,7 @@ class Http2Call:
         """Returns None at the end of the stream."""
         messages = self._splitter.messages
         if not (messages or self._has_all_input):
-            if self._unacknowledged > WINDOW_BYTES // 4:
-                self._acknowledge()
+            if self._unacknowledged >= WINDOW_BYTES // 2 and self._open_window():
                 self._wire.flush()
             self._reader = self._wire.loop.create_future()
             await self._reader
@@ -81,9 +83,10 @@ class Http2Call:
     async def write(self, message: Any) -> None:
         """Waits while the peer's window, or the socket, has no room for the message."""
         self._queue(message)
-        self._wire.flush()
-        if self._wire.http2.queued_body_size(self._id):
-            await self._wire.when_sent(self._id)
+        wire = self._wire
+        wire.flush()
+        if wire.http2.queued_body_size(self._id) > (_GATHERED_BYTES if wire.is_gathering else 0):
+            await wire.when_sent(self._id)
 
     async def abort(self, code: grpc.StatusCode, details: str = "") -> NoReturn:
         raise Aborted(code, details)
@@ -105,8 +108,8 @@ class Http2Call:
                 self._reader = None
                 if not reader.done():
                     reader.set_result(None)
-            elif self._unacknowledged > WINDOW_BYTES // 4:
-                self._acknowledge()
+            elif self._unacknowledged >= WINDOW_BYTES // 2:
+                self._open_window()
 
     def closed(self, has_connection: bool = True) -> None:
         """The stream is gone, so its handler is cancelled."""
@@ -129,6 +132,8 @@ class Http2Call:
         except Aborted as aborted:
             outcome = aborted
         except asyncio.CancelledError:
+            if self._is_over:
+                return
             outcome = Aborted(grpc.StatusCode.CANCELLED)
         except Exception:
             log.exception("a gRPC call failed")
@@ -164,6 +169,16 @@ class Http2Call:
                 self._wire.http2.send_response(self._id, _RESPONSE + status, end_stream=True)
         except ngh2.StreamProtocolError:
             pass  # The peer has reset the stream later in the same read.
+
+    def _open_window(self) -> bool:
+        """Each update wakes the peer, so none is sent while the rest of the message has room.
+
+        The library tells the peer only of half a window or more, so callers wait until they have that much.
+        """
+        is_tight = self._unacknowledged + self._splitter.missing > WINDOW_BYTES * 3 // 4
+        if is_tight:
+            self._acknowledge()
+        return is_tight
 
     def _acknowledge(self) -> None:
         amount, self._unacknowledged = self._unacknowledged, 0

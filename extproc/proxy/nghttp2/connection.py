@@ -1,6 +1,7 @@
 """One HTTP/2 connection: it moves bytes between the socket and the library, and tells the calls."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
@@ -16,10 +17,16 @@ _UNLIMITED = (1 << 40, 1 << 40)
 _OPTIONS = ngh2.Configuration(
     auto_window_update=False, stream_reset_rate_limit=_UNLIMITED, glitch_rate_limit=_UNLIMITED
 )
-_SETTINGS = {ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS, ngh2.Setting.INITIAL_WINDOW_SIZE: WINDOW_BYTES}
+_SETTINGS = {
+    ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+    ngh2.Setting.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
+    ngh2.Setting.MAX_FRAME_SIZE: WINDOW_BYTES,
+}
 # Each stream's window bounds its unread bytes. Held streams must not use up the window of the others.
 _CONNECTION_WINDOW_BYTES = (1 << 31) - 1
 _NOTICE_SECONDS = 1.0
+_STREAMS_TO_GATHER = 8
+_GATHER_SECONDS = 0.001
 
 
 class Http2Connection(asyncio.Protocol):
@@ -30,6 +37,9 @@ class Http2Connection(asyncio.Protocol):
         self.http2 = ngh2.Connection(ngh2.Role.SERVER, _OPTIONS)
         self.loop = asyncio.get_running_loop()
         self.calls: dict[int, Http2Call] = {}
+        self.is_gathering = False
+        """Whether answers wait a moment, at most until this turn of the loop ends, to leave in one write."""
+        self._gather_until = 0.0
         self._find_handler = find_handler
         self._limits = limits
         self._others = others
@@ -59,9 +69,12 @@ class Http2Connection(asyncio.Protocol):
         self._is_silent = False
         try:
             self.http2.receive_data(data)
-            self._dispatch(self.http2.events())
+            self._dispatch(events := self.http2.events())
         except ngh2.NGH2Error as error:
             self._fail(error)
+            return
+        if len(events) >= _STREAMS_TO_GATHER and not self.is_gathering:
+            self._gather(events)
         if not self._is_closed and self.http2.want_write:
             self.flush()
 
@@ -76,6 +89,11 @@ class Http2Connection(asyncio.Protocol):
         """While the socket is full, messages stay in the library's queue, where their writers see them."""
         if self._is_full or self._is_closed:
             return
+        if self.is_gathering:
+            # Slow answers, such as picks, must not all wait for the last one.
+            if (now := time.monotonic()) < self._gather_until:
+                return
+            self._gather_until = now + _GATHER_SECONDS
         try:
             if data := self.http2.data_to_send():
                 self._transport.write(data)
@@ -100,6 +118,8 @@ class Http2Connection(asyncio.Protocol):
 
     def close(self, flush: bool = True) -> None:
         """Cancels the calls that are still open."""
+        if flush and self.is_gathering:
+            self._end_gathering()
         self._is_closed = True
         for timer in self._timers.values():
             timer.cancel()
@@ -109,6 +129,18 @@ class Http2Connection(asyncio.Protocol):
             self._transport.close()
         else:
             self._transport.abort()
+
+    def _gather(self, events: list[Any]) -> None:
+        """When many streams have a message, a write for each answer would cost more than the answers do."""
+        streams = {event.stream_id for event in events if type(event) is ngh2.DataReceived}
+        if len(streams) >= _STREAMS_TO_GATHER:
+            self.is_gathering, self._gather_until = True, time.monotonic() + _GATHER_SECONDS
+            # The handlers have been woken already, so they run first.
+            self.loop.call_soon(self._end_gathering)
+
+    def _end_gathering(self) -> None:
+        self.is_gathering = False
+        self.flush()
 
     def _dispatch(self, events: list[Any]) -> None:
         if events and type(events[-1]) is ngh2.ConnectionClosed:

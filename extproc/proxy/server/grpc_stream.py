@@ -1,12 +1,10 @@
 """One gRPC stream, as far as we use it."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from typing import NoReturn, Protocol
 
 import grpc
-
-from extproc.proxy.messages import ProxyMessage, parse_message
 
 
 class Stream(Protocol):
@@ -47,10 +45,10 @@ class MessageReader:
         await asyncio.wait([self.read_ahead()], timeout=seconds)
         return self.has_message
 
-    async def next(self) -> ProxyMessage | None:
+    def next(self) -> Awaitable[object]:
+        """Gives the next message's bytes, or anything else at the end of the stream."""
         ahead, self._ahead = self._ahead, None
-        raw = await (ahead or read_message(self._stream))
-        return None if raw is None else parse_message(raw)
+        return ahead or self._stream.read()
 
     def close(self) -> None:
         if self._ahead:

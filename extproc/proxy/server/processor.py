@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Protocol
@@ -9,11 +10,12 @@ from typing import Protocol
 import grpc
 from google.protobuf.message import DecodeError
 
+from extproc.config.schema import Config
 from extproc.logs import fields, log
 from extproc.metrics import Metrics
 from extproc.proxy import protocol
 from extproc.proxy.exchange import Answers, Exchange, ExchangeContext, Proxy
-from extproc.proxy.messages import ProxyMessage
+from extproc.proxy.messages import ProxyMessage, parse_message
 from extproc.proxy.names import EXT_PROC_SERVICE, FALLBACKS_METADATA, HOLD_METADATA, TRACE_HEADERS
 from extproc.proxy.protocol import BodyModes
 from extproc.proxy.server.backlog import Backlog
@@ -51,7 +53,10 @@ class Processor:
         self._streams = streams
         self._backlog = backlog
         self._unstated = UnstatedModes()
-        self._for_envoy = grpc.stream_unary_rpc_method_handler(self._serve_envoy)
+        self._last_proxy: tuple[object, Proxy] | None = None
+        # A unary handler may write too, and gRPC sends its result and the status in one write. With any gap
+        # between the two, Envoy could send us the start of a quick response, and would lose it.
+        self._for_envoy = grpc.stream_unary_rpc_method_handler(self._process)
         self._for_others = grpc.stream_stream_rpc_method_handler(self._serve_other)
 
     def service(self, call: _CallDetails) -> grpc.RpcMethodHandler | None:
@@ -60,19 +65,12 @@ class Processor:
         is_envoy = any(key == _ENVOY_METADATA for key, _ in call.invocation_metadata)
         return self._for_envoy if is_envoy else self._for_others
 
-    async def _serve_envoy(self, _: object, stream: Stream) -> bytes:
-        """A unary handler may write too, and gRPC sends its result and the status in one write.
-
-        With any gap between the two, Envoy could send us the start of a quick response, and would lose it.
-        """
-        return await self._process(stream, is_envoy=True) or protocol.NOTHING
-
     async def _serve_other(self, _: object, stream: Stream) -> None:
-        if last := await self._process(stream, is_envoy=False):
+        if (last := await self._process(None, stream, is_envoy=False)) is not protocol.NOTHING:
             await stream.write(last)
 
-    async def _process(self, stream: Stream, is_envoy: bool) -> bytes | None:
-        """Returns the last answer, if we are the side that ends the stream."""
+    async def _process(self, _: object, stream: Stream, is_envoy: bool = True) -> bytes:
+        """Returns the last answer if we are the side that ends the stream, and otherwise `NOTHING`."""
         task = asyncio.current_task()
         assert task is not None
         waited = self._backlog.wait_of_new_stream(self._streams.is_deciding(), time.monotonic())
@@ -81,24 +79,30 @@ class Processor:
         reader = MessageReader(stream)
         exchange = None
         try:
-            if (message := await reader.next()) is None:
-                return None
-            modes = protocol.read_modes(message) or await self._guess_modes(stream.peer(), reader, message)
-            exchange = Exchange(
-                self._context, self._describe_proxy(stream, modes, is_envoy, waited), waited, is_behind
-            )
-            while message is not None:
+            while isinstance(raw := await reader.next(), bytes):
+                message = parse_message(raw)
+                if exchange is None:
+                    modes = protocol.read_modes(message) or await self._guess_modes(
+                        stream.peer(), reader, message
+                    )
+                    proxy = self._proxy_of(stream, modes, is_envoy)
+                    if proxy.balances_alone:
+                        self._backlog.note_wait(waited, time.monotonic())
+                    exchange = Exchange(self._context, proxy, waited, is_behind)
                 answers = exchange.receive(message, time.monotonic())
                 # The stream may stay open for hours, and the message may hold a large body.
-                del message
+                del raw, message
                 if isinstance(answers, Incoming):
                     answers = exchange.answer(
                         await self._routing.route(answers, partial(_hold, stream, exchange))
                     )
                     self._streams.decided(task)
-                if last := await _send(stream, reader, exchange, answers):
+                if type(answers) is tuple and len(answers) == 1 and not exchange.is_over:
+                    await stream.write(answers[0])
+                elif last := await _send(stream, reader, exchange, answers):
                     return last
-                message = await reader.next()
+                del answers
+                exchange.sent()
         except Refused as refused:
             self._metrics.refused.labels(refused.code).inc()
             log.debug("refused", extra=fields(request_id=_request_id(exchange), reason=refused.code))
@@ -125,7 +129,7 @@ class Processor:
             reader.close()
             if exchange:
                 exchange.close(time.monotonic())
-        return None
+        return protocol.NOTHING
 
     async def _guess_modes(self, peer: str, reader: MessageReader, first: ProxyMessage) -> BodyModes:
         sends_headers = first.HasField("request_headers")
@@ -133,24 +137,32 @@ class Processor:
             self._unstated.note(peer, await reader.comes_within(BODY_WAIT_SECONDS))
         return self._unstated.of(peer, sends_headers)
 
-    def _describe_proxy(self, stream: Stream, modes: BodyModes, is_envoy: bool, waited: float) -> Proxy:
-        """A proxy gets a fallback list, and has requests held, only if it or the config says that it can."""
-        config = self._context.config
-        fallbacks, hold_seconds = config.fallbacks, config.queue.proxy_hold_seconds or 0.0
-        trace_context = {}
-        for key, value in stream.invocation_metadata():
-            if key == FALLBACKS_METADATA and value.isdecimal():
-                fallbacks = fallbacks or min(int(value[:2]), _MAX_FALLBACKS)
-                # Only the shipped config sends this, and it also balances when we are away.
-                self._backlog.note_wait(waited, time.monotonic())
-            elif key == HOLD_METADATA:
-                with suppress(ValueError):
-                    hold_seconds = max(0.0, float(value))
-            elif key in TRACE_HEADERS:
-                trace_context[key] = value
-        return Proxy(
-            modes, fallbacks, hold_seconds, trace_context, lets_us_leave=is_envoy or modes.response is None
-        )
+    def _proxy_of(self, stream: Stream, modes: BodyModes, is_envoy: bool) -> Proxy:
+        """Unless it traces them, a proxy opens all its streams alike. So the last description often fits."""
+        stated = stream.invocation_metadata(), modes, is_envoy
+        if self._last_proxy is None or self._last_proxy[0] != stated:
+            self._last_proxy = stated, _describe_proxy(self._context.config, *stated)
+        return self._last_proxy[1]
+
+
+def _describe_proxy(
+    config: Config, metadata: Iterable[tuple[str, str]], modes: BodyModes, is_envoy: bool
+) -> Proxy:
+    """A proxy gets a fallback list, and has requests held, only if it or the config says that it can."""
+    fallbacks, hold_seconds = config.fallbacks, config.queue.proxy_hold_seconds or 0.0
+    trace_context, balances_alone = {}, False
+    for key, value in metadata:
+        if key == FALLBACKS_METADATA and value.isdecimal():
+            fallbacks = fallbacks or min(int(value[:2]), _MAX_FALLBACKS)
+            # Only the shipped config sends this.
+            balances_alone = True
+        elif key == HOLD_METADATA:
+            with suppress(ValueError):
+                hold_seconds = max(0.0, float(value))
+        elif key in TRACE_HEADERS:
+            trace_context[key] = value
+    lets_us_leave = is_envoy or modes.response is None
+    return Proxy(modes, fallbacks, hold_seconds, trace_context, lets_us_leave, balances_alone)
 
 
 async def _hold(stream: Stream, exchange: Exchange, seconds: float) -> None:
@@ -174,7 +186,6 @@ async def _send(stream: Stream, reader: MessageReader, exchange: Exchange, answe
         return last
     if last:
         await stream.write(last)
-    exchange.sent()
     return None
 
 

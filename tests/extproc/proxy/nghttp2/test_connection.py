@@ -3,6 +3,7 @@
 import asyncio
 import gc
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import grpc
 import ngh2
@@ -11,6 +12,7 @@ from extproc import addresses
 from extproc.proxy.nghttp2 import connection
 from extproc.proxy.nghttp2.framing import frame
 from tests.extproc.proxy.ports import serve
+from tests.waiting import until
 
 REQUEST = [(b":method", b"POST"), (b":scheme", b"http"), (b":authority", b"x"), (b":path", b"/test/run")]
 
@@ -48,6 +50,30 @@ async def test_the_last_message_and_the_status_come_together():
         client.send_data(1, frame(b"last"))
         *_, data, trailers = await events_with(ngh2.DataReceived, client, *socket)
     assert (data.data, trailers.headers) == (frame(b"last"), ((b"grpc-status", b"0"),))
+
+
+async def test_the_answers_to_many_messages_of_one_read_leave_together(monkeypatch):
+    async def run(_, stream):
+        await stream.write(await stream.read())
+        await stream.read()
+
+    monkeypatch.setattr(connection, "_GATHER_SECONDS", 3600)
+    async with connected(run) as (client, *socket):
+        await events_with(ngh2.SettingsAcknowledged, client, *socket)
+        (ours,) = (
+            each for each in gc.get_objects() if type(each) is connection.Http2Connection and each.calls
+        )
+        streams = [1, *(client.send_request(REQUEST) for _ in range(20))]
+        for stream_id in streams:
+            client.send_data(stream_id, frame(b"%d" % stream_id))
+        writes = []
+        with monkeypatch.context() as patch:
+            patch.setattr(ours, "_transport", SimpleNamespace(write=writes.append))
+            ours.data_received(client.data_to_send())
+            await until(lambda: writes)
+        client.receive_data(writes[0])
+    answers = {each.stream_id: each.data for each in client.events() if type(each) is ngh2.DataReceived}
+    assert answers == {stream_id: frame(b"%d" % stream_id) for stream_id in streams}
 
 
 async def test_a_peer_that_stops_answering_pings_loses_its_connection_and_calls(monkeypatch):
