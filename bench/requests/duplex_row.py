@@ -1,5 +1,6 @@
 """Many open streams through full duplex, and the same through the config that we ship."""
 
+from contextlib import ExitStack
 from functools import partial
 from statistics import fmean
 
@@ -16,19 +17,26 @@ _STREAMS = 300
 _OPENED_PER_SECOND = 200
 _WORK = Work(2000, is_shared=True, output_tokens=100, token_seconds=0.025)
 _TIMES_AS_LONG, _TIMES_THE_CPU = 1.1, 1.5
+_BUFFERED, _FULL_DUPLEX = "buffered", "full duplex"
+_MODES = {
+    _BUFFERED: {},
+    _FULL_DUPLEX: {"is_full_duplex": True},
+    "full duplex, with `response_headers`": {"is_full_duplex": True, "response_headers": True},
+}
 
 
 def measure(run: Run, row: str) -> None:
     for name, transport in chosen_transports(run).items():
-        with (
-            run.row(f"{row}, {transport}"),
-            started(run, name) as shipped,
-            started(run, name, is_full_duplex=True) as duplex,
-        ):
-            _report(run, transport, _take_turns(run, {"buffered": shipped, "full duplex": duplex}))
+        with run.row(f"{row}, {transport}"), ExitStack() as stack:
+            sides = {
+                mode: stack.enter_context(started(run, name, None, None, False, **settings))
+                for mode, settings in _MODES.items()
+            }
+            _report(run, transport, _take_turns(run, sides))
 
 
 def _take_turns(run: Run, sides: dict[str, Side]) -> dict[str, list[TurnResult]]:
+    """A mode that fails a check is reported and left out."""
     turns: dict[str, list[TurnResult]] = {mode: [] for mode in sides}
     for side in sides.values():
         side.hold(run.jobs.prefixes(_WORK))
@@ -36,9 +44,11 @@ def _take_turns(run: Run, sides: dict[str, Side]) -> dict[str, list[TurnResult]]
     for repeat in range(run.options.repeats):
         jobs = run.jobs.make(_WORK, _STREAMS)
         drive = partial(Client.all_open, jobs=jobs, per_second=_OPENED_PER_SECOND)
-        for mode in in_turn(list(sides), repeat):
-            turns[mode].append(sides[mode].measure(jobs, drive))
-    return turns
+        for mode in filter(turns.__contains__, in_turn(list(sides), repeat)):
+            results = turns.pop(mode)
+            with run.row(f"{_STREAMS} open streams, {mode}"):
+                turns[mode] = [*results, sides[mode].measure(jobs, drive)]
+    return {mode: turns[mode] for mode in sides if mode in turns}
 
 
 def _report(run: Run, transport: str, turns: dict[str, list[TurnResult]]) -> None:
@@ -54,4 +64,6 @@ def _report(run: Run, transport: str, turns: dict[str, list[TurnResult]]) -> Non
         run.report.add_row(f"{_STREAMS} open streams of {_WORK.output_tokens} tokens", cells)
     for what, figures, limit in (("Time", seconds, _TIMES_AS_LONG), ("Router CPU", cpu, _TIMES_THE_CPU)):
         title = f"{what} of {_STREAMS} open streams, full duplex over buffered, {transport}"
-        run.report.targets.append(Target(title, ratios(figures["full duplex"], figures["buffered"]), limit))
+        run.report.targets.append(
+            Target(title, ratios(figures.get(_FULL_DUPLEX), figures.get(_BUFFERED)), limit)
+        )

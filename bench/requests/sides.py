@@ -181,6 +181,7 @@ class PrefixrouteSide(Side):
     tokenizer: str | None = None
     audit_share: float | None = None
     transport: str | None = None
+    response_headers: bool | None = None
     is_full_duplex = False
 
     def start(self) -> None:
@@ -190,6 +191,7 @@ class PrefixrouteSide(Side):
         settings = {
             "audit_share": self.audit_share,
             "transport": self.transport,
+            "response_headers": self.response_headers,
             "record": str(self.stack.folder / "trace.jsonl") if records else None,
         }
         given = {key: value for key, value in settings.items() if value is not None}
