@@ -72,7 +72,7 @@ class SglangJinjaRenderer(SglangRenderer):
         self, settings: ModelSettings, config: Json, special_tokens: Mapping[str, str], source: str
     ) -> None:
         super().__init__(settings, config, special_tokens)
-        self._template = ChatTemplate(source, "string") if source else None
+        self._template = ChatTemplate(source, "string", settings.name) if source else None
         self._defaults = {"documents": None, **special_tokens}
         tree = sandbox.parse(source)
         self._takes_parts = bool(_MEDIA_WORD.search(source)) or _loops_over_content(tree)
@@ -91,13 +91,13 @@ class SglangJinjaRenderer(SglangRenderer):
         answer = split_last_answer(messages, chat.continue_final_message)
         tools = self.shown_tools(chat, validated, budget)
         try:
-            text = template.render(messages, variables | {"tools": tools}, False, budget)
+            text = template.render(messages, variables | {"tools": tools}, False, budget, chat.cache_salt)
         except Unscorable as error:
             if not tools or error.reason is not Reason.TEMPLATE_ERROR:
                 raise
             # Some templates want each tool's function alone.
             variables["tools"] = [tool["function"] for tool in tools]
-            text = template.render(messages, variables, False, budget)
+            text = template.render(messages, variables, False, budget, chat.cache_salt)
         return [text, answer] if answer else [text]
 
     def _variables(self, chat: ChatRequest, budget: Budget) -> Json:
