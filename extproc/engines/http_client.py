@@ -4,6 +4,7 @@ A fleet is polled all day on the loop that routes, and a call through aiohttp co
 """
 
 import asyncio
+import ssl
 from collections.abc import Mapping
 from typing import cast
 
@@ -29,7 +30,9 @@ class _Unanswered(ConnectionError):
 
 
 class HttpClient:
-    def __init__(self) -> None:
+    def __init__(self, tls: ssl.SSLContext | None = None, server_name: str | None = None) -> None:
+        self._tls = tls
+        self._server_name = server_name
         self._idle: dict[str, dict[_Connection, None]] = {}
 
     def close(self) -> None:
@@ -55,7 +58,10 @@ class HttpClient:
                 pass  # The engine closed it as we wrote.
         async with asyncio.timeout_at(deadline):
             _, connection = await loop.create_connection(
-                lambda: _Connection(target, self._idle), *addresses.split(target)
+                lambda: _Connection(target, self._idle),
+                *addresses.split(target),
+                ssl=self._tls,
+                server_hostname=self._server_name,
             )
         return await connection.ask(request, deadline)
 

@@ -1,0 +1,66 @@
+"""How the router reaches each endpoint: with or without TLS, and straight or through llm-d's sidecar."""
+
+import ssl
+from collections.abc import Mapping
+
+from extproc.config.schema import Config, EndpointTlsConfig, Role
+from extproc.engines.calls import TIMEOUT_SECONDS, EngineCalls, EngineError
+from extproc.engines.http_client import HttpClient
+from extproc.errors import ConfigError
+
+BEHIND_SIDECAR_PATH = "/ping"
+"""The sidecar answers `/health` itself, always with 200, but passes this on. Only a 5xx means down."""
+
+
+class Connections:
+    def __init__(self, config: Config) -> None:
+        key = config.api_key.get_secret_value() if config.api_key else None
+        tls, has_sidecars = config.endpoint_tls, config.disaggregation == "sidecar"
+        self._plain = self._secure = HttpClient()
+        if tls:
+            self._secure = HttpClient(client_context(tls), tls.server_name)
+        self._to_decoders = (_SidecarCalls if has_sidecars else EngineCalls)(key, self._secure)
+        # llm-d puts its sidecar, and so its TLS, in front of decoders only.
+        is_secure = not has_sidecars if tls is None or tls.prefill is None else tls.prefill
+        self._to_prefillers = EngineCalls(key, self._secure if is_secure else self._plain)
+
+    def calls_for(self, role: Role) -> EngineCalls:
+        return self._to_prefillers if role == "prefill" else self._to_decoders
+
+    def close(self) -> None:
+        self._plain.close()
+        self._secure.close()
+
+
+class _SidecarCalls(EngineCalls):
+    async def call(
+        self,
+        target: str,
+        path: str,
+        body: object = None,
+        seconds: float = TIMEOUT_SECONDS,
+        headers: Mapping[str, str] | None = None,
+    ) -> bytes:
+        if path == "/health":
+            try:
+                await super().call(target, BEHIND_SIDECAR_PATH, seconds=seconds)
+            except EngineError as error:
+                if error.status is None or error.status >= 500:
+                    raise
+        return await super().call(target, path, body, seconds, headers)
+
+
+def client_context(tls: EndpointTlsConfig) -> ssl.SSLContext:
+    """It checks what the shipped Envoy checks: the chain, and the name only if one is given."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = bool(tls.ca and tls.server_name)
+    if tls.ca is None:
+        context.verify_mode = ssl.CERT_NONE
+        return context
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    try:
+        context.load_verify_locations(tls.ca)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or "not a path"
+        raise ConfigError(f"endpoint_tls.ca: cannot use {tls.ca!r} ({cause}); give a PEM file") from None
+    return context
