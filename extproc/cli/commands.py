@@ -101,6 +101,17 @@ def _load(path: Path | None, **given: Any) -> tuple["Config", "ConfigSource | No
     return load_config(path, flags, source.data), source
 
 
+def _role_warnings(config: "Config") -> list[str]:
+    roles = {endpoint.role for endpoint in config.endpoints}
+    if config.discovery and config.discovery.prefill_dns:
+        roles.add("prefill")
+    if "prefill" in roles and not config.disaggregation:
+        return ["the prefill engines will stay idle; set `disaggregation` to sidecar or direct"]
+    if config.disaggregation and not config.discovery and roles == {"decode"}:
+        return ["no request will be split, since no endpoint may prefill; add one with `role: prefill`"]
+    return []
+
+
 def _parsed_by(parse: Callable[[str], str]) -> Callable[[click.Context, click.Parameter, Any], Any]:
     def callback(ctx: click.Context, parameter: click.Parameter, value: Any) -> Any:
         try:
@@ -133,8 +144,8 @@ def serve(**options: Any) -> None:
     from extproc.config.event_ports import find_collisions
 
     logs.set_up(config.log_format, config.log_level)
-    for collision in find_collisions(config):
-        logs.log.warning(collision.message)
+    for warning in [*(each.message for each in find_collisions(config)), *_role_warnings(config)]:
+        logs.log.warning(warning)
     service.serve(config, source)
 
 
@@ -145,6 +156,7 @@ def check_config(**options: Any) -> None:
     config, _ = _load(**options)
     from extproc.config.event_ports import find_collisions
     from extproc.config.tls import check_dates, read_tls
+    from extproc.engines.connections import client_context
     from extproc.fleet.fleet import load_models
     from extproc.proxy.server.transports import check_transport
 
@@ -152,11 +164,13 @@ def check_config(**options: Any) -> None:
     collisions = find_collisions(config)
     if certain := [each.message for each in collisions if each.is_certain]:
         raise ConfigError("\n".join(certain))
-    for collision in collisions:
-        click.echo(f"Warning: {collision.message}", err=True)
+    for warning in [*(each.message for each in collisions), *_role_warnings(config)]:
+        click.echo(f"Warning: {warning}", err=True)
     load_models(config)
     if config.tls:
         check_dates(config.tls, read_tls(config.tls))
+    if config.endpoint_tls:
+        client_context(config.endpoint_tls)
     click.echo(f"ok: grpc {config.grpc}, metrics {config.metrics}, admin {config.admin}")
     for model in config.models:
         click.echo(f"model {model.name}")

@@ -24,6 +24,8 @@ class Pod:
     ready: bool
     port_position: int | None = None
     """The place of its port among the pod's engine ports, lowest first, or None if the pod has only one."""
+    role: Role | None = None
+    """None if nothing states it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +53,17 @@ class EndpointSpec:
     def is_discovered(self) -> bool:
         return self.uid is not None
 
+    @property
+    def takes_clients(self) -> bool:
+        return not self.drain and self.role != "prefill"
+
 
 class EndpointSet:
     def __init__(self, config: Config, publish: Callable[[list[EndpointSpec]], None]) -> None:
         self._discovery = config.discovery
         self._publish = publish
+        # As in llm-d, a pod with no role decodes, and does not prefill for others.
+        self._unstated_role: Role = "decode" if config.disaggregation else "both"
         self._listed = config.endpoints
         self._pods: list[Pod] | None = None if config.discovery and config.discovery.kubernetes else []
         self._ips: dict[str, list[str]] = {}
@@ -89,7 +97,9 @@ class EndpointSet:
                 lookup.cancel()
 
     async def refresh(self) -> None:
-        written = [each.address for each in self._listed] + (self._discovery.dns if self._discovery else [])
+        written = [each.address for each in self._listed]
+        if self._discovery:
+            written += self._discovery.dns + self._discovery.prefill_dns
         names = {host for host, _ in map(addresses.split, written) if not addresses.is_ip(host)}
         self._ips = {name: ips for name, ips in self._ips.items() if name in names}
         self._failing &= names
@@ -136,7 +146,9 @@ class EndpointSet:
             for each in self._listed
         ]
         if discovery := self._discovery:
-            found = _pods_at([target for name in discovery.dns for target in self._targets(name)])
+            prefillers = [target for name in discovery.prefill_dns for target in self._targets(name)]
+            others = [target for name in discovery.dns for target in self._targets(name)]
+            found = _pods_at(prefillers + others, set(prefillers))
             specs += [
                 EndpointSpec(
                     pod.address,
@@ -146,6 +158,7 @@ class EndpointSet:
                     ranks=discovery.ranks,
                     uid=pod.uid,
                     port_position=pod.port_position,
+                    role=pod.role or self._unstated_role,
                     drain=not pod.ready,
                 )
                 # A new pod may have the address of one that is still shutting down.
@@ -157,13 +170,19 @@ class EndpointSet:
         return list(distinct.values())
 
 
-def _pods_at(targets: list[str]) -> list[Pod]:
+def _pods_at(targets: list[str], prefillers: set[str]) -> list[Pod]:
     """Addresses that share a host count as the ports of one pod."""
     ports: defaultdict[str, set[int]] = defaultdict(set)
     for host, port in map(addresses.split, targets):
         ports[host].add(port)
     return [
-        Pod(addresses.join(host, port), "", True, position)
+        Pod(
+            address := addresses.join(host, port),
+            "",
+            True,
+            position,
+            "prefill" if address in prefillers else None,
+        )
         for host, numbers in ports.items()
         for port, position in port_positions(numbers).items()
     ]

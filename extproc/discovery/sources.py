@@ -17,6 +17,9 @@ async def open_sources(config: Config, endpoint_set: EndpointSet) -> list[Corout
     except ModuleNotFoundError:
         raise ConfigError("discovery.kubernetes needs an extra; install prefixroute[kubernetes]") from None
     watch = await open_watch(
-        config.discovery.kubernetes, endpoint_set.set_pods, endpoint_set.count_kubernetes_error
+        config.discovery.kubernetes,
+        endpoint_set.set_pods,
+        endpoint_set.count_kubernetes_error,
+        needs_roles=config.disaggregation is not None,
     )
     return [endpoint_set.run(), watch]

@@ -2,11 +2,13 @@
 
 import ipaddress
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import lru_cache
 
 from msgspec import Struct, field
 
 from extproc import addresses
+from extproc.config.schema import Role
 from extproc.discovery.endpoint_set import Pod, port_positions
 
 
@@ -96,13 +98,43 @@ class _Annotations(Struct, frozen=True, gc=False):
         return listed is None or str(port) in map(str.strip, listed.split(","))
 
 
+class _Labels(Struct, frozen=True, gc=False):
+    role: str = field(default="", name="llm-d.ai/role")
+
+
 class _PodMetadata(Metadata, frozen=True):
+    labels: _Labels | None = None
     annotations: _Annotations | None = None
 
 
 class PodObject(Object, frozen=True):
     metadata: _PodMetadata
     status: _PodStatus = _PodStatus()
+
+    @property
+    def role_label(self) -> str:
+        return self.metadata.labels.role.lower() if self.metadata.labels else ""
+
+
+_ROLES: dict[str, Role] = {
+    "decode": "decode",
+    **dict.fromkeys(("prefill", "encode-prefill"), "prefill"),
+    **dict.fromkeys(("both", "prefill-decode", "encode-prefill-decode"), "both"),
+}
+_ONLY_ENCODES = "encode"
+"""Such a pod runs a vision encoder for others, and can answer no request."""
+
+
+def with_roles(pods: Iterable[Pod], objects: Iterable[PodObject]) -> list[Pod]:
+    """A slice has no labels. So a pod is left out until its own object has come, lest it be a prefiller."""
+    labels = {each.metadata.uid: each.role_label for each in objects}
+    # An address in a slice that was written by hand has no pod.
+    labels[""] = ""
+    return [
+        replace(pod, role=_ROLES.get(labels[pod.uid]))
+        for pod in pods
+        if labels.get(pod.uid, _ONLY_ENCODES) != _ONLY_ENCODES
+    ]
 
 
 def pods_of_slices(slices: Collection[EndpointSlice], port: str | None) -> tuple[list[Pod], str | None]:
@@ -144,14 +176,14 @@ def pods_of_pool(pool: InferencePool, selected: Iterable[PodObject]) -> list[Pod
     for each in selected:
         status = each.status
         # A pod that has ended still shows its address, which another may have by now.
-        if not status.ips or status.phase in ("Succeeded", "Failed"):
+        if not status.ips or status.phase in ("Succeeded", "Failed") or each.role_label == _ONLY_ENCODES:
             continue
         ip = min((one.ip for one in status.ips), key=lambda ip: ":" in ip)
         ready = _READY in (status.conditions or ()) and not each.metadata.deletion_timestamp
         annotations = each.metadata.annotations or _Annotations()
         for port, position in positions.items():
             if annotations.is_active(port) and (address := _address(ip, port)):
-                pods.append(Pod(address, each.metadata.uid, ready, position))
+                pods.append(Pod(address, each.metadata.uid, ready, position, _ROLES.get(each.role_label)))
     return _in_order(pods)
 
 

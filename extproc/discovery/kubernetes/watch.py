@@ -17,6 +17,7 @@ from extproc.discovery.kubernetes.objects import (
     PodObject,
     pods_of_pool,
     pods_of_slices,
+    with_roles,
 )
 from extproc.errors import ConfigError
 from extproc.logs import fields, log
@@ -26,14 +27,20 @@ _BETWEEN_LISTS_SECONDS = 0.05
 
 
 async def open_watch(
-    settings: KubernetesConfig, publish: Callable[[list[Pod]], None], count_error: Callable[[], None]
+    settings: KubernetesConfig,
+    publish: Callable[[list[Pod]], None],
+    count_error: Callable[[], None],
+    needs_roles: bool = False,
 ) -> Coroutine[Any, Any, None]:
-    """The result runs until it is cancelled, and publishes the whole list after each change."""
+    """The result runs until it is cancelled, and publishes the whole list after each change.
+
+    The roles of a Service's pods take a watch on the namespace's pods, so they are read only if needed.
+    """
     _, own_namespace = await load_credentials()
     watch = _Watch(settings, settings.namespace or own_namespace, publish, count_error)
     if settings.service:
-        await _check_access(watch.slices())
-        return watch.follow_service()
+        await _check_access(watch.slices(), *([watch.pods("")] if needs_roles else []))
+        return watch.follow_service(needs_roles)
     await _check_access(watch.pool(), watch.pods(""))
     return watch.follow_pool()
 
@@ -92,13 +99,21 @@ class _Watch:
     def pods(self, selector: str) -> Query[PodObject]:
         return Query("api/v1", self._namespace, "pods", PodObject, {"labelSelector": selector})
 
-    async def follow_service(self) -> None:
+    async def follow_service(self, needs_roles: bool) -> None:
         slices = Mirror(self.slices(), self._changed.set, self._count_error)
+        labelled = Mirror(self.pods(""), self._changed.set, self._count_error)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(slices.run())
+            if needs_roles:
+                tasks.create_task(labelled.run())
             while True:
                 await self._next_change()
-                self._tell(*pods_of_slices((slices.objects or {}).values(), self._settings.port))
+                if slices.objects is None or (needs_roles and labelled.objects is None):
+                    continue
+                pods, problem = pods_of_slices(slices.objects.values(), self._settings.port)
+                if labelled.objects is not None:
+                    pods = with_roles(pods, labelled.objects.values())
+                self._tell(pods, problem)
 
     async def follow_pool(self) -> None:
         pools = Mirror(self.pool(), self._changed.set, self._count_error)

@@ -31,6 +31,12 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+  {{- if .Values.config.disaggregation }}
+  # A slice does not show the label that gives a pod its role.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  {{- end }}
   {{- else }}
   - apiGroups: [inference.networking.k8s.io]
     resources: [inferencepools]
