@@ -7,9 +7,10 @@ from typing import Any
 import yaml
 
 from extproc import addresses
-from extproc.config.schema import Config
+from extproc.config.schema import Config, EndpointTlsConfig
 from extproc.engines.choice import HEALTH_PATH, proxy_health_path
-from extproc.proxy import additions, front_door, standby
+from extproc.engines.connections import BEHIND_SIDECAR_PATH
+from extproc.proxy import additions, front_door, standby, transfer_guard
 from extproc.proxy.names import (
     DECISION_NAMESPACE,
     DESTINATION,
@@ -24,6 +25,7 @@ from extproc.proxy.names import (
     SERVED,
     SUBSET_NAMESPACE,
 )
+from extproc.routing.disaggregation.headers import HOST_HEADERS
 
 Node = dict[str, Any]
 
@@ -65,14 +67,14 @@ def render(config: Config, options: EnvoyOptions) -> str:
 
 
 def bootstrap(config: Config, options: EnvoyOptions) -> Node:
-    listed = [endpoint.address for endpoint in config.endpoints if not endpoint.drain]
+    listed = [each.address for each in config.endpoints if not each.drain and each.role != "prefill"]
     listed += config.discovery.dns if config.discovery else []
     listener = {
         "name": "inference",
         "address": _socket(options.listen),
         "filter_chains": [{"filters": [_connection_manager(config, options, bool(listed))]}],
     }
-    clusters = [*_pool_clusters(listed, proxy_health_path(config)), *_router_clusters(config, options)]
+    clusters = [*_pool_clusters(config, listed), *_router_clusters(config, options)]
     reconnect = {"retry_back_off": {"base_interval": "0.1s", "max_interval": "0.25s"}}
     document: Node = {
         "node": {"id": "prefixroute-envoy", "cluster": "prefixroute"},
@@ -183,7 +185,11 @@ def _routes(config: Config, has_list: bool) -> list[Node]:
         once_sent = {"default_value": {"numerator": 0}, "runtime_key": LIVE_LIST_KEY}
         to_engines = [_route(config, ENGINES_CLUSTER, runtime_fraction=once_sent), _route(config, _AT_START)]
     refusals = map(_without_router, front_door.refusals(config.paths))
-    return [*refusals, *map(_for_websockets, to_engines), *to_engines]
+    unread = [*refusals, *map(_for_websockets, to_engines)]
+    if config.disaggregation:
+        for route in unread:
+            route["typed_per_filter_config"] |= transfer_guard.turned_off()
+    return [*unread, *to_engines]
 
 
 def _connection_manager(config: Config, options: EnvoyOptions, has_list: bool) -> Node:
@@ -191,8 +197,10 @@ def _connection_manager(config: Config, options: EnvoyOptions, has_list: bool) -
     strip_destination = _extension(
         "http.early_header_mutation.header_mutation",
         "http.early_header_mutation.header_mutation.v3.HeaderMutation",
-        mutations=[{"remove": DESTINATION}],
+        mutations=[{"remove": name} for name in (DESTINATION, *(HOST_HEADERS if config.has_roles else ()))],
     )
+    guards = [transfer_guard.lua_filter(config.disaggregation == "direct")] if config.disaggregation else []
+    router = _extension("filters.http.router", "filters.http.router.v3.Router")
     return _extension(
         "filters.network.http_connection_manager",
         "filters.network.http_connection_manager.v3.HttpConnectionManager",
@@ -206,7 +214,7 @@ def _connection_manager(config: Config, options: EnvoyOptions, has_list: bool) -
         upgrade_configs=[{"upgrade_type": "websocket"}],
         early_header_mutation_extensions=[strip_destination],
         route_config={"virtual_hosts": [{"name": "inference", "domains": ["*"], "routes": routes}]},
-        http_filters=[_ext_proc(config), _extension("filters.http.router", "filters.http.router.v3.Router")],
+        http_filters=[_ext_proc(config), *guards, router],
         **({"access_log": [_access_log()]} if options.access_log else {}),
     )
 
@@ -219,13 +227,13 @@ def _ext_proc(config: Config) -> Node:
             "envoy_grpc": {"cluster_name": "prefixroute"},
             "initial_metadata": [
                 {"key": FALLBACKS_METADATA, "value": str(_FALLBACKS)},
-                {"key": HOLD_METADATA, "value": f"{config.queue.max_wait_seconds:g}"},
+                {"key": HOLD_METADATA, "value": f"{config.hold_seconds:g}"},
             ],
         },
         failure_mode_allow=True,
         message_timeout=_seconds(config.deadline_seconds + 0.5),
         # A second more than the router will ask for, since Envoy ignores a longer time without a word.
-        max_message_timeout=_seconds(config.queue.max_wait_seconds + HOLD_MARGIN_SECONDS + 1),
+        max_message_timeout=_seconds(config.hold_seconds + HOLD_MARGIN_SECONDS + 1),
         allow_mode_override=True,
         processing_mode={
             "request_header_mode": "SEND",
@@ -299,7 +307,7 @@ def _engine_check(path: str) -> Node:
     return {"path": path, "expected_statuses": [{"start": code, "end": code + 1} for code in (200, 401, 404)]}
 
 
-def _pool_clusters(listed: list[str], health_path: str) -> list[Node]:
+def _pool_clusters(config: Config, listed: list[str]) -> list[Node]:
     """The engines as the router lists them, and as the config does, for an Envoy that starts alone."""
 
     def policy(name: str, message: str, **values: object) -> Node:
@@ -323,6 +331,9 @@ def _pool_clusters(listed: list[str], health_path: str) -> list[Node]:
             explicit_http_config={"http_protocol_options": {}},
         ),
     }
+    if config.endpoint_tls:
+        engines["transport_socket"] = _tls_to_engines(config.endpoint_tls)
+    health_path = BEHIND_SIDECAR_PATH if config.disaggregation == "sidecar" else proxy_health_path(config)
     live = _cluster(
         ENGINES_CLUSTER,
         type="EDS",
@@ -333,6 +344,22 @@ def _pool_clusters(listed: list[str], health_path: str) -> list[Node]:
         **engines,
     )
     return [live, _cluster(_AT_START, **_members(_AT_START, listed), **engines)] if listed else [live]
+
+
+def _tls_to_engines(tls: EndpointTlsConfig) -> Node:
+    context: Node = {}
+    if tls.ca:
+        context["validation_context"] = {"trusted_ca": {"filename": tls.ca}}
+        if tls.server_name:
+            names = [{"san_type": "DNS", "matcher": {"exact": tls.server_name}}]
+            context["validation_context"]["match_typed_subject_alt_names"] = names
+    return _extension(
+        "transport_sockets.tls",
+        "transport_sockets.tls.v3.UpstreamTlsContext",
+        # Without this Envoy offers TLS 1.2 at most, which a server may refuse.
+        common_tls_context={"tls_params": {"tls_maximum_protocol_version": "TLSv1_3"}, **context},
+        **({"sni": tls.server_name} if tls.server_name else {}),
+    )
 
 
 def _from_router(wait: str) -> Node:
