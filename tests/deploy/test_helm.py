@@ -10,6 +10,7 @@ import yaml
 
 from extproc.config.file import load_config
 from extproc.config.values import MAX_RANKS
+from extproc.engines.choice import proxy_health_path
 from tests.kubernetes.values import EVERYTHING, MODES
 from tests.tools import ROOT, tool
 
@@ -150,8 +151,9 @@ def test_extras_reach_the_pod_and_common_labels_every_object(mode):
     assert pod["spec"]["initContainers"][:1] == EVERYTHING["extraInitContainers"]
 
 
-def test_the_example_engines_admit_the_charts_pods_on_their_event_ports():
-    deployment, _, policy = yaml.safe_load_all((ROOT / "deploy/engines/vllm.yaml").read_text())
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_the_example_engines_admit_the_charts_pods_on_their_event_ports(engine):
+    deployment, _, policy = yaml.safe_load_all((ROOT / f"deploy/engines/{engine}.yaml").read_text())
     flag = deployment["spec"]["template"]["spec"]["containers"][0]["args"][-1]
     events = json.loads(flag.removeprefix("--kv-events-config="))
     rule = policy["spec"]["ingress"][0]
@@ -159,6 +161,11 @@ def test_the_example_engines_admit_the_charts_pods_on_their_event_ports():
     assert rule["from"][0]["podSelector"]["matchLabels"].items() <= labels.items()
     first_ports = [int(events[key].rpartition(":")[2]) for key in ("endpoint", "replay_endpoint")]
     assert rule["ports"][1:] == [{"port": port, "endPort": port + MAX_RANKS - 1} for port in first_ports]
+
+
+def test_envoy_checks_a_pool_of_sglang_at_its_quick_route(tmp_path):
+    values = LEAST | {"config": {"models": ["tiny"], "engine": "sglang"}}
+    assert proxy_health_path(router_config(render(values), tmp_path)) == "/ready"
 
 
 def test_the_longest_release_name_gives_valid_names():

@@ -90,6 +90,26 @@ def test_routing_follows_the_pods(cluster, stack, kind):
         assert send(connection, new_body()).status == 503
 
 
+def test_a_pool_moves_from_vllm_to_sglang(cluster, stack):
+    engine = start_engine(stack, C, kind="sglang", block_size=1, health_s=0)
+    source, pod = start_pod(cluster, stack, Slices, A)
+    assert served_by(pod.wait_ready()) == {A}
+    source.add(C)
+    wait_until(lambda: engine.stats()["subscribed"] and served_by(pod) == {A, C})
+    assert [row(pod, ip)["engine"] for ip in (A, C)] == ["vllm", "sglang"]
+    on_c = wait_until(lambda: ask(pod, body := new_body()) == C and body)
+
+    def is_all_cached():
+        with pod.network:
+            explained = pod.router.explain(on_c, "/v1/completions")
+        return max(each["cached_tokens"] for each in explained["endpoints"]) == explained["prompt_tokens"] - 1
+
+    wait_until(is_all_cached)
+    assert [ask(pod, on_c) for _ in range(4)] == [C] * 4
+    source.remove(A)
+    wait_until(lambda: served_by(pod) == {C})
+
+
 def test_a_pod_that_stops_finishes_its_requests(cluster, stack):
     engine = start_engine(stack, C, step_s=0.01)
     _, pod = start_pod(cluster, stack, Slices, C, shutdown={"delaySeconds": 1})
