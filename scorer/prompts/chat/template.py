@@ -69,16 +69,19 @@ class ChatTemplate:
         self, messages: list[Message], variables: Json, budget: Budget, salt: str | None = None
     ) -> str:
         variables["messages"] = messages
-        tools = variables.get("tools")
-        items = len(messages) + (len(tools) if type(tools) is list else 0)
         try:
-            if self._model is not None and items >= _MIN_REUSED_ITEMS:
+            if self._model is not None and self._gains_from_reuse(messages, variables.get("tools")):
                 return self._render_long(self._model, variables, budget, salt)
             return sandbox.render(self._template, variables, budget)
         except Unscorable:
             raise
         except Exception as error:
             raise Unscorable(Reason.TEMPLATE_ERROR, f"the chat template failed: {error!r:.300}") from None
+
+    def _gains_from_reuse(self, messages: list[Message], tools: object) -> bool:
+        """Finding a known pass reads all its text. Running it costs about as much as reading the template."""
+        items = len(messages) + (len(tools) if type(tools) is list else 0)
+        return items >= _MIN_REUSED_ITEMS and _text_chars(messages) < items * len(self._source)
 
     def _render_long(self, model: str, variables: Json, budget: Budget, salt: str | None) -> str:
         if self._resumable is not None:
@@ -89,6 +92,17 @@ class ChatTemplate:
                 return text
         outcomes.count(model, outcomes.UNSUPPORTED)
         return sandbox.render(self._template, variables, budget)
+
+
+def _text_chars(messages: list[Message]) -> int:
+    chars = 0
+    for message in messages:
+        content = message.get("content")
+        if type(content) is list and content and type(content[0]) is dict:
+            content = content[0].get("text")
+        if type(content) is str:
+            chars += len(content)
+    return chars
 
 
 def _with_end_mark(message: Message) -> tuple[Message, str]:

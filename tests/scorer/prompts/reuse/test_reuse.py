@@ -273,6 +273,14 @@ def test_a_model_passes_the_salt_on(folder):
     assert Counter(render_counts(model.name)) - before == {"rendered": 2, "reused": 1}
 
 
+def test_long_messages_in_a_short_template_are_not_worth_keeping(cache):
+    template = ChatTemplate(REUSABLE[0], "string", "m")
+    template.render([{"role": "user", "content": "a" * 10_000}] * 30, {}, False, Budget())
+    assert cache.bytes == 0
+    template.render([{"role": "user", "content": "a"}] * 30, {}, False, Budget())
+    assert cache.bytes > 0
+
+
 def test_a_render_that_is_stopped_leaves_only_whole_stretches():
     source, agent = REUSABLE[4], long_run(20)
     template = ChatTemplate(source, "string", "m")
