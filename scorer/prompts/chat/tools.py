@@ -2,11 +2,14 @@
 
 import json
 
+import msgspec
+
 from scorer.prompts.budget import Budget
 from scorer.prompts.settings import Json
 from scorer.request import Reason, Unscorable
 
 _VALUE_CHARS = 500  # what a parsed value costs the budget, so that a request can have about a million
+_decode = msgspec.json.Decoder().decode
 
 
 def rebuild_tool(tool: Json, budget: Budget) -> Json:
@@ -30,21 +33,32 @@ def rebuild_tool(tool: Json, budget: Budget) -> Json:
 
 
 def rebuild_tool_call(call: Json, validated: bool, budget: Budget) -> Json:
-    budget.step()
     function = call["function"]
-    if call.get("type", "function") != "function" or not isinstance(function["arguments"], str):
+    if call.get("type", "function") != "function" or not isinstance(text := function["arguments"], str):
         raise Unscorable(Reason.BAD_REQUEST, "a tool call must be a function whose arguments are a string")
-    if validated:
-        call = {key: call[key] for key in ("id", "function", "type") if key in call} | call
-        function = {"arguments": None, "name": function["name"]} | function
-    return call | {"function": function | {"arguments": _parse_arguments(function["arguments"], budget)}}
-
-
-def _parse_arguments(text: str, budget: Budget) -> Json:
     # Escapes can hide these values from the count that was made of the whole body.
     budget.build(_VALUE_CHARS * (text.count(",") + text.count("[") + text.count("{")))
+    # A key keeps the place where it first stands, and the value that it is given last.
+    if validated:
+        function = {"arguments": None, "name": function["name"], **function}
+        rebuilt: Json = {"id": None, "function": None} if "id" in call else {"function": None}
+        if "type" in call:
+            rebuilt["type"] = None
+        rebuilt |= call
+    else:
+        function, rebuilt = function.copy(), call.copy()
+    function["arguments"] = _parse_arguments(text)
+    rebuilt["function"] = function
+    return rebuilt
+
+
+def _parse_arguments(text: str) -> Json:
     try:
-        arguments = json.loads(text)
-    except json.JSONDecodeError:
-        return {}
+        arguments = _decode(text)
+    except (msgspec.DecodeError, UnicodeError):
+        # Python's parser is slower, but also takes NaN, 1e999 and lone surrogates.
+        try:
+            arguments = json.loads(text)
+        except json.JSONDecodeError:
+            return {}
     return arguments if isinstance(arguments, dict) else {}
