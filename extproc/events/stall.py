@@ -2,6 +2,9 @@
 
 An event socket has no heartbeat, so silence alone means nothing. But an engine announces every full block
 that it computes. If its own counters show such blocks and no batch follows, events are overdue.
+
+SGLang's counters prove less. They can trail its events by a whole step, and it announces a page only once,
+however often it computes it. So there, several of our own requests must have gone unannounced as well.
 """
 
 _MISSING_BLOCKS = 4
@@ -37,7 +40,9 @@ class StallWatch:
         if not self._has_counters and self._unannounced_requests >= _UNANNOUNCED_REQUESTS:
             self.missed(now)
 
-    def saw_work(self, uncached_tokens: int, started_requests: int, block_size: int, now: float) -> None:
+    def saw_work(
+        self, uncached_tokens: int, started_requests: int, block_size: int, is_radix: bool, now: float
+    ) -> None:
         """Takes the engine's running totals, once for each scrape. `block_size` is 0 while it is unknown."""
         self._block_size = block_size = block_size or self._block_size
         before, self._totals, self._has_counters = self._totals, (uncached_tokens, started_requests), True
@@ -53,5 +58,6 @@ class StallWatch:
         # Each request may end in a partial block, which is never announced.
         partial = block_size * max(0, started_requests - before[1])
         self._missing_tokens += max(0, uncached_tokens - before[0] - partial - announced)
-        if self._missing_tokens > _MISSING_BLOCKS * block_size:
+        is_borne_out = not is_radix or self._unannounced_requests >= _UNANNOUNCED_REQUESTS
+        if is_borne_out and self._missing_tokens > _MISSING_BLOCKS * block_size:
             self.missed(now)

@@ -143,7 +143,10 @@ class EventStream:
 
     def saw_work(self, uncached_tokens: int, started_requests: int, now: float) -> None:
         """Takes the engine's own running totals, once for each scrape of its metrics."""
-        self._stall.saw_work(uncached_tokens, started_requests, self._holder.block_size, now)
+        holder = self._holder
+        self._stall.saw_work(
+            uncached_tokens, started_requests, holder.block_size, holder.layout.is_radix, now
+        )
 
     def settle(self, now: float) -> bool:
         """Call it about once a second. Returns True if the connection is open but passes no events."""

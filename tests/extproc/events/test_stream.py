@@ -3,11 +3,13 @@
 import msgspec
 import pytest
 
+from extproc.engines.sglang.kv_wire import SglangEvents
 from extproc.engines.vllm.frames import VllmEvents
 from extproc.events.counters import EventCounters
 from extproc.events.stream import EventStream, ReplayEnd
 from fleetsim.server import FakeSettings
 from fleetsim.server.publisher import encode_batch
+from fleetsim.server.sglang.wire import encode_pages
 from scorer import Router, cached_tokens
 from tests.blocks import MODEL, ids, request_of, stored
 
@@ -242,3 +244,15 @@ def test_before_any_event_only_long_prompts_make_a_connection_look_stuck(tokens,
     rig.stream.connected(rig.now)
     rig.scrape((0, 0), (tokens, 1), (2 * tokens, 2))
     assert rig.wait(5) == is_stuck
+
+
+@pytest.mark.parametrize(("unannounced", "cached"), [(0, [0]), (3, [])])
+def test_sglangs_counters_alone_prove_no_stall(unannounced, cached):
+    rig = Rig(has_replay=False)
+    rig.stream = EventStream(rig.router, rig.holder, rig.counters, SglangEvents(), lambda: None)
+    rig.raw(0, encode_pages([stored(prompt(0))], FakeSettings()))
+    rig.scrape(*[(0, 1)] * 3, (1000, 1))
+    rig.unannounced(unannounced)
+    rig.scrape((1000, 1))
+    rig.wait(10)
+    assert rig.cached() == cached
