@@ -7,9 +7,12 @@ import zmq
 import zmq.asyncio
 
 from extproc.engines.adapter import EventFormat
-from extproc.events.sockets import Context, prepare
+from extproc.events import zmtp
+
+Context = zmq.Context[zmq.Socket[bytes]]
 
 _SILENCE_SECONDS = 1.5
+_MAX_QUEUED_BATCHES = 2000
 
 
 class ReplaySilent(Exception):
@@ -22,7 +25,11 @@ async def replay(
     """Yields (sequence number, payload) from `start`, or from the oldest batch left."""
     # A new socket each time, so that no answer to an earlier question is read as this one's.
     with zmq.asyncio.Context.shadow(context).socket(zmq.DEALER) as socket:
-        prepare(socket, url)
+        socket.set(zmq.LINGER, 0)
+        socket.set(zmq.RCVHWM, _MAX_QUEUED_BATCHES)
+        socket.set(zmq.MAXMSGSIZE, zmtp.MAX_BATCH_BYTES)
+        socket.set(zmq.RECONNECT_IVL_MAX, 250)
+        socket.set(zmq.IPV6, "[" in url)
         try:
             socket.connect(url)
         except zmq.ZMQError as error:

@@ -4,12 +4,10 @@ import asyncio
 import time
 from contextlib import aclosing
 
-import zmq
-
 from extproc.engines.adapter import EventFormat
 from extproc.events.counters import EventCounters
-from extproc.events.replay import ReplaySilent, replay
-from extproc.events.sockets import Context
+from extproc.events.replay import Context, ReplaySilent, replay
+from extproc.events.sockets import Peer
 from extproc.events.stream import CatchUp, EventStream, ReplayEnd
 from extproc.logs import fields, log
 
@@ -21,8 +19,8 @@ class Subscription:
         self, stream: EventStream, counters: EventCounters, event_format: EventFormat, context: Context
     ) -> None:
         self.stream = stream
-        self.descriptor: int | None = None
-        """The file descriptor of the connection that feeds it, where several engines share a socket."""
+        self.peer: Peer | None = None
+        """The connection that feeds it, where several engines share a socket."""
         self._counters = counters
         self._format = event_format
         self._context = context
@@ -37,18 +35,19 @@ class Subscription:
         self.stream.connected(time.monotonic())
         self._follow()
 
-    def disconnected(self, descriptor: int) -> None:
+    def disconnected(self, peer: Peer | None) -> None:
         self.stream.disconnected(time.monotonic())
         self._follow()
 
-    def receive(self, frames: list[zmq.Frame]) -> None:
-        message = self._format.read_frames([frame.bytes for frame in frames])
+    def receive(self, frames: list[bytes], peer: Peer) -> None:
+        message, stream = self._format.read_frames(frames), self.stream
         if message is None:
-            self.stream.receive_unreadable(time.monotonic())
+            stream.receive_unreadable(time.monotonic())
             return
-        self.stream.receive(message[0], bytes(message[1]), time.monotonic())
+        stream.receive(message[0], bytes(message[1]), time.monotonic())
         self._note_lag()
-        self._follow()
+        if stream.catch_up is not self._running:
+            self._follow()
 
     def saw_work(self, uncached_tokens: int, started_requests: int) -> None:
         self.stream.saw_work(uncached_tokens, started_requests, time.monotonic())

@@ -7,7 +7,7 @@ import pytest
 import zmq
 
 from extproc.engines.adapter import EventSource
-from extproc.events import sockets, stream
+from extproc.events import sockets, stream, zmtp
 from extproc.fleet import poller, ranks
 from fleetsim.stack import free_port
 from tests.blocks import ids
@@ -45,7 +45,7 @@ class Relay:
 
 @pytest.mark.parametrize("replay", [False, True])
 async def test_a_batch_over_the_size_limit_costs_only_what_came_before_it(bench, monkeypatch, caplog, replay):
-    monkeypatch.setitem(sockets._OPTIONS, zmq.MAXMSGSIZE, 2000)
+    monkeypatch.setattr(zmtp, "MAX_BATCH_BYTES", 2000)
     fake = await bench.fake(replay=replay)
     await bench.start(fake)
     await bench.warm(fake, A)

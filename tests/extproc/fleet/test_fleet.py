@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 from extproc.config.schema import Config, EndpointConfig
-from extproc.events import sockets
+from extproc.events import reading
 from extproc.fleet.endpoint import Health
 from extproc.fleet.fleet import load_models
 from fleetsim.server import FakeSettings
@@ -233,14 +233,14 @@ async def test_a_backlog_waits_for_requests_but_not_for_ever(bench, publisher, m
 
     bench.is_deciding = must_wait
     with monkeypatch.context() as patch:
-        patch.setattr(sockets, "_PATIENCE_SECONDS", math.inf)
+        patch.setattr(reading, "_PATIENCE_SECONDS", math.inf)
         flood(range(20))
         await until(lambda: len(read_when_asked) > 20)
         assert events["stored"] == read_when_asked[0] < 20
         bench.is_deciding = lambda: False
         await until(lambda: events["stored"] == 20)
 
-    await until(lambda: not bench.fleet.sockets._has_backlog)
+    await until(lambda: not bench.fleet.sockets.turns.has_backlog)
     bench.is_deciding = must_wait
     flood(range(20, 40))
     await until(lambda: events["stored"] == 40)

@@ -1,0 +1,113 @@
+"""Reads all event connections on the event loop in short turns, so that a flood cannot starve requests.
+
+A long batch cannot be cut short, and a request needs a dozen passes of the loop. So a backlog of events waits
+while a request is being decided, until the backlog is 0.2 s old. After that it still lets a few passes of the
+loop go by between its turns.
+
+To wake up costs as much as to apply a small batch. So while batches come fast, the connections are read
+together every 2 ms, and whenever a request is about to be matched.
+
+What we do not read in time waits in the kernel and in the engine. Past that the engine drops it, which shows
+as a gap.
+"""
+
+import asyncio
+import selectors
+import socket
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+
+_TURN_SECONDS = 0.0003
+# A request that arrived during a turn takes about so many passes of the loop to reach its handler.
+_PASSES_BETWEEN_TURNS = 6
+_WAIT_SECONDS = 0.001
+_PATIENCE_SECONDS = 0.2
+_PAUSE_SECONDS = 0.002
+_BUSY_BATCHES_PER_SECOND = 1000
+_CATCH_UP_SECONDS = 0.003
+# So long after the connections were last empty, we take the events for a flood.
+_FLOOD_SECONDS = 0.02
+
+Step = Callable[[], bool]
+"""Reads from one connection and handles at most one message. Returns whether it has read more than that."""
+
+
+class ReadingTurns:
+    """`must_wait` tells whether a request is being decided."""
+
+    def __init__(self, must_wait: Callable[[], bool]) -> None:
+        self._must_wait = must_wait
+        self._loop = asyncio.get_running_loop()
+        self._selector = selectors.DefaultSelector()
+        self._due: deque[Step] = deque()
+        self._steps = 0
+        self._drained_at = 0.0
+        self._is_busy = False
+        self._next: asyncio.Handle | None = None
+        """The next turn. While there is none, the loop watches the selector."""
+        self._loop.add_reader(self._selector.fileno(), self._drain)
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._due)
+
+    def add(self, connection: socket.socket, step: Step) -> None:
+        self._selector.register(connection, selectors.EVENT_READ, step)
+
+    def remove(self, connection: socket.socket) -> None:
+        self._selector.unregister(connection)
+
+    def catch_up(self) -> None:
+        """Applies what a pause has held back. A flood is left to its turns."""
+        if self._is_busy and self._next and perf_counter() < self._drained_at + _FLOOD_SECONDS:
+            self._next.cancel()
+            self._drain(_CATCH_UP_SECONDS)
+
+    def close(self) -> None:
+        if self._next:
+            self._next.cancel()
+        self._is_busy = False
+        self._loop.remove_reader(self._selector.fileno())
+        self._selector.close()
+
+    def _drain(self, seconds: float = _TURN_SECONDS) -> None:
+        self._find_due()
+        self._take_turn(perf_counter() + _PATIENCE_SECONDS, seconds)
+
+    def _find_due(self) -> None:
+        known = set(self._due)
+        self._due.extend([key.data for key, _ in self._selector.select(0) if key.data not in known])
+
+    def _take_turn(self, patient_until: float, seconds: float = _TURN_SECONDS) -> None:
+        due, now = self._due, perf_counter()
+        until = now + seconds
+        while due and now <= until:
+            if (step := due.popleft())():
+                due.append(step)
+            self._steps += 1
+            now = perf_counter()
+        if not due:
+            self._is_busy = self._steps >= (now - self._drained_at) * _BUSY_BATCHES_PER_SECOND
+            if now > until and (not self._is_busy or now > self._drained_at + _FLOOD_SECONDS):
+                self._find_due()
+        if due:
+            self._then(self._loop.call_soon(self._await_turn, patient_until, _PASSES_BETWEEN_TURNS))
+        else:
+            self._steps, self._drained_at = 0, now
+            self._then(self._loop.call_later(_PAUSE_SECONDS, self._drain) if self._is_busy else None)
+
+    def _await_turn(self, patient_until: float, passes: int) -> None:
+        if passes:
+            self._next = self._loop.call_soon(self._await_turn, patient_until, passes - 1)
+        elif perf_counter() <= patient_until and self._must_wait():
+            self._next = self._loop.call_later(_WAIT_SECONDS, self._await_turn, patient_until, 0)
+        else:
+            self._take_turn(patient_until)
+
+    def _then(self, turn: asyncio.Handle | None) -> None:
+        if turn and not self._next:
+            self._loop.remove_reader(self._selector.fileno())
+        elif self._next and not turn:
+            self._loop.add_reader(self._selector.fileno(), self._drain)
+        self._next = turn
