@@ -26,8 +26,11 @@ class Budget:
             raise Unscorable(Reason.DEADLINE, "the time for reading the request ran out")
 
     def build(self, chars: int) -> None:
-        """Count text that a template makes on the way to its output."""
+        """Count text that a template makes on the way to its output, and take a step."""
+        self.count(chars)
+        self.step()
+
+    def count(self, chars: int) -> None:
         self._chars -= chars
         if self._chars < 0:
             raise Unscorable(Reason.TOO_LARGE, "the chat template builds too much text")
-        self.step()

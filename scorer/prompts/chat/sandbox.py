@@ -13,7 +13,7 @@ from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, Macro
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -28,6 +28,7 @@ _STEP, _BUILT, _BUFFERED = " step", " built", " buffered"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "length", "previtem", "nextitem"))
 _READING_METHODS = frozenset(("startswith", "endswith", "strip", "lstrip", "rstrip", "split", "get", "items"))
+_DATA_TYPES = frozenset((bool, int, str, list, dict, type(None)))
 _JINJA_KWARGS = frozenset(("_loop_vars", "_block_vars"))
 _UNCOUNTED_SIZE = 256  # values this short are bounded by the count of steps
 
@@ -91,22 +92,39 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is dict or kind is str:
-            if attribute in _READING_METHODS and hasattr(kind, attribute):
+        if kind is dict or kind is str or kind is list:
+            if not hasattr(kind, attribute) and not attribute.startswith("_"):
+                return self.undefined(obj=obj, name=attribute)
+            if attribute in _READING_METHODS:
                 return getattr(obj, attribute)
         elif kind is Namespace and attribute[0] != "_":
-            value = getattr(obj, attribute, self)
-            if type(value) in (bool, int, str):
+            value = passes.attributes_of(obj).get(attribute, self)
+            if type(value) in _DATA_TYPES:
                 return value
         return super().getattr(obj, attribute)
 
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is dict and type(argument) is str and argument not in _DICT_ATTRIBUTES:
+            return obj[argument] if argument in obj else self.undefined(obj=obj, name=argument)
+        if type(obj) is list and type(argument) is int and 0 <= argument < len(obj):
+            return obj[argument]
+        return super().getitem(obj, argument)
+
     def call(__self, __context: Context, __obj: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(__obj) is BuiltinMethodType and type(__obj.__self__) in (str, dict):
+        kind = type(__obj)
+        if kind is BuiltinMethodType and type(__obj.__self__) in (str, dict):
             if __obj.__name__ in _READING_METHODS and kwargs.keys() <= _JINJA_KWARGS:
                 return __obj(*args)
             args = size_limits.check(__obj.__name__, __obj.__self__, args)
-        elif type(__obj) is Macro and kwargs.keys() <= _JINJA_KWARGS:
-            return __obj(__context.eval_ctx, *args)
+        elif kind is Macro or __obj is Namespace or __obj is safe_range:
+            kwargs.pop("_loop_vars", None)
+            kwargs.pop("_block_vars", None)
+            if kind is not Macro:
+                return __obj(*args, **kwargs)
+            takes_more = __obj.caller or __obj.catch_kwargs or __obj.catch_varargs
+            if kwargs or takes_more or len(args) != len(__obj.arguments) or __context.eval_ctx.autoescape:
+                return __obj(__context.eval_ctx, *args, **kwargs)
+            return __obj._func(*args)
         return super().call(__context, __obj, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -191,7 +209,9 @@ def _built(context: Context, value: Any) -> Any:
 def _buffered(context: Context, value: Any) -> Any:
     # The text counts four times, since a buffer is all held at once and then copied.
     text: Sized = value if isinstance(value, str) else str(value)
-    context.parent[_BUDGET].build(4 * len(text))
+    context.parent[_BUDGET].count(4 * len(text))
+    if len(text) > _UNCOUNTED_SIZE:
+        context.parent[_BUDGET].step()
     return text
 
 

@@ -56,7 +56,7 @@ class Passes:
         if type(source) not in (list, tuple, dict, str, Undefined):
             raise CannotResume  # A lazy sequence must be read at the template's own pace.
         items = self.items = source if type(source) is list else list(source)
-        namespaces = [_attributes(value) for value in outer if type(value) is Namespace]
+        namespaces = [attributes_of(value) for value in outer if type(value) is Namespace]
         link = None
         if items is source and len(items) <= MAX_RANGE and len(set(map(id, namespaces))) == len(namespaces):
             link = self._first_link(number, macros, outer)
@@ -100,7 +100,7 @@ class Passes:
             if value is missing or type(value) is Undefined:
                 described.append(None)
             elif type(value) is Namespace:
-                described.append(("namespace", _attributes(value)))
+                described.append(("namespace", attributes_of(value)))
             elif type(value) is Macro and macro and value.name == macro:
                 described.append("macro")
             else:
@@ -134,8 +134,9 @@ def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in after.items() if before.get(name, missing) is not value}
 
 
-def _attributes(namespace: Namespace) -> dict[str, Any]:
-    return namespace._Namespace__attrs  # type: ignore[no-any-return]
+def attributes_of(namespace: Namespace) -> dict[str, Any]:
+    # A namespace answers each look-up in Python, which this goes around.
+    return object.__getattribute__(namespace, "_Namespace__attrs")  # type: ignore[no-any-return]
 
 
 @pass_context
