@@ -28,7 +28,7 @@ from scorer.prompts.parts import encode_parts
 from scorer.prompts.settings import Json, ModelError, ModelSettings
 from scorer.prompts.sglang import inputs as sglang_inputs
 from scorer.prompts.sglang.choice import choose_renderer
-from scorer.prompts.sglang.continuation import encode_chat
+from scorer.prompts.sglang.continuation import encode_continued
 from scorer.prompts.sglang.renderer import SglangRenderer
 from scorer.prompts.sglang.tokenizer import SglangVariants
 from scorer.prompts.tokenizer.files import ModelFiles, read_model
@@ -202,7 +202,9 @@ class Model:
                 salt = options.cache_salt
                 if len(parts) > 1 and isinstance(self._renderer, SglangRenderer):
                     bos_token = self._renderer.special_tokens.get("bos_token")
-                    prompt = encode_chat(parts, encoder, adds_specials, salt, budget, chars_left, bos_token)
+                    prompt = encode_continued(
+                        parts, encoder, adds_specials, salt, budget, chars_left, bos_token
+                    )
                 else:
                     prompt = encode_parts(parts, encoder, adds_specials, salt, budget, chars_left)
                 chars_left = max(chars_left - chars, 0)

@@ -141,13 +141,20 @@ def rebuild_tool(tool: Json, repairs: bool, budget: Budget) -> Json:
         function["parameters"] = repaired(function["parameters"], budget)
     rebuilt = {"type": tool.get("type", "function"), "function": function}
     if (deferred := tool.get("defer_loading")) is not None:
-        rebuilt["defer_loading"] = deferred
+        rebuilt["defer_loading"] = _flag(deferred)
         if function.get("defer_loading") is None:
             function["defer_loading"] = deferred
     for key in ("strict", "defer_loading"):
-        if function.get(key, False) is None:
-            del function[key]
+        if function.get(key) is None:
+            function.pop(key, None)
+        else:
+            function[key] = _flag(function[key])
     return rebuilt
+
+
+def _flag(value: Any) -> bool:
+    """SGLang's schema also takes a number or a word for a boolean."""
+    return value.lower() in ("1", "on", "t", "true", "y", "yes") if isinstance(value, str) else bool(value)
 
 
 def split_last_answer(messages: list[Message], continues: bool) -> str:

@@ -75,8 +75,16 @@ class SglangVariants:
         return self._built.get(name) or self._variants.encoder(name, chat_sample)
 
     def _with_bos(self, encoder: Encoder) -> Encoder:
-        marks = (encoder.encode_piece(self.special_tokens["bos_token"]), b"")
+        marks = (special_id(encoder, self.special_tokens["bos_token"]), b"")
         if marks != (encoder.ids_before, encoder.ids_after):
             encoder = copy.copy(encoder)
             encoder.ids_before, encoder.ids_after = marks
         return encoder
+
+
+def special_id(encoder: Encoder, token: str) -> bytes:
+    """The packed id of a special token, even where the tokenizer reads such tokens as plain text."""
+    if encoder.is_plain:
+        encoder = copy.copy(encoder)
+        encoder.is_plain = False
+    return encoder.encode_piece(token)
