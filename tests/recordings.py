@@ -1,4 +1,4 @@
-"""Requests and events recorded from a real vLLM, and the model that each scenario ran."""
+"""Requests and events recorded from a real vLLM or SGLang, and the model that each scenario ran."""
 
 import base64
 import gzip
@@ -7,6 +7,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from extproc.engines.sglang import kv_wire as sglang_wire
 from extproc.engines.vllm.kv_wire import decode_batch
 from scorer import Candidates, Router, cached_tokens
 from scorer.prompts import Model, ModelError, ModelSettings, parse_body
@@ -17,6 +18,7 @@ DATA = Path(__file__).resolve().parent / "data"
 FOLDER = DATA / "vllm-recordings"
 SGLANG_FOLDER = DATA / "sglang-recordings"
 SCENARIOS = sorted(path.stem for path in FOLDER.glob("*.jsonl"))
+SGLANG_SCENARIOS = sorted(path.name.partition(".")[0] for path in SGLANG_FOLDER.glob("*-page-*"))
 assert SCENARIOS, f"{FOLDER} has no recordings"
 
 
@@ -53,15 +55,33 @@ def predictions(meta, steps):
     return predicted, actual
 
 
+def sglang_readings(meta, steps):
+    """Play the steps to a router. Yield each served request's step, its reading and its predicted hit."""
+    model, router = model_for(meta), Router()
+    holder = router.add_holder("engine:30000", model.name)
+    for step in steps:
+        if step["kind"] == "event":
+            batch = sglang_wire.decode_batch(base64.b64decode(step["frames"][2]))
+            assert batch.counts.keys() <= {"stored", "removed", "cleared"}
+            assert router.apply(holder, batch.events, 0).orphaned == 0
+        elif step["kind"] == "request":
+            body = parse_body(step["path"], json.dumps(step["body"]).encode())
+            request = model.read(body, body.model if body.model in meta.get("lora_adapters", ()) else None)
+            assert body.fields == step["body"]
+            yield step, request, cached_tokens(router.index, request, [holder])[holder]
+            router.release(router.book(router.decide(request, Candidates([holder]), 0), 0))
+
+
 def model_for(meta):
     flags = meta["flags"].split()
+    is_sglang = "sglang_version" in meta
     return _model(
         meta["model"],
         meta.get("tokenizer", meta["model"]),
         meta.get("chat_template"),
         meta.get("tokenizer_adds_first_token"),
-        int(flags[flags.index("--max-model-len") + 1]),
-    )
+        int(flags[flags.index("--context-length" if is_sglang else "--max-model-len") + 1]),
+    ).for_engine("sglang" if is_sglang else "vllm")
 
 
 @cache

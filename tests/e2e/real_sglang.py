@@ -116,7 +116,10 @@ class RecordedSglang(ExitStack):
             return {"kind": "reset"}
         path = step["path"]
         live = {key: step[key] for key in ("note", "path", "body") if key in step}
-        answer = send(self.engine, step["body"], path)
+        try:
+            answer = send(self.engine, step["body"], path)
+        except OSError as error:
+            raise AssertionError(f"SGLang died of {live}:\n{self.engine.log()[-6000:]}") from error
         if answer.status != 200:
             return {"kind": "rejected", **live, "status": answer.status, "error": answer.body.decode()[:300]}
         reply = answer.json

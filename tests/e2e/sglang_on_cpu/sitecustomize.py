@@ -15,6 +15,8 @@ _real_find_spec = importlib.util.find_spec
 
 class _StandIns:
     def find_spec(self, name, path=None, target=None):
+        if name == "sglang.srt.lora.layers":
+            _never_pin_memory()
         is_absent = name.partition(".")[0] in _ABSENT or name == _IMAGE_CODE
         return ModuleSpec(name, self, is_package=True) if is_absent else None
 
@@ -30,6 +32,17 @@ class _StandIns:
             return MagicMock(side_effect=NotImplementedError(name) if is_kernel else None)
 
         module.__getattr__ = anything
+
+
+def _never_pin_memory():
+    """The code for adapters pins memory, which needs a GPU and changes no result."""
+    import torch
+
+    def unpinned(make):
+        return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.tensor, torch.zeros = unpinned(torch.tensor), unpinned(torch.zeros)
 
 
 def _find_spec(name, package=None):

@@ -44,6 +44,15 @@ BODIES = {
         "tools": [{"name": "f", "input_schema": {}}],
     },
 }
+SGLANG_BODIES = BODIES | {
+    "embeddings": {"input": ["a", "b"]},
+    "messages": json.loads(json.dumps(BODIES["messages"]).replace('"input":', '"name": "f", "input":')),
+    "/generate": {
+        "text": ["a", "b"],
+        "sampling_params": {"n": 2, "max_new_tokens": 1},
+        **{"return_logprob": True, "logprob_start_len": [1, 1], "lora_path": "a", "extra_key": ["k", "k"]},
+    },
+}
 KEYS = """
     model n stream stream_options echo logprobs max_tokens cache_salt truncate_prompt_tokens truncation_side
     add_special_tokens add_generation_prompt continue_final_message chat_template chat_template_kwargs
@@ -104,19 +113,23 @@ def read(model, body):
     return model.read(body)
 
 
-@pytest.mark.parametrize("template", [*TEMPLATES, "engine"])
-def test_mutated_bodies(folder, template):
+@pytest.mark.parametrize(
+    "kind, template",
+    [*(("vllm", each) for each in (*TEMPLATES, "engine")), ("sglang", "chatml"), ("sglang", "engine")],
+)
+def test_mutated_bodies(folder, kind, template):
     if template == "engine":
         model = Model.load(ModelSettings(name="m", tokenize="engine"))
     else:
         model = load(
             folder, chat_template=TEMPLATES[template], trust_request_chat_template=True, max_model_len=9
         )
+    model, bodies = model.for_engine(kind), SGLANG_BODIES if kind == "sglang" else BODIES
     rng, outcomes = random.Random(template), Counter()
-    for api in rng.choices(list(BODIES), k=3000):
-        data = mutated(rng, BODIES[api])
+    for api in rng.choices(list(bodies), k=3000):
+        data = mutated(rng, bodies[api])
         try:
-            body = parse_body(f"/v1/{api}", data)
+            body = parse_body(api if api == "/generate" else f"/v1/{api}", data)
             before = repr(body.fields)
             request = read(model, body)
         except Unscorable as error:
@@ -131,4 +144,4 @@ def test_mutated_bodies(folder, template):
         for prompt in request.prompts:
             assert prompt.tokens.dtype == np.uint32 and prompt.tokens.flags.c_contiguous
             assert prompt.length > 0 and prompt.unknown_tokens >= 0
-    assert all(outcomes[each] > 50 for each in (*BODIES, Reason.BAD_JSON, Reason.BAD_REQUEST)), outcomes
+    assert all(outcomes[each] > 50 for each in (*bodies, Reason.BAD_JSON, Reason.BAD_REQUEST)), outcomes

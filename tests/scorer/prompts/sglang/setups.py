@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.e2e.real_sglang import ENVIRONMENT, SGLANG
-from tests.recordings import FOLDER, SGLANG_FOLDER, records
+from tests.recordings import FOLDER
 from tests.scorer.prompts.formats.conversations import conversations
+from tests.scorer.prompts.sglang.odd_bodies import odd_bodies
 from tests.scorer.prompts.small_models import CHATML, GEMMA, LLAMA3, MISTRAL, load, write_tokenizer
 
 DIGESTS = Path(__file__).with_name("digests.json")
@@ -90,10 +91,8 @@ SETUPS = {
 
 
 def cases(seed, count=80):
-    """Pairs of an API's path after /v1/ and a body: the recorded odd ones, and then generated ones."""
-    recorded = (step for step in records("rules-page-16", SGLANG_FOLDER) if "body" in step)
-    odd = [(step["path"].removeprefix("/v1/"), step["body"] | {"model": "small"}) for step in recorded]
-    return odd + conversations(seed, count)[3:]
+    """Pairs of an API's path after /v1/ and a body: the odd ones, and then generated ones."""
+    return odd_bodies() + conversations(seed, count)[3:]
 
 
 def digest(ids):

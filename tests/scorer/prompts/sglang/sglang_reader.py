@@ -8,6 +8,7 @@ import copy
 import json
 import logging
 import sys
+import traceback
 from types import SimpleNamespace
 
 from sglang.srt import runtime_context
@@ -51,6 +52,11 @@ class Reader:
             prompt = self._prompt(api, {"model": "small"} | copy.deepcopy(body))
         except Exception:
             return None
+        return self._encoded(prompt)
+
+    def _encoded(self, prompt):
+        if isinstance(prompt, list):
+            return [self._encoded(each) for each in prompt]
         return self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
 
     def _prompt(self, api, body):
@@ -77,5 +83,10 @@ if __name__ == "__main__":
     output, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         job = json.loads(line)
-        reader = Reader(job["folder"], job["flags"])
+        try:
+            reader = Reader(job["folder"], job["flags"])
+        except Exception:
+            traceback.print_exc()
+            print("null", file=output, flush=True)
+            continue
         print(json.dumps([reader.ids(api, body) for api, body in job["cases"]]), file=output, flush=True)
