@@ -50,7 +50,10 @@ SGLANG_BODIES = BODIES | {
     "/generate": {
         "text": ["a", "b"],
         "sampling_params": {"n": 2, "max_new_tokens": 1},
-        **{"return_logprob": True, "logprob_start_len": [1, 1], "lora_path": "a", "extra_key": ["k", "k"]},
+        "return_logprob": True,
+        "logprob_start_len": [1, 1],
+        "lora_path": "a",
+        "extra_key": ["k", "k"],
     },
 }
 KEYS = """
