@@ -17,11 +17,7 @@ _UNLIMITED = (1 << 40, 1 << 40)
 _OPTIONS = ngh2.Configuration(
     auto_window_update=False, stream_reset_rate_limit=_UNLIMITED, glitch_rate_limit=_UNLIMITED
 )
-_SETTINGS = {
-    ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
-    ngh2.Setting.INITIAL_WINDOW_SIZE: WINDOW_BYTES,
-    ngh2.Setting.MAX_FRAME_SIZE: WINDOW_BYTES,
-}
+_SETTINGS = {ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS, ngh2.Setting.INITIAL_WINDOW_SIZE: WINDOW_BYTES}
 # Each stream's window bounds its unread bytes. Held streams must not use up the window of the others.
 _CONNECTION_WINDOW_BYTES = (1 << 31) - 1
 _NOTICE_SECONDS = 1.0
