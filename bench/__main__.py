@@ -37,12 +37,12 @@ def _measure(run: Run, rows: list[str]) -> None:
     if chosen := [row for row in rows if row in cost_rows.ROWS]:
         with run.row("requests"):
             cost_rows.measure(run, chosen, run.jobs)
-    if chosen := [row for row in rows if row in cost_rows.GEMMA_ROWS]:
+    if (chosen := [row for row in rows if row in cost_rows.GEMMA_ROWS]) and run.has_time_for(*chosen):
         with run.row("Gemma-class tokenizer"):
             cost_rows.measure_gemma(run, chosen)
     for module in _ONE_BY_ONE:
         for row in rows:
-            if row in module.ROWS:
+            if row in module.ROWS and run.has_time_for(row):
                 with run.part(row):
                     module.measure(run, row)
 
@@ -65,8 +65,9 @@ def _measure(run: Run, rows: list[str]) -> None:
 )
 @click.option("--repeats", default=3, type=click.IntRange(1))
 @click.option(
-    "--seconds", default=1.0, type=click.FloatRange(0, min_open=True), help="Rough length of a side's turn."
+    "--seconds", default=0.5, type=click.FloatRange(0, min_open=True), help="Rough length of a side's turn."
 )
+@click.option("--minutes", type=click.FloatRange(0), help="Start no further row after this long.")
 @click.option("--endpoints", default=64, type=click.IntRange(2))
 @click.option("--blocks", default=1 << 21, type=click.IntRange(1 << 12), help="Blocks in the index.")
 @click.option("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub id or a folder.")

@@ -39,6 +39,7 @@ class RunOptions:
     blocks: int
     repeats: int = 1
     seconds: float = 1.0
+    minutes: float | None = None
     sides: Sequence[str] = ()
     gemma_tokenizer: str | None = None
     baseline: Path | None = None
@@ -90,6 +91,14 @@ class Run:
 
     def say(self, text: str) -> None:
         print(f"{time.monotonic() - self._started:4.0f} s  {text}", file=sys.stderr)
+
+    def has_time_for(self, *rows: str) -> bool:
+        """Rows that `--minutes` leaves no time for are reported as having no figure."""
+        minutes = self.options.minutes
+        if minutes is None or time.monotonic() - self._started < 60 * minutes:
+            return True
+        self.report.refused.append(f"{', '.join(rows)}: not started within {minutes:g} minutes")
+        return False
 
     @contextmanager
     def part(self, name: str) -> Iterator[None]:

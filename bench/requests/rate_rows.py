@@ -8,7 +8,6 @@ from bench.report import InvalidRun, Samples, percentile
 from bench.requests.jobs import Work
 from bench.requests.load import Client
 from bench.requests.sides import (
-    BASELINE,
     ENVOY,
     RECOVERY_SECONDS,
     Side,
@@ -25,20 +24,17 @@ _ADDED_SECONDS = 0.010
 _RATES = [round(50 * 2 ** (step / 4)) for step in range(29)]
 """From 50 to 6,400 a second, each 19% above the one before."""
 _FIRST_STEP, _STRIDE = 8, 4
-_TURN = 2
+# A p99 needs many requests, so a turn here is this many times as long as --seconds.
+_TURN = 4
 # A load generator that falls behind its schedule would give the router an easier rate.
 _MOST_LATENESS = 1.05
 
 
 def measure(run: Run, row: str) -> None:
     work = _WORKS[row]
-    names = [
-        *chosen_transports(run),
-        *([BASELINE] if run.options.baseline and BASELINE in run.options.sides else []),
-    ]
     with started(run, ENVOY) as alone:
         p99_alone = cache(lambda rate: percentile(_turn(run, alone, work, rate).latencies, 0.99))
-        for name in names:
+        for name in chosen_transports(run):
             with run.row(f"{row}, {name}"), started(run, name) as side, run.profiled(row, side.pid):
                 side.hold(run.jobs.prefixes(work))
                 side.measure(run.jobs.make(work, 32))

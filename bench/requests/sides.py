@@ -9,11 +9,13 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass
+from functools import cache
+from itertools import count
 from pathlib import Path
 
 import yaml
 
-from bench.kv_events import BLOCK_SIZE, PREFILL_BLOCKS, random_steps
+from bench.kv_events import BLOCK_SIZE, PREFILL_BLOCKS, StoredBatch, random_steps
 from bench.meter import ProcessMeter
 from bench.peers import SGLANG_ROUTER, VLLM_ROUTER
 from bench.report import InvalidRun
@@ -127,7 +129,7 @@ class Side:
 
     async def _fill(self) -> None:
         assert self.router
-        steps = random_steps(PREFILL_BLOCKS, PREFILL_BLOCKS)
+        steps = map(_filler, count())
         sent = 0
         for engine in self.pool.engines:
             while engine.cache.blocks < engine.cache.capacity:
@@ -148,6 +150,12 @@ class Side:
     def _await_subscriber(self) -> None:
         for engine in self.pool.engines:
             engine.cache.wait_for_subscriber()
+
+
+@cache
+def _filler(number: int) -> StoredBatch:
+    """Every side is filled with the same chains, since making them takes as long as reading them."""
+    return next(random_steps(PREFILL_BLOCKS, PREFILL_BLOCKS))
 
 
 class FloorSide(Side):

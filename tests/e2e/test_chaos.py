@@ -1,5 +1,7 @@
 """A short form of `python -m bench.chaos`, which adds long hangs, overload and the memory check."""
 
+import pytest
+
 from bench.chaos import large_bodies, overload, trial
 from bench.chaos.__main__ import verdicts, worse_faults
 from bench.chaos.faults import FAULTS, Occurrence, PlannedFault
@@ -26,6 +28,7 @@ def test_no_request_fails_but_on_a_faulty_engine_and_counts_end_at_zero():
     assert set(result.counts.values()) == {0}
 
 
+@pytest.mark.one_transport
 def test_a_failure_counts_against_the_fault_that_it_ended_in_unless_it_was_already_on_the_engine():
     occurrences = [Occurrence("kill engine", 10, "a:1", struck_at=11), Occurrence("kill router", 20)]
     times = {"early": (1, 2), "on it": (9, 12), "beside it": (9, 12), "after": (12, 13), "late": (19, 21)}
@@ -40,6 +43,7 @@ def test_a_failure_counts_against_the_fault_that_it_ended_in_unless_it_was_alrea
     assert result.already_there == {"kill engine": 1}
 
 
+@pytest.mark.one_transport
 def test_the_run_fails_on_one_more_failure_than_envoy_alone_a_count_left_over_or_growth():
     def result(failed, **rest):
         made = TrialResult(**rest)

@@ -22,6 +22,7 @@ def run(*words):
     return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, cwd=ROOT, timeout=200)
 
 
+@pytest.mark.one_transport
 def test_the_shipped_envoy_config_is_the_commands_output_and_valid():
     printed = run("envoy-config", "--config", "envoy/prefixroute.yaml", "--listen", "127.0.0.1:8080")
     assert printed.stdout == (ROOT / "envoy" / "envoy.yaml").read_text(), "see envoy/prefixroute.yaml"
@@ -29,16 +30,19 @@ def test_the_shipped_envoy_config_is_the_commands_output_and_valid():
     subprocess.run([envoy_binary(), "--mode", "validate", "-c", ROOT / "envoy" / "envoy.yaml"], check=True)
 
 
+@pytest.mark.one_transport
 def test_envoy_config_warns_of_several_models(tmp_path):
     (tmp_path / "c.yaml").write_text("models: [a, b]\nendpoints: [localhost:8000]\n")
     assert "several models" in run("envoy-config", "--config", tmp_path / "c.yaml").stderr
 
 
+@pytest.mark.one_transport
 def test_version():
     assert re.fullmatch(r"prefixroute, version \d+\.\d+\.\d+\n", run("--version").stdout)
 
 
 @pytest.mark.parametrize("command", ["serve", "check-config"])
+@pytest.mark.one_transport
 def test_a_bad_tokenizer_or_template_gives_one_message(command, tiny_folder, tmp_path):
     (tmp_path / "bad.jinja").write_text("{% for %}")
     pool = ["--model", "tiny", "--endpoint", f"127.0.0.1:{free_port()}", "--tokenizer"]
@@ -51,6 +55,7 @@ def test_a_bad_tokenizer_or_template_gives_one_message(command, tiny_folder, tmp
         assert cause in result.stderr
 
 
+@pytest.mark.one_transport
 def test_flags_alone_run_a_pool():
     with Stack() as stack:
         fake = stack.start_fakes(1)[0]
