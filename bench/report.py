@@ -29,11 +29,15 @@ class Target:
     limit: float
     at_most: bool = True
     unit: str = "x"
+    is_void: bool = False
+    """The router failed a check while this was measured, so the target is missed whatever the figure."""
 
     @property
     def result(self) -> str:
         if not self.figure:
             return "not measured"
+        if self.is_void:
+            return "missed"
         median = statistics.median(self.figure)
         return "met" if (median <= self.limit if self.at_most else median >= self.limit) else "missed"
 
@@ -41,7 +45,7 @@ class Target:
         return {
             "What": self.what,
             "Target": f"at {'most' if self.at_most else 'least'} {self.limit:g}{self.unit}",
-            "Measured": cell(self.figure, self.unit),
+            "Measured": cell(self.figure, self.unit) + ", and a check failed" * self.is_void,
             "Result": "**missed**" if self.result == "missed" else self.result,
         }
 

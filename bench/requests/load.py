@@ -9,11 +9,10 @@ from typing import cast
 from bench.meter import ProcessMeter
 from bench.report import InvalidRun
 from bench.requests.jobs import BenchJob
-from bench.requests.stubs import StubPool
+from bench.requests.stubs import LAST_CHUNK, StubPool
 from extproc import addresses
 
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
-_LAST_CHUNK = b"\r\n0\r\n\r\n"
 _MANY_BLOCKS = 64
 _ANNOUNCE_SECONDS = 0.02
 
@@ -108,10 +107,10 @@ class _ClientConnection(asyncio.Protocol):
                 self._missing = end + 4 + int(length[1])
             self._head = None
         if self._missing is None:
-            self._tail = (self._tail + data[-len(_LAST_CHUNK) :])[-len(_LAST_CHUNK) :]
+            self._tail = (self._tail + data[-len(LAST_CHUNK) :])[-len(LAST_CHUNK) :]
         else:
             self._missing -= len(data)
-        if self._latency and not self._latency.done() and (self._missing == 0 or self._tail == _LAST_CHUNK):
+        if self._latency and not self._latency.done() and (self._missing == 0 or self._tail == LAST_CHUNK):
             self._latency.set_result(now - self._started)
 
     def _fail(self, why: str) -> None:

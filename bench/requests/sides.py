@@ -30,12 +30,12 @@ ENVOY, FLOOR, OURS, BASELINE = "envoy", "floor", "prefixroute", "baseline"
 NGHTTP2, NGHTTP2_FLOOR = "prefixroute-nghttp2", "floor-nghttp2"
 TRANSPORT_OF = {OURS: "grpcio", NGHTTP2: "nghttp2"}
 SIDES = (ENVOY, FLOOR, NGHTTP2_FLOOR, OURS, NGHTTP2, BASELINE, VLLM_ROUTER, SGLANG_ROUTER)
+PASSED = "passed"
 RECOVERY_SECONDS = 3
 """An overloaded router steps aside for 2 s, so the next turn waits this long."""
 
 _PEER_WORKERS = 4
 _FILL_BURST = 32
-_HIT_SHARE_UNDER_LOAD = 0.9
 _SAMPLE = re.compile(
     r'^prefixroute_(\w+)(?:\{[^\n]*?(?:(?:outcome|reason)="(\w+)")?\})? (\S+)$', re.MULTILINE
 )
@@ -51,6 +51,7 @@ class TurnResult:
     envoy_cpu: float
     latencies: list[float]
     resident_bytes: int
+    failed_check: str = ""
 
     @property
     def cpu(self) -> float:
@@ -63,6 +64,8 @@ class Side:
     label = "Envoy alone"
     is_precise = False
     """Whether the side reads KV events, and so must send each request to its prefix."""
+    least_hit_share = 0.9
+    """Under concurrent load a router may rightly send a few requests to a second endpoint."""
     router: ProcessMeter | None = None
     envoy: ProcessMeter | None = None
     address: str
@@ -91,16 +94,24 @@ class Side:
         if self.is_precise:
             self.run.wait(self._hold(prefixes))
 
-    def measure(self, jobs: Sequence[BenchJob], drive: Drive | None = None) -> TurnResult:
+    def measure(
+        self, jobs: Sequence[BenchJob], drive: Drive | None = None, may_fail: bool = False
+    ) -> TurnResult:
+        """A failed check raises `InvalidRun`. With `may_fail` it is noted in the result instead."""
         self.pool.expect(jobs)
         result = self.run.wait(self._time(len(jobs), drive or (lambda client: client.one_by_one(jobs))))
-        self._require("requests reached an engine", self.pool.served, len(jobs))
-        if self.is_precise:
-            # Under concurrent load a router may rightly send a few to a second endpoint.
-            shared = sum(job.prefix is not None for job in jobs)
-            least = shared * _HIT_SHARE_UNDER_LOAD if drive else shared
-            self._require("requests went to their prefix", self.pool.hits, least, shared)
-        self._check(jobs, is_concurrent=drive is not None)
+        try:
+            self._require("requests reached an engine", self.pool.served, len(jobs))
+            if self.is_precise:
+                shared = sum(job.prefix is not None for job in jobs)
+                least = shared * self.least_hit_share if drive else shared
+                self._require("requests went to their prefix", self.pool.hits, least, shared)
+            self._check(jobs, is_concurrent=drive is not None)
+        except InvalidRun as failed:
+            if not may_fail:
+                raise
+            result.failed_check = str(failed).removeprefix(f"{self.label}: ")
+            time.sleep(RECOVERY_SECONDS)
         return result
 
     def _check(self, jobs: Sequence[BenchJob], is_concurrent: bool) -> None:
@@ -212,9 +223,11 @@ class PrefixrouteSide(Side):
     def _start_envoy(self) -> Envoy:
         return self.stack.start_envoy(self._process, edit=full_duplex if self.is_full_duplex else None)
 
-    def measure(self, jobs: Sequence[BenchJob], drive: Drive | None = None) -> TurnResult:
+    def measure(
+        self, jobs: Sequence[BenchJob], drive: Drive | None = None, may_fail: bool = False
+    ) -> TurnResult:
         self._before = self._counts()
-        return super().measure(jobs, drive)
+        return super().measure(jobs, drive, may_fail)
 
     def _check(self, jobs: Sequence[BenchJob], is_concurrent: bool) -> None:
         counts = self._counts()
@@ -226,7 +239,7 @@ class PrefixrouteSide(Side):
         self._require("prompt tokens", rise["prompt_tokens_total"], sum(job.prompt_tokens for job in jobs))
         # Two questions may share a block by chance, which the stubs do not notice.
         cached = self.pool.cached_tokens
-        least = cached * _HIT_SHARE_UNDER_LOAD if is_concurrent else cached
+        least = cached * self.least_hit_share if is_concurrent else cached
         self._require("cached tokens", rise["cached_tokens_total"], least, cached + BLOCK_SIZE * len(jobs))
         self._require("blocks are in the index", counts["index_blocks"], self.pool.blocks)
 
@@ -312,6 +325,15 @@ _KINDS: dict[str, type[Side]] = {
     VLLM_ROUTER: VllmRouterSide,
     SGLANG_ROUTER: SglangRouterSide,
 }
+
+
+def checks_of(run: Run, case: str, turns: Sequence[TurnResult]) -> str:
+    """Says how the checks went, for a table. A failure also makes the run fail."""
+    failures = [each.failed_check for each in turns if each.failed_check]
+    if not failures:
+        return PASSED
+    run.report.refused.append(f"{case}: {failures[0]}")
+    return f"failed in {len(failures)} of {len(turns)}: {failures[0]}"
 
 
 def chosen_transports(run: Run) -> dict[str, str]:

@@ -13,6 +13,8 @@ import zmq
 from bench.kv_events import BLOCK_SIZE, PublishingCache, new_context
 from bench.requests.jobs import MARK, MODEL, NUMBER_DIGITS, PATH, BenchJob, SharedPrefix
 
+LAST_CHUNK = b"\r\n0\r\n\r\n"
+
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 _USAGE = (
     b'"usage":{"prompt_tokens":%d,"completion_tokens":1,"total_tokens":1,'
@@ -155,6 +157,7 @@ class _StubConnection(asyncio.Protocol):
         self._engine = engine
         self._parts: list[bytes] = []
         self._missing: int | None = None
+        self._is_chunked = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -167,8 +170,10 @@ class _StubConnection(asyncio.Protocol):
                 return
             length = _LENGTH.search(data, 0, end)
             self._parts, self._missing = [data], end + 4 + (int(length[1]) if length else 0)
+            # In full duplex Envoy drops the length, and sends the body in chunks.
+            self._is_chunked = not length and data.startswith(b"POST")
         self._missing -= len(data)
-        if self._missing <= 0:
+        if b"".join(self._parts[-2:]).endswith(LAST_CHUNK) if self._is_chunked else self._missing <= 0:
             parts, self._parts, self._missing = self._parts, [], None
             self._answer(parts)
 
@@ -177,7 +182,12 @@ class _StubConnection(asyncio.Protocol):
         if not path.startswith(PATH.encode()):
             self._transport.write(self._engine.pages.get(path, _NOT_FOUND))
             return
-        job = self._pool.jobs[_job_number(parts)]
+        number = _job_number(parts)
+        if number is None:
+            # The router probes an engine whose counters show no work, and a stub has no counters.
+            self._transport.write(_response(_ANSWER % (1, 0)))
+            return
+        job = self._pool.jobs[number]
         if path.endswith(b"/render"):
             self._pool.renders += 1
             self._transport.write(_response(job.rendered))
@@ -199,7 +209,7 @@ class _StubConnection(asyncio.Protocol):
             self._transport.writelines([_tokens(tokens), end])
 
 
-def _job_number(parts: list[bytes]) -> int:
+def _job_number(parts: list[bytes]) -> int | None:
     text = parts[-1] if MARK in parts[-1][-2000:] else b"".join(parts)
-    start = text.rindex(MARK) + len(MARK)
-    return int(text[start : start + NUMBER_DIGITS])
+    start = text.rfind(MARK) + len(MARK)
+    return int(text[start : start + NUMBER_DIGITS]) if start >= len(MARK) else None

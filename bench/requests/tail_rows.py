@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from bench.kv_events import PREFILL_BLOCKS, StoredBatch, random_steps
-from bench.report import InvalidRun, Samples, Target, percentile, ratios
+from bench.report import Samples, Target, percentile, ratios
 from bench.requests.jobs import BenchJob, Work
 from bench.requests.load import Client
-from bench.requests.sides import RECOVERY_SECONDS, Side, chosen_transports, started
+from bench.requests.sides import PASSED, Side, TurnResult, checks_of, chosen_transports, started
 from bench.run import Run, in_turn
 
 ROWS = ("p99-growing", "p99-beside")
@@ -24,7 +24,9 @@ _GROWING_STEP_BLOCKS = 64
 _MOST_GROWTHS = 3
 _ALONE = "alone"
 
-_Latencies = dict[str, list[list[float]]]
+
+_Cases = dict[str, list[TurnResult]]
+"""The turns of each case. The first case is the small requests alone."""
 
 
 def measure(run: Run, row: str) -> None:
@@ -33,25 +35,29 @@ def measure(run: Run, row: str) -> None:
             _report(run, transport, (_while_growing if row == "p99-growing" else _beside_large)(run, name))
 
 
-def _report(run: Run, transport: str, latencies: _Latencies) -> None:
-    p99 = {name: _milliseconds(each, 0.99) for name, each in latencies.items()}
-    for name, each in latencies.items():
+def _report(run: Run, transport: str, cases: _Cases) -> None:
+    """A case that fails a check keeps its latencies, with the check beside them, and misses its target."""
+    p99 = {name: _milliseconds(turns, 0.99) for name, turns in cases.items()}
+    checks = {name: checks_of(run, f"2 kB requests on {transport}, {name}", cases[name]) for name in cases}
+    for name, turns in cases.items():
         cells: dict[str, str | Samples | None] = {
             "Transport": transport,
             "When": name,
-            "p50, ms": _milliseconds(each, 0.5),
+            "p50, ms": _milliseconds(turns, 0.5),
             "p99, ms": p99[name],
-            "Slowest, ms": _milliseconds(each, 1),
+            "Slowest, ms": _milliseconds(turns, 1),
+            "Checks": checks[name],
         }
         run.report.add_row(f"Latency of 2 kB requests, {_SMALL_PER_SECOND} a second", cells)
     alone, *others = p99
     for name in others:
         what = f"p99 of 2 kB requests over their p99 alone, {transport}: {name}"
-        run.report.targets.append(Target(what, ratios(p99[name], p99[alone]), 3))
+        is_void = not checks[name] == checks[alone] == PASSED
+        run.report.targets.append(Target(what, ratios(p99[name], p99[alone]), 3, is_void=is_void))
 
 
-def _milliseconds(turns: list[list[float]], share: float) -> Samples:
-    return [percentile(latencies, share) * 1000 for latencies in turns]
+def _milliseconds(turns: list[TurnResult], share: float) -> Samples:
+    return [percentile(each.latencies, share) * 1000 for each in turns]
 
 
 def _small_requests(
@@ -60,22 +66,22 @@ def _small_requests(
     seconds: float,
     beside: Callable[[Client], Awaitable[object]] | None = None,
     other_jobs: Sequence[BenchJob] = (),
-) -> list[float]:
+) -> TurnResult:
     jobs = run.jobs.make(_SMALL, max(round(seconds * _SMALL_PER_SECOND), 8))
 
     async def drive(client: Client) -> list[float]:
         small = client.at_rate(jobs, _SMALL_PER_SECOND)
         return (await asyncio.gather(small, beside(client)))[0] if beside else await small
 
-    return side.measure([*jobs, *other_jobs], drive).latencies
+    return side.measure([*jobs, *other_jobs], drive, may_fail=True)
 
 
-def _while_growing(run: Run, ours: str) -> _Latencies:
+def _while_growing(run: Run, ours: str) -> _Cases:
     """Each repeat starts a new router, since a table that has grown does not grow again."""
     options = run.options
     blocks = 2 * options.blocks
-    alone: list[list[float]] = []
-    growing: list[list[float]] = []
+    alone: list[TurnResult] = []
+    growing: list[TurnResult] = []
     source = random_steps(PREFILL_BLOCKS, _GROWING_STEP_BLOCKS)
     # Each chain goes whole to one endpoint, and the endpoints take turns.
     chains = [
@@ -104,27 +110,20 @@ async def _grow(side: Side, chains: list[list[StoredBatch]], _: Client) -> None:
             await asyncio.sleep(due - time.perf_counter())
 
 
-def _beside_large(run: Run, ours: str) -> _Latencies:
+def _beside_large(run: Run, ours: str) -> _Cases:
     seconds = _TURN * run.options.seconds
     works = [Work(400_000, is_shared) for is_shared in (True, False)]
     cases = {_ALONE: None} | {f"beside {_LARGE_PER_SECOND} a second of {work}": work for work in works}
-    latencies: _Latencies = {name: [] for name in cases}
+    turns: _Cases = {name: [] for name in cases}
     with started(run, ours) as side:
         for each in (_SMALL, *works):
             side.hold(run.jobs.prefixes(each))
             side.measure(run.jobs.make(each, 8))
         with run.profiled("p99-beside", side.pid):
             for repeat in range(run.options.repeats):
-                for name in filter(latencies.__contains__, in_turn(list(cases), repeat)):
+                for name in in_turn(list(cases), repeat):
                     work = cases[name]
                     large = run.jobs.make(work, max(round(seconds * _LARGE_PER_SECOND), 1)) if work else []
                     beside = partial(Client.at_rate, jobs=large, per_second=_LARGE_PER_SECOND)
-                    # A case that fails a check is left out, and the others go on.
-                    turns = latencies.pop(name)
-                    with run.row(f"{side.label}, 2 kB requests {name}"):
-                        latencies[name] = [*turns, _small_requests(run, side, seconds, beside, large)]
-                    if name not in latencies:
-                        time.sleep(RECOVERY_SECONDS)
-    if _ALONE not in latencies:
-        raise InvalidRun("there is nothing to compare with")
-    return {name: latencies[name] for name in cases if name in latencies}
+                    turns[name].append(_small_requests(run, side, seconds, beside, large))
+    return turns

@@ -67,12 +67,14 @@ def test_a_part_that_breaks_is_saved_with_its_cause_and_the_run_goes_on(tmp_path
 
 def test_publishing_replaces_only_the_tables_that_were_measured():
     report = Report(targets=[Target("slow", [2.0], 1), Target("fast", [0.5], 1)])
+    report.targets.append(Target("void", [0.5], 1, is_void=True))
     report.add_row("Times", {"Case": "new"})
     page = "<!-- bench: Times -->\n| Case |\n|---|\n| old |\n\nText.\n\n<!-- bench: Sizes -->\n| kept |\n\n"
     text, unfilled = filled(page + "<!-- bench: Missed targets -->\n", report)
     assert text.startswith("<!-- bench: Times -->\n| Case |\n| --- |\n| new |\n\nText.\n")
     assert "| kept |" in text
     assert "| slow |" in text
+    assert "| void | at most 1x | 0.50x, and a check failed | **missed** |" in text
     assert "| fast |" not in text
     assert unfilled == ["Sizes"]
 
