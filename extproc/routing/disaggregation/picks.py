@@ -112,7 +112,7 @@ class SplitPicker(Picker):
         targets = [
             target
             for target in self._targets(decode, position, head.fallbacks)
-            if (fallback := self._fleet.catalog.at_target[target]) and can_pair(fallback, prefiller)
+            if (fallback := self._fleet.endpoint_at(target)) and can_pair(fallback, prefiller)
         ]
         headers = decoder.engine.rank_headers(position)
         if prepared.request and (session_id := tag_media(prepared.request, head)):
