@@ -15,6 +15,7 @@ from extproc.discovery.endpoint_set import EndpointSet
 from extproc.fleet.endpoint import Endpoint, Health
 from extproc.fleet.fleet import Fleet
 from scorer import Reason, Router
+from scorer.prompts.reuse.outcomes import render_counts
 from scorer.queue import Exit
 
 _PREFIX = "prefixroute_"
@@ -222,6 +223,15 @@ class _FleetCollector(Collector):
         for model in dict.fromkeys(self._fleet.models.values()):
             saturation.add_metric([model.name], self._fleet.saturation(model.name))
         yield saturation
+        renders = CounterMetricFamily(
+            _PREFIX + "template_renders",
+            "Long chats, by reuse of earlier turns.",
+            labels=["model", "outcome"],
+        )
+        for model in dict.fromkeys(self._fleet.models.values()):
+            for outcome, count in render_counts(model.name).items():
+                renders.add_metric([model.name, outcome], count)
+        yield renders
         errors = CounterMetricFamily(_PREFIX + "discovery_errors", "Failed look-ups.", labels=["source"])
         for source, count in self._endpoint_set.errors.items():
             errors.add_metric([source], count)
