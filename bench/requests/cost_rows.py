@@ -3,14 +3,12 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from statistics import fmean, median
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from bench.agents.downloads import fetched
 from bench.peers import VERSIONS, VLLM_ROUTER
 from bench.report import Samples, Target, cell, percentile, ratios, scaled
-from bench.requests import gemma
 from bench.requests.jobs import BenchJob, JobMaker, Work
 from bench.requests.sides import (
     BASELINE,
@@ -98,13 +96,8 @@ def measure(
 
 
 def measure_gemma(run: Run, rows: Sequence[str]) -> None:
-    with TemporaryDirectory() as folder:
-        tokenizer = run.options.gemma_tokenizer
-        if not tokenizer:
-            run.report.note(f"The Gemma-class tokenizer is built from the vocabulary of {gemma.SOURCE}.")
-        maker = JobMaker(tokenizer or str(gemma.write_gemma_class(Path(folder))))
-        suffix = ", Gemma's tokenizer" if tokenizer else ", Gemma-class tokenizer"
-        measure(run, rows, maker, (OURS, NGHTTP2, VLLM_ROUTER), suffix)
+    maker = JobMaker(run.options.gemma_tokenizer or str(fetched("gemma3")))
+    measure(run, rows, maker, (OURS, NGHTTP2, VLLM_ROUTER), ", Gemma's tokenizer")
 
 
 def _measure_row(run: Run, row: str, maker: JobMaker, sides: Mapping[str, Side], suffix: str) -> None:
