@@ -20,11 +20,14 @@ class EndpointCounters(EventCounters):
     """Tokens that were probably cached, by what the estimate rests on."""
     responses: dict[str, int] = field(default_factory=lambda: zeros("2xx", "3xx", "4xx", "5xx"))
     pick_checks: dict[str, int] = field(default_factory=lambda: zeros("followed", "not_followed"))
+    prefills: dict[str, int] = field(default_factory=dict)
+    """The prompts that it was to compute for a decoder, by their result."""
 
     def add_scored(
-        self, prompt: int, cached: int, best_cached: int, expected: int, best_expected: int
+        self, prompt: int, cached: int, best_cached: int, expected: int, best_expected: int, requests: int = 1
     ) -> None:
-        self.requests[SCORED] += 1
+        """A split request counts on its decoder, and only its tokens count on its prefiller."""
+        self.requests[SCORED] += requests
         self.prompt_tokens += prompt
         self.cached_tokens += cached
         self.best_cached_tokens += best_cached

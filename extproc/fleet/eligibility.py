@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from extproc.config.schema import EngineKind
@@ -61,6 +61,11 @@ _RULES = (
     _Rule("on trial", lambda e, case: e in case.resting),
     _Rule("its queue is full", lambda e, case: e in case.full),
 )
+ONLY_PREFILLS = "it only prefills"
+FOR_CLIENTS = (_Rule(ONLY_PREFILLS, lambda e, _: e.spec.role == "prefill", is_strict=True), *_RULES)
+FOR_PREFILLS = (_Rule("it only decodes", lambda e, _: e.spec.role == "decode", is_strict=True), *_RULES)
+FOR_OPTIONAL_PREFILLS = tuple(replace(rule, is_strict=True) for rule in FOR_PREFILLS)
+"""Where the decoder can compute the prompt itself, no prefiller is better than a doubtful one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,8 +83,9 @@ class Eligible:
 class Eligibility:
     """Applies the rules to one state of the fleet, and remembers the outcome for each kind of request."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, rules: tuple[_Rule, ...] = FOR_CLIENTS) -> None:
         self._catalog = catalog
+        self._rules = rules
         self._throttled = [each for each in catalog.endpoints if each.standing.is_throttled]
         self._contexts = sorted({each.context_tokens for each in catalog.endpoints})
         self._known: dict[tuple[object, ...], Eligible] = {}
@@ -96,7 +102,7 @@ class Eligibility:
         eligible = self._known.get(key)
         if eligible is None:
             need = need._replace(name=name, context_tokens=self._contexts[fit] if self._contexts else 0)
-            eligible = _apply_rules(_Case(need, resting, full, self._catalog))
+            eligible = _apply_rules(self._rules, _Case(need, resting, full, self._catalog))
             if len(self._known) >= _MAX_REMEMBERED:
                 self._known.clear()
             if need.subset is None:
@@ -104,10 +110,10 @@ class Eligibility:
         return eligible
 
 
-def _apply_rules(case: _Case) -> Eligible:
+def _apply_rules(rules: tuple[_Rule, ...], case: _Case) -> Eligible:
     left = case.catalog.endpoints
     skipped: dict[Endpoint, str] = {}
-    for rule in _RULES:
+    for rule in rules:
         failing = [each for each in left if rule.skips(each, case)]
         if rule.is_strict or len(failing) < len(left):
             skipped |= dict.fromkeys(failing, rule.reason)

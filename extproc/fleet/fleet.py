@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.engines.adapter import EngineAdapter
-from extproc.engines.calls import EngineCalls
 from extproc.engines.choice import HEALTH_PATH, AdapterChoice, proxy_health_path
+from extproc.engines.connections import Connections
 from extproc.errors import ConfigError
 from extproc.events.sockets import EventSocket, EventSockets
 from extproc.fleet.catalog import Catalog
@@ -59,10 +59,10 @@ class Fleet:
         self.router = Router(BlockIndex(max_blocks=config.max_index_blocks, tier_weights=config.tier_weights))
         self.queue = Queue(self.router, config.queue.limits())
         self.endpoints: dict[str, Endpoint] = {}
-        self._calls = EngineCalls(config.api_key.get_secret_value() if config.api_key else None)
+        self.connections = Connections(config)
         self._stated_kind = config.engine
         self._proxy_health_path = proxy_health_path(config)
-        self._default_engine = AdapterChoice(self._calls, config.engine).first()
+        self._default_engine = AdapterChoice(self.connections.calls_for("both"), config.engine).first()
         self.sockets = EventSockets(is_deciding)
         self.senders = Senders(self.endpoints)
         self._tokenizer_check = TokenizerCheck(self.endpoints)
@@ -214,13 +214,13 @@ class Fleet:
             endpoint.close()
         for listener in self._listeners:
             listener.close()
-        self._calls.close()
+        self.connections.close()
         # Lets cancelled replays close their sockets.
         await asyncio.sleep(0)
         self.sockets.close()
 
     def _add(self, spec: EndpointSpec) -> None:
-        choice = AdapterChoice(self._calls, spec.engine or self._stated_kind)
+        choice = AdapterChoice(self.connections.calls_for(spec.role), spec.engine or self._stated_kind)
         endpoint = Endpoint(spec, choice, self._wiring, self._changed)
         poller = Poller(endpoint, self.endpoints, self.models, self._tokenizer_check, self.ejector)
         poller.match_model(None)

@@ -71,6 +71,8 @@ class FakeSettings:
     """Where decoders fetch KV."""
     transfer_wait_s: float = 30.0
     """How long one side of a transfer waits for the other."""
+    recompute_failed_pulls: bool = False
+    """Compute a prompt whose KV cannot be pulled, as vLLM does with `kv_load_failure_policy: recompute`."""
 
     events: bool = True
     events_port: int = 0

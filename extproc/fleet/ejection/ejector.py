@@ -103,6 +103,7 @@ class Ejector:
         standing.expire(now)
 
     def _peers(self, endpoint: Endpoint) -> list[Endpoint]:
+        """Those that could take over its work. A prefill engine cannot stand in for any other kind."""
         return [
             each
             for each in self._endpoints.values()
@@ -110,6 +111,7 @@ class Ejector:
             and each.model is endpoint.model
             and each.health is Health.UP
             and not each.spec.drain
+            and (each.spec.role != "prefill" or endpoint.spec.role == "prefill")
             and (each.spec.role == "prefill") == (endpoint.spec.role == "prefill")
         ]
 

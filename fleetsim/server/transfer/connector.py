@@ -21,6 +21,10 @@ from fleetsim.server.served_model import RequestError
 from fleetsim.server.settings import FakeSettings
 
 
+class TransferFailed(RequestError):
+    """The prefiller could not be reached, or no longer has the KV."""
+
+
 class PromptKv(msgspec.Struct):
     digest: str
     cached_tokens: int
@@ -96,7 +100,7 @@ class Connector:
             ):
                 kv = msgspec.json.decode(await answer.read(), type=PromptKv)
         except (aiohttp.ClientError, TimeoutError, msgspec.MsgspecError):
-            raise RequestError(500, "The KV transfer failed.") from None
+            raise TransferFailed(500, "The KV transfer failed.") from None
         if kv.digest != kv_of(job).digest:
             raise RequestError(500, "The transferred KV is that of another prompt.")
         job.remote_tokens = job.prompt_length

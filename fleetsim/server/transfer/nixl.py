@@ -14,7 +14,7 @@ from fleetsim.server.live_engine import LiveEngine
 from fleetsim.server.replies import Json
 from fleetsim.server.served_model import RequestError
 from fleetsim.server.settings import FakeSettings
-from fleetsim.server.transfer.connector import Connector, Handover, kv_of
+from fleetsim.server.transfer.connector import Connector, Handover, TransferFailed, kv_of
 
 
 class _KeptBlocks(NamedTuple):
@@ -53,7 +53,11 @@ class FakeNixl(Connector):
         params, job = handover.body.get("kv_transfer_params") or {}, handover.jobs[0]
         if params.get("do_remote_prefill"):
             path = f"/pull/{params.get('remote_engine_id')}/{params.get('remote_request_id')}"
-            await self._fetch(params.get("remote_host"), params.get("remote_port"), path, job)
+            try:
+                await self._fetch(params.get("remote_host"), params.get("remote_port"), path, job)
+            except TransferFailed:
+                if not self._settings.recompute_failed_pulls:
+                    raise
             handover.cached_tokens = params.get("remote_prefill_cached_tokens")
         job.keeps_blocks = bool(params.get("do_remote_decode"))
         try:
