@@ -83,6 +83,19 @@ class Metrics:
         self.trace_records = self._counter(
             "trace_records", "Records for the trace file.", "result", ["written", "dropped", "failed"]
         )
+        self.splits = self._counter("splits", "Requests that were split, or why they were not.", "outcome")
+        self.removed_transfer_params = self._counter(
+            "removed_transfer_params", "Bodies from which a client's transfer parameters were removed."
+        )
+        self.open_prefills = Gauge(
+            _PREFIX + "open_prefills", "Our open calls to prefillers.", registry=self.registry
+        )
+        self.prefill_seconds = Histogram(
+            _PREFIX + "prefill_seconds",
+            "How long prefillers took to answer our calls.",
+            buckets=_WAIT_BUCKETS,
+            registry=self.registry,
+        )
 
     def _counter(self, name: str, meaning: str, label: str = "", values: list[str] | None = None) -> Counter:
         counter = Counter(_PREFIX + name, meaning, [label] if label else [], registry=self.registry)
@@ -130,6 +143,8 @@ def _rows(router: Router) -> list[_Row]:
         ("responses_total", "Responses whose status we saw.", "status", lambda e: e.counters.responses),
         ("engine_responses_total", "Responses to inference requests, by the engine's count.", "status",
          lambda e: e.symptoms.totals and e.symptoms.totals.responses),
+        ("prefills_total", "Prompts that it was to compute for a decoder.", "result",
+         lambda e: e.counters.prefills),
         ("pick_checks_total", "Sampled picks, by where their blocks turned up.", "result",
          lambda e: e.counters.pick_checks),
         ("endpoint_ejected", "1 while it is ejected.", None, lambda e: bool(e.standing.ejection)),

@@ -131,6 +131,7 @@ def status(fleet: Fleet) -> dict[str, Any]:
                 "ranks": len(endpoint.ranks),
                 "events_connected": all(rank.stream.is_connected for rank in endpoint.ranks.values()),
                 "engine": endpoint.engine.kind,
+                "role": endpoint.spec.role,
                 "estimated": any(map(fleet.router.is_estimated, endpoint.holders)),
                 "block_size": max(holder.block_size for holder in endpoint.holders) or None,
                 "blocks": sum(holder.blocks for holder in endpoint.holders),

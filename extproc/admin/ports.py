@@ -13,11 +13,13 @@ from prometheus_client.registry import Collector
 
 from extproc import addresses
 from extproc.admin import explain
+from extproc.admin.explain_split import add_split
 from extproc.admin.misses import describe_misses
 from extproc.config.schema import Config
 from extproc.errors import cannot_listen
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
+from extproc.routing.disaggregation.picks import SplitPicker
 from extproc.routing.picker import Picker
 from extproc.routing.prepare import Prepared, Preparer
 from extproc.routing.request import Refused, RequestHead
@@ -104,13 +106,21 @@ def admin_app(config: Config, fleet: Fleet, preparer: Preparer, picker: Picker) 
 
     async def explain_one(request: web.Request) -> web.Response:
         prepared, scored = await prepare(request, await request.read())
+        head = RequestHead("/" + request.match_info["path"], hold_seconds=config.hold_seconds)
         try:
-            decision = picker.decide(RequestHead(), prepared)
+            decision = picker.decide(head, prepared)
         except Refused:
             decision = None
-        skipped = picker.eligible(RequestHead(), prepared, time.monotonic()).skipped
+        now, legs = time.monotonic(), None
+        if decision and isinstance(picker, SplitPicker):
+            legs = picker.legs(head, prepared, decision, now)
+            decision = legs.decode
+        skipped = picker.eligible(head, prepared, now).skipped
         with_tokens = request.query.get("tokens", "").lower() in ("true", "1")
-        return _json(explain.explain(fleet, scored, decision, skipped, config.score, with_tokens))
+        answer = explain.explain(fleet, scored, decision, skipped, config.score, with_tokens)
+        if legs:
+            add_split(answer, legs, prepared.stays_whole)
+        return _json(answer)
 
     async def compare_two(request: web.Request) -> web.Response:
         try:

@@ -9,7 +9,8 @@ _ESTIMATED = "~ is an estimate. That endpoint sends no events, so what we sent i
 
 
 def explanation_lines(answer: Answer) -> list[str]:
-    rows, picked = answer["endpoints"], answer["picked"]
+    rows, picked, split = answer["endpoints"], answer["picked"], answer.get("split")
+    marks = {split and split["prefiller"]: "P ", picked: "* "}
     skipped: defaultdict[str, list[str]] = defaultdict(list)
     for row in rows:
         if row["cost"] is None:
@@ -18,7 +19,7 @@ def explanation_lines(answer: Answer) -> list[str]:
         ["  endpoint", "cached", "with\nbookings", "score", "in\nflight", "queued\ntokens", "cost"],
         (
             (
-                ("* " if row["address"] == picked else "  ") + _named(row),
+                marks.get(row["address"], "  ") + _named(row),
                 f"~{row['estimated_tokens']}" if row.get("estimated_tokens") else row["cached_tokens"],
                 row["expected_tokens"],
                 f"{row['score']:.2f}",
@@ -36,7 +37,17 @@ def explanation_lines(answer: Answer) -> list[str]:
         wrapped(_ESTIMATED) if any(row.get("estimated_tokens") for row in rows) else [],
         [line for why, names in skipped.items() for line in wrapped(f"Skipped {', '.join(names)}: {why}.")],
         wrapped(f"Picked {name}: {answer['why']}."),
+        _split_lines(split) if split else [],
     )
+
+
+def _split_lines(split: Answer) -> list[str]:
+    verdict = f"Prefill on {split['prefiller']}" if split["prefiller"] else "Not split"
+    lines = wrapped(f"{verdict}: {split['why']}.")
+    if costs := split["costs"]:
+        parts = ("wait", "compute", "stall", "transfer", "total")
+        lines += table(["", *parts], ((way, *(round(costs[way][part]) for part in parts)) for way in costs))
+    return lines
 
 
 def _named(row: Answer) -> str:

@@ -71,6 +71,8 @@ def _described(row: Answer) -> str:
         parts[0] += f" and {len(models) - _SHOWN_MODELS} more"
     if row.get("engine") == "sglang":
         parts.append("SGLang")
+    if row.get("role", "both") != "both":
+        parts.append(f"role {row['role']}")
     if row.get("estimated"):
         parts.append("no events, so its hits are estimated (~)")
     if row["block_size"]:

@@ -28,18 +28,13 @@ class Picker:
         self._config = config
         self._fleet = fleet
         self._router = fleet.router
+        self._decide = fleet.router.decide
         self._ledger = ledger
         self._context = RouteContext(fleet, metrics)
         self._spread = AdapterSpread(fleet)
 
     def eligible(self, head: RequestHead, prepared: Prepared, now: float) -> Eligible:
-        if request := prepared.request:
-            context = max([prompt.length for prompt in request.prompts]) + (request.max_output_tokens or 1)
-        else:
-            context = _unscored_tokens(prepared)
-        return self._fleet.eligibility.of(
-            Need(prepared.name, head.subset, context, prepared.over_weight, prepared.refusing_kinds), now
-        )
+        return self._fleet.eligibility.of(need_of(head, prepared), now)
 
     def decide(self, head: RequestHead, prepared: Prepared) -> Decision:
         """Finds the cheapest eligible endpoint. It books nothing."""
@@ -70,10 +65,11 @@ class Picker:
             targets += [each.target for each in unlisted[: head.fallbacks + 1 - len(targets)]]
             self._spread.consider(request.adapter, endpoint, unlisted, now)
         headers = endpoint.engine.rank_headers(position)
-        if request and (session_id := _tag_media(request, head)):
+        if request and (session_id := tag_media(request, head)):
             headers = {**headers, **endpoint.engine.session_headers(session_id)}
         self._fleet.pick_checks.watch(endpoint, decision, now)
-        recording = self._count(incoming, prepared, decision, endpoint)
+        self._count(incoming, prepared, decision, endpoint)
+        recording = self._count_tokens(incoming, prepared, decision, endpoint)
         return Route(
             self._context,
             head,
@@ -94,8 +90,8 @@ class Picker:
             raise no_endpoint()
         if self._config.max_waiting is not None and not self._fleet.is_shadow:
             candidates = self._with_room(candidates, self._config.max_waiting, now)
-        tokens = _unscored_tokens(prepared)
-        return self._router.decide(prepared.request, candidates, now, tokens, prepared.conversation)
+        tokens = unscored_tokens(prepared)
+        return self._decide(prepared.request, candidates, now, tokens, prepared.conversation)
 
     def _with_room(self, candidates: Candidates, max_waiting: int, now: float) -> Candidates:
         def waiting(holder: Holder) -> int:
@@ -144,33 +140,45 @@ class Picker:
         media = tuple(each.fingerprint for each in request.prompts[-1].media)
         return Prediction(request.prompt_tokens, cached, max(cached, booked), media)
 
-    def _count(
+    def _count(self, incoming: Incoming, prepared: Prepared, decision: Decision, endpoint: Endpoint) -> None:
+        requests, outcome = endpoint.counters.requests, prepared.outcome
+        requests[outcome] = requests.get(outcome, 0) + 1
+        self._ledger.decided(incoming, prepared, decision, endpoint)
+        if prepared.request and self._fleet.catalog.has_weights:
+            self._fleet.shares.count(decision.holder, endpoint.spec.weight)
+
+    def _count_tokens(
         self, incoming: Incoming, prepared: Prepared, decision: Decision, endpoint: Endpoint
     ) -> Recording | None:
+        """`endpoint` is the one that computes the prompt."""
         counters, holder = endpoint.counters, decision.holder
-        self._ledger.decided(incoming, prepared, decision, endpoint)
         if decision.estimated is not None:
             counters.estimated_tokens["sent" if prepared.request else "conversation"] += (
                 decision.estimated_tokens
             )
         if prepared.request is None:
-            counters.requests[prepared.outcome] = counters.requests.get(prepared.outcome, 0) + 1
             return None
-        if self._fleet.catalog.has_weights:
-            self._fleet.shares.count(holder, endpoint.spec.weight)
         cached, best_cached = decision.cached_tokens(holder), decision.best_cached_tokens()
         known = decision.confirmed_or_booked
         expected, best = (
             max(cached, int(known[decision.position])),
             max(best_cached, int(known[known.argmax()])),
         )
-        counters.add_scored(decision.prompt_tokens, cached, best_cached, expected, best)
+        counters.add_scored(decision.prompt_tokens, cached, best_cached, expected, best, requests=0)
         if decision.estimated is not None:
             expected, best = (
                 max(expected, decision.estimated_tokens),
                 max(best, int(decision.estimated.max())),
             )
         return self._ledger.observe(incoming, prepared, endpoint, holder, expected, best)
+
+
+def need_of(head: RequestHead, prepared: Prepared) -> Need:
+    if request := prepared.request:
+        context = max([prompt.length for prompt in request.prompts]) + (request.max_output_tokens or 1)
+    else:
+        context = unscored_tokens(prepared)
+    return Need(prepared.name, head.subset, context, prepared.over_weight, prepared.refusing_kinds)
 
 
 def as_read_by(endpoint: Endpoint, prepared: Prepared, decision: Decision) -> Decision:
@@ -188,11 +196,11 @@ def no_endpoint() -> Refused:
     return Refused(503, "no_endpoint", "No endpoint is ready to serve this model. Try again shortly.")
 
 
-def _unscored_tokens(prepared: Prepared) -> int:
+def unscored_tokens(prepared: Prepared) -> int:
     return min(prepared.body_bytes // _BYTES_PER_TOKEN, _MAX_UNSCORED_TOKENS)
 
 
-def _tag_media(request: Request, head: RequestHead) -> str | None:
+def tag_media(request: Request, head: RequestHead) -> str | None:
     """Gives a request with an unknown image a session id, which tells its events from those of others.
 
     Returns the id if we made it up, and so must tell the engine.

@@ -55,6 +55,8 @@ class Prepared:
     refusing_kinds: frozenset[EngineKind] = frozenset()
     """In a pool of several kinds of engine, those that would answer it with an error."""
     problem_by_kind: Mapping[EngineKind, Unscorable] = field(default_factory=dict)
+    stays_whole: str | None = None
+    """In a pool with roles, why it must not be split between two vLLM engines."""
 
     @property
     def outcome(self) -> str:

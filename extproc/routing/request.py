@@ -65,6 +65,7 @@ class Summary(NamedTuple):
     reason: str
     """`scored`, or why the request was routed by load alone or refused."""
     rank: int | None = None
+    prefiller: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
 from extproc.routing.insight.observer import Recording
-from extproc.routing.request import RequestHead, Rewrite, Summary
+from extproc.routing.request import Refused, RequestHead, Rewrite, Summary
 from scorer import Decision, Holder
 from scorer.prompts import Api, api_of
 
@@ -30,6 +30,9 @@ class RouteContext:
 
 class Route:
     """Where a request goes. It is booked there as load until it ends, and keeps none of its token ids."""
+
+    failure: Refused | None = None
+    """What the client must be told, if routing gives up on a request that it has already sent on."""
 
     def __init__(
         self,
