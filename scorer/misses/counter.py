@@ -24,6 +24,8 @@ from scorer.request import Request, TokenIds
 # Each table remembers about the last 60 million new tokens.
 _PREFIX_BITS, _PASSAGE_BITS = 22, 21
 _LEAST_DIVERGED_TOKENS = 128
+# Of a cached prefix of more steps than this, all but the end was seen before, and is only renewed in strides.
+_LONG_STEPS, _STRIDE = 512, 16
 _BATCH_REQUESTS, _BATCH_BYTES = 12, 512 << 10
 _NO_PRINTS = np.zeros(0, np.uint64)
 
@@ -92,9 +94,7 @@ class MissCounter:
         tokens, prompt_tokens = request.prompts[-1].tokens, request.prompt_tokens
         seed = root_key(request.adapter, request.salt) ^ (hash(request.model) % (1 << 64))
         prints = history.prefix_prints(tokens, seed)
-        # A fingerprint covers all before it, so the last one found counts, though others are overwritten.
-        found = self._prefixes.swap(prints)[1].nonzero()[0]
-        seen = (int(found[-1]) + 1) * STEP if len(found) else 0
+        seen = self._remember(prints, cached_tokens // STEP) * STEP
 
         # The best engine may be of another kind, which reads the request as a longer prompt.
         best = max(min(best_tokens, prompt_tokens), cached_tokens)
@@ -125,6 +125,17 @@ class MissCounter:
     def add_elsewhere(self, model: str, tokens: int, now: float, tenant: str, request_id: str | None) -> None:
         """For a request that was added as if it had gone to its best engine, and then went to another."""
         self._count(model, {Cause.ELSEWHERE: max(tokens, 0)}, now, tenant, request_id)
+
+    def _remember(self, prints: Prints, cached_steps: int) -> int:
+        """Stores a prompt's fingerprints. Returns how many of its steps an earlier prompt had."""
+        start = cached_steps - _STRIDE if cached_steps > _LONG_STEPS else 0
+        # A fingerprint covers all before it, so the last one found counts, though others are overwritten.
+        found = self._prefixes.swap(prints[start:])[1].nonzero()[0]
+        if not len(found):
+            return self._remember(prints[:start], 0) if start else 0
+        if start:
+            self._prefixes.swap(prints[:start:_STRIDE])
+        return start + int(found[-1]) + 1
 
     def _count(
         self, model: str, by_cause: Mapping[Cause, int], now: float, tenant: str, request_id: str | None

@@ -139,3 +139,10 @@ def test_deferred_prompts_are_counted_before_anything_is_read(new):
     assert counter.defer(lambda: add(counter, new(50)), 1 << 20)
     assert counter.findings.prompt_tokens == 3350
     assert any(counter.defer(lambda: None, 0) for _ in range(20))
+
+
+def test_a_long_cached_prefix_is_remembered_whoever_cached_it(new):
+    counter, first = MissCounter(), new(32_000)
+    assert add(counter, first, cached=24_000) == {"never_seen": 8000}
+    assert add(counter, first, new(100), cached=24_000) == {"evicted": 8000, "never_seen": 100}
+    assert add(counter, first[:1616], new(100)) == {"evicted": 1616, "never_seen": 100}
