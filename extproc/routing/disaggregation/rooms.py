@@ -31,9 +31,10 @@ def room_fields(prefiller: str, port: int, position: int | None, ranks: int) -> 
 
 
 def prefill_body(body: ClientBody, room: dict[str, object]) -> bytes:
-    """A rank that the client names is meant for the decoder."""
-    dropped = dict.fromkeys(("stream_options", "routed_dp_rank", "data_parallel_rank", "background"))
-    return body.rebuilt({"stream": False, **dropped, **room})
+    """A rank that the client names is meant for the decoder. `/generate` reads ours only from the body."""
+    dropped = dict.fromkeys(("stream_options", "data_parallel_rank", "background"))
+    rank = room.get("disagg_prefill_dp_rank")
+    return body.rebuilt({"stream": False, **dropped, "routed_dp_rank": rank, **room})
 
 
 async def bootstrap_port(calls: EngineCalls, target: str) -> int:
