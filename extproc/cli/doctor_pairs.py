@@ -1,0 +1,132 @@
+"""The check of `prefixroute doctor` that a prefill engine can hand a prompt to a decode engine."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import Mapping
+
+import msgspec
+
+from extproc import addresses
+from extproc.cli.findings import CheckResult, Verdict, failed, judged, passed, skipped
+from extproc.config.schema import Config
+from extproc.engines.calls import EngineError
+from extproc.fleet.endpoint import Endpoint, Health
+from extproc.fleet.fleet import Fleet
+from extproc.routing.disaggregation import nixl, rooms
+from extproc.routing.disaggregation.body import ClientBody, without_transfer_fields
+from extproc.routing.disaggregation.headers import PREFILLER_HEADERS
+from extproc.routing.disaggregation.picks import can_pair, needs_prefiller
+from scorer.prompts import Api
+
+_PATH = "/v1/completions"
+_PROBE_WORDS = 600
+_SECONDS = 120.0
+_NO_PAIR_FIX = "give the model a prefill and a decode engine of the same kind, both vLLM or both SGLang"
+_TRANSFER_FIX = "run both with the same release and connector, and let them reach each other's transfer ports"
+
+
+class _SideChannel(msgspec.Struct):
+    remote_host: str | None = None
+
+
+class _Offered(msgspec.Struct):
+    kv_transfer_params: _SideChannel
+
+
+async def check_pairs(config: Config, fleet: Fleet) -> list[CheckResult]:
+    """Every engine that has a role is tried in at least one pair."""
+    if not config.disaggregation:
+        return []
+    endpoints = [each for each in fleet.endpoints.values() if each.health is Health.UP]
+    pairs: list[tuple[Endpoint, Endpoint]] = []
+    findings = []
+    for number, endpoint in enumerate(endpoints):
+        if any(endpoint in pair for pair in pairs):
+            continue
+        possible = [
+            (prefiller, decoder)
+            for other in endpoints
+            for prefiller, decoder in ((endpoint, other), (other, endpoint))
+            if prefiller.spec.role != "decode" and decoder.spec.role != "prefill"
+            if prefiller.model is decoder.model and can_pair(decoder, prefiller)
+        ]
+        if possible:
+            pairs.append(possible[number % len(possible)])
+        elif endpoint.spec.role == "prefill" or needs_prefiller(endpoint):
+            findings.append(CheckResult("-", *failed("pair", f"none for {endpoint.address}", _NO_PAIR_FIX)))
+    for prefiller, decoder in pairs:
+        verdict = await _check_pair(config, fleet, prefiller, decoder)
+        found = f"{prefiller.address} to {decoder.address}: {verdict.found}"
+        findings.append(CheckResult("-", *verdict._replace(found=found)))
+    return findings or [CheckResult("-", *skipped("pair", "no engine can prefill for another"))]
+
+
+async def _check_pair(config: Config, fleet: Fleet, prefiller: Endpoint, decoder: Endpoint) -> Verdict:
+    words = min(_PROBE_WORDS, prefiller.context_tokens // 2, decoder.context_tokens // 2)
+    fields = {"model": decoder.base_name, "prompt": secrets.token_hex(6) + " the" * words, "max_tokens": 1}
+    body = without_transfer_fields(json.dumps(fields).encode())
+    named = dict.fromkeys(PREFILLER_HEADERS, prefiller.target) if config.disaggregation == "sidecar" else None
+    try:
+        if needs_prefiller(decoder):
+            await (
+                _send(fleet, decoder, body.data, named) if named else _meet(fleet, prefiller, decoder, body)
+            )
+            return passed("pair", "the decoder answered from the prefiller's KV")
+        # A decoder reports its prefiller's hit. So with a prompt that only the prefiller has, a hit proves
+        # that the handshake was made.
+        for position in [*range(len(prefiller.ranks)), 0]:
+            rank = position if len(prefiller.ranks) > 1 else None
+            own = await prefiller.engine.send(prefiller.target, _PATH, fields, _SECONDS, rank)
+        for_decoder = body.data
+        if not named:
+            answer = await _send(fleet, prefiller, nixl.prefill_body(body, Api.COMPLETIONS))
+            for_decoder = body.spliced(nixl.decoder_fields(answer))
+            if _names_itself_wrongly(answer, prefiller):
+                fix = "set VLLM_NIXL_SIDE_CHANNEL_HOST on the prefiller to its own address"
+                return failed("pair", "the prefiller tells decoders to pull from localhost", fix)
+        reader = decoder.engine.usage_reader()
+        reader.feed(await _send(fleet, decoder, for_decoder, named))
+    except EngineError as error:
+        return failed("pair", str(error), _TRANSFER_FIX)
+    if not (own and own.cached_tokens and (usage := reader.usage())):
+        return skipped("pair", "it answered, but with no cached_tokens to prove the handshake")
+    found = f"the decoder reported {usage.cached_tokens} of the prefiller's {own.cached_tokens} cached tokens"
+    fix = (
+        "put llm-d's sidecar in front of the decoder" if named else "start the decoder with the NixlConnector"
+    )
+    return judged("pair", usage.cached_tokens > 0, found, fix)
+
+
+def _names_itself_wrongly(answer: bytes, prefiller: Endpoint) -> bool:
+    try:
+        host = msgspec.json.decode(answer, type=_Offered).kv_transfer_params.remote_host or ""
+    except msgspec.MsgspecError:
+        return False
+    return addresses.is_loopback(host) and not addresses.is_loopback(addresses.split(prefiller.target)[0])
+
+
+async def _meet(fleet: Fleet, prefiller: Endpoint, decoder: Endpoint, body: ClientBody) -> None:
+    port = await rooms.bootstrap_port(fleet.connections.calls_for("prefill"), prefiller.target)
+    ranks = len(prefiller.ranks)
+    room = rooms.room_fields(prefiller.target, port, 0 if ranks > 1 else None, ranks)
+    legs = [
+        asyncio.create_task(_send(fleet, prefiller, rooms.prefill_body(body, room))),
+        asyncio.create_task(_send(fleet, decoder, body.spliced(room))),
+    ]
+    try:
+        await asyncio.gather(*legs)
+    finally:
+        for leg in legs:
+            leg.cancel()
+
+
+async def _send(
+    fleet: Fleet, endpoint: Endpoint, body: bytes, headers: Mapping[str, str] | None = None
+) -> bytes:
+    rank = endpoint.engine.rank_headers(0 if len(endpoint.ranks) > 1 else None)
+    calls = fleet.connections.calls_for(endpoint.spec.role)
+    try:
+        return await calls.call(endpoint.target, _PATH, body, _SECONDS, {**rank, **(headers or {})})
+    except EngineError as error:
+        raise EngineError(f"at {endpoint.address}, {error}") from None
