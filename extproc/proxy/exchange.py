@@ -87,6 +87,11 @@ class Exchange:
         """Whether ending the stream now could lose part of a body."""
         return FULL_DUPLEX in self._modes
 
+    @property
+    def failure(self) -> Refused | None:
+        """Routing may give up on a request that it has sent on. It then cancels the stream's task."""
+        return self._route.failure if isinstance(self._route, Route) else None
+
     def receive(self, message: ProxyMessage, now: float) -> Answers | Incoming:
         """Raises `Refused` for a body that is too large."""
         phase = message.WhichOneof("request")

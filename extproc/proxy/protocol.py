@@ -185,6 +185,8 @@ def decision(summary: Summary) -> bytes:
     entries["reason"].string_value = summary.reason
     if summary.rank is not None:
         entries["rank"].number_value = summary.rank
+    if summary.prefiller is not None:
+        entries["prefiller"].string_value = summary.prefiller
     return _bytes(answer)
 
 
@@ -236,6 +238,8 @@ def own_answer(body: bytes, status: int = 200, details: str = "prefixroute") -> 
 
 def refusal(status: int, code: str, message: str) -> bytes:
     """An answer to the client, in the form of OpenAI's errors."""
-    kind = {413: "invalid_request_error", 429: "rate_limit_error"}.get(status, "server_error")
+    kind = (
+        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    )
     body = json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}})
     return own_answer(body.encode(), status, f"prefixroute_{code}") + decision(Summary("", 0, code))

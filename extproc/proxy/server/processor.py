@@ -104,10 +104,10 @@ class Processor:
                 del answers
                 exchange.sent()
         except Refused as refused:
-            self._metrics.refused.labels(refused.code).inc()
-            log.debug("refused", extra=fields(request_id=_request_id(exchange), reason=refused.code))
-            return protocol.refusal(refused.status, refused.code, str(refused))
+            return self._refusal(refused, exchange)
         except asyncio.CancelledError:
+            if exchange and exchange.failure and not task.uncancel():
+                return self._refusal(exchange.failure, exchange)
             if not self._streams.is_closing:
                 raise
             task.uncancel()
@@ -130,6 +130,11 @@ class Processor:
             if exchange:
                 exchange.close(time.monotonic())
         return protocol.NOTHING
+
+    def _refusal(self, refused: Refused, exchange: Exchange | None) -> bytes:
+        self._metrics.refused.labels(refused.code).inc()
+        log.debug("refused", extra=fields(request_id=_request_id(exchange), reason=refused.code))
+        return protocol.refusal(refused.status, refused.code, str(refused))
 
     async def _guess_modes(self, peer: str, reader: MessageReader, first: ProxyMessage) -> BodyModes:
         sends_headers = first.HasField("request_headers")
