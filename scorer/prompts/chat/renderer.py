@@ -80,12 +80,14 @@ class Renderer:
     def request_variables(self, chat: ChatRequest) -> Json:
         """The template variables that the request itself sets, apart from its tools."""
         given = chat.chat_template_kwargs or {}
-        variables = {key: value for key, value in given.items() if value not in (None, "auto")}
+        variables = (
+            {key: value for key, value in given.items() if value not in (None, "auto")} if given else {}
+        )
         variables["add_generation_prompt"] = chat.add_generation_prompt
         variables["continue_final_message"] = chat.continue_final_message
         if chat.documents is not None:
             variables["documents"] = chat.documents
-        if (effort := self.effort(chat)) is not None:
+        if chat.reasoning_effort is not None and (effort := self.effort(chat)) is not None:
             if effort != "auto":
                 variables["reasoning_effort"] = effort
             if "enable_thinking" not in given:
@@ -98,7 +100,7 @@ class Renderer:
         kwargs = chat.chat_template_kwargs
         if kwargs:
             budget.build(len(variables) * _VARIABLE_CHARS)
-        tools = self.tools(chat, budget)
+        tools = None if chat.tools is None else self.tools(chat, budget)
         if tools is not None and (kwargs or {}).get("tools") in (None, "auto"):
             variables["tools"] = tools
         return variables

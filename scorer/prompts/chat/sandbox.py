@@ -20,7 +20,7 @@ from jinja2.visitor import NodeTransformer
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat import size_limits
 from scorer.prompts.chat.json_filter import to_json
-from scorer.prompts.reuse import passes, rewrite
+from scorer.prompts.reuse import loops, passes, rewrite
 
 # No template or request can spell these names.
 _BUDGET = " budget"
@@ -66,12 +66,21 @@ class _Compiler(CodeGenerator):
     def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
         key = node.arg.value if isinstance(node.arg, nodes.Const) else None
         is_key = isinstance(key, str) and self._open_lookup(node.node, key, frame)
+        if type(key) is int and key >= 0 and isinstance(node.node, nodes.Name):
+            name, is_key = frame.symbols.ref(node.node.name), True
+            self.write(f"({name}[{key}] if type({name}) is list and len({name}) > {key} else ")
         super().visit_Getitem(node, frame)
         self.write(")" if is_key else "")
 
     def visit_Filter(self, node: nodes.Filter, frame: Frame) -> None:
         if node.name == rewrite.OUTER and isinstance(node.node, nodes.Const):
             self.write(frame.symbols.find_ref(node.node.value) or f"resolve({node.node.value!r})")
+        elif node.name == _STEP:
+            self.write(f"(context.parent[{_BUDGET!r}].step() is None)")
+        elif node.name == loops.ENUMERATE and node.node:
+            self.write("enumerate(")
+            self.visit(node.node, frame)
+            self.write(")")
         else:
             super().visit_Filter(node, frame)
 
@@ -176,7 +185,11 @@ class _Metering(NodeTransformer):
     def _visit_operands(self, node: nodes.Expr) -> Any:
         """A sum is counted once, however many terms it has."""
         if isinstance(node, nodes.Add):
-            node.left, node.right = self._visit_operands(node.left), self._visit_operands(node.right)
+            left = node.left
+            if isinstance(left, nodes.Add) and (tail := _text(left.right)) and (more := _text(node.right)):
+                # Each sum copies all that stands before it, so texts in a row are added as one.
+                return self._visit_operands(nodes.Add(left.left, nodes.Const(tail + more)))
+            node.left, node.right = self._visit_operands(left), self._visit_operands(node.right)
             return node
         return self.generic_visit(node)
 
@@ -187,15 +200,18 @@ class _Metering(NodeTransformer):
         self._buffered = outer
 
 
+def _text(node: nodes.Expr) -> str:
+    return node.value if isinstance(node, nodes.Const) and type(node.value) is str else ""
+
+
 def _call(name: str, value: nodes.Expr) -> nodes.Filter:
     # A filter is the cheapest call that Jinja compiles, and one that takes the context is never folded.
     return nodes.Filter(value, name, [], [], None, None)
 
 
 @pass_context
-def _step(context: Context, value: Any) -> Any:
-    context.parent[_BUDGET].step()
-    return value
+def _inlined(context: Context, value: Any) -> NoReturn:
+    raise AssertionError("the compiler writes this filter out")
 
 
 @pass_context
@@ -230,9 +246,9 @@ def _strftime_now(pattern: str) -> str:
 
 def _environment() -> _Sandbox:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-    sandbox.filters |= {_STEP: _step, _BUILT: _built, _BUFFERED: _buffered, "tojson": _tojson}
+    sandbox.filters |= {_BUILT: _built, _BUFFERED: _buffered, "tojson": _tojson}
     sandbox.filters |= {name: size_limits.checked_filter(name) for name in size_limits.FILTERS}
-    sandbox.filters |= passes.FILTERS | {rewrite.OUTER: _step}  # The compiler never calls the last.
+    sandbox.filters |= passes.FILTERS | dict.fromkeys((_STEP, loops.ENUMERATE, rewrite.OUTER), _inlined)
     sandbox.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
     del sandbox.globals["lipsum"]
     return sandbox
@@ -250,18 +266,19 @@ def parse(source: str) -> nodes.Template:
 
 def compile_template(source: str) -> Template:
     tree = parse(source)
-    rewrite.end_finished_scans(tree)
+    loops.end_finished_scans(tree)
     return _compile(tree)
 
 
 def compile_resumable(source: str) -> Template | None:
     """A form of the template for `render_resuming`. It is None if none of its loops can be resumed."""
     tree = parse(source)
-    rewrite.end_finished_scans(tree)
+    loops.end_finished_scans(tree)
     return _compile(tree) if rewrite.resume_loops(tree) else None
 
 
 def _compile(tree: nodes.Template) -> Template:
+    loops.count_passes(tree)
     return _SANDBOX.from_string(_Metering().visit(tree).set_lineno(1).set_environment(_SANDBOX))
 
 

@@ -7,31 +7,10 @@ from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
 from scorer.prompts.reuse import passes
+from scorer.prompts.reuse.loops import call_filter, is_name, is_range, only_reads, replace_loop_variable
 
 OUTER = " outer"
 """The compiler turns this filter into the variable that its operand names. A `Name` would declare it too."""
-
-
-def end_finished_scans(tree: nodes.Template) -> None:
-    """Add a `break` to each loop over a range that does nothing more once a flag is set.
-
-    Gemma 4's template scans all other messages for each message in this way, which takes quadratic time.
-    """
-    for loop in tree.find_all(nodes.For):
-        if not _is_range(loop.iter) or loop.test or loop.else_ or loop.recursive or len(loop.body) != 1:
-            continue
-        if not isinstance(branch := loop.body[0], nodes.If) or not isinstance(loop.target, nodes.Name):
-            continue
-        flag = branch.test.node if isinstance(branch.test, nodes.Not) else branch.test
-        if not isinstance(flag, nodes.Getattr) or not isinstance(flag.node, nodes.Name):
-            continue
-        if flag.node.name in ("loop", loop.target.name):
-            continue
-        # A pass that does nothing leaves the flag as it is, so every later pass would do nothing too.
-        if not branch.body:
-            branch.body = [nodes.Break()]
-        elif not branch.elif_ and not branch.else_:
-            branch.else_ = [nodes.Break()]
 
 
 def resume_loops(tree: nodes.Template) -> bool:
@@ -43,12 +22,13 @@ def resume_loops(tree: nodes.Template) -> bool:
     loops = [each for each in statements if isinstance(each, nodes.For) and _can_resume(each)]
     lists = {loop.iter.name for loop in loops if isinstance(loop.iter, nodes.Name)}
     for number, loop in enumerate(loops):
-        loop.body = [_OwnPosition().visit(statement) for statement in loop.body]
+        # Jinja's `loop` counts the passes that ran, so `passes` answers in its place.
+        replace_loop_variable(loop, lambda name: call_filter(passes.POSITION, nodes.Const(name)))
         names = _names_in(loop.body, macros) - {loop.iter.name if isinstance(loop.iter, nodes.Name) else ""}
         loop.body = [_ListReads(lists).visit(statement) for statement in loop.body]
-        outer = [_filter(OUTER, nodes.Const(name)) for name in sorted(names)]
+        outer = [call_filter(OUTER, nodes.Const(name)) for name in sorted(names)]
         known_macros = nodes.Const(tuple(name if name in macros else None for name in sorted(names)))
-        loop.iter = _filter(passes.RESUME, loop.iter, nodes.Const(number), known_macros, *outer)
+        loop.iter = call_filter(passes.RESUME, loop.iter, nodes.Const(number), known_macros, *outer)
     for macro in macros.values():
         _ListReads(lists).generic_visit(macro)
     return bool(loops)
@@ -93,24 +73,7 @@ def _can_resume(loop: nodes.For) -> bool:
     )
     if not (is_tail or isinstance(source, nodes.Name)) or loop.test or loop.else_ or loop.recursive:
         return False
-    return not any(loop.find_all(nodes.Macro)) and all(map(_only_reads_position, loop.body))
-
-
-def _only_reads_position(node: nodes.Node) -> bool:
-    """Whether each use of the enclosing loop's `loop` variable is one that `passes` can answer."""
-    if _is_position(node):
-        return True
-    if isinstance(node, nodes.For):
-        # `loop` is the inner loop's own in its body.
-        rest = [*node.else_, *([node.test] if node.test else [])]
-        return _only_reads_position(node.iter) and "loop" not in _names_in(rest, {})
-    if isinstance(node, nodes.Name):
-        return node.name != "loop"
-    return all(map(_only_reads_position, node.iter_child_nodes()))
-
-
-def _is_position(node: nodes.Node) -> bool:
-    return isinstance(node, nodes.Getattr) and _is_name(node.node, "loop") and node.attr in passes.POSITIONS
+    return not any(loop.find_all(nodes.Macro)) and only_reads(loop, passes.POSITIONS)
 
 
 def _names_in(body: list[nodes.Node], macros: dict[str, nodes.Macro]) -> set[str]:
@@ -126,21 +89,6 @@ def _names_in(body: list[nodes.Node], macros: dict[str, nodes.Macro]) -> set[str
     return names
 
 
-class _OwnPosition(NodeTransformer):
-    """Jinja's `loop` counts the passes that ran, so `passes` answers in its place."""
-
-    def visit_Getattr(self, node: nodes.Getattr) -> nodes.Node:
-        return (
-            _filter(passes.POSITION, nodes.Const(node.attr))
-            if _is_position(node)
-            else self.generic_visit(node)
-        )
-
-    def visit_For(self, node: nodes.For) -> nodes.Node:
-        node.iter = self.visit(node.iter)
-        return node
-
-
 class _ListReads(NodeTransformer):
     """Reports each use of a variable that a top-level loop runs over."""
 
@@ -148,38 +96,26 @@ class _ListReads(NodeTransformer):
         self._lists = lists
 
     def visit_Name(self, node: nodes.Name) -> nodes.Node:
-        return _filter(passes.WHOLE, node) if _is_name(node, *self._lists) else node
+        return call_filter(passes.WHOLE, node) if is_name(node, *self._lists) else node
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
-        if _is_name(node.node, *self._lists) and not isinstance(node.arg, nodes.Slice):
-            return _filter(passes.ITEM, node.node, self.visit(node.arg))
+        if is_name(node.node, *self._lists) and not isinstance(node.arg, nodes.Slice):
+            return call_filter(passes.ITEM, node.node, self.visit(node.arg))
         return self.generic_visit(node)
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         """A loop over `range(start, messages | length)` sees the length only if it runs to the end."""
         call: Any = node.iter
-        if _is_range(call) and len(call.args) == 2 and not (call.kwargs or call.dyn_args or call.dyn_kwargs):
+        if is_range(call) and len(call.args) == 2 and not (call.kwargs or call.dyn_args or call.dyn_kwargs):
             start, stop = call.args
             is_length = isinstance(stop, nodes.Filter) and stop.name in ("length", "count")
             if (
                 is_length
                 and list(stop.iter_child_nodes()) == [stop.node]
-                and _is_name(stop.node, *self._lists)
+                and is_name(stop.node, *self._lists)
             ):
                 node.iter = start
                 self.generic_visit(node)
-                node.iter = _filter(passes.SCAN, stop.node, node.iter)
+                node.iter = call_filter(passes.SCAN, stop.node, node.iter)
                 return node
         return self.generic_visit(node)
-
-
-def _is_range(node: nodes.Node) -> bool:
-    return isinstance(node, nodes.Call) and _is_name(node.node, "range")
-
-
-def _is_name(node: nodes.Node | None, *names: str) -> bool:
-    return isinstance(node, nodes.Name) and node.ctx == "load" and node.name in names
-
-
-def _filter(name: str, value: nodes.Expr, *args: nodes.Expr) -> nodes.Filter:
-    return nodes.Filter(value, name, list(args), [], None, None)
