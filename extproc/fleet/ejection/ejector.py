@@ -103,7 +103,7 @@ class Ejector:
         standing.expire(now)
 
     def _peers(self, endpoint: Endpoint) -> list[Endpoint]:
-        """Those that could take over its work. A prefill engine cannot stand in for any other kind."""
+        """Those that could take over its work. Prefill engines stand in only for each other."""
         return [
             each
             for each in self._endpoints.values()
@@ -111,7 +111,6 @@ class Ejector:
             and each.model is endpoint.model
             and each.health is Health.UP
             and not each.spec.drain
-            and (each.spec.role != "prefill" or endpoint.spec.role == "prefill")
             and (each.spec.role == "prefill") == (endpoint.spec.role == "prefill")
         ]
 
