@@ -67,7 +67,7 @@ class SglangAdapter(VllmAdapter):
         """The body must be a JSON object with fields. Of two with the same name, SGLang takes the last."""
         if b"\0" in body:
             return None  # It is UTF-16 or UTF-32.
-        return b'%b,"routed_dp_rank":%d}' % (memoryview(body)[: body.rindex(b"}")], rank)
+        return b"".join((memoryview(body)[: body.rindex(b"}")], b',"routed_dp_rank":%d}' % rank))
 
     def priority(self, header: str | None, in_body: int | None) -> int:
         """SGLang serves higher numbers first by default, and does not read vLLM's header."""
