@@ -114,9 +114,12 @@ class Bookings:
         """Applies a batch to the index, and moves on the bookings whose blocks it announced."""
         keying = holder.layout.keying
         applied = self._index.apply(holder, events, hints=self._hints)
-        taught = self._media.learn(holder, applied.announcements) if applied.announcements else []
+        taught = self._media.learn(holder, applied.announcements)
+        unannounced = self._unannounced.get(holder)
+        if not unannounced and not taught:
+            return applied, []
         moved_on: dict[Booking, None] = {}
-        if unannounced := self._unannounced.get(holder):
+        if unannounced:
             if holder.layout.keying != keying:
                 moved_on.update(unannounced)
             elif holder.token_cache:

@@ -22,7 +22,7 @@ from extproc.engines.adapter import EventFormat
 from extproc.events.counters import EventCounters
 from extproc.events.stall import StallWatch
 from extproc.logs import fields, log
-from scorer import Holder, Router, Stored
+from scorer import Holder, Router
 
 _MAX_HELD_BATCHES = 2000
 _MAX_HELD_BYTES = 64 << 20
@@ -275,8 +275,7 @@ class EventStream:
             self._forget("lost_events", now)
             self._stall.heard()
             return
-        stored = (event for event in batch.events if isinstance(event, Stored))
-        self._stall.heard(sum(len(event.hashes) * event.block_size for event in stored))
+        self._stall.heard(batch.stored_tokens)
         if is_live:
             self.live_sent_at = batch.sent_at
         applied = self._router.apply(self._holder, batch.events, now)

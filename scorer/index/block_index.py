@@ -29,7 +29,7 @@ from scorer.index.holder import Holder
 from scorer.index.keys import Keying, root_key
 from scorer.index.segments import HeldSegments, Path, Segments, SegmentTree
 from scorer.index.tokens.tree import TokenTree
-from scorer.index.writer import Applied, BatchWriter, WriterContext
+from scorer.index.writer import Applied, BatchWriter, WriterContext, write_usual
 from scorer.match import Level, Match, slots_of
 from scorer.media.table import MediaTable
 from scorer.request import Prompt, Request
@@ -160,6 +160,16 @@ class BlockIndex:
             return applied
         if holder not in self:
             return Applied()
+        applied = Applied(0, 0, 0, [], [])
+        if holder.only_tier and not holder.unreported_over_cap:
+            tier_blocks = holder.only_tier[1]
+            before = tier_blocks.blocks
+            done = write_usual(self._segments, holder, events, applied, self.max_blocks - self.blocks)
+            holder.blocks += (added := tier_blocks.blocks - before)
+            self.blocks += added
+            if done == len(events):
+                return applied
+            events = events[done:]
         changes: list[Stored | Removed] = []
         for event in events:
             if isinstance(event, Stored):
@@ -169,12 +179,12 @@ class BlockIndex:
                     self._change(holder, partial(holder.learn, event))
             elif isinstance(event, Cleared):
                 self.clear(holder)
+                applied = Applied()
                 changes.clear()
                 continue
             changes.append(event)
         was_plain = _is_plain(holder)
-        applied = Applied(0, 0, holder.unreported_over_cap, [], [])
-        holder.unreported_over_cap = 0
+        applied.over_cap, holder.unreported_over_cap = holder.unreported_over_cap, 0
         BatchWriter(self._context, holder, hints, changes, applied, self.max_blocks - self.blocks).write()
         self._recount(holder)
         if _is_plain(holder) != was_plain:

@@ -39,6 +39,8 @@ class Holder:
         """The index brings it up to date after each change."""
         self.is_plain = False
         """Whether holding a prompt's leading blocks is all that a hit takes."""
+        self.only_tier: tuple[int, TierBlocks] | None = None
+        """The group and the blocks of a plain holder whose keys cover just their own block."""
         self.layout = Layout()
         self.drops_block = False
         """Whether the engine computes the last block of every hit again, as EAGLE and MTP can."""
@@ -136,6 +138,10 @@ class Holder:
         self.is_plain = (
             layout.has_full_group and len(layout.groups) == 1 and all(tier == GPU for _, tier in self.tiers)
         )
+        self.only_tier = None
+        if self.is_plain and not layout.keying.lookahead:
+            for (group, _), tier_blocks in self.tiers.items():
+                self.only_tier = (group, tier_blocks) if layout.groups[group].on_gpu else None
 
     def open_tier(self, number: int, tier: str) -> TierBlocks | SmallBlocks | None:
         if len(self.tiers) + len(self.small_tiers) >= MAX_TIERS:

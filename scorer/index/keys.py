@@ -13,7 +13,8 @@ Two things change what is hashed, in the same way for requests and events:
 
 import secrets
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ from scorer.request import Request, TokenIds
 TOKEN_BYTES = 4
 # With its length, this many last tokens identify a prefix well enough to count its requests.
 _PREFIX_NAME_TOKENS = 256
+_MOST_CUT_AT_ONCE = 256
+_COMPARED_AT_ONCE = 32
 # The seed is secret, so that a client cannot craft a salt or a block that collides with another client's.
 _SEED = secrets.randbits(64)
 
@@ -62,11 +65,11 @@ def chain(
     parent: int, tokens: bytes | memoryview, block_size: int, opaque: Mapping[int, bytes] | None = None
 ) -> list[int]:
     """One key for each full block of `tokens`."""
-    blocks = _blocks_of(tokens, block_size)
     key = parent
     if not opaque:
-        return [key := key_of(block, key) for (block,) in blocks]
-    return [key := key_of(block + opaque.get(at, b""), key) for at, (block,) in enumerate(blocks)]
+        return [key := key_of(block, key) for block in _blocks_of(tokens, block_size)]
+    blocks = enumerate(_blocks_of(tokens, block_size))
+    return [key := key_of(block + opaque.get(at, b""), key) for at, block in blocks]
 
 
 def event_keys(event: Stored, parent: int, block_size: int) -> list[int]:
@@ -101,12 +104,22 @@ def marked(tokens: TokenIds, marks: Iterable[tuple[int, int]]) -> TokenIds:
 
 
 def count_equal(parent: int, tokens: memoryview, block_size: int, keys: Sequence[int]) -> int:
-    """How many leading blocks of `tokens` have these keys. It stops hashing at the first that differs."""
-    equal = 0
-    for (block,), known in zip(_blocks_of(tokens, block_size), keys, strict=False):
-        if (parent := key_of(block, parent)) != known:
+    """How many leading blocks of `tokens` have these keys. It stops hashing soon after one differs."""
+    step = block_size * TOKEN_BYTES
+    tokens = tokens.cast("B")
+    total, equal, count = min(len(tokens) // step, len(keys)), 0, 4
+    while count := min(count, total - equal):
+        blocks, key = _cutter(step, count)(tokens, equal * step), parent
+        for block in blocks:
+            key = key_of(block, key)
+        # Keys are chained: where the last ones are equal, so are all before them.
+        if key != keys[equal + count - 1]:
+            for block in blocks:
+                if (parent := key_of(block, parent)) != keys[equal]:
+                    return equal
+                equal += 1
             break
-        equal += 1
+        parent, equal, count = key, equal + count, _COMPARED_AT_ONCE
     return equal
 
 
@@ -122,7 +135,19 @@ def prefix_name(request: Request, length: int) -> int:
     return key_of(end.data, root_key(request.adapter, request.salt) ^ length)
 
 
-def _blocks_of(tokens: bytes | memoryview, block_size: int) -> Iterator[tuple[bytes]]:
+def _blocks_of(tokens: bytes | memoryview, block_size: int) -> Sequence[bytes]:
     """The full blocks. `struct` cuts them faster than slicing does."""
     step = block_size * TOKEN_BYTES
-    return struct.iter_unpack(f"{step}s", tokens[: len(tokens) - len(tokens) % step])
+    count = len(tokens) // step
+    if count <= _MOST_CUT_AT_ONCE:
+        return _cutter(step, count)(tokens)
+    most = _MOST_CUT_AT_ONCE * step
+    blocks: list[bytes] = []
+    for start in range(0, len(tokens), most):
+        blocks += _blocks_of(memoryview(tokens)[start : start + most], block_size)
+    return blocks
+
+
+@lru_cache(maxsize=1024)
+def _cutter(step: int, count: int) -> Callable[..., tuple[bytes, ...]]:
+    return struct.Struct(f"{step}s" * count).unpack_from

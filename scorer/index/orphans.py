@@ -67,6 +67,9 @@ class Orphans:
                 if len(orphan.removed) == len(orphan.event.hashes):
                     self._drop(orphan)
 
+    def has_children(self, hashes: Iterable[int]) -> bool:
+        return not self._by_parent.keys().isdisjoint(hashes)
+
     def take_children(self, hashes: Iterable[int]) -> list[Orphan]:
         """Gives up the events that follow any of these blocks."""
         children = [each for parent in self._by_parent.keys() & hashes for each in self._by_parent[parent]]

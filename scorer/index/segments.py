@@ -32,6 +32,7 @@ OFFSET_BITS = 8
 SEGMENT_BLOCKS = 1 << OFFSET_BITS
 OFFSET_MASK = SEGMENT_BLOCKS - 1
 _KEY_BYTES = 8
+_pack_key = struct.Struct("Q").pack
 _unpack_key = struct.Struct("Q").unpack_from
 
 
@@ -166,6 +167,17 @@ class Segments(SegmentTree[Segment]):
             left -= passed
             start = end
         return path
+
+    def append(self, segment: Segment, offset: int, tokens: bytes) -> tuple[int, int] | None:
+        """Adds a new block at `offset`, if the segment ends there. Returns its parent's key and its own."""
+        packed = segment.packed
+        if len(packed) != offset * _KEY_BYTES or offset == SEGMENT_BLOCKS:
+            return None
+        (parent,) = _unpack_key(packed, -_KEY_BYTES)
+        if (key := key_of(tokens, parent)) in self._by_first_key:
+            return None
+        segment.packed = packed + _pack_key(key)
+        return parent, key
 
     def extend(self, parent: int | None, keys: list[int]) -> list[tuple[Segment, int, int]]:
         """Gives `keys` their positions after the position `parent`, as (segment, first offset, count).

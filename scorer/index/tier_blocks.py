@@ -7,9 +7,9 @@ from preshed.maps import PreshMap
 
 from scorer.index.segments import OFFSET_BITS, OFFSET_MASK, SEGMENT_BLOCKS, HeldSegments, Segment, Segments
 
-# A table stalls the event loop while it grows, so each is kept small. A prime count leaves the low bits
-# of the hashes, which choose the cell inside a table, evenly spread.
-_TABLES = 31
+# A table stalls the event loop while it grows, so each is kept small. A hash's high bits choose the table,
+# and its low bits the cell.
+_TABLES, _TABLE_SHIFT = 32, 59
 _BIT = [1 << offset for offset in range(SEGMENT_BLOCKS)]
 
 
@@ -33,7 +33,7 @@ class TierBlocks(HeldSegments):
         self._more_hashes: dict[int, int] = {}
 
     def position_of(self, block_hash: int) -> int | None:
-        position: int | None = self._positions[block_hash % _TABLES][block_hash]
+        position: int | None = self._positions[block_hash >> _TABLE_SHIFT][block_hash]
         return position
 
     def add(self, hashes: Sequence[int], segment: Segment, offset: int, count_copies: bool = True) -> None:
@@ -42,7 +42,7 @@ class TierBlocks(HeldSegments):
         first = segment.number << OFFSET_BITS
         added = ((1 << len(hashes)) - 1) << offset
         for position, block_hash in enumerate(hashes, first + offset):
-            table = tables[block_hash % _TABLES]
+            table = tables[block_hash >> _TABLE_SHIFT]
             if block_hash in table:
                 added ^= _BIT[position & OFFSET_MASK]
                 if count_copies:
@@ -58,6 +58,21 @@ class TierBlocks(HeldSegments):
         if added:
             self.blocks += added.bit_count()
             self._hold(segment, before | added)
+
+    def append(self, parent: int, block_hash: int, tokens: bytes) -> tuple[int, int] | None:
+        """Does for one block of output what `Segments.extend` and `add` do, at a fraction of their cost.
+
+        Returns the keys of its parent and itself, or None unless it is new and lengthens a segment of ours.
+        """
+        segments, table = self._segments, self._positions[block_hash >> _TABLE_SHIFT]
+        segment, offset = segments.by_number[parent >> OFFSET_BITS], (parent & OFFSET_MASK) + 1
+        if block_hash in table or not (keys := segments.append(segment, offset, tokens)):
+            return None
+        table[block_hash] = parent + 1
+        self.bitmaps[segment] |= _BIT[offset]
+        segment.held_prefixes = None
+        self.blocks += 1
+        return keys
 
     def add_at(self, block_hash: int, position: int) -> None:
         self.add((block_hash,), *self._segments.locate(position))
@@ -75,21 +90,29 @@ class TierBlocks(HeldSegments):
         tables = self._positions
         if self._more_copies:
             hashes = [each for each in hashes if not _count_down(self._more_copies, each)]
-        positions: list[int] = sorted(filter(None, [tables[each % _TABLES].pop(each) for each in hashes]))
+        positions: list[int] = [at for each in hashes if (at := tables[each >> _TABLE_SHIFT].pop(each))]
+        positions.sort()
         self.blocks -= len(positions)
         if self._more_hashes:
             positions = [each for each in positions if not _count_down(self._more_hashes, each)]
-        start = 0
-        while start < len(positions):
+        start, count = 0, len(positions)
+        while start < count:
             first = positions[start]
-            end = bisect_right(positions, first | OFFSET_MASK, start)
+            end = (
+                count
+                if positions[-1] ^ first <= OFFSET_MASK
+                else bisect_right(positions, first | OFFSET_MASK)
+            )
             # An engine evicts a chain from its end, so most removals leave no block out.
             if positions[end - 1] - first == end - 1 - start:
                 gone = ((1 << (end - start)) - 1) << (first & OFFSET_MASK)
             else:
                 gone = sum([_BIT[position & OFFSET_MASK] for position in positions[start:end]])
             segment = self._segments.by_number[first >> OFFSET_BITS]
-            self._hold(segment, self.bitmaps[segment] & ~gone)
+            if left := self.bitmaps[segment] & ~gone:
+                self.bitmaps[segment], segment.held_prefixes = left, None
+            else:
+                self._hold(segment, 0)
             start = end
 
 

@@ -21,10 +21,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from scorer.events import GPU, Attention, Removed, Stored
+from scorer.events import GPU, Attention, Event, Removed, Stored
 from scorer.index.hints import RequestHints
 from scorer.index.holder import Holder
-from scorer.index.keys import TOKEN_BYTES, Announcement, event_keys, root_key
+from scorer.index.keys import TOKEN_BYTES, Announcement, chain, event_keys, root_key
 from scorer.index.offload import OffloadWriter
 from scorer.index.orphans import Orphan
 from scorer.index.segments import Segments
@@ -33,6 +33,8 @@ from scorer.index.small_blocks import SmallBlocks
 from scorer.index.sparse import Span, SparsePlacer, is_output
 from scorer.index.tier_blocks import TierBlocks
 from scorer.index.tokens.cache import TokenCache, as_blocks
+
+_FULL = Attention.FULL
 
 
 @dataclass(slots=True)
@@ -59,6 +61,75 @@ class WriterContext:
     """Is asked for room for this many blocks of a holder, and returns how many fit."""
     max_orphan_bytes: Callable[[], int]
     has_seen_salt: bool = False
+
+
+def write_usual(
+    segments: Segments, holder: Holder, batch: Sequence[Event], applied: Applied, room: int
+) -> int:
+    """Does what `BatchWriter` would for the events that make up nearly all of a busy engine's stream.
+
+    They are removals, and text that follows a known block, on a holder with one group and one tier. It stops
+    at the first other event, and returns how many it wrote.
+    """
+    assert holder.only_tier
+    (group, tier_blocks), layout = holder.only_tier, holder.layout
+    size, orphans, inferred = layout.keying.block_size, holder.orphans, holder.inferred.by_last_hash
+    for done, event in enumerate(batch):
+        if type(event) is Removed and event.tier == GPU and event.group == group:
+            holder.stored_since_removal = 0
+            tier_blocks.remove(event.hashes)
+            if inferred:
+                holder.inferred.removed(event.hashes, tier_blocks)
+            if orphans.size:
+                orphans.remove(event)
+            continue
+        if type(event) is not Stored or event.parent is None or event.salt is not None:
+            return done
+        hashes, tokens = event.hashes, event.tokens
+        count = len(hashes)
+        if (
+            event.tier != GPU
+            or event.group != group
+            or event.block_size != size
+            or event.attention is not _FULL
+            or event.is_radix is not layout.is_radix
+            or event.lookahead
+            or event.media
+            or event.opaque
+            or not 0 < count <= room
+            or len(tokens) != count * size * TOKEN_BYTES
+            or not (parent := tier_blocks.position_of(event.parent))
+            or (inferred and event.parent in inferred)
+            or (orphans.size and orphans.has_children(hashes))
+        ):
+            return done
+        if count == 1 and (appended := tier_blocks.append(parent, hashes[0], tokens)):
+            parent_key, keys = appended[0], [appended[1]]
+        else:
+            parent_key = segments.key_at(parent)
+            keys = chain(parent_key, tokens, size)
+            _add_chain(segments, tier_blocks, parent, hashes, keys, count_copies=True)
+        room -= count
+        holder.stored_since_removal += count
+        applied.confirmed += keys
+        applied.announcements.append((event, parent_key, keys))
+    return len(batch)
+
+
+def _add_chain(
+    segments: Segments,
+    tier_blocks: TierBlocks,
+    parent: int | None,
+    hashes: Sequence[int],
+    keys: list[int],
+    count_copies: bool,
+) -> None:
+    done = 0
+    for segment, offset, count in segments.extend(parent, keys):
+        tier_blocks.add(hashes[done : done + count], segment, offset, count_copies)
+        done += count
+    if not segment.held_by:
+        segments.release(segment)
 
 
 @dataclass(slots=True)
@@ -197,12 +268,7 @@ class BatchWriter:
             return False
         keys = event_keys(event, parent_key, event.block_size)
         count_copies = event.parent is not None or not self._is_reannouncement(event)
-        done = 0
-        for segment, offset, count in self.context.segments.extend(parent, keys):
-            tier_blocks.add(hashes[done : done + count], segment, offset, count_copies)
-            done += count
-        if not segment.held_by:
-            self.context.segments.release(segment)
+        _add_chain(self.context.segments, tier_blocks, parent, hashes, keys, count_copies)
         self.applied.confirmed += keys
         self.applied.announcements.append((event, parent_key, keys))
         return True

@@ -1,7 +1,8 @@
 """vLLM's KV event payloads, in every encoding from 0.9 on, turned into the scorer's events."""
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -11,6 +12,7 @@ from extproc.engines.kv_batch import MalformedBatch as MalformedBatch
 from scorer.events import GPU, Attention, Cleared, MediaRange, Removed, Stored
 
 _Hash = int | bytes
+_Unsigned = Annotated[int, msgspec.Meta(ge=0)]
 
 _ATTENTION = {
     "sliding_window": Attention.WINDOW,
@@ -72,6 +74,23 @@ class _MapBatch(msgspec.Struct, array_like=True):
     rank: int | None = None
 
 
+# These take only the hashes that vLLM sends by default, which need no conversion.
+class _UsualStored(BlockStored, tag="BlockStored"):
+    block_hashes: list[_Unsigned]  # type: ignore[assignment]
+    parent_block_hash: _Unsigned | None = None
+
+
+class _UsualRemoved(BlockRemoved, tag="BlockRemoved"):
+    block_hashes: tuple[_Unsigned, ...]  # type: ignore[assignment]
+
+
+class _UsualBatch(msgspec.Struct, array_like=True, gc=False):
+    ts: float
+    events: list[_UsualStored | _UsualRemoved]
+    rank: int | None = None
+
+
+_decode_usual_batch = msgspec.msgpack.Decoder(_UsualBatch).decode
 _decode_map_batch = msgspec.msgpack.Decoder(_MapBatch).decode
 _decode_map = msgspec.msgpack.Decoder(BlockStored | BlockRemoved | AllBlocksCleared).decode
 _decode_array = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
@@ -79,55 +98,92 @@ _decode_array = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedA
 
 def decode_batch(payload: bytes) -> Batch:
     """Raises `MalformedBatch` if the payload cannot be read at all."""
+    wires: Sequence[Any]
+    try:
+        usual = _decode_usual_batch(payload)
+        batch, wires = Batch(usual.ts, usual.rank, [], {}), usual.events
+    except BAD_INPUT:
+        batch, wires = _read_any(payload)
+    events = batch.events
+    stores = stored_tokens = cleared = malformed = 0
+    # vLLM sends an event for each block that it evicts. Those in a row become one.
+    removed: list[int] | None = None
+    medium = group = locality = None
+    for wire in wires:
+        if isinstance(wire, BlockRemoved):
+            if (
+                removed is None
+                or wire.medium != medium
+                or wire.group_idx != group
+                or wire.locality != locality
+            ):
+                removed, medium, group, locality = [], wire.medium, wire.group_idx, wire.locality
+                events.append(Removed(removed, _tier(medium, locality), group or 0))
+            removed += wire.block_hashes  # type: ignore[arg-type]
+        elif isinstance(wire, BlockStored):
+            try:
+                events.append(_stored(wire))
+            except BAD_INPUT:
+                malformed += 1
+            else:
+                removed = None
+                stores += 1
+                stored_tokens += len(wire.block_hashes) * wire.block_size
+        else:
+            events.append(Cleared())
+            removed = None
+            cleared += 1
+    if stores:
+        batch.counts["stored"], batch.stored_tokens = stores, stored_tokens
+    if removals := len(wires) - stores - cleared - malformed:
+        batch.counts["removed"] = removals
+    if cleared:
+        batch.count("cleared", cleared)
+    if malformed:
+        batch.count("malformed", malformed)
+    return batch
+
+
+def _read_any(payload: bytes) -> tuple[Batch, Sequence[Any]]:
+    """Reads every encoding, and turns the hashes into unsigned numbers."""
     try:
         whole = _decode_map_batch(payload)
         batch, wires = Batch(whole.ts, whole.rank, [], {}), whole.events
     except BAD_INPUT:
         batch, wires = read_one_by_one(payload, _decode_map, _decode_array)
     for wire in wires:
-        if isinstance(wire, BlockRemoved):
-            tier, group = _tier(wire.medium, wire.locality), wire.group_idx or 0
-            last = batch.events[-1] if batch.events else None
-            if isinstance(last, Removed) and (last.tier, last.group) == (tier, group):
-                last.hashes += _hashes(wire.block_hashes)
-            else:
-                batch.events.append(Removed(_hashes(wire.block_hashes), tier, group))
-            batch.count("removed")
-        elif isinstance(wire, BlockStored):
-            try:
-                batch.events.append(_stored(wire))
-                batch.stored_tokens += len(wire.block_hashes) * wire.block_size
-                batch.count("stored")
-            except BAD_INPUT:
-                batch.count("malformed")
-        else:
-            batch.events.append(Cleared())
-            batch.count("cleared")
-    return batch
+        if not isinstance(wire, AllBlocksCleared):
+            wire.block_hashes = [_hash(each) for each in wire.block_hashes]
+        if isinstance(wire, BlockStored) and wire.parent_block_hash is not None:
+            wire.parent_block_hash = _hash(wire.parent_block_hash)
+    return batch, wires
 
 
-def _stored(wire: BlockStored) -> Stored:
+def _stored(wire: Any) -> Stored:
+    """Takes a `BlockStored` whose hashes are unsigned numbers."""
     if not 0 <= wire.block_size <= MAX_BLOCK_SIZE:
         raise ValueError("block size")
     tokens = wire.token_ids or ()
-    adapter = wire.lora_name
-    if adapter is None and wire.lora_id is not None:
-        # Before vLLM 0.14 an adapter has only a number, which no request can name.
-        adapter = f"\0{wire.lora_id}"
     event = Stored(
-        _hashes(wire.block_hashes),
-        None if wire.parent_block_hash is None else _hash(wire.parent_block_hash),
+        wire.block_hashes,
+        wire.parent_block_hash,
         id_packer(len(tokens))(*tokens),
         wire.block_size,
-        adapter,
-        tier=_tier(wire.medium, wire.locality),
-        group=wire.group_idx or 0,
-        attention=_ATTENTION.get(wire.kv_cache_spec_kind or "", Attention.FULL),
-        window=wire.kv_cache_spec_sliding_window or 0,
-        session_id=wire.session_id,
+        wire.lora_name,
     )
-    if event.tier != GPU:
-        event.is_chunk = True  # Every offload connector sends one event for each chunk.
+    event.session_id = wire.session_id
+    if wire.lora_id is not None and wire.lora_name is None:
+        # Before vLLM 0.14 an adapter has only a number, which no request can name.
+        event.adapter = f"\0{wire.lora_id}"
+    if wire.medium != "GPU" or wire.locality:
+        event.tier = _tier(wire.medium, wire.locality)
+        event.is_chunk = event.tier != GPU  # Every offload connector sends one event for each chunk.
+    if wire.group_idx:
+        event.group = wire.group_idx
+    if wire.kv_cache_spec_kind in _ATTENTION:
+        event.attention = _ATTENTION[wire.kv_cache_spec_kind]
+    if wire.kv_cache_spec_sliding_window:
+        event.window = wire.kv_cache_spec_sliding_window
     if wire.lookahead_token_ids:
         last = wire.lookahead_token_ids[-1]
         event.lookahead = id_packer(len(last))(*last)
@@ -162,15 +218,6 @@ def _read_extra_keys(extra_keys: list[list[Any] | None], adapter: str | None, ev
             opaque[position] = msgspec.msgpack.encode(others)
     event.opaque = opaque
     event.media = [MediaRange(*item, end) for item, end in ends.items()]
-
-
-def _hashes(hashes: list[Any]) -> list[int]:
-    try:
-        if not hashes or min(hashes) >= 0:
-            return hashes
-    except TypeError:
-        pass
-    return [_hash(each) for each in hashes]
 
 
 def _hash(value: _Hash) -> int:
