@@ -1,12 +1,25 @@
 """Picks a few series out of Prometheus text. A full parser would take milliseconds at every scrape."""
 
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 _LABEL = re.compile(rb'(\w+)="([^"]*)"')
+_MOST_CACHED_BYTES = 2048
 
-Labels = dict[bytes, bytes]
+Labels = Mapping[bytes, bytes]
+
+
+def labels_of(text: bytes) -> Labels:
+    """The same few label sets come back at every scrape, so they are parsed once."""
+    return _cached_labels(text) if len(text) <= _MOST_CACHED_BYTES else _parse_labels(text)
+
+
+def _parse_labels(text: bytes) -> Labels:
+    return dict(_LABEL.findall(text))
+
+
+_cached_labels = lru_cache(maxsize=1024)(_parse_labels)
 
 
 class Series:
@@ -22,5 +35,5 @@ class Series:
                 value = float(value_text)
             except ValueError:
                 continue
-            if math.isfinite(value) and 0 <= value < 2**63:
-                yield name, dict(_LABEL.findall(labels)), value
+            if 0 <= value < 2.0**63:
+                yield name, labels_of(labels), value

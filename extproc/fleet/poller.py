@@ -22,6 +22,8 @@ _RETRY_SECONDS = 0.25
 _IDENTIFY_SECONDS = 0.5
 # A poll costs a few hundred microseconds, so in a large fleet each endpoint is polled less often.
 _POLLS_PER_SECOND = 64
+# The load of a busy engine changes fast. Up to 200 of them, its report is never a second old.
+_BUSY_METRICS_SECONDS, _BUSY_POLLS_PER_SECOND = 0.75, 270
 _BLIND_AFTER_REQUESTS = 3
 # Each such request had a new block, of about this many tokens or more.
 _LEAST_BLOCK = 16
@@ -204,6 +206,9 @@ class Poller:
             pause = _METRICS_SECONDS
         self._was_scraped = True
         self._ejector.review(endpoint, time.monotonic())
+        if pause == _METRICS_SECONDS and endpoint.open_requests:
+            most = self._paced(_BUSY_METRICS_SECONDS, _BUSY_POLLS_PER_SECOND)
+            return min(self._paced(pause, _POLLS_PER_SECOND), most)
         return self._paced(pause, _POLLS_PER_SECOND)
 
     def _count_unannounced_tokens(self, before: Totals | None, after: Totals | None) -> None:

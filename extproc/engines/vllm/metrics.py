@@ -5,6 +5,7 @@ import re
 
 from extproc.config.values import MAX_RANKS
 from extproc.engines.adapter import EngineMetrics, RankWork, Totals
+from extproc.engines.samples import Labels, labels_of
 from scorer import EngineReport
 
 _PER_RANK = (
@@ -13,18 +14,14 @@ _PER_RANK = (
 )
 _OTHERS = rb"cache_config_info|engine_sleep_state|admission_rejections_total|lora_requests_info"
 _LINE = re.compile(rb"\n(?:vllm:(%b|%b)|http_requests_total)(?:\{([^\n]*)\})? (\S+)" % (_PER_RANK, _OTHERS))
-_RANK = re.compile(rb'\bengine="(\d{1,12})"')
-_LABEL = re.compile(rb'(\w+)="([^"]*)"')
 _STATUS_CLASSES = {b"2": "2xx", b"3": "3xx", b"4": "4xx", b"5": "5xx"}
-
-_Labels = dict[bytes, bytes]
 
 
 def read_metrics(text: bytes) -> EngineMetrics:
     """Picks out the few lines that we need. A full parser would take milliseconds at every scrape."""
     by_rank: dict[int, dict[bytes, float]] = {}
     responses = dict.fromkeys(_STATUS_CLASSES.values(), 0)
-    cache: _Labels = {}
+    cache: Labels = {}
     # Old label sets of this metric stay. Its value is a Unix time, so the greatest is the current one.
     adapters, adapters_at = b"", -1.0
     rejections, is_asleep = 0, False
@@ -33,17 +30,17 @@ def read_metrics(text: bytes) -> EngineMetrics:
             value = float(value_text)
         except ValueError:
             continue
-        if not (math.isfinite(value) and value >= 0):
+        if not 0 <= value < math.inf:
             continue
         if not name:
-            labels = _labels(label_text)
+            labels = labels_of(label_text)
             is_inference = labels.get(b"method") == b"POST" and labels.get(b"handler", b"").startswith(
                 b"/v1/"
             )
             if is_inference and (status := _STATUS_CLASSES.get(labels.get(b"status", b"")[:1])):
                 responses[status] += int(value)
         elif name == b"cache_config_info":
-            cache = _labels(label_text)
+            cache = labels_of(label_text)
         elif name == b"engine_sleep_state":
             is_asleep |= b'sleep_state="awake"' in label_text and not value
         elif name == b"admission_rejections_total":
@@ -52,15 +49,14 @@ def read_metrics(text: bytes) -> EngineMetrics:
             if value > adapters_at:
                 adapters, adapters_at = label_text, value
         elif len(by_rank) <= MAX_RANKS:
-            rank = _RANK.search(label_text)
-            values = by_rank.setdefault(int(rank[1]) if rank else 0, {})
+            values = by_rank.setdefault(_number(labels_of(label_text), b"engine"), {})
             values[name] = values.get(name, 0) + value
 
     by_rank = {rank: values for rank, values in by_rank.items() if b"num_requests_running" in values}
     block_size = _number(cache, b"block_size")
     capacity = _number(cache, b"kv_cache_size_tokens") or _number(cache, b"num_gpu_blocks") * block_size
     return EngineMetrics(
-        {rank: _report(values, capacity, _labels(adapters)) for rank, values in by_rank.items()},
+        {rank: _report(values, capacity, labels_of(adapters)) for rank, values in by_rank.items()},
         block_size or None,
         {rank: _work(values) for rank, values in by_rank.items() if b"prefix_cache_queries_total" in values},
         _totals(list(by_rank.values()), responses, rejections),
@@ -68,16 +64,12 @@ def read_metrics(text: bytes) -> EngineMetrics:
     )
 
 
-def _labels(text: bytes) -> _Labels:
-    return dict(_LABEL.findall(text))
-
-
-def _number(labels: _Labels, name: bytes) -> int:
+def _number(labels: Labels, name: bytes) -> int:
     text = labels.get(name, b"")
     return int(text) if text.isdigit() and len(text) <= 12 else 0
 
 
-def _report(values: dict[bytes, float], capacity: int, lora: _Labels) -> EngineReport:
+def _report(values: dict[bytes, float], capacity: int, lora: Labels) -> EngineReport:
     names = b",".join(lora.get(key, b"") for key in (b"running_lora_adapters", b"waiting_lora_adapters"))
     return EngineReport(
         running=int(values[b"num_requests_running"]),
@@ -97,20 +89,23 @@ def _work(values: dict[bytes, float]) -> RankWork:
 
 
 def _totals(ranks: list[dict[bytes, float]], responses: dict[str, int], rejections: int) -> Totals | None:
-    def total(*names: bytes) -> int:
-        return int(sum(values.get(name, 0) for values in ranks for name in names))
-
-    if not any(b"generation_tokens_total" in values or b"prompt_tokens_total" in values for values in ranks):
+    sums = (
+        ranks[0]
+        if len(ranks) == 1
+        else {name: sum(each.get(name, 0) for each in ranks) for name in set().union(*ranks)}
+    )
+    if b"generation_tokens_total" not in sums and b"prompt_tokens_total" not in sums:
         return None
-    gaps = total(b"inter_token_latency_seconds_count")
-    gap_seconds = sum(values.get(b"inter_token_latency_seconds_sum", 0) for values in ranks)
+    output = sums.get(b"generation_tokens_total", 0)
+    gaps = int(sums.get(b"inter_token_latency_seconds_count", 0))
+    gap_seconds = sums.get(b"inter_token_latency_seconds_sum", 0)
     return Totals(
-        processed_tokens=total(b"prompt_tokens_total", b"generation_tokens_total"),
-        prompt_tokens=total(b"prefix_cache_queries_total"),
-        cached_tokens=total(b"prefix_cache_hits_total"),
+        processed_tokens=int(sums.get(b"prompt_tokens_total", 0) + output),
+        prompt_tokens=int(sums.get(b"prefix_cache_queries_total", 0)),
+        cached_tokens=int(sums.get(b"prefix_cache_hits_total", 0)),
         responses=responses,
         rejections=rejections,
-        output_tokens=total(b"generation_tokens_total"),
-        finished_requests=total(b"request_success_total"),
+        output_tokens=int(output),
+        finished_requests=int(sums.get(b"request_success_total", 0)),
         seconds_per_output_token=gap_seconds / gaps if gaps else None,
     )
