@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from bench.index.side import STEP_BLOCKS, EventShape, IndexSide, started_index
+from bench.index.side import EventShape, IndexSide, started_index
 from bench.kv_events import random_tokens
 from bench.peers import DYNAMO
 from bench.report import Samples, Target, ratios, scaled
@@ -15,12 +15,16 @@ _HOLDERS = 8
 _LOOKUPS_PER_SECOND = 32
 _TURNOVERS = 3
 _LONG = EventShape("chains of 512, 64 blocks an event", _CHAIN_BLOCKS, one_hash_removals=False)
+_STEPS = EventShape(
+    "decode steps of 64 requests: 4 stores, 4 removals", 16, True, 1, running=64, events_a_batch=4
+)
 # Each row has the shape of its events, and the share of --blocks that it holds.
 _EVENT_ROWS = {
     "events": (_LONG, 1),
     "events-one-hash": (EventShape("chains of 512, one hash a removal", _CHAIN_BLOCKS, True), 0.25),
     "events-short": (EventShape("chains of 4, one hash a removal", 4, True), 0.25),
     "events-decode": (EventShape("chains of 64, one block a batch", 64, True, step_blocks=1), 1 / 64),
+    "events-steps": (_STEPS, 1 / 16),
 }
 ROWS = (*_EVENT_ROWS, "lookup", "index-10x")
 
@@ -62,16 +66,17 @@ def _events(run: Run, sides: Mapping[str, IndexSide], shape: EventShape) -> None
             "Events": shape.label,
             "Blocks held": f"{side.blocks:,}",
             "Index": side.label,
-            "Million blocks per CPU second": scaled(rates[name], 1e-6),
+            "Thousand blocks per CPU second": scaled(rates[name], 1e-3),
             "Resident bytes a block": memory[name],
         }
         run.report.add_row("Events and memory", cells)
+    if what := {_LONG: "long chains", _STEPS: "decode steps"}.get(shape):
+        figure = ratios(rates.get(OURS), rates.get(DYNAMO))
+        what = f"Event blocks per CPU second over Dynamo's: {what}"
+        run.report.targets.append(Target(what, figure, 1, at_most=False))
     if shape is _LONG:
-        what = f"Event blocks per CPU second over Dynamo's, {STEP_BLOCKS} an event"
-        run.report.targets += [
-            Target(what, ratios(rates.get(OURS), rates.get(DYNAMO)), 0.5, at_most=False),
-            Target("Memory per (block, endpoint) after three turnovers", memory.get(OURS), 200, unit=" B"),
-        ]
+        what = "Memory per (block, endpoint) after three turnovers"
+        run.report.targets.append(Target(what, memory.get(OURS), 200, unit=" B"))
 
 
 def _time_lookups(run: Run, sides: Mapping[str, IndexSide]) -> tuple[dict[str, Samples], dict[str, Samples]]:

@@ -4,11 +4,22 @@ import json
 import socket
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import cycle, islice
 
-from bench.kv_events import BLOCK_SIZE, PublishingCache, chain_steps, new_context, new_hashes, random_steps
+import numpy as np
+
+from bench.kv_events import (
+    BLOCK_SIZE,
+    PublishingCache,
+    StoredBatch,
+    chain_steps,
+    new_context,
+    new_hashes,
+    random_steps,
+)
 from bench.meter import ProcessMeter
 from bench.peers import DYNAMO
 from bench.report import InvalidRun
@@ -33,22 +44,31 @@ class EventShape:
     chain_blocks: int
     one_hash_removals: bool
     step_blocks: int = STEP_BLOCKS
+    running: int = 1
+    """So many chains grow at a time, and take turns."""
+    events_a_batch: int = 1
 
 
-class IndexSide:
-    def __init__(
-        self, run: Run, name: str, shape: EventShape, caches: list[PublishingCache], stack: Stack
-    ) -> None:
-        self.label = LABELS[name]
-        self.caches = caches
-        self._run = run
-        self._shape = shape
-        self._recent: list[deque[TokenIds]] = [deque(maxlen=1) for _ in caches]
-        self._steps = [random_steps(shape.chain_blocks, shape.step_blocks, recent) for recent in self._recent]
+def _steps_of(shape: EventShape, recent: deque[TokenIds]) -> Iterator[StoredBatch]:
+    chains = [random_steps(shape.chain_blocks, shape.step_blocks, recent) for _ in range(shape.running)]
+    turns = map(next, cycle(chains))
+    while True:
+        steps = list(islice(turns, shape.events_a_batch))
+        yield StoredBatch(
+            [event for step in steps for event in step.events],
+            sum(step.blocks for step in steps),
+            np.concatenate([step.evictable for step in steps]),
+        )
+
+
+class IndexProcess:
+    """A process of `worker.py` that subscribes to `urls`."""
+
+    def __init__(self, python: str, kind: str, label: str, urls: Iterable[str], stack: Stack) -> None:
+        self.label = label
         path = str(stack.folder / "index.sock")
-        python, kind = (sys.executable, "ours") if name == OURS else (run.peer(name), "dynamo")
         with socket.create_server(path, family=socket.AF_UNIX) as server:
-            argv = [python, "-m", "bench.index.worker", kind, path, *(cache.url for cache in caches)]
+            argv = [python, "-m", "bench.index.worker", kind, path, *urls]
             self._process = stack.spawn(Process, "index", argv, "")
             server.settimeout(60)
             try:
@@ -58,9 +78,31 @@ class IndexSide:
         connection.settimeout(60)
         with connection:
             self.channel = connection.makefile("rwb")
+        self.meter = ProcessMeter(self._process.pid)
+
+    def ask(self, prompts: Sequence[Sequence[int]]) -> tuple[list[list[int]], float]:
+        """Returns the blocks of each prompt on each endpoint, and the CPU seconds of all the lookups."""
+        self.channel.write(json.dumps(prompts).encode() + b"\n")
+        self.channel.flush()
+        if not (line := self.channel.readline()):
+            raise InvalidRun(f"{self.label} stopped: {self._process.log()[-500:]}")
+        answer = json.loads(line)
+        return answer["blocks"], answer["cpu_seconds"]
+
+
+class IndexSide(IndexProcess):
+    def __init__(
+        self, run: Run, name: str, shape: EventShape, caches: list[PublishingCache], stack: Stack
+    ) -> None:
+        python, kind = (sys.executable, "vllm") if name == OURS else (str(run.peer(name)), "dynamo")
+        super().__init__(python, kind, LABELS[name], [cache.url for cache in caches], stack)
+        self.caches = caches
+        self._run = run
+        self._shape = shape
+        self._recent: list[deque[TokenIds]] = [deque(maxlen=1) for _ in caches]
+        self._steps = [_steps_of(shape, recent) for recent in self._recent]
         for cache in caches:
             cache.wait_for_subscriber()
-        self.meter = ProcessMeter(self._process.pid)
         run.wait(self.meter.idle())
         self._empty_bytes = self.meter.resident_bytes()
 
@@ -73,7 +115,7 @@ class IndexSide:
 
     def turn_over(self, share: float) -> float:
         """Replace that share of each cache. Return the blocks stored and removed per CPU second."""
-        step_blocks = self._shape.step_blocks
+        step_blocks = self._shape.step_blocks * self._shape.events_a_batch
         rounds = max(round(self.caches[0].capacity * share / step_blocks), 1)
         held, started = self.blocks, self.meter.cpu_seconds()
         self._run.wait(self._publish(rounds))
@@ -104,16 +146,12 @@ class IndexSide:
 
     def look_up(self, chains: Sequence[tuple[TokenIds, Sequence[int]]]) -> float:
         """CPU seconds for one lookup. Each chain must be on the endpoints named with it, and no others."""
-        self.channel.write(json.dumps([tokens.tolist() for tokens, _ in chains]).encode() + b"\n")
-        self.channel.flush()
-        if not (line := self.channel.readline()):
-            raise InvalidRun(f"{self.label} stopped: {self._process.log()[-500:]}")
-        answer = json.loads(line)
-        for (tokens, endpoints), found in zip(chains, answer["blocks"], strict=True):
+        blocks, seconds = self.ask([tokens.tolist() for tokens, _ in chains])
+        for (tokens, endpoints), found in zip(chains, blocks, strict=True):
             wanted = [len(tokens) // BLOCK_SIZE * (each in endpoints) for each in range(len(self.caches))]
             if found != wanted:
                 raise InvalidRun(f"{self.label} found {sum(found)} blocks of a chain, not {sum(wanted)}")
-        return float(answer["cpu_seconds"]) / max(len(chains), 1)
+        return seconds / max(len(chains), 1)
 
     async def _publish(self, rounds: int) -> None:
         sent = 0

@@ -1,6 +1,6 @@
 """One index in a process of its own: ours, or Dynamo's `SelectionService` under the peer's Python.
 
-    python -m bench.index.worker SIDE SOCKET_PATH EVENT_URL...
+    python -m bench.index.worker vllm|sglang|dynamo SOCKET_PATH EVENT_URL...
 
 Each line on the socket is a JSON list of prompts as token ids. The answer holds the CPU seconds of the
 lookups, and for each prompt the blocks that each endpoint has.
@@ -20,11 +20,15 @@ _BLOCK_SIZE = 16
 
 
 class PrefixrouteIndex:
+    def __init__(self, engine: str) -> None:
+        self._engine = engine
+
     async def open(self, urls: list[str]) -> None:
         # Imported here, since the peer's environment has none of these.
         import numpy as np
 
         import scorer
+        from extproc.engines.sglang.kv_wire import SglangEvents
         from extproc.engines.vllm.frames import VllmEvents
         from extproc.events.counters import EventCounters
         from extproc.events.sockets import EventSockets
@@ -36,13 +40,14 @@ class PrefixrouteIndex:
         self._np, self._scorer = np, scorer
         self._router = router = scorer.Router()
         self._holders = [router.add_holder(url, _MODEL) for url in urls]
-        sockets = EventSockets()
+        self._sockets = sockets = EventSockets()
         for url, holder in zip(urls, self._holders, strict=True):
-            counters, wire = EventCounters(), VllmEvents()
+            counters, wire = EventCounters(), SglangEvents() if self._engine == "sglang" else VllmEvents()
             stream = EventStream(router, holder, counters, wire, lambda: None)
             sockets.open(url, Subscription(stream, counters, wire, sockets.context), listen=False)
 
     async def look_up(self, ids: list[int]) -> Any:
+        self._sockets.turns.catch_up()
         # One token more, since the block that ends a prompt never counts as cached.
         prompt = self._scorer.Prompt(self._np.frombuffer(array("I", ids), self._np.uint32), unknown_tokens=1)
         return self._scorer.cached_tokens(
@@ -94,5 +99,9 @@ async def serve(index: PrefixrouteIndex | DynamoIndex, path: str, urls: list[str
 
 if __name__ == "__main__":
     uvloop.run(
-        serve(PrefixrouteIndex() if sys.argv[1] == "ours" else DynamoIndex(), sys.argv[2], sys.argv[3:])
+        serve(
+            DynamoIndex() if sys.argv[1] == "dynamo" else PrefixrouteIndex(sys.argv[1]),
+            sys.argv[2],
+            sys.argv[3:],
+        )
     )
