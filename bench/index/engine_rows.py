@@ -24,7 +24,7 @@ ROWS = ("busy-engines", "one-token-pages")
 # These are for the default of --blocks, and the number of engines follows that flag.
 _BLOCKS, _BUSY_ENGINES, _PAGED_ENGINES = 1 << 21, 200, 8
 _BUSY_CACHE_TOKENS, _PAGED_CACHE_TOKENS = 180_000, 1_000_000
-_BUSY_SECONDS, _PAGED_SECONDS = 3, 20
+_BUSY_SECONDS, _PAGED_SECONDS = 6, 30
 _BURST_BATCHES = 2000
 _METRICS_PAGE = ROOT / "tests/data/vllm-recordings/metrics.txt"
 
@@ -110,9 +110,7 @@ def _busy_engines(run: Run, stack: ExitStack) -> None:
             ended, after = time.monotonic(), meter.cpu_seconds()
             time.sleep(1)
             poll_cores.append((meter.cpu_seconds() - after) / (time.monotonic() - ended))
-            # A router that falls behind needs longer, and its polls go on meanwhile.
-            seconds = steps / STEPS_PER_SECOND
-            cores.append((after - before - poll_cores[-1] * (ended - started - seconds)) / seconds)
+            cores.append((after - before) * STEPS_PER_SECOND / steps)
             gaps = [pair for each in scrapes for pair in pairwise([*each, time.monotonic()])]
             ages.append(max(late - early for early, late in gaps if late > started and early < ended))
     held, indexed = sum(each.pages for each in sender.engines), router.metric("index_blocks")
