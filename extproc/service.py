@@ -33,6 +33,9 @@ from extproc.proxy.server.open_streams import OpenStreams
 from extproc.proxy.server.processor import Processor
 from extproc.proxy.xds import EndpointDiscovery
 from extproc.routing.admission import Admission
+from extproc.routing.disaggregation.dispatch import SplitAdmission
+from extproc.routing.disaggregation.headers import HOST_HEADERS, PASSED_ON_HEADERS
+from extproc.routing.disaggregation.picks import SplitPicker
 from extproc.routing.insight.ledger import Ledger
 from extproc.routing.insight.observer import Observer
 from extproc.routing.insight.recorder import Recorder
@@ -93,13 +96,22 @@ class _Service:
         ledger = Ledger(
             metrics, Observer(fleet, Recorder(self._trace) if self._trace else None), tenants, self._spans
         )
-        self._picker = Picker(config, fleet, metrics, ledger)
-        self._admission = Admission(fleet.queue, self._picker, tenants, metrics)
+        self._picker: Picker
+        self._admission: Admission
+        if config.disaggregation:
+            self._picker = SplitPicker(config, fleet, metrics, ledger)
+            self._admission = SplitAdmission(config, fleet, self._picker, tenants, metrics)
+        else:
+            self._picker = Picker(config, fleet, metrics, ledger)
+            self._admission = Admission(fleet.queue, self._picker, tenants, metrics)
         shadow = Shadow(fleet, metrics, ledger, tenants)
         routing = Routing(config, fleet, self._preparer, self._picker, self._admission, shadow, ledger)
         headers = tenants.headers | TRACE_HEADERS
+        if config.disaggregation == "direct":
+            headers |= PASSED_ON_HEADERS
+        dropped = HOST_HEADERS if config.has_roles else ()
         context = ExchangeContext(
-            config, Sampler(config.audit_share), budget, headers, lambda: fleet.is_shadow
+            config, Sampler(config.audit_share), budget, headers, lambda: fleet.is_shadow, dropped
         )
         self._processor = Processor(context, routing, self._metrics, self._streams, self._backlog)
         self._election: Election | None = None
@@ -172,7 +184,7 @@ class _Service:
 
     def _set_endpoints(self, specs: list[EndpointSpec]) -> None:
         self._fleet.sync(specs)
-        targets = [spec.target for spec in specs if spec.target and not spec.drain]
+        targets = [spec.target for spec in specs if spec.target and spec.takes_clients]
         self._xds.set_targets(targets, self._fleet.unchecked_targets())
 
     async def _turn_ready(self, port: GrpcPort) -> None:
