@@ -103,7 +103,8 @@ class Ejector:
         standing.expire(now)
 
     def _peers(self, endpoint: Endpoint) -> list[Endpoint]:
-        """Those that could take over its work. Prefill engines stand in only for each other."""
+        """Those that could take over its work. A vLLM decoder can do a prefiller's, but not the reverse."""
+        prefills = endpoint.spec.role == "prefill"
         return [
             each
             for each in self._endpoints.values()
@@ -111,7 +112,7 @@ class Ejector:
             and each.model is endpoint.model
             and each.health is Health.UP
             and not each.spec.drain
-            and (each.spec.role == "prefill") == (endpoint.spec.role == "prefill")
+            and ((each.spec.role == "prefill") == prefills or (prefills and each.engine.kind == "vllm"))
         ]
 
     def _healthy_peer(self, endpoint: Endpoint) -> Endpoint | None:
