@@ -23,6 +23,11 @@ config:
   # - name: Qwen/Qwen3-32B
   # In envoy mode, set this. Without it, clients reach every route of the engines.
   # paths: inference
+  # Split requests between pods with the label llm-d.ai/role: direct, or sidecar for llm-d's sidecar.
+  # See docs/disaggregation.md.
+  # disaggregation: direct
+  # That sidecar serves TLS, with a certificate of its own making.
+  # endpoint_tls: {verify: false}
   log_format: json
 
 # The vLLM pods. Give one of service, inferencePool and selector.
@@ -82,6 +87,7 @@ gateway:
   # For gke: the longest that a response may take. Other gateways take this from the route.
   timeoutSeconds: 3600
   # What the gateway does while no router answers, for the chart's own InferencePool.
+  # With config.disaggregation it must be FailClose.
   failureMode: FailOpen
   # A kubernetes.io/tls Secret of your own, in place of the generated certificate.
   tlsSecretName: ""

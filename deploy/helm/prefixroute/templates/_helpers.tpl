@@ -123,6 +123,9 @@ securityContext:
 {{- if and .Values.config.shadow (eq (toString .Values.gateway.provider) "envoy-ai-gateway") -}}
   {{- fail "Envoy AI Gateway answers 503 to a request with no pick, and config.shadow makes none; run shadow mode with mode: envoy" -}}
 {{- end -}}
+{{- if and .Values.config.disaggregation $engines.selector (eq .Values.gateway.failureMode "FailOpen") -}}
+  {{- fail "a gateway with no router would send clients to prefill pods, and let them name a prefiller; set gateway.failureMode: FailClose" -}}
+{{- end -}}
 {{- $additions := include "prefixroute.envoyAdditions" . -}}
 {{- if and (or $additions .Values.envoy.additionsSecretName) (include "prefixroute.behindGateway" .) -}}
   {{- fail "the chart runs no Envoy behind a gateway, so the filters under envoy would guard nothing; add them to the gateway" -}}
