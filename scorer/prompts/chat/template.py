@@ -88,7 +88,7 @@ class ChatTemplate:
             run = passes.Passes((self._resumable, salt), sandbox.PURE_FUNCTIONS)
             with suppress(passes.CannotResume):
                 text = sandbox.render_resuming(self._resumable, variables, budget, run)
-                outcomes.count(model, run.outcome)
+                outcomes.count(model, run.outcome(len(variables["messages"])))
                 return text
         outcomes.count(model, outcomes.UNSUPPORTED)
         return sandbox.render(self._template, variables, budget)

@@ -42,10 +42,12 @@ class Passes:
         self._owner = owner
         self._pure_functions = pure_functions
         self._skipped = self._kept = self._unkept = 0
+        self._longest_written = 0
+        """The length of the longest list for which some text was reused or kept."""
 
-    @property
-    def outcome(self) -> str:
-        if self._unkept > STRETCH_PASSES or not self._skipped + self._kept:
+    def outcome(self, messages: int) -> str:
+        # A loop over the tools, or one that only searches, must not hide that the main loop ran in full.
+        if self._unkept > STRETCH_PASSES or self._longest_written < messages / 2:
             return outcomes.UNSUPPORTED
         return outcomes.REUSED if self._skipped > self._kept else outcomes.RENDERED
 
@@ -70,6 +72,7 @@ class Passes:
                     attributes.update(values)
                 link = known.link
                 self._skipped += end - start
+                self._note_text(known)
                 continue
             first_chunk, self.reach = len(self.chunks), end
             before = [dict(attributes) for attributes in namespaces]
@@ -79,6 +82,7 @@ class Passes:
             if own and stretch:
                 CACHE.keep((link, own), stretch)
                 self._kept += end - start
+                self._note_text(stretch)
             else:
                 self._unkept += end - start
             link = stretch and stretch.link
@@ -92,6 +96,10 @@ class Passes:
     def look_at_all(self) -> int:
         self.reach = len(self.items) + 1
         return len(self.items)
+
+    def _note_text(self, stretch: Stretch) -> None:
+        if stretch.text and len(self.items) > self._longest_written:
+            self._longest_written = len(self.items)
 
     def _first_link(self, number: int, macros: tuple[str | None, ...], outer: tuple[Any, ...]) -> object:
         """Stands for the loop and its outer variables. It is None if one of those is more than data."""

@@ -89,6 +89,7 @@ UNSUPPORTED = [
     each("{{ m }}{{ messages | first }}", "{% set messages = messages | select %}"),
     "{% for m in messages if m.role != 'tool' %}{{ loop.index }}{{ loop.last }}{% endfor %}",
     "{% for m in messages %}{% else %}none{% endfor %}",
+    COUNTER + "{% for m in messages %}{% set ns.n = 1 %}{% endfor %}" + each("{{ loop.cycle(1, 2) }}"),
     "{% set all %}" + each("{{ m }}") + "{% endset %}{{ all | upper }}",
     "{% if flag %}{% macro f() %}a{% endmacro %}{% else %}{% macro f() %}b{% endmacro %}{% endif %}"
     + each("{{ f() }}"),
@@ -193,8 +194,9 @@ def compare(source, name, changes, most_calls=3):
 
 @pytest.mark.parametrize("name", REAL)
 def test_real_templates_give_the_text_of_a_full_render(name):
-    counts = compare(real_source(name), name, 30, most_calls=1 if name == "llama3_1" else 3)
-    assert counts["refused"] < 15
+    counts = compare(real_source(name), name, 20, most_calls=1 if name == "llama3_1" else 3)
+    assert counts["refused"] < 10
+    assert counts["reused"] > 0 and not counts["unsupported"]
 
 
 @pytest.mark.parametrize("source", REUSABLE)
