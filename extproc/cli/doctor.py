@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import uvloop
 
 from extproc.cli.doctor_engine import check_cache, check_load
+from extproc.cli.doctor_pairs import check_pairs
 from extproc.cli.doctor_router import Heard, RunningRouter, find_router, without_own_listeners
 from extproc.cli.doctor_tokens import as_read_by, check_chat, check_probes
 from extproc.cli.findings import CheckResult, Verdict, failed, judged, passed, skipped
@@ -92,6 +93,7 @@ async def _examine(
         if not fleet.endpoints:
             return [CheckResult("-", *failed("endpoints", "none found", "check `endpoints` and `discovery`"))]
         found = await asyncio.gather(*map(findings, list(fleet.endpoints.values())))
+        found.append(await check_pairs(config, fleet))
         served = {endpoint.model for endpoint in fleet.endpoints.values()}
         return [finding for each in found for finding in each] + [
             CheckResult(
