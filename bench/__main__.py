@@ -14,13 +14,13 @@ import click
 
 from bench import peers
 from bench.agents import agent_rows
-from bench.index import index_rows
+from bench.index import engine_rows, index_rows
 from bench.report import joined, machine, save
 from bench.requests import cost_rows, duplex_row, rate_rows, scale_rows, tail_rows
 from bench.requests.sides import SIDES
 from bench.run import Run, RunOptions
 
-_ONE_BY_ONE = (agent_rows, duplex_row, rate_rows, tail_rows, index_rows, scale_rows)
+_ONE_BY_ONE = (agent_rows, duplex_row, rate_rows, tail_rows, index_rows, engine_rows, scale_rows)
 """The modules whose rows share no sides. Each has `ROWS`, and `measure(run, row)`."""
 ROWS = (*cost_rows.ROWS, *cost_rows.GEMMA_ROWS, *(row for module in _ONE_BY_ONE for row in module.ROWS))
 _SIDES = (*SIDES, peers.DYNAMO)
