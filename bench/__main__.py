@@ -3,6 +3,7 @@
 import os
 import resource
 import shutil
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -20,9 +21,11 @@ from bench.requests import cost_rows, duplex_row, rate_rows, scale_rows, tail_ro
 from bench.requests.sides import SIDES
 from bench.run import Run, RunOptions
 
-_ONE_BY_ONE = (agent_rows, duplex_row, rate_rows, tail_rows, index_rows, engine_rows, scale_rows)
+_ONE_BY_ONE = (agent_rows, engine_rows, index_rows, duplex_row, rate_rows, tail_rows, scale_rows)
 """The modules whose rows share no sides. Each has `ROWS`, and `measure(run, row)`."""
 ROWS = (*cost_rows.ROWS, *cost_rows.GEMMA_ROWS, *(row for module in _ONE_BY_ONE for row in module.ROWS))
+_LAST = ("events-one-hash", "events-short", "events-decode", "lookup", "index-10x", *scale_rows.ROWS)
+"""These run last, so they are the first to be left out by `--minutes`."""
 _SIDES = (*SIDES, peers.DYNAMO)
 
 
@@ -40,11 +43,11 @@ def _measure(run: Run, rows: list[str]) -> None:
     if (chosen := [row for row in rows if row in cost_rows.GEMMA_ROWS]) and run.has_time_for(*chosen):
         with run.row("Gemma's tokenizer"):
             cost_rows.measure_gemma(run, chosen)
-    for module in _ONE_BY_ONE:
-        for row in rows:
-            if row in module.ROWS and run.has_time_for(row):
-                with run.part(row):
-                    module.measure(run, row)
+    module_of = {row: module for module in _ONE_BY_ONE for row in module.ROWS if row in rows}
+    for row in sorted(module_of, key=_LAST.__contains__):
+        if run.has_time_for(row):
+            with run.part(row):
+                module_of[row].measure(run, row)
 
 
 @click.command(context_settings={"show_default": True, "max_content_width": 110})
@@ -117,6 +120,7 @@ def main(rows: list[str], skip: list[str], **settings: Any) -> None:
         "Work": f"{options.endpoints} endpoints, {options.blocks:,} blocks, tokenizer {options.tokenizer}",
         "Run": f"{options.repeats} repeats, with --seconds {options.seconds:g}",
     }
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         _measure(run, [row for row in rows if row not in skip])
     used = [f"{name} {peers.VERSIONS[name]}" for name, python in run.peers_used.items() if python]
