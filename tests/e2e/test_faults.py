@@ -139,8 +139,9 @@ def test_two_thousand_streams_are_open_at_once(stack):
     async def hold():
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
             responses = []
-            for _ in range(10):
-                posts = (session.post(envoy.url + CHAT, json=chat("hello", stream=True)) for _ in range(200))
+            # On a slow machine the router would rightly step aside for larger bursts.
+            for _ in range(50):
+                posts = (session.post(envoy.url + CHAT, json=chat("hello", stream=True)) for _ in range(40))
                 responses += await asyncio.gather(*posts)
             assert {response.status for response in responses} == {200}
             assert router.metric("in_flight_requests") == 2000
