@@ -91,7 +91,7 @@ class SplitAdmission(Admission):
             if not self._is_direct:
                 outcome = _name_prefiller(route, route.prefill)
             elif needs_prefiller(route.endpoint):
-                outcome = await self._prefill_beside(incoming, route, route.prefill, body)
+                outcome = await self._prefill_beside(incoming, route, route.prefill, body, clock)
             else:
                 outcome = await self._prefill_first(incoming, prepared, route, body, await clock.end())
         except BaseException:
@@ -115,8 +115,8 @@ class SplitAdmission(Admission):
         self, incoming: Incoming, prepared: Prepared, route: SplitRoute, body: ClientBody, must_end_at: float
     ) -> str:
         head, failed = incoming.head, list[Endpoint]()
-        until = min(must_end_at, time.monotonic() + self._config.prefill_seconds)
         asked = nixl.prefill_body(body, api_of(head.path))
+        until = min(must_end_at, time.monotonic() + self._config.prefill_seconds)
         outcome = "unsplittable" if body.fields is None else "prefill_failed"
         while (leg := route.prefill) and body.fields is not None:
             seconds = until - time.monotonic()
@@ -147,20 +147,23 @@ class SplitAdmission(Admission):
         return outcome
 
     async def _prefill_beside(
-        self, incoming: Incoming, route: SplitRoute, leg: PrefillLeg, body: ClientBody
+        self, incoming: Incoming, route: SplitRoute, leg: PrefillLeg, body: ClientBody, clock: _ProxyClock
     ) -> str:
         if body.fields is None:
             raise Refused(400, "unreadable_body", "The request body is not a JSON object.")
         prefiller = leg.endpoint
         position, ranks = leg.rank_position, len(prefiller.ranks)
-        port = await self._ports.of(prefiller, self._fleet.connections.calls_for("prefill"))
+        calls = self._fleet.connections.calls_for("prefill")
+        port = await self._ports.of(prefiller, calls, clock.ask if incoming.head.hold_seconds else None)
         room = rooms.room_fields(prefiller.target, port, position, ranks)
-        asked = rooms.prefill_body(body, room)
+        asked, spliced = rooms.prefill_body(body, room), body.spliced(room)
+        if len(spliced) > self._config.max_body_bytes:
+            raise Refused(413, "body_too_large", "The request body leaves no room for transfer parameters.")
         if not self._calls.has_room(len(asked)):
             raise _overloaded()
         call = self._calls.start(leg, incoming.head, asked, self._config.prefill_seconds)
         call.add_done_callback(partial(self._ended_beside, route, leg, incoming.head.request_id))
-        route.rewrite = Rewrite({}, body.spliced(room))
+        route.rewrite = Rewrite({}, spliced)
         route.stop_prefill = lambda seconds: call.get_loop().call_later(seconds, call.cancel)
         if stream_task := asyncio.current_task():
             route.interrupt = stream_task.cancel

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Awaitable, Callable
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -53,12 +54,17 @@ class BootstrapPorts:
     def __init__(self) -> None:
         self._asked: WeakKeyDictionary[Endpoint, asyncio.Task[int | None]] = WeakKeyDictionary()
 
-    async def of(self, prefiller: Endpoint, calls: EngineCalls) -> int:
+    async def of(
+        self, prefiller: Endpoint, calls: EngineCalls, ask_for_time: Callable[[], Awaitable[None]] | None
+    ) -> int:
+        """`ask_for_time` is None if the proxy gives none."""
         task = self._asked.get(prefiller)
         if task is None or (task.done() and task.result() is None):
             task = self._asked[prefiller] = asyncio.create_task(_ask(calls, prefiller.target))
         if not task.done():
-            await asyncio.wait([task], timeout=_WAIT_SECONDS)
+            if ask_for_time:
+                await ask_for_time()
+            await asyncio.wait([task], timeout=_ASK_SECONDS if ask_for_time else _WAIT_SECONDS)
         return (task.result() if task.done() else None) or _DEFAULT_PORT
 
     def forget(self, prefiller: Endpoint) -> None:
