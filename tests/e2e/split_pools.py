@@ -11,6 +11,7 @@ from tests.waiting import eventually
 
 ENGINE = {"prefill_rate": 50_000, "step_s": 0.02, "num_blocks": 65_536}
 _OPEN_COUNTS = ("in_flight_requests", "queued_tokens", "open_prefills", "open_streams", "body_bytes")
+_ENGINE_COUNTS = ("running", "waiting", "open_transfers")
 _DECODING = 32
 
 
@@ -37,8 +38,9 @@ class SplitPool:
         for name in _OPEN_COUNTS:
             eventually(lambda name=name: self.router.metric(name) == 0, what=f"{name} to be 0")
         for fake in (self.decoder, *self.prefillers):
-            if fake.exit_code() is None:
-                eventually(lambda fake=fake: not any(map(fake.stats().get, _ENGINE_COUNTS)))
+            for name in _ENGINE_COUNTS if fake.exit_code() is None else ():
+                what = f"{name} to be 0 on {'the decoder' if fake is self.decoder else 'a prefiller'}"
+                eventually(lambda fake=fake, name=name: fake.stats()[name] == 0, what=what)
 
     def prefiller_of(self, answer):
         named = [
@@ -49,9 +51,6 @@ class SplitPool:
 
     def wait_until_up(self):
         eventually(lambda: all(row["health"] == "up" for row in self.router.status().values()))
-
-
-_ENGINE_COUNTS = ("running", "waiting", "open_transfers")
 
 
 def start_pool(stack, decoder, prefillers, decoder_address=None, **settings):
