@@ -38,6 +38,7 @@ class Picker:
 
     def decide(self, head: RequestHead, prepared: Prepared) -> Decision:
         """Finds the cheapest eligible endpoint. It books nothing."""
+        self._fleet.sockets.turns.catch_up()
         decision = self._cheapest(head, prepared)
         catalog = self._fleet.catalog
         if catalog.has_weights:
