@@ -60,7 +60,9 @@ class FakeRooms(Connector):
         with self._in_room(first) as room:
             try:
                 try:
-                    await asyncio.wait_for(room.decoder_came.wait(), self._settings.transfer_wait_s)
+                    # `wait_for` would lose a cancellation that comes together with the decoder.
+                    async with asyncio.timeout(self._settings.transfer_wait_s):
+                        await room.decoder_came.wait()
                 except TimeoutError:
                     raise RequestError(500, "No decoder came to the bootstrap room.") from None
                 if first % self._settings.ranks != handover.rank_number:
