@@ -1,6 +1,7 @@
 """The cost of an agent's next turn in each family's prompt format, over that with a trivial template."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +23,7 @@ ROWS = tuple(f"agent-{name}" for name in FAMILIES)
 _RUNS = 4
 _TURNS, _LONG_TURNS = 60, 300
 _TURNS_PER_REPEAT = 4
+_WARM_UP_TURNS = 30  # A long run grows by this many at a time, so that no step is near the deadline.
 _BLOCKS = 1 << 20  # No stub engine has to evict.
 _TIMES_THE_TRIVIAL = {"qwen3": 1.5}
 _TIMES_THE_TRIVIAL_ELSE = 3
@@ -31,9 +33,9 @@ _DEADLINE_MS = 500
 class _Driver:
     """Sends agents' turns to one router. Each run's earlier turns are on an engine of its own."""
 
-    def __init__(self, side: Side, folder: Path) -> None:
+    def __init__(self, side: Side, model: Model) -> None:
         self.side = side
-        self._model = Model.load(ModelSettings(name=MODEL, tokenizer=str(folder)))
+        self._model = model
         self._last: dict[AgentRun, tuple[TokenIds, SharedPrefix | None]] = {}
         # All runs begin with the template's own words, so every engine holds those.
         openings = [self._tokenize(AgentRun(seed).body(1)) for seed in range(_RUNS + 2)]
@@ -86,11 +88,15 @@ def measure(run: Run, row: str) -> None:
     for side_name, transport in list(chosen_transports(run).items())[:1]:
         with run.row(row), ExitStack() as stack:
             scratch = Path(stack.enter_context(TemporaryDirectory()))
-            drivers = []
-            for is_trivial in (False, True):
-                folder = family.write(scratch / str(is_trivial), is_trivial)
-                side = started(run, side_name, _RUNS, _BLOCKS, fill=False, tokenizer=str(folder))
-                drivers.append(_Driver(stack.enter_context(side), folder))
+            folders = [str(family.write(scratch / str(each), is_trivial=each)) for each in (False, True)]
+            # Our own copies of the models load while the routers load theirs.
+            loader = stack.enter_context(ThreadPoolExecutor(1))
+            models = loader.map(Model.load, [ModelSettings(name=MODEL, tokenizer=each) for each in folders])
+            sides = [
+                stack.enter_context(started(run, side_name, _RUNS, _BLOCKS, fill=False, tokenizer=each))
+                for each in folders
+            ]
+            drivers = list(map(_Driver, sides, models))
             run.report.note(BORROWED)
             with run.profiled(row, drivers[0].side.pid):
                 real, trivial = _growing(run, drivers)
@@ -128,7 +134,7 @@ def _growing(run: Run, drivers: list[_Driver]) -> list[list[list[TurnResult]]]:
 def _add_long_run(run: Run, label: str, driver: _Driver) -> None:
     growing, unseen = [AgentRun(_RUNS)], [AgentRun(_RUNS + 1)]
     first = _LONG_TURNS - _TURNS_PER_REPEAT + 1
-    for turns in (*range(50, first - 2, 50), first - 2, first - 1):
+    for turns in (*range(_WARM_UP_TURNS, first - 2, _WARM_UP_TURNS), first - 2, first - 1):
         driver.send(growing, turns)
     results = [driver.send(growing, turns) for turns in range(first, _LONG_TURNS + 1)]
     slowest = [_latency_ms(results, 1)]

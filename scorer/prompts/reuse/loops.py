@@ -93,5 +93,5 @@ def is_name(node: nodes.Node | None, *names: str) -> bool:
     return isinstance(node, nodes.Name) and node.ctx == "load" and node.name in names
 
 
-def call_filter(name: str, value: nodes.Expr, *args: nodes.Expr) -> nodes.Filter:
+def call_filter(name: str, value: nodes.Node, *args: nodes.Node) -> nodes.Filter:
     return nodes.Filter(value, name, list(args), [], None, None)
