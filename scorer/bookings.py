@@ -101,13 +101,13 @@ class Bookings:
         if not request or not request.reads_cache:
             return [], expected
         matches = [self._index.match(request, each) for each in request.prompts[-_MAX_PROMPTS_MATCHED:]]
-        _add_confirmed(matches[-1], expected)
+        _set_confirmed(matches[-1], expected)
         if self._waiting:
             self._add_booked(request, matches[-1], expected)
         if request.prompts[-1].media and request.prompts[-1].unknown_tokens:
             self._media.add_expected(request, expected)
         for match in matches[:-1]:
-            _add_confirmed(match, expected)
+            expected += _set_confirmed(match, np.zeros(len(expected)))
         return matches, expected
 
     def apply(self, holder: Holder, events: Sequence[Event]) -> tuple[Applied, list[Progress]]:
@@ -322,10 +322,11 @@ def _has_moved(booking: Booking, cache: TokenCache) -> bool:
     return bool(token) and cache.has_passed(booking.confirmed_key, not booking.confirmed_tokens, token)
 
 
-def _add_confirmed(match: Match, expected: Column) -> None:
+def _set_confirmed(match: Match, expected: Column) -> Column:
     for level in match.levels:
         tokens = match.reusable(level.blocks, level.block_size) * level.weighted_blocks / level.blocks
         if level.mask & (level.mask - 1):
-            expected[slots_of(level.mask)] += tokens
+            expected[slots_of(level.mask)] = tokens
         else:
-            expected[level.mask.bit_length() - 1] += tokens
+            expected[level.mask.bit_length() - 1] = tokens
+    return expected

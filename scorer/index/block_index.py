@@ -18,7 +18,7 @@ Invariants
 The index is not thread-safe: one event loop owns it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,10 +27,10 @@ from scorer.events import GPU, Cleared, Event, Removed, Stored
 from scorer.index.hints import RequestHints, Witness, WitnessHints
 from scorer.index.holder import Holder
 from scorer.index.keys import Keying, root_key
-from scorer.index.segments import HeldSegments, Path, Segments, SegmentTree
+from scorer.index.segments import Path, Segment, Segments, SegmentTree
 from scorer.index.tokens.tree import TokenTree
 from scorer.index.writer import Applied, BatchWriter, WriterContext, write_usual
-from scorer.match import Level, Match, slots_of
+from scorer.match import Level, Match
 from scorer.media.table import MediaTable
 from scorer.request import Prompt, Request
 
@@ -57,7 +57,9 @@ class _Masks:
     plain: int = 0
     dropping: int = 0
     """They are plain, but drop the last block of a hit."""
-    layered: int = 0
+    layered: dict[Hashable, int] = field(default_factory=dict)
+    """They have several groups or tiers, and are listed by shape."""
+    every: int = 0
 
 
 @dataclass(slots=True)
@@ -81,6 +83,7 @@ class BlockIndex:
         self._segments = Segments()
         self._tokens = TokenTree()
         self._census: _Census | None = None
+        self._censuses_taken = 0
         self._watchers: list[tuple[Callable[[Holder], None], Callable[[Holder], None]]] = []
         self._context = WriterContext(
             self._segments, self._make_room, lambda: _MAX_ORPHAN_BYTES // len(self.holders)
@@ -183,11 +186,11 @@ class BlockIndex:
                 changes.clear()
                 continue
             changes.append(event)
-        was_plain = _is_plain(holder)
+        shape = holder.shape()
         applied.over_cap, holder.unreported_over_cap = holder.unreported_over_cap, 0
         BatchWriter(self._context, holder, hints, changes, applied, self.max_blocks - self.blocks).write()
         self._recount(holder)
-        if _is_plain(holder) != was_plain:
+        if holder.shape() != shape:
             self._census = None
         return applied
 
@@ -245,9 +248,9 @@ class BlockIndex:
             if masks.dropping:
                 self._match_dropping(path, masks.dropping, size, match)
             if masks.layered:
-                self._match_layered(tree, path, masks.layered, size, match)
+                self._match_layered(tree, path, masks.layered.values(), size, match)
             for level in match.levels if lookahead else ():
-                if level.mask & (masks.plain | masks.dropping | masks.layered):
+                if level.mask & masks.every:
                     level.lookahead = lookahead
         return match
 
@@ -285,6 +288,7 @@ class BlockIndex:
         holder.unreported_over_cap += before - holder.blocks
 
     def _take_census(self) -> _Census:
+        self._censuses_taken += 1
         census = self._census = _Census()
         for holder in filter(None, self.holders):
             layout = holder.layout
@@ -292,8 +296,10 @@ class BlockIndex:
             if holder.block_size:
                 walk = _Walk(layout.keying, layout.spare_tokens, holder.token_cache is not None)
                 masks = census.masks.setdefault(holder.model, {}).setdefault(walk, _Masks())
+                masks.every |= 1 << holder.slot
                 if not _is_plain(holder):
-                    masks.layered |= 1 << holder.slot
+                    shape = holder.shape()
+                    masks.layered[shape] = masks.layered.get(shape, 0) | 1 << holder.slot
                 elif holder.drops_block:
                     masks.dropping |= 1 << holder.slot
                 else:
@@ -308,25 +314,52 @@ class BlockIndex:
                 match.levels.append(Level(level.mask, block_size, blocks, blocks, _key_of(path, blocks - 1)))
 
     def _match_layered(
-        self, tree: SegmentTree[Any], path: Path, mask: int, block_size: int, match: Match
+        self, tree: SegmentTree[Any], path: Path, shapes: Iterable[int], block_size: int, match: Match
     ) -> None:
-        bitmaps: dict[HeldSegments, int] = {}
-        present = depth = 0
-        for segment, passed in path:
-            for held in tree.held_by(segment):
-                if mask >> held.slot & 1:
-                    present |= 1 << held.slot
-                    bitmap = held.bitmaps[segment] & ((1 << passed) - 1)
-                    bitmaps[held] = bitmaps.get(held, 0) | bitmap << depth
-            depth += passed
+        """Holders of one shape with equal bitmaps along the path have equal hits, so one answers for all."""
+        classes, present = list(shapes), 0
+        for segment, _ in path:
+            alike = self._alike(tree, segment)
+            present |= sum(alike)
+            classes = _split(classes, alike)
         found: dict[tuple[int, float], int] = {}
-        for slot in slots_of(present).tolist():
-            if holder := self.holders[slot]:
+        for mask in classes:
+            if mask & present and (holder := self.holders[mask.bit_length() - 1]):
+                bitmaps, depth = dict.fromkeys(holder.tables(), 0), 0
+                for segment, passed in path:
+                    for held in bitmaps:
+                        if bitmap := held.bitmaps.get(segment):
+                            bitmaps[held] |= (bitmap & ((1 << passed) - 1)) << depth
+                    depth += passed
                 hit = holder.match(bitmaps, depth, match.prompt_tokens, self._tier_weights)
-                found[hit] = found.get(hit, 0) | 1 << slot
+                found[hit] = found.get(hit, 0) | mask
         for (blocks, weighted), holders in found.items():
             if blocks:
                 match.levels.append(Level(holders, block_size, blocks, weighted, _key_of(path, blocks - 1)))
+
+    def _alike(self, tree: SegmentTree[Any], segment: Segment) -> tuple[int, ...]:
+        if segment.alike is None or segment.alike[0] != self._censuses_taken:
+            masks: dict[tuple[int, ...], int] = {}
+            for slot in {held.slot for held in tree.held_by(segment)}:
+                if holder := self.holders[slot]:
+                    bitmaps = tuple([held.bitmaps.get(segment, 0) for held in holder.tables()])
+                    masks[bitmaps] = masks.get(bitmaps, 0) | 1 << slot
+            segment.alike = self._censuses_taken, tuple(masks.values())
+        return segment.alike[1]
+
+
+def _split(classes: list[int], masks: Sequence[int]) -> list[int]:
+    """Parts each class by the masks, which do not overlap."""
+    parts = []
+    for rest in classes:
+        for mask in masks if rest & (rest - 1) else ():
+            if part := rest & mask:
+                parts.append(part)
+                if not (rest := rest ^ part):
+                    break
+        if rest:
+            parts.append(rest)
+    return parts
 
 
 def _is_plain(holder: Holder) -> bool:

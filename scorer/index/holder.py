@@ -1,7 +1,7 @@
 """One KV cache: a data-parallel rank of an endpoint, with its cache groups and tiers."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import reduce
 from operator import or_
 
@@ -163,6 +163,27 @@ class Holder:
             if position := tier_blocks.position_of(block_hash):
                 return position
         return self.inferred.position_of(block_hash)
+
+    def tables(self) -> list[HeldSegments]:
+        """All whose bitmaps `match` reads."""
+        if self.token_cache:
+            return [*self.token_cache.tiers.values()]
+        tables = [self.inferred, *self.tiers.values()]
+        for small_blocks in self.small_tiers.values():
+            tables += small_blocks.whole, small_blocks.tails
+        return tables + [placer.unconfirmed for placer in self.placers.values()]
+
+    def shape(self) -> Hashable:
+        """All else that `match` reads. Holders of one shape have their `tables` in the same order."""
+        if self.token_cache:
+            return tuple(self.token_cache.tiers)
+        return (
+            self.drops_block,
+            tuple(self.layout.groups.items()),
+            tuple([(where, each.chunk_blocks) for where, each in self.tiers.items()]),
+            tuple([(where, each.cannot_be_checked) for where, each in self.small_tiers.items()]),
+            len(self.placers),
+        )
 
     def match(
         self,

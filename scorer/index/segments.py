@@ -15,7 +15,7 @@ Invariants
 - A segment exists exactly while somebody holds a block of it or of a segment after it. So a walk from the
   root reaches every held block, even where a window group has kept only the end of a prompt.
 - `segment.held_by` lists exactly the `HeldSegments` that have a bitmap for the segment, and no bitmap is 0.
-- `segment.held_prefixes` is None or current: every change of a bitmap resets it.
+- `segment.held_prefixes` and `segment.alike` are None or current: every change of a bitmap resets them.
 """
 
 import struct
@@ -53,6 +53,8 @@ class Segment(msgspec.Struct, eq=False, gc=False):
     held_by: tuple[int, ...] = ()
     """Keys of `Segments.held_by_id`."""
     held_prefixes: tuple[tuple[int, int], ...] | None = None
+    alike: tuple[int, tuple[int, ...]] | None = None
+    """The number of a census, and masks of the holders that have the same blocks here in every table."""
     # One hash over the leading blocks that the last walk matched lets the next walk skip them.
     checked_blocks: int = 0
     checked_digest: int = 0
@@ -262,7 +264,7 @@ class HeldSegments:
             self._hold(segment, 0)
 
     def _hold(self, segment: Segment, bitmap: int) -> None:
-        segment.held_prefixes = None
+        segment.held_prefixes = segment.alike = None
         if bitmap:
             if segment not in self.bitmaps:
                 segment.held_by += self._alone

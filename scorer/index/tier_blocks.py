@@ -70,7 +70,7 @@ class TierBlocks(HeldSegments):
             return None
         table[block_hash] = parent + 1
         self.bitmaps[segment] |= _BIT[offset]
-        segment.held_prefixes = None
+        segment.held_prefixes = segment.alike = None
         self.blocks += 1
         return keys
 
@@ -110,7 +110,8 @@ class TierBlocks(HeldSegments):
                 gone = sum([_BIT[position & OFFSET_MASK] for position in positions[start:end]])
             segment = self._segments.by_number[first >> OFFSET_BITS]
             if left := self.bitmaps[segment] & ~gone:
-                self.bitmaps[segment], segment.held_prefixes = left, None
+                self.bitmaps[segment] = left
+                segment.held_prefixes = segment.alike = None
             else:
                 self._hold(segment, 0)
             start = end

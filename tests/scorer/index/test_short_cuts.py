@@ -1,10 +1,10 @@
-"""The short way for a busy engine's usual events, held to the general writer."""
+"""The short cuts for busy engines and large pools, held to the long way."""
 
 import random
 
 import pytest
 
-from scorer import BlockIndex, Candidates, Cleared, Removed, Router
+from scorer import Attention, BlockIndex, Candidates, Cleared, Removed, Router, Stored
 from scorer.index import block_index, writer
 from tests.blocks import MODEL, hashes_of, request_of, stored
 
@@ -58,3 +58,33 @@ def test_the_short_way_changes_nothing(monkeypatch, seed):
     monkeypatch.setattr(block_index, "write_usual", lambda *_: 0)
     assert short == list(history(seed))
     assert sum(written) > 20
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_layered_holders_match_in_a_pool_as_each_does_alone(seed):
+    """The pool lets one holder answer for all that have the same shape and blocks."""
+    rng, pool = random.Random(seed), BlockIndex()
+    alone = {pool.add_holder(f"e:{each}", MODEL): BlockIndex() for each in range(8)}
+    twins = {holder: index.add_holder("e:0", MODEL) for holder, index in alone.items()}
+    tokens, hits = list(range(SIZE * 300)), set()
+    hashes = hashes_of(tokens, SIZE)
+    for _ in range(40):
+        end, window = rng.choice([20, 256, 300]), rng.choice([5, 30])
+        event = rng.choice(
+            [
+                stored(tokens, 0, end, SIZE),
+                stored(tokens, 0, end, SIZE, group=1, attention=Attention.WINDOW, window=window),
+                Stored(hashes[:end], None, b"", SIZE, tier=rng.choice(["cpu", "storage"])),
+                Removed(hashes[end - 4 : end], rng.choice(["gpu", "cpu"]), rng.randrange(2)),
+            ]
+        )
+        for holder in rng.sample(list(alone), rng.choice([1, 4, 8])):
+            pool.apply(holder, [event])
+            alone[holder].apply(twins[holder], [event])
+        request = request_of(tokens[: rng.choice([41, 513, 600])])
+        match = pool.match(request)
+        for holder, index in alone.items():
+            own = index.match(request)
+            hits.add(hit := (own.blocks(twins[holder]), own.weighted_blocks(twins[holder])))
+            assert (match.blocks(holder), match.weighted_blocks(holder)) == hit
+    assert len(hits) > 3
