@@ -69,7 +69,8 @@ class Subscription:
     def _note_lag(self) -> None:
         if (sent_at := self.stream.live_sent_at) is not None:
             self.stream.live_sent_at = None
-            self._counters.event_lag = max(0.0, time.time() - sent_at)
+            lag = time.time() - sent_at
+            self._counters.event_lag = lag if lag > 0 else 0.0
 
     def _follow(self) -> None:
         """Stops the task of a catch-up that the stream has given up, and starts one for a new catch-up."""
