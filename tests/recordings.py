@@ -75,13 +75,16 @@ def sglang_readings(meta, steps):
 def model_for(meta):
     flags = meta["flags"].split()
     is_sglang = "sglang_version" in meta
-    return _model(
+    model = _model(
         meta["model"],
         meta.get("tokenizer", meta["model"]),
         meta.get("chat_template"),
         meta.get("tokenizer_adds_first_token"),
         int(flags[flags.index("--context-length" if is_sglang else "--max-model-len") + 1]),
     ).for_engine("sglang" if is_sglang else "vllm")
+    if is_sglang:
+        model.server_flags = {"reasoning_parser": None}  # as /server_info says
+    return model
 
 
 @cache

@@ -9,6 +9,7 @@ import json
 import logging
 import sys
 import traceback
+from functools import cache
 from types import SimpleNamespace
 
 from sglang.srt import runtime_context
@@ -43,7 +44,8 @@ class Reader:
         templates = TemplateManager()
         templates.initialize_templates(manager, folder, flags.get("chat_template"))
         self.chat = OpenAIServingChat(manager, templates)
-        self.responses = OpenAIServingResponses(manager, templates)
+        # For gpt-oss this downloads a vocabulary, so it is made only when it is needed.
+        self.responses = cache(lambda: OpenAIServingResponses(manager, templates))
         self.tokenize = OpenAIServingTokenize(manager, templates)
 
     def ids(self, api, body):
@@ -65,7 +67,7 @@ class Reader:
         if api == "tokenize":
             return asyncio.run(self.tokenize._tokenize_chat_request(TokenizeRequest(**body)))
         if api == "responses":
-            made = self.responses._make_request(ResponsesRequest(**body), None, self.tokenizer)
+            made = self.responses()._make_request(ResponsesRequest(**body), None, self.tokenizer)
             return asyncio.run(made)[2][0]
         if api == "messages":
             given = AnthropicMessagesRequest(**body)
