@@ -310,6 +310,8 @@ class Model:
                 traits = replace(renderer.traits, release=release or renderer.traits.release)
                 self._renderer = renderer.with_traits(traits)
                 return []
+            if self.engine_kind == "sglang":
+                _adopt_tool_keys(self._calibration, answers)
             differing = self._calibration.adopt(answers, release)
             self.variant, self._renderer = (
                 self._calibration.reading.variant,
@@ -354,6 +356,14 @@ class Model:
         if not len(prompt.tokens) and not prompt.unknown_tokens:
             raise Unscorable(Reason.BAD_REQUEST, "the prompt is empty")
         return prompt
+
+
+def _adopt_tool_keys(calibration: Calibration, answers: Mapping[str, Sequence[int]]) -> None:
+    """The probe with tools shows which of its two ways to print them this release of SGLang has."""
+    reading = calibration.reading
+    traits = replace(reading.renderer.traits, fixed_tool_keys=not reading.renderer.traits.fixed_tool_keys)
+    other = replace(reading, renderer=reading.renderer.with_traits(traits))
+    calibration.reading = min(reading, other, key=lambda each: len(calibration.differing(answers, each)))
 
 
 def _has_usage(body: Body) -> bool:

@@ -42,10 +42,12 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class EngineTraits:
-    """The ways in which two vLLM servers with equal flags can still render a chat differently."""
+    """The ways in which two servers of one kind with equal flags can still render a chat differently."""
 
     release: tuple[int, int] = (0, 33)
     date: datetime.date | None = None
     """The date that the engines print in prompts, where it is not today's date on this machine."""
     instructions_in_system: bool = False
     """Whether the engines run gpt-oss with VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS."""
+    fixed_tool_keys: bool = False
+    """Whether a tool's keys have a fixed order and include `strict`, as up to SGLang 0.5.20."""

@@ -8,7 +8,7 @@ from scorer.prompts.chat.media import Part
 from scorer.prompts.formats.deepseek import BOS, DeepSeekV32Renderer, last_user_index, tool_list
 from scorer.prompts.formats.deepseek_texts import V32_TOOLS
 from scorer.prompts.settings import Json, ModelSettings
-from scorer.prompts.sglang.messages import rebuild_messages, rebuild_tool, split_last_answer
+from scorer.prompts.sglang.messages import rebuild_messages, split_last_answer
 from scorer.prompts.sglang.renderer import SglangRenderer
 
 
@@ -31,7 +31,7 @@ class SglangDeepSeekRenderer(SglangRenderer):
             messages.insert(0, {"role": "system", "content": ""})
         if chat.tools and self.shown_tools(chat, False, budget):
             # Here a `tool_choice` that names one function hides none of the others.
-            messages[0]["tools"] = [rebuild_tool(tool, validated, budget) for tool in chat.tools]
+            messages[0]["tools"] = self.rebuilt_tools(chat.tools, validated, budget)
         if thinks:
             last_user = last_user_index(messages)
             messages = [m for at, m in enumerate(messages) if at >= last_user or m["role"] != "developer"]

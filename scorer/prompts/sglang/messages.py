@@ -152,6 +152,12 @@ def rebuild_tool(tool: Json, repairs: bool, budget: Budget) -> Json:
     return rebuilt
 
 
+def with_fixed_keys(tool: Json) -> Json:
+    """A rebuilt tool, as older releases print it."""
+    function = {"strict": False} | tool["function"]
+    return tool | {"function": {key: function[key] for key in _FUNCTION_KEYS if key in function}}
+
+
 def _flag(value: Any) -> bool:
     """SGLang's schema also takes a number or a word for a boolean."""
     return value.lower() in ("1", "on", "t", "true", "y", "yes") if isinstance(value, str) else bool(value)

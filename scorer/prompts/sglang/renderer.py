@@ -14,7 +14,7 @@ from scorer.prompts.chat.media import Part
 from scorer.prompts.chat.renderer import SAMPLE_STEPS, Renderer, refusal
 from scorer.prompts.chat.template import ChatTemplate
 from scorer.prompts.settings import Json, ModelSettings
-from scorer.prompts.sglang.messages import rebuild_messages, rebuild_tool, split_last_answer
+from scorer.prompts.sglang.messages import rebuild_messages, rebuild_tool, split_last_answer, with_fixed_keys
 from scorer.prompts.sglang.options import engine_only, invalid
 from scorer.request import Reason, Unscorable
 
@@ -51,7 +51,11 @@ class SglangRenderer(Renderer):
         choice, tools = chat.tool_choice, chat.tools or []
         if isinstance(choice, dict):
             tools = [tool for tool in tools if tool["function"]["name"] == choice["function"]["name"]]
-        return None if choice == "none" else [rebuild_tool(tool, repairs, budget) for tool in tools] or None
+        return None if choice == "none" else self.rebuilt_tools(tools, repairs, budget) or None
+
+    def rebuilt_tools(self, tools: list[Json], repairs: bool, budget: Budget) -> list[Json]:
+        rebuilt = [rebuild_tool(tool, repairs, budget) for tool in tools]
+        return list(map(with_fixed_keys, rebuilt)) if self.traits.fixed_tool_keys else rebuilt
 
     def kwargs(self, chat: ChatRequest, budget: Budget) -> Json:
         """The request's template variables. The server's default effort beats the field of that name."""

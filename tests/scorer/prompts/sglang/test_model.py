@@ -8,7 +8,7 @@ import pytest
 from scorer.prompts import Model, ModelSettings, parse_body
 from scorer.prompts.sglang.tokenizer import SglangVariants
 from scorer.request import Reason, Unscorable
-from tests.scorer.prompts.small_models import CHATML, body, ids, load, user, write_tokenizer
+from tests.scorer.prompts.small_models import CHATML, body, ids, load, text, user, write_tokenizer
 
 CHAT = {"messages": [user("the tide")]}
 
@@ -62,6 +62,21 @@ def test_the_engine_is_asked_where_it_renders_in_code(tmp_path, config):
     assert sibling.engine_query(given) == CHAT | {"reasoning_effort": "low"}
     request = sibling.read_ids(given, [4, 5])
     assert (request.prompts[0].tokens.tolist(), request.salt) == ([4, 5], "s")
+
+
+def test_the_probes_tell_a_release_that_prints_tools_in_a_fixed_order(model):
+    sibling = model.for_engine("sglang")
+    new = {name: sibling.probe_ids(name) for name in sibling.probes()}
+    probe = sibling.probes()["tools"]
+    function = probe["tools"][0]["function"]
+    fixed = {key: function.get(key, False) for key in ("description", "name", "parameters", "strict")}
+    old = new | {"tools": ids(sibling, **probe | {"tools": [{"function": fixed}]})}
+    for answers, printed in (
+        (old, '{"description": null, "name": "f", "parameters": null, "strict": false}'),
+        (new, '{"name": "f", "description": null, "parameters": null}'),
+    ):
+        assert sibling.adopt(answers) == []
+        assert printed in text(sibling, **CHAT, tools=[{"function": {"name": "f"}}])
 
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
