@@ -1,4 +1,4 @@
-"""Records the files of this folder again. See README.md for the command."""
+"""Records this folder's files again, or only the scenarios that the arguments name. See README.md."""
 
 import gzip
 import json
@@ -93,7 +93,11 @@ def plain(path, text):
 
 # For each server: its page size, its template, and its scenarios.
 SERVERS = {
-    "plain": (1, None, {"lines": cache_lines(), "chats": of_vllm("chats", "other-apis", "batches")}),
+    "plain": (
+        1,
+        None,
+        {"lines": cache_lines(), "chats": of_vllm("chats", "other-apis"), "lists": of_vllm("batches")},
+    ),
     "tools": (
         16,
         "tools.jinja",
@@ -137,6 +141,8 @@ def record(server, page_size, template, scenarios):
     if "lines" in scenarios:
         meta |= {"lora_adapters": ["north", "south"], "flags": f"{meta['flags']} {ADAPTERS}"}
     for name, steps in scenarios.items():
+        if sys.argv[1:] and f"{name}-page-{page_size}" not in sys.argv:
+            continue
         live = server.replay(meta, [{"kind": "reset"}, *steps])
         meta["sglang_version"] = send(server.engine, path="/server_info").json["version"]
         meta["probes"] = {
@@ -150,5 +156,5 @@ def record(server, page_size, template, scenarios):
 
 if __name__ == "__main__":
     with RecordedSglang() as server:
-        for name in sys.argv[1:] or SERVERS:
-            record(server, *SERVERS[name])
+        for each in SERVERS.values():
+            record(server, *each)
