@@ -35,7 +35,7 @@ class _Driver:
 
     def __init__(self, side: Side, model: Model) -> None:
         self.side = side
-        self._model = model
+        self.model = model
         self._last: dict[AgentRun, tuple[TokenIds, SharedPrefix | None]] = {}
         # All runs begin with the template's own words, so every engine holds those.
         openings = [self._tokenize(AgentRun(seed).body(1)) for seed in range(_RUNS + 2)]
@@ -60,7 +60,7 @@ class _Driver:
         return BenchJob(Work(len(body), True), agent.job_number(turns), request, len(tokens), b"", prefix, [])
 
     def _tokenize(self, body: bytes) -> TokenIds:
-        return self._model.read(parse_body(PATH, body)).prompts[0].tokens
+        return self.model.read(parse_body(PATH, body)).prompts[0].tokens
 
 
 def _shared(first: TokenIds, second: TokenIds) -> TokenIds:
@@ -97,6 +97,8 @@ def measure(run: Run, row: str) -> None:
                 for each in folders
             ]
             drivers = list(map(_Driver, sides, models))
+            if drivers[1].model.format != "hf":
+                raise InvalidRun("the trivial template is not the one in use")
             run.report.note(BORROWED)
             with run.profiled(row, drivers[0].side.pid):
                 real, trivial = _growing(run, drivers)

@@ -31,6 +31,8 @@ class Family:
         (folder / "tokenizer_config.json").write_bytes((source / "tokenizer_config.json").read_bytes())
         if is_trivial:
             (folder / "chat_template.jinja").write_text(_TRIVIAL.replace("TURN", self.turn_token), "utf-8")
+            # Without a config, gpt-oss's vocabulary alone would select its format.
+            (folder / "config.json").write_text(json.dumps({"model_type": "trivial"}))
         elif self.config:
             config = {"model_type": self.config[0], "architectures": [self.config[1]]}
             (folder / "config.json").write_text(json.dumps(config))
