@@ -55,7 +55,7 @@ def conversation_in(body: bytes) -> int | None:
 
 
 def _leading(value: msgspec.Raw) -> object:
-    if memoryview(value)[:1] == b"[":
+    if memoryview(value)[0] == ord("["):
         return [msgspec.json.decode(each) for each in _skim_list(value)[:_MAX_MESSAGES]]
     return msgspec.json.decode(value)
 
