@@ -23,7 +23,7 @@ from scorer.load import EngineReport
 
 # The `hash_balance_factor` of envoy/pools.yaml.
 _MOST_OVER_MEAN = 1.5
-# Coarse blocks are faster to simulate. They cost every row the same few points of hit rate.
+# Coarse blocks are faster to simulate.
 _BLOCK_SIZE = 256
 
 

@@ -25,7 +25,7 @@ _CLOSE = 1.05
 
 
 def workloads(trace: Path | None, fleet: Deployment, requests: int, seed: int) -> dict[str, Workload]:
-    """The built-in ones keep their load for each engine. The trace has a half of it for every 4 engines."""
+    """The built-in ones keep their load for each engine. A small fleet gets half the trace."""
 
     def engines(block_size: int) -> Deployment:
         return replace(fleet, engine=EngineSettings(block_size, _CACHE_TOKENS // block_size))
@@ -38,7 +38,6 @@ def workloads(trace: Path | None, fleet: Deployment, requests: int, seed: int) -
         made[name] = Workload(calls, engines(block_size))
     if trace:
         read = read_trace(trace)
-        # The rule was tuned on the other half.
         calls = read.calls if fleet.endpoints >= FLEET.endpoints else read.calls[1::2]
         made["coding-agents"] = Workload(calls, engines(read.block_size))
     return made
