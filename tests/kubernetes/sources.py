@@ -16,9 +16,9 @@ class Slices:
         self._path = f"/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"
         self._slices = {}
 
-    def add(self, ip):
+    def add(self, ip, uid=None):
         """A new pod, also where the address had one."""
-        self._write(ip, {"addresses": [ip], "targetRef": {"uid": str(uuid.uuid4())}, "conditions": {}})
+        self._write(ip, {"addresses": [ip], "targetRef": {"uid": uid or str(uuid.uuid4())}, "conditions": {}})
 
     def set_ready(self, ip, ready):
         self._write(ip, self._slice(ip)[1][ip] | {"conditions": {"ready": ready}})

@@ -35,9 +35,9 @@ def cluster():
 def install(cluster, monkeypatch, tmp_path):
     """Installs the chart for a source, and gives this process the chart's service account."""
 
-    def install(kind):
+    def install(kind, **values):
         source = kind(cluster, cluster.new_namespace())
-        cluster.install_chart(source.namespace, {"engines": source.values})
+        cluster.install_chart(source.namespace, {"engines": source.values, **values})
         (tmp_path / "token").write_text(cluster.token(source.namespace))
         config = cluster.kubeconfig({"tokenFile": str(tmp_path / "token")}, source.namespace)
         monkeypatch.setenv("KUBECONFIG", str(config))
@@ -50,9 +50,9 @@ until = partial(waiting.until, seconds=60)
 
 
 @asynccontextmanager
-async def watching(**settings):
+async def watching(needs_roles=False, **settings):
     lists, errors = [], []
-    job = await open_watch(KubernetesConfig(**settings), lists.append, lambda: errors.append(1))
+    job = await open_watch(KubernetesConfig(**settings), lists.append, lambda: errors.append(1), needs_roles)
 
     async def reaches(*addresses):
         wanted = {each if ":" in each else f"{each}:8000" for each in addresses}
@@ -101,6 +101,18 @@ async def test_a_pools_selector_and_ports_are_followed(cluster, install, caplog)
         cluster.call("DELETE", pool.path)
         await watch.reaches()
     assert not watch.errors
+
+
+async def test_a_services_pod_is_listed_once_its_role_is_known(cluster, install):
+    slices = install(Slices, config={"models": ["tiny"], "disaggregation": "direct"})
+    metadata = {"name": "prefiller", "labels": {"llm-d.ai/role": "prefill"}}
+    pod = {"metadata": metadata, "spec": {"containers": [{"name": "vllm", "image": "vllm"}]}}
+    created = cluster.call("POST", f"/api/v1/namespaces/{slices.namespace}/pods", pod)
+    slices.add(A, created["metadata"]["uid"])
+    slices.add(B)
+    async with watching(needs_roles=True, service="vllm", port="api") as watch:
+        await watch.reaches(A)
+    assert [[pod.role for pod in pods] for pods in watch.lists] == [["prefill"]]
 
 
 async def test_a_list_of_many_pages_is_published_whole(install, monkeypatch):
