@@ -93,6 +93,7 @@ class BusyEngine:
         start = chain.stored_pages
         end = chain.stored_pages = start + tokens // self.page
         self.pages += end - start
+        parent: int | None
         if start:
             parent = chain.hashes[start - 1]
         else:

@@ -171,7 +171,8 @@ def _starts_of(announced: TokenIds, tokens: TokenIds, block_size: int) -> list[i
 def _token_starts_of(announced: TokenIds, tokens: TokenIds) -> list[int]:
     """Like `_starts_of`, for an event that can start at any token but the first."""
     text, head = tokens.tobytes(), announced[:TOKENS_A_BLOCK].tobytes()
-    starts, at = [], TOKEN_BYTES - 1
+    starts: list[int] = []
+    at = TOKEN_BYTES - 1
     for _ in range(_MAX_EQUAL_BLOCKS):
         if (at := text.find(head, at + 1)) < 0:
             return starts
