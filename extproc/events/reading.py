@@ -24,7 +24,7 @@ _PASSES_BETWEEN_TURNS = 6
 _WAIT_SECONDS = 0.001
 _PATIENCE_SECONDS = 0.2
 _PAUSE_SECONDS = 0.002
-_BUSY_BATCHES_PER_SECOND = 1000
+_BUSY_BATCHES_PER_SECOND, _COUNT_SECONDS = 1000, 0.01
 _CATCH_UP_SECONDS = 0.003
 # So long after the connections were last empty, we take the events for a flood.
 _FLOOD_SECONDS = 0.02
@@ -42,7 +42,7 @@ class ReadingTurns:
         self._selector = selectors.DefaultSelector()
         self._due: deque[Step] = deque()
         self._steps = 0
-        self._drained_at = 0.0
+        self._counted_from = self._drained_at = 0.0
         self._is_busy = False
         self._next: asyncio.Handle | None = None
         """The next turn. While there is none, the loop watches the selector."""
@@ -87,14 +87,15 @@ class ReadingTurns:
                 due.append(step)
             self._steps += 1
             now = perf_counter()
-        if not due:
-            self._is_busy = self._steps >= (now - self._drained_at) * _BUSY_BATCHES_PER_SECOND
-            if now > until and (not self._is_busy or now > self._drained_at + _FLOOD_SECONDS):
-                self._find_due()
+        if (counted := now - self._counted_from) >= _COUNT_SECONDS:
+            self._is_busy = self._steps >= counted * _BUSY_BATCHES_PER_SECOND
+            self._steps, self._counted_from = 0, now
+        if not due and now > until and (not self._is_busy or now > self._drained_at + _FLOOD_SECONDS):
+            self._find_due()
         if due:
             self._then(self._loop.call_soon(self._await_turn, patient_until, _PASSES_BETWEEN_TURNS))
         else:
-            self._steps, self._drained_at = 0, now
+            self._drained_at = now
             self._then(self._loop.call_later(_PAUSE_SECONDS, self._drain) if self._is_busy else None)
 
     def _await_turn(self, patient_until: float, passes: int) -> None:

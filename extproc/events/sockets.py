@@ -21,7 +21,7 @@ from extproc.logs import fields, log
 
 _READ_BYTES = 120 << 10
 _RETRY_SECONDS = 0.1
-_DIALS_PER_SECOND = 200
+_DIALS_PER_SECOND = 100
 _REDIAL_SECONDS = 0.5
 _HANDSHAKE_SECONDS = 30.0
 _LOG_PAUSE_SECONDS = 60.0
@@ -253,7 +253,7 @@ def _listen(family: socket.AddressFamily, address: Any) -> socket.socket:
     interface = None
     if family == socket.AF_UNIX:
         with suppress(OSError, ValueError):
-            Path(address).unlink()
+            Path(address).unlink()  # An earlier process may have left it.
     elif any(name == address[0] for _, name in socket.if_nameindex()):
         interface, address = address[0], ("", address[1])
     listener = socket.create_server(

@@ -74,6 +74,7 @@ async def test_a_match_sees_what_arrived_during_a_pause(sockets, publisher, monk
     socket = sockets.open(f"tcp://localhost:{port}", inbox, listen=False)
     await until(lambda: publisher.poll(0))
     monkeypatch.setattr(reading, "_BUSY_BATCHES_PER_SECOND", 0)
+    monkeypatch.setattr(reading, "_COUNT_SECONDS", 0)
     monkeypatch.setattr(reading, "_PAUSE_SECONDS", 3600)
     publisher.send(b"starts the pause")
     await until(lambda: inbox.messages or sockets.turns.catch_up())

@@ -10,6 +10,7 @@ from extproc.engines.adapter import EventSource
 from extproc.events import sockets, stream, zmtp
 from extproc.fleet import poller, ranks
 from fleetsim.stack import free_port
+from scorer import EngineReport
 from tests.blocks import ids
 from tests.waiting import until
 
@@ -217,3 +218,21 @@ async def test_a_rank_on_another_node_is_heard_or_flagged(bench, monkeypatch, ca
         assert endpoint.rank_set.unreached == [1]
         assert "ranks 1" in caplog.text
         assert "tcp://*:0" in endpoint.rank_set.problem
+
+
+@pytest.mark.parametrize(("running", "pause"), [(0, 200 / 64), (3, 0.75)])
+async def test_in_a_large_pool_only_a_busy_engine_is_scraped_within_a_second(
+    bench, monkeypatch, running, pause
+):
+    fake = await bench.fake()
+    await bench.start(fake)
+
+    def loaded(metrics):
+        metrics.reports = {0: EngineReport(running=running, waiting=0, kv_use=0)}
+        return metrics
+
+    answer_oddly(monkeypatch, bench.endpoint(fake).engine, "metrics", loaded, times=1000)
+    its_poller = bench.fleet._pollers[fake.address]
+    its_poller.close()
+    monkeypatch.setattr(its_poller, "_pool", dict.fromkeys(range(200)))
+    assert await its_poller._poll_metrics() == pause
