@@ -25,6 +25,7 @@ ROWS = ("busy-engines", "one-token-pages")
 _BLOCKS, _BUSY_ENGINES, _PAGED_ENGINES = 1 << 21, 200, 8
 _BUSY_CACHE_TOKENS, _PAGED_CACHE_TOKENS = 180_000, 1_000_000
 _BUSY_SECONDS, _PAGED_SECONDS = 6, 30
+_QUIET_SECONDS = 2
 _BURST_BATCHES = 2000
 _METRICS_PAGE = ROOT / "tests/data/vllm-recordings/metrics.txt"
 
@@ -96,6 +97,9 @@ def _busy_engines(run: Run, stack: ExitStack) -> None:
     sender.wait_for_subscribers()
     _send_in_bursts(run, sender, meter, sender.engines[0].steps_to_fill, _BURST_BATCHES // engines + 1)
 
+    def reading() -> tuple[float, float, int]:
+        return time.monotonic(), meter.cpu_seconds(), sum(map(len, scrapes))
+
     steps = round(_BUSY_SECONDS * run.options.seconds * STEPS_PER_SECOND)
     cores: Samples = []
     poll_cores: Samples = []
@@ -104,13 +108,16 @@ def _busy_engines(run: Run, stack: ExitStack) -> None:
         for _ in range(run.options.repeats):
             batches = sender.encode(steps)
             time.sleep(1)
-            started, before = time.monotonic(), meter.cpu_seconds()
+            started, before, scraped_before = reading()
             run.wait(sender.send(batches, is_paced=True))
             run.wait(meter.idle())
-            ended, after = time.monotonic(), meter.cpu_seconds()
-            time.sleep(1)
-            poll_cores.append((meter.cpu_seconds() - after) / (time.monotonic() - ended))
-            cores.append((after - before) * STEPS_PER_SECOND / steps)
+            ended, after, scraped = reading()
+            time.sleep(_QUIET_SECONDS)
+            later, after_quiet, scraped_later = reading()
+            poll_cores.append((after_quiet - after) / (later - ended))
+            # A router that falls behind takes longer, and polls all the while. Those count only in real time.
+            polls = (scraped - scraped_before) * (after_quiet - after) / max(scraped_later - scraped, 1)
+            cores.append((after - before - polls) * STEPS_PER_SECOND / steps + poll_cores[-1])
             gaps = [pair for each in scrapes for pair in pairwise([*each, time.monotonic()])]
             ages.append(max(late - early for early, late in gaps if late > started and early < ended))
     held, indexed = sum(each.pages for each in sender.engines), router.metric("index_blocks")
