@@ -47,7 +47,7 @@ def main(runs: tuple[Path, ...]) -> None:
         for title in unfilled:
             click.echo(f"docs/{path.name} keeps its table {title!r}, for which there are no figures")
     for line in report.refused:
-        click.echo(f"No figure: {line}")
+        click.echo(f"Failed: {line}")
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ class Report:
 
     def as_markdown(self) -> str:
         sections = {title: self.table(title) for title in (TARGETS, *self.tables, SETUP)}
-        for title, lines in (("No figure", self.refused), ("Notes", self.notes)):
+        for title, lines in (("Failures", self.refused), ("Notes", self.notes)):
             sections[title] = "\n".join(f"- {line}" for line in lines)
         return "\n\n".join(f"## {title}\n\n{text}" for title, text in sections.items() if text)
 
