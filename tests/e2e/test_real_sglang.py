@@ -26,21 +26,26 @@ pytestmark = [
 ]
 TEMPLATE = str(FOLDER / "tools.jinja")
 TOOLS = [{"type": "function", "function": {"parameters": {"type": "object"}, "name": "tide"}}]
+# One layer of made-up weights computes many times faster than the model, and is cached by the same rules.
+ONE_LAYER = '{"num_hidden_layers":1}'
+SHARED_FLAGS = f"--load-format dummy --dtype float32 --chat-template {TEMPLATE}"
+VLLM_FLAGS = (
+    f"{MODEL} {SHARED_FLAGS} --hf-overrides {ONE_LAYER} --max-model-len 1024 --max-num-seqs 4 "
+    "--block-size 32 --enable-prompt-tokens-details --enforce-eager "
+    "--enable-auto-tool-choice --tool-call-parser hermes"
+)
+SGLANG_FLAGS = (
+    f"--model-path {MODEL} {SHARED_FLAGS} --json-model-override-args '{ONE_LAYER}' "
+    "--context-length 1024 --max-total-tokens 4096"
+)
 
 
 @pytest.fixture(scope="module")
 def pool():
-    shared = f"--dtype float32 --chat-template {TEMPLATE}"
-    vllm_flags = (
-        f"{MODEL} {shared} --enable-prefix-caching --enable-prompt-tokens-details --enforce-eager "
-        "--max-model-len 1024 --max-num-seqs 4 --block-size 32 "
-        "--enable-auto-tool-choice --tool-call-parser hermes"
-    )
-    sglang_flags = f"--model-path {MODEL} {shared} --context-length 1024 --max-total-tokens 4096"
     with (
         Stack() as stack,
-        real_vllm.running(stack, [vllm_flags]) as (vllm,),
-        real_sglang.running(stack, sglang_flags) as sglang,
+        real_vllm.running(stack, [VLLM_FLAGS]) as (vllm,),
+        real_sglang.running(stack, SGLANG_FLAGS) as sglang,
     ):
         # The endpoints are bare addresses: the router finds each one's kind and its sockets.
         router = stack.start_router(
@@ -70,9 +75,10 @@ def test_doctor_passes(pool):
 
 def follow(pool, engine, body, path=CHAT):
     """Send through Envoy, and expect this engine. Returns the answer and the predicted cached tokens."""
+    explanation = pool.router.explain(body, path)
     answer = send(pool.envoy, body, path)
     assert answer.status == 200, answer.body
-    assert answer.headers["x-prefixroute-endpoint"] == engine.address
+    assert answer.headers["x-prefixroute-endpoint"] == engine.address, (dict(answer.headers), explanation)
     return answer, int(answer.headers["x-prefixroute-cached-tokens"])
 
 
@@ -109,7 +115,7 @@ def test_generate_goes_to_sglang_and_a_flush_is_heard(pool):
 
 
 def test_a_chat_that_only_vllm_takes_goes_there(pool):
-    messages = [{"role": "user", "content": [{"type": "input_text", "text": "Hello."}]}]
+    messages = [{"role": "narrator", "content": "SGLang has no such role."}]
     body = {"model": MODEL, "messages": messages, "max_tokens": 1}
     assert send(pool.sglang, body).status == 400
     for _ in range(3):

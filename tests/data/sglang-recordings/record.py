@@ -27,6 +27,7 @@ def of_vllm(*names):
 
 def request(path, body, note=None):
     body = body | {"return_prompt_token_ids" if path == "/generate" else "return_token_ids": True}
+    body.pop("seed", None)  # Sampling with a seed needs a kernel that the CPU recipe lacks.
     return {"kind": "request", **({"note": note} if note else {}), "path": path, "body": body}
 
 
