@@ -1,19 +1,17 @@
-"""Reads all event connections on the event loop in short turns, so that a flood cannot starve requests.
+"""Reads all event sockets on the event loop in short turns, so that a flood cannot starve requests.
 
 A long batch cannot be cut short, and a request needs a dozen passes of the loop. So a backlog of events waits
 while a request is being decided, until the backlog is 0.2 s old. After that it still lets a few passes of the
 loop go by between its turns.
 
-To wake up costs as much as to apply a small batch. So while batches come fast, the connections are read
+To wake up costs as much as to apply a small batch. So while batches come fast, the sockets are read
 together every 2 ms, and whenever a request is about to be matched.
 
-What we do not read in time waits in the kernel and in the engine. Past that the engine drops it, which shows
-as a gap.
+What we do not read in time waits in ZMQ's bounded queue. Past that the engine drops it, which shows as a gap.
 """
 
 import asyncio
 import selectors
-import socket
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
@@ -26,11 +24,11 @@ _PATIENCE_SECONDS = 0.2
 _PAUSE_SECONDS = 0.002
 _BUSY_BATCHES_PER_SECOND, _COUNT_SECONDS = 1000, 0.01
 _CATCH_UP_SECONDS = 0.003
-# So long after the connections were last empty, we take the events for a flood.
+# So long after the sockets were last empty, we take the events for a flood.
 _FLOOD_SECONDS = 0.02
 
 Step = Callable[[], bool]
-"""Reads from one connection and handles at most one message. Returns whether it has read more than that."""
+"""Handles one message of a socket, or returns False. ZMQ signals the socket again only after that."""
 
 
 class ReadingTurns:
@@ -52,11 +50,18 @@ class ReadingTurns:
     def has_backlog(self) -> bool:
         return bool(self._due)
 
-    def add(self, connection: socket.socket, step: Step) -> None:
-        self._selector.register(connection, selectors.EVENT_READ, step)
+    def add(self, descriptor: int, step: Step) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, step)
 
-    def remove(self, connection: socket.socket) -> None:
-        self._selector.unregister(connection)
+    def remove(self, descriptor: int) -> None:
+        self._selector.unregister(descriptor)
+
+    def wake(self, step: Step) -> None:
+        """Has a socket read although ZMQ has not signalled it. Do not call it from a step."""
+        if step not in self._due:
+            self._due.append(step)
+        if not self._next:
+            self._drain()
 
     def catch_up(self) -> None:
         """Applies what a pause has held back. A flood is left to its turns."""
@@ -85,7 +90,7 @@ class ReadingTurns:
         while due and now <= until:
             if (step := due.popleft())():
                 due.append(step)
-            self._steps += 1
+                self._steps += 1
             now = perf_counter()
         if (counted := now - self._counted_from) >= _COUNT_SECONDS:
             self._is_busy = self._steps >= counted * _BUSY_BATCHES_PER_SECOND

@@ -7,12 +7,9 @@ import zmq
 import zmq.asyncio
 
 from extproc.engines.adapter import EventFormat
-from extproc.events import zmtp
-
-Context = zmq.Context[zmq.Socket[bytes]]
+from extproc.events.sockets import Context, prepare
 
 _SILENCE_SECONDS = 1.5
-_MAX_QUEUED_BATCHES = 2000
 
 
 class ReplaySilent(Exception):
@@ -25,11 +22,7 @@ async def replay(
     """Yields (sequence number, payload) from `start`, or from the oldest batch left."""
     # A new socket each time, so that no answer to an earlier question is read as this one's.
     with zmq.asyncio.Context.shadow(context).socket(zmq.DEALER) as socket:
-        socket.set(zmq.LINGER, 0)
-        socket.set(zmq.RCVHWM, _MAX_QUEUED_BATCHES)
-        socket.set(zmq.MAXMSGSIZE, zmtp.MAX_BATCH_BYTES)
-        socket.set(zmq.RECONNECT_IVL_MAX, 250)
-        socket.set(zmq.IPV6, "[" in url)
+        prepare(socket, url)
         try:
             socket.connect(url)
         except zmq.ZMQError as error:

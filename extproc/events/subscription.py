@@ -4,10 +4,12 @@ import asyncio
 import time
 from contextlib import aclosing
 
+import zmq
+
 from extproc.engines.adapter import EventFormat
 from extproc.events.counters import EventCounters
-from extproc.events.replay import Context, ReplaySilent, replay
-from extproc.events.sockets import Peer
+from extproc.events.replay import ReplaySilent, replay
+from extproc.events.sockets import Context
 from extproc.events.stream import CatchUp, EventStream, ReplayEnd
 from extproc.logs import fields, log
 
@@ -19,8 +21,8 @@ class Subscription:
         self, stream: EventStream, counters: EventCounters, event_format: EventFormat, context: Context
     ) -> None:
         self.stream = stream
-        self.peer: Peer | None = None
-        """The connection that feeds it, where several engines share a socket."""
+        self.descriptor: int | None = None
+        """The file descriptor of the connection that feeds it, where several engines share a socket."""
         self._counters = counters
         self._format = event_format
         self._context = context
@@ -35,12 +37,12 @@ class Subscription:
         self.stream.connected(time.monotonic())
         self._follow()
 
-    def disconnected(self, peer: Peer | None) -> None:
+    def disconnected(self, descriptor: int) -> None:
         self.stream.disconnected(time.monotonic())
         self._follow()
 
-    def receive(self, frames: list[bytes], peer: Peer) -> None:
-        message, stream = self._format.read_frames(frames), self.stream
+    def receive(self, frames: list[zmq.Frame]) -> None:
+        message, stream = self._format.read_frames([frame.bytes for frame in frames]), self.stream
         if message is None:
             stream.receive_unreadable(time.monotonic())
             return

@@ -233,7 +233,7 @@ class RankSet:
         if rank.socket and source.events != rank.source.events:
             rank.socket.close()
             rank.socket = None
-            rank.subscription.disconnected(None)
+            rank.subscription.disconnected(-1)
         rank.source = source
         rank.subscription.use_replay(source.replay)
         if source.events and not rank.socket:

@@ -1,9 +1,11 @@
 """A socket that many engines connect to, as vLLM does when its `endpoint` is a plain host and port."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+
+import zmq
 
 from extproc import addresses
-from extproc.events.sockets import Peer
 from extproc.fleet.endpoint import Endpoint
 from extproc.logs import fields, log
 
@@ -47,25 +49,29 @@ class SharedListener:
     def connected(self) -> None:
         """Does nothing, since the sender is not known before its first batch."""
 
-    def receive(self, frames: list[bytes], peer: Peer) -> None:
-        endpoint = self._senders.find(frames[0], peer.host)
+    def receive(self, frames: list[zmq.Frame]) -> None:
+        peer, descriptor = "", None
+        with suppress(zmq.ZMQError):
+            descriptor = int(frames[0].get(zmq.SRCFD))
+            peer = str(frames[0].get("Peer-Address"))
+        endpoint = self._senders.find(frames[0].bytes, peer)
         if endpoint is None:
             return
         ranks = endpoint.ranks
         rank = (
             next(iter(ranks.values()))
             if len(ranks) == 1
-            else ranks.get(endpoint.engine.events.rank_of(frames[-1]))
+            else ranks.get(endpoint.engine.events.rank_of(frames[-1].buffer))
         )
         if rank is None:
             self._senders.stray_batches += 1
         elif rank.socket is None:
-            rank.subscription.peer = peer
-            rank.subscription.receive(frames, peer)
+            rank.subscription.descriptor = descriptor
+            rank.subscription.receive(frames)
 
-    def disconnected(self, peer: Peer | None) -> None:
+    def disconnected(self, descriptor: int) -> None:
         for endpoint in self._senders.endpoints.values():
             for rank in endpoint.ranks.values():
-                if rank.subscription.peer is peer:
-                    rank.subscription.peer = None
-                    rank.subscription.disconnected(peer)
+                if rank.subscription.descriptor == descriptor:
+                    rank.subscription.descriptor = None
+                    rank.subscription.disconnected(descriptor)

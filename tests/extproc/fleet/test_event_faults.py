@@ -7,7 +7,7 @@ import pytest
 import zmq
 
 from extproc.engines.adapter import EventSource
-from extproc.events import sockets, stream, zmtp
+from extproc.events import sockets, stream
 from extproc.fleet import poller, ranks
 from fleetsim.stack import free_port
 from scorer import EngineReport
@@ -46,7 +46,7 @@ class Relay:
 
 @pytest.mark.parametrize("replay", [False, True])
 async def test_a_batch_over_the_size_limit_costs_only_what_came_before_it(bench, monkeypatch, caplog, replay):
-    monkeypatch.setattr(zmtp, "MAX_BATCH_BYTES", 2000)
+    monkeypatch.setitem(sockets._OPTIONS, zmq.MAXMSGSIZE, 2000)
     fake = await bench.fake(replay=replay)
     await bench.start(fake)
     await bench.warm(fake, A)
