@@ -39,7 +39,8 @@ class Reading:
             prompt = self.encoder.encode(probe["prompt"], True, None, Budget())
         else:
             parts = self.renderer.sample(convert(probe, ChatRequest)) or []
-            prompt = encode_parts(parts, self.chat_encoder, False, None, Budget(), 1 << 30)
+            adds = self.renderer.adds_special_tokens
+            prompt = encode_parts(parts, self.chat_encoder, adds, None, Budget(), 1 << 30)
         ids: list[int] = prompt.tokens.tolist()
         return ids
 

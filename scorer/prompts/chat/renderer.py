@@ -21,6 +21,8 @@ class Renderer:
 
     format = "hf"
     """The name of the prompt format, as in `tokenizer_mode`."""
+    adds_special_tokens = False
+    """Whether a rendered chat always gains the tokenizer's own BOS."""
     writes_ids = False
     """True if special tokens come as ids. Text that spells a special token is then ordinary text."""
     merges_system = True

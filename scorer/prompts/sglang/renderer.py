@@ -39,7 +39,6 @@ class SglangRenderer(Renderer):
     """Whether the format shows a message's `reasoning_content`."""
     mentions_thinking = True
     """False if the format has nothing of a reasoning model's."""
-    adds_special_tokens = False
 
     def __init__(self, settings: ModelSettings, config: Json, special_tokens: Mapping[str, str]) -> None:
         """`config` is the model's config.json."""
