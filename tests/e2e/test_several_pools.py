@@ -11,7 +11,6 @@ from tests import waiting
 from tests.e2e.clients import chat, send, text
 from tests.tools import ROOT
 
-pytestmark = pytest.mark.one_transport
 until = partial(waiting.eventually, seconds=60)
 # The pools' ports decide the hashing. With this many conversations, a pool gets none once in 25 million runs.
 MANY = 45

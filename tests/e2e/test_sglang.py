@@ -15,7 +15,6 @@ from tests.e2e.modes import MODES, start_envoys
 from tests.waiting import eventually
 
 # Nothing here differs between the transports, and the other end-to-end tests cover both.
-pytestmark = pytest.mark.one_transport
 PAGE_1 = {"kind": "sglang", "block_size": 1, "num_blocks": 65_536}
 PAGE_16 = {"kind": "sglang", "block_size": 16}
 

@@ -14,7 +14,6 @@ from tests.e2e.modes import MODES
 from tests.e2e.split_pools import ENGINE, arrived_as, long_chat, rise, start_pool
 from tests.waiting import eventually
 
-pytestmark = pytest.mark.one_transport
 SPELLINGS = ("x-prefiller-host-port", "x-llm-d-prefiller-host-port")
 
 
