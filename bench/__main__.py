@@ -66,9 +66,9 @@ def _measure(run: Run, rows: list[str]) -> None:
     callback=lambda _, __, value: _choose(value, _SIDES),
     help=f"Names or patterns, with commas between: {', '.join(_SIDES)}.",
 )
-@click.option("--repeats", default=3, type=click.IntRange(1))
+@click.option("--repeats", default=5, type=click.IntRange(1))
 @click.option(
-    "--seconds", default=0.5, type=click.FloatRange(0, min_open=True), help="Rough length of a side's turn."
+    "--seconds", default=1.0, type=click.FloatRange(0, min_open=True), help="Rough length of a side's turn."
 )
 @click.option("--minutes", type=click.FloatRange(0), help="Start no further row after this long.")
 @click.option("--endpoints", default=64, type=click.IntRange(2))
