@@ -69,6 +69,8 @@ class FakeSettings:
     """`prefill` or `decode`. As in the real engines, only `bootstrap` needs it."""
     transfer_port: int = 0
     """Where decoders fetch KV."""
+    transfer_rate: float = 100_000
+    """Tokens a second that it pulls from prefillers."""
     transfer_wait_s: float = 30.0
     """How long one side of a transfer waits for the other."""
     recompute_failed_pulls: bool = False
@@ -94,7 +96,8 @@ class FakeSettings:
     port that was given as 0 with the host's address."""
 
     def __post_init__(self) -> None:
-        for name in ("ranks", "block_size", "max_running", "prefill_rate", "output_tokens", "replay_batches"):
+        sizes = "ranks", "block_size", "max_running", "output_tokens", "replay_batches"
+        for name in (*sizes, "prefill_rate", "transfer_rate"):
             if getattr(self, name) <= 0:
                 raise ValueError(f"{name} is {getattr(self, name)}: it must be above 0")
         if self.kind not in ("vllm", "sglang"):
@@ -139,4 +142,5 @@ class FakeSettings:
             window=self.window,
             window_block_size=self.window_block_size,
             window_blocks=self.window_blocks,
+            transfer_rate=self.transfer_rate,
         )
