@@ -178,7 +178,9 @@ def test_the_decision_is_in_both_logs_and_the_prompt_in_neither(pool):
 
     assert eventually(lambda: entry(pool.router))["endpoint"] == answer.endpoint
     decision = eventually(lambda: entry(pool.envoy))["decision"]
-    assert decision == {"endpoint": answer.endpoint, "cached_tokens": 0, "reason": "scored"}
+    has_ranks = answer.endpoint == pool.fakes[2].address
+    rank = {"rank": int(answer.headers["x-prefixroute-rank"])} if has_ranks else {}
+    assert decision == {"endpoint": answer.endpoint, "cached_tokens": 0, "reason": "scored", **rank}
     assert "private" not in pool.router.log() + pool.envoy.log()
 
 
