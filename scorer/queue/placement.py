@@ -20,7 +20,7 @@ _COLD_SHARE = 0.8
 _AS_WARM = 0.3
 # A request leaves its warm holder once it has waited this many times as long as computing its prefix again
 # would take. A second copy takes KV cache from others, so it only goes where there is plenty.
-_PATIENCE = 6.0
+_PATIENCE = 2.0
 _PLENTY_KV_USE = 0.8
 # While a request waits for its pick, it accepts a cost that is higher by this much for each token's time.
 _WAIT_COST = 2.0
