@@ -40,7 +40,7 @@ class ReadingTurns:
         self._selector = selectors.DefaultSelector()
         self._due: deque[Step] = deque()
         self._steps = 0
-        self._counted_from = self._drained_at = 0.0
+        self._counted_from = self._drained_at = self._looked_at = 0.0
         self._is_busy = False
         self._next: asyncio.Handle | None = None
         """The next turn. While there is none, the loop watches the selector."""
@@ -81,7 +81,7 @@ class ReadingTurns:
         self._take_turn(perf_counter() + _PATIENCE_SECONDS, seconds)
 
     def _find_due(self) -> None:
-        known = set(self._due)
+        self._looked_at, known = perf_counter(), set(self._due)
         self._due.extend([key.data for key, _ in self._selector.select(0) if key.data not in known])
 
     def _take_turn(self, patient_until: float, seconds: float = _TURN_SECONDS) -> None:
@@ -95,7 +95,11 @@ class ReadingTurns:
         if (counted := now - self._counted_from) >= _COUNT_SECONDS:
             self._is_busy = self._steps >= counted * _BUSY_BATCHES_PER_SECOND
             self._steps, self._counted_from = 0, now
-        if not due and now > until and (not self._is_busy or now > self._drained_at + _FLOOD_SECONDS):
+        is_just_through = not due and now > until
+        # A socket that is never empty must not keep the others unread.
+        if now > self._looked_at + _FLOOD_SECONDS or (
+            is_just_through and (not self._is_busy or now > self._drained_at + _FLOOD_SECONDS)
+        ):
             self._find_due()
         if due:
             self._then(self._loop.call_soon(self._await_turn, patient_until, _PASSES_BETWEEN_TURNS))
