@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-TARGETS, MISSES, SETUP = "Targets", "Missed targets", "Setup"
+TARGETS, SETUP = "Targets", "Setup"
 
 Samples = list[float]
 """One value for each repeat."""
@@ -67,8 +67,8 @@ class Report:
 
     def table(self, title: str) -> str | None:
         """Returns one table as Markdown, or None if it has no rows."""
-        if title in (TARGETS, MISSES):
-            rows = [each.cells() for each in self.targets if title == TARGETS or each.result == "missed"]
+        if title == TARGETS:
+            rows = [each.cells() for each in self.targets]
         elif title == SETUP:
             rows = [{"What": key, "Was": value} for key, value in self.setup.items()]
         else:

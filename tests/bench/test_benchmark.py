@@ -70,12 +70,12 @@ def test_publishing_replaces_only_the_tables_that_were_measured():
     report.targets.append(Target("void", [0.5], 1, is_void=True))
     report.add_row("Times", {"Case": "new"})
     page = "<!-- bench: Times -->\n| Case |\n|---|\n| old |\n\nText.\n\n<!-- bench: Sizes -->\n| kept |\n\n"
-    text, unfilled = filled(page + "<!-- bench: Missed targets -->\n", report)
+    text, unfilled = filled(page + "<!-- bench: Targets -->\n", report)
     assert text.startswith("<!-- bench: Times -->\n| Case |\n| --- |\n| new |\n\nText.\n")
     assert "| kept |" in text
-    assert "| slow |" in text
+    assert "| slow | at most 1x | 2.00x | **missed** |" in text
     assert "| void | at most 1x | 0.50x, and a check failed | **missed** |" in text
-    assert "| fast |" not in text
+    assert "| fast | at most 1x | 0.50x | met |" in text
     assert unfilled == ["Sizes"]
 
 
