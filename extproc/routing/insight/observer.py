@@ -15,7 +15,8 @@ from scorer.misses.parts import name_part
 
 _LONGEST_DEFERRAL_SECONDS = 0.1
 _PART_VOTES = 5
-_PART_PAUSE_SECONDS = 0.01
+# Naming a part searches the whole body. A pause that grows with it keeps that to about 1% of the loop's time.
+_PART_PAUSE_SECONDS, _PART_PAUSE_SECONDS_A_BYTE = 0.01, 1e-6
 _TOKENS_AROUND = 32
 _USUAL_OUTPUT_TOKENS = 256
 _SECONDS_PER_OUTPUT_TOKEN = 0.02
@@ -96,7 +97,8 @@ class Observer:
             visit.request_id,
         )
         if miss.diverged and miss.diverged.parts.total() < _PART_VOTES and now >= self._name_parts_from:
-            self._name_parts_from = now + _PART_PAUSE_SECONDS
+            pause = max(_PART_PAUSE_SECONDS, visit.prepared.body_bytes * _PART_PAUSE_SECONDS_A_BYTE)
+            self._name_parts_from = now + pause
             self._name_part(visit, miss, miss.diverged)
         return miss
 
