@@ -139,6 +139,8 @@ static_resources:
       consistent_hashing_lb_config: {hash_balance_factor: 150}
       # The health checks are ignored only when every pool fails them.
       healthy_panic_threshold: {value: 1}
+      # By default Envoy acts on a health check up to a second late, and so starts without some of the pools.
+      update_merge_window: 0s
     health_checks:
     - interval: 1s
       no_traffic_interval: 1s

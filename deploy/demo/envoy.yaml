@@ -465,6 +465,7 @@ static_resources:
     common_lb_config:
       healthy_panic_threshold:
         value: 0
+      update_merge_window: 0s
     typed_extension_protocol_options:
       envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
         '@type': type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions

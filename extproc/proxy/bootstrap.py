@@ -391,8 +391,12 @@ def _router_clusters(config: Config, options: EnvoyOptions) -> list[Node]:
             "prefixroute",
             **deciders,
             health_checks=[check],
-            # With no healthy router, fail at once rather than wait for a frozen one.
-            common_lb_config={"healthy_panic_threshold": {"value": 0}},
+            common_lb_config={
+                # With no healthy router, fail at once rather than wait for a frozen one.
+                "healthy_panic_threshold": {"value": 0},
+                # By default a change of health that closely follows another takes effect a second late.
+                "update_merge_window": "0s",
+            },
             **common,
         ),
         _cluster("prefixroute_xds", **_members("prefixroute_xds", listers), **common),
