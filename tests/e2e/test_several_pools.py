@@ -25,6 +25,8 @@ class Pools:
         self.envoys = [stack.start_envoy(router) for router in routers]
         until(lambda: all(send(envoy, path="/v1/models").status == 200 for envoy in self.envoys))
         self.front = stack.start_envoy_with(self._config())
+        # Envoy listens before the first health check of every pool has been answered.
+        until(lambda: len({self.ask(chat(text(5))) for _ in range(12)}) == 3)
 
     def _config(self):
         document = yaml.safe_load((ROOT / "envoy/pools.yaml").read_text())
