@@ -12,13 +12,24 @@ from tests.e2e.modes import MODES, start_envoys
 from tests.waiting import eventually
 
 
+def start_pool(stack):
+    fakes = stack.start_fakes(3, step_s=0.02, prefill_rate=20_000)
+    fakes += stack.start_fakes(1, step_s=0.02, prefill_rate=20_000, max_model_len=2048)
+    router = stack.start_router(fakes, deadline_seconds=20)
+    return SimpleNamespace(fakes=fakes, router=router, envoys=start_envoys(stack, router))
+
+
 @pytest.fixture(scope="module")
 def shared_pool():
     with Stack() as stack:
-        fakes = stack.start_fakes(3, step_s=0.02, prefill_rate=20_000)
-        fakes += stack.start_fakes(1, step_s=0.02, prefill_rate=20_000, max_model_len=2048)
-        router = stack.start_router(fakes, deadline_seconds=20)
-        yield SimpleNamespace(fakes=fakes, router=router, envoys=start_envoys(stack, router))
+        yield start_pool(stack)
+
+
+@pytest.fixture
+def new_pool():
+    """A pool whose audits hold nothing from the faults of other tests."""
+    with Stack() as stack:
+        yield start_pool(stack)
 
 
 @pytest.fixture
@@ -117,7 +128,8 @@ def test_a_chat_moves_when_it_outgrows_its_engines_context(pool, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_clients_errors_never_count_against_an_engine(pool, mode):
+def test_a_clients_errors_never_count_against_an_engine(new_pool, mode):
+    pool = new_pool
     router, ejections = pool.router, pool.router.metric("ejections_total")
     seen, counted = (
         router.metric(name, status="4xx") for name in ("responses_total", "engine_responses_total")
