@@ -4,12 +4,20 @@ from hypothesis import HealthCheck, settings
 from fleetsim.tiny_model import write_tiny_model
 from scorer.prompts import Model, ModelSettings
 
-pytest_plugins = ["tests.transports"]
+pytest_plugins = ["tests.transports", "tests.forks"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full",
+        action="store_true",
+        help="Run every test that starts a router on both transports, and start each process afresh.",
+    )
 
 
 @pytest.fixture(scope="session")

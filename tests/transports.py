@@ -1,7 +1,8 @@
 """Runs tests on both transports, with no code in the tests.
 
-That goes for every test in `tests/e2e` or in a file that calls `start_router`, unless it is marked
-`one_transport`, and for any other test that asks for the fixture `transport`. `-k nghttp2` picks one half.
+That goes for a test that is marked `both_transports` or asks for the fixture `transport`. With `--full` it
+goes for every test in `tests/e2e` or in a file that calls `start_router`, unless it is marked
+`one_transport`. `-k nghttp2` picks one half.
 """
 
 from functools import cache, partial
@@ -23,8 +24,9 @@ def _starts_routers(path):
 
 def pytest_generate_tests(metafunc):
     test = metafunc.definition
-    is_wanted = _starts_routers(test.path) and not test.get_closest_marker("one_transport")
-    if is_wanted or "transport" in metafunc.fixturenames:
+    depends_on_it = test.get_closest_marker("both_transports") or "transport" in metafunc.fixturenames
+    is_in_matrix = _starts_routers(test.path) and not test.get_closest_marker("one_transport")
+    if depends_on_it or (metafunc.config.getoption("full") and is_in_matrix):
         metafunc.parametrize("_chosen_transport", TRANSPORTS, indirect=True, scope="module")
 
 
@@ -38,8 +40,7 @@ def pytest_fixture_setup(fixturedef, request):
 def _chosen_transport(request):
     name = getattr(request, "param", None)
     with pytest.MonkeyPatch.context() as patch:
-        # The default is left unsaid, as in most configs.
-        if name == "nghttp2":
+        if name:
             patch.setenv(TRANSPORT_VARIABLE, name)
         yield name
     while _teardowns:

@@ -16,10 +16,12 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -37,24 +39,38 @@ MODEL = "tiny"
 TRANSPORT_VARIABLE = "FLEETSIM_TRANSPORT"
 """This environment variable, if set, is the `transport` of every router whose settings name none."""
 _START_SECONDS = 90
+_RANGE_PORTS = 100
 _PR_SET_PDEATHSIG = 1
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_ports_given: set[int] = set()
 
 _P = TypeVar("_P", bound="Process")
 
 
 def free_port(count: int = 1) -> int:
-    """The first of `count` in a row. Below the ports of outgoing connections, so a restart finds it free."""
+    """The first of `count` in a row, from a range that no other process takes ports from."""
+    assert count < _RANGE_PORTS
     while True:
-        first = random.SystemRandom().randrange(10_000, 30_000)
-        ports = range(first, first + count)
-        if _ports_given.isdisjoint(ports):
+        with _ports_lock:
+            ports = list(islice(_ports, count))
+        if ports[-1] - ports[0] == count - 1:
             with suppress(OSError):
                 for port in ports:
                     socket.create_server(("127.0.0.1", port)).close()
-                _ports_given.update(ports)
-                return first
+                return ports[0]
+
+
+def _own_ports() -> Iterator[int]:
+    """A process owns a range for as long as it holds the range's first port."""
+    with ExitStack() as held:
+        while True:
+            # These are below the ports of outgoing connections, so a restart finds its port free.
+            first = random.SystemRandom().randrange(10_000, 30_000, _RANGE_PORTS)
+            with suppress(OSError):
+                held.enter_context(socket.socket()).bind(("127.0.0.1", first))
+                yield from range(first + 1, first + _RANGE_PORTS)
+
+
+_ports, _ports_lock = _own_ports(), threading.Lock()
 
 
 def fetch(url: str, body: object = None) -> bytes:
