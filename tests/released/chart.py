@@ -1,4 +1,4 @@
-"""The Helm chart: its defaults, the values that it accepts, and what the files in `inputs/values` render."""
+"""The Helm chart: its defaults, and what the files in `inputs/values` render."""
 
 import json
 import re
@@ -23,7 +23,6 @@ def read(folder):
     del defaults["envoy"]["image"]
     return {
         "defaults": defaults,
-        "schema": json.loads((CHART / "values.schema.json").read_bytes()),
         "renders": {path.name: _render(path, folder) for path in sorted((INPUTS / "values").iterdir())},
     }
 

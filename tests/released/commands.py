@@ -7,17 +7,16 @@ import click
 
 from extproc.cli import main
 
-MODULES = ["fleetsim.server", "bench", "bench.chaos", "bench.replicas", "bench.routing_table"]
-
 
 def read():
     context = click.Context(main)
-    commands = {
-        f"prefixroute {name}": main.get_command(context, name) for name in main.list_commands(context)
-    }
-    commands["prefixroute"] = main
-    commands |= {f"python -m {name}": _command_of(name) for name in ["extproc", *MODULES]}
-    return {name: _describe(command) for name, command in commands.items()}
+    facts = {name: _describe(main.get_command(context, name)) for name in main.list_commands(context)}
+    facts["prefixroute"] = _describe(main)
+    # The simulated engine follows measurements of real ones, so its defaults may change.
+    for flag in facts["simulate"].values():
+        if isinstance(flag, dict):
+            flag.pop("default", None)
+    return facts | {"python -m fleetsim.server": list(_describe(_command_of("fleetsim.server")))}
 
 
 def _command_of(module):

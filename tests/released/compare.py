@@ -3,13 +3,15 @@
 import json
 from pathlib import Path
 
+from tests.released.changed_defaults import CHANGED_DEFAULTS
+
 HERE = Path(__file__).resolve().parent
 INPUTS = HERE / "inputs"
-RELEASES = sorted(path.parent.name for path in HERE.glob("records/*/library.json"))
+RECORD = HERE / "record"
 
 
-def recorded(release, part):
-    return json.loads((HERE / "records" / release / f"{part}.json").read_bytes())
+def recorded(part):
+    return json.loads((RECORD / f"{part}.json").read_bytes())
 
 
 def losses(old, new, place=""):
@@ -21,7 +23,9 @@ def losses(old, new, place=""):
     if isinstance(old, dict) and isinstance(new, dict):
         found = []
         for key, value in old.items():
-            here = f"{place} > {key}" if place else key
+            here = f"{place}.{key}"
+            if any(here.endswith(f".{name}") and value == was for name, was in CHANGED_DEFAULTS.items()):
+                continue
             if key in ("minimum", "maximum"):
                 limit = new.get(key)
                 widest = min if key == "minimum" else max

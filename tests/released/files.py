@@ -9,16 +9,10 @@ from click.testing import CliRunner
 from pydantic import SecretStr
 
 from extproc.cli import main
+from extproc.config.file import load_config
+from fleetsim.simulate.rivals import POLICIES
+from fleetsim.simulate.traces import read_trace
 from tests.released.compare import INPUTS, shape
-
-try:
-    from extproc.config.file import load_config
-    from fleetsim.simulate.rivals import POLICIES
-    from fleetsim.simulate.traces import read_trace
-except ModuleNotFoundError:  # The first release, while it is being recorded.
-    from extproc.config_file import load_config
-    from fleetsim.rivals import POLICIES
-    from fleetsim.traces import read_trace
 
 SAVED_AS = {
     "UTF-8": str.encode,
@@ -87,5 +81,7 @@ def _plain(value):
 def _requests_of(path):
     return [
         f"at {call.at_s:.3f} s: {call.prompt_length} tokens in, {call.output_length} out"
-        for call in read_trace(path).calls
+        + (f", for {call.tenant}" if call.tenant else "")
+        for first in read_trace(path).calls
+        for call in [first, *first.later_turns]
     ]

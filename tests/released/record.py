@@ -1,21 +1,17 @@
-"""`python -m tests.released.record NAME` writes down what the code offers, in `records/NAME`."""
+"""`python -m tests.released.record` writes down what the code offers, in `record/`."""
 
 import json
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.released import chart, commands, files, library, service
-from tests.released.compare import HERE
+from tests.released import chart, commands, files, service
+from tests.released.compare import RECORD
 
 
-def main(name):
-    folder = HERE / "records" / name
-    folder.mkdir(parents=True)
-    service.write_bootstraps(folder)
-    with TemporaryDirectory() as scratch, service.started(folder) as pool:
+def main():
+    service.write_bootstraps()
+    with TemporaryDirectory() as scratch, service.started() as pool:
         parts = {
-            "library": library.read(),
             "commands": commands.read(),
             "configs": files.read_configs(Path(scratch)),
             "traces": files.read_traces(Path(scratch)),
@@ -23,7 +19,7 @@ def main(name):
             "service": service.read(pool),
         }
     for part, facts in parts.items():
-        (folder / f"{part}.json").write_text(_dump(facts) + "\n")
+        (RECORD / f"{part}.json").write_text(_dump(facts) + "\n")
 
 
 def _dump(value, indent=""):
@@ -36,4 +32,4 @@ def _dump(value, indent=""):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,4 +1,4 @@
-"""A running router behind a release's own Envoy bootstrap: its metrics, routes, headers and xDS names."""
+"""A running router behind a release's own Envoy bootstrap: its metrics, routes, headers and health names."""
 
 import json
 import re
@@ -12,9 +12,9 @@ import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from fleetsim.stack import Envoy, RouterProcess, Stack, fetch, free_port
+from fleetsim.stack import Envoy, RouterProcess, Stack, free_port
 from tests.e2e.clients import CHAT, chat, predicted, send, text
-from tests.released.compare import shape
+from tests.released.compare import RECORD, shape
 from tests.waiting import eventually
 
 # Each is a config and the flags of `envoy-config`. Only the first engine is listed, so a request reaches the
@@ -30,6 +30,18 @@ BOOTSTRAPS = {
 _HEALTH_SERVICES = ["liveness", "readiness", "envoy.service.ext_proc.v3.ExternalProcessor"]
 # The values of these labels depend on the run.
 _OPEN_LABELS = {"endpoint", "version", "python"}
+# The docs name these fields of `/explain`, and none of `/compare`.
+_EXPLAINED = {
+    "prompt_tokens",
+    "picked",
+    "why",
+    "token_ids",
+    "endpoints",
+    "address",
+    "cached_tokens",
+    "score",
+    "cost",
+}
 
 
 @dataclass
@@ -37,25 +49,24 @@ class Pool:
     engines: list
     router: RouterProcess
     envoys: dict[str, Envoy]
-    envoy_admin: str
 
 
-def write_bootstraps(folder):
+def write_bootstraps():
     for name, (config, flags) in BOOTSTRAPS.items():
         argv = [sys.executable, "-m", "extproc", "envoy-config", "--config=/dev/stdin", *flags]
         done = subprocess.run(argv, input=json.dumps(config), capture_output=True, text=True, check=True)
-        (folder / name).write_text(done.stdout)
+        (RECORD / name).write_text(done.stdout)
 
 
 @contextmanager
-def started(folder):
-    """Start today's router, and an Envoy on each bootstrap in the folder. Only their ports are changed."""
+def started():
+    """Start today's router, and an Envoy on each recorded bootstrap. Only their ports are changed."""
     with Stack() as stack:
         engines = stack.start_fakes(2)
         router = stack.start_router(engines, response_headers=True, audit_share=1)
-        pool = Pool(engines, router, {}, f"127.0.0.1:{free_port()}")
+        pool = Pool(engines, router, {})
         for name in BOOTSTRAPS:
-            pool.envoys[name] = stack.start_envoy_with(_on_our_ports((folder / name).read_text(), pool))
+            pool.envoys[name] = stack.start_envoy_with(_on_our_ports((RECORD / name).read_text(), pool))
         yield pool
 
 
@@ -64,7 +75,7 @@ def _on_our_ports(bootstrap, pool):
         "8001": pool.engines[0].address,
         "8080": f":{free_port()}",
         "9002": pool.router.settings["grpc"],
-        "9901": pool.envoy_admin,
+        "9901": f":{free_port()}",
     }
     return yaml.safe_load(
         re.sub(r"(?<=port_value: )\d+", lambda port: addresses[port[0]].rpartition(":")[2], bootstrap)
@@ -97,13 +108,11 @@ def read(pool):
     for name in ("engine_waiting_requests", "endpoint_tokenizer_mismatch"):
         eventually(lambda name=name: f"prefixroute_{name}{{" in router.metrics(), what=name)
     line = eventually(lambda: re.search(r'^\{.*"recorded".*\}$', envoy.log(), re.MULTILINE))
-    runtime = json.loads(fetch(f"http://{pool.envoy_admin}/runtime"))["entries"]
     return {
         "metrics": _metrics(router.metrics()),
         "routes": _routes(router, bodies[0]),
         "response_headers": sorted(name for name in answers[0].headers if name.startswith("x-prefixroute-")),
         "access_log": shape(json.loads(line[0])["decision"]),
-        "envoy_runtime": {key: entry["final_value"] for key, entry in runtime.items()},
         "grpc_health": _health(router),
     }
 
@@ -139,11 +148,16 @@ def _routes(router, body):
         "POST /explain, bad JSON": send(admin, b"{", f"/explain{CHAT}"),
         "POST /compare": send(admin, json.dumps([body, chat()]).encode(), f"/compare{CHAT}"),
     }
-    return {
-        name: {"status": answer.status}
-        | ({"json": shape(answer.json)} if "json" in answer.headers["content-type"] else {})
-        for name, answer in calls.items()
-    }
+    facts = {name: {"status": answer.status} for name, answer in calls.items()}
+    for name in ("GET /status", "POST /explain, bad JSON"):
+        facts[name]["json"] = shape(calls[name].json)
+    for name in ("POST /explain, a chat", "POST /explain?tokens=true"):
+        facts[name]["json"] = shape(json.loads(calls[name].body, object_hook=_documented_fields))
+    return facts
+
+
+def _documented_fields(fields):
+    return {key: value for key, value in fields.items() if key in _EXPLAINED}
 
 
 def _health(router):

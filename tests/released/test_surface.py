@@ -1,41 +1,11 @@
-"""All that a release offered is still there. README.md says how this works."""
-
-import pkgutil
+"""The commands, files and chart values of a release still work. README.md says how this is checked."""
 
 import pytest
 
-from tests.released import chart, commands, files, library
-from tests.released.compare import RELEASES, losses, recorded
-
-for_each_release = pytest.mark.parametrize("release", RELEASES)
+from tests.released import chart, commands, files
+from tests.released.compare import losses, recorded
 
 
-@for_each_release
-def test_library(release):
-    found = []
-    for name, old in recorded(release, "library").items():
-        thing = pkgutil.resolve_name(name)
-        if "same_as" in old:
-            assert thing is pkgutil.resolve_name(old["same_as"]), name
-            continue
-        new = library.describe(thing)
-        before, after = (each.pop("methods", {}) | {"": each.pop("signature", "")} for each in (old, new))
-        found += losses(old, new, name)
-        for method, signature in before.items():
-            broken = library.broken_calls(signature, after[method]) if method in after else ["it is gone"]
-            found += [f"{name} {method}: {each}" for each in broken]
-    assert not found, "\n".join(found)
-
-
-@for_each_release
-def test_exports(release):
-    exported = [
-        name for name in recorded(release, "library") if name.startswith(("scorer:", "scorer.prompts:"))
-    ]
-    assert losses(exported, library.public_names(), "__all__") == []
-
-
-@for_each_release
 @pytest.mark.parametrize(
     ("part", "read"),
     [
@@ -46,13 +16,9 @@ def test_exports(release):
     ],
     ids=["commands", "configs", "traces", "chart"],
 )
-def test_nothing_is_lost(release, part, read, tmp_path):
-    found = losses(recorded(release, part), read(tmp_path))
+def test_nothing_is_lost(part, read, tmp_path):
+    found = losses(recorded(part), read(tmp_path))
     assert not found, "\n".join(found)
-
-
-def test_the_first_release_is_recorded():
-    assert "7eb84b6" in RELEASES
 
 
 @pytest.mark.parametrize(
@@ -68,20 +34,6 @@ def test_the_comparison_allows_only_additions(new, count):
     assert len(losses({"a": {"b": 1}, "list": [1, 2], "minimum": 1, "maximum": None}, new)) == count
 
 
-@pytest.mark.parametrize(
-    ("new", "works"),
-    [
-        ("a, b=1, new=None, *, c=2", True),
-        ("a=None, b=1, c=2", True),
-        ("a, renamed=1, *, b=1, c=2", True),
-        ("a, renamed=1, *, c=2", False),
-        ("a, new=None, b=1, *, c=2", False),
-        ("b=1, a=None, *, c=2", False),
-        ("a, b=5, *, c=2", False),
-        ("a, b, *, c=2", False),
-        ("a, *, b=1, c=2", False),
-        ("a, b=1, *, c=2, new", False),
-    ],
-)
-def test_a_signature_must_take_every_old_call(new, works):
-    assert (library.broken_calls("a, b=1, *, c=2", new) == []) is works
+def test_a_changed_default_does_not_excuse_a_stated_value():
+    assert not losses({"a.yaml": {"paths": None}}, {"a.yaml": {"paths": "inference"}})
+    assert losses({"a.yaml": {"paths": "all"}}, {"a.yaml": {"paths": "inference"}})

@@ -19,6 +19,8 @@ static_resources:
           preserve_external_request_id: true
           request_headers_timeout: 60s
           stream_idle_timeout: 86400s
+          upgrade_configs:
+          - upgrade_type: websocket
           early_header_mutation_extensions:
           - name: envoy.http.early_header_mutation.header_mutation
             typed_config:
@@ -37,12 +39,72 @@ static_resources:
                     default_value:
                       numerator: 0
                     runtime_key: prefixroute.live_list
+                  headers:
+                  - name: upgrade
+                    string_match:
+                      exact: websocket
+                      ignore_case: true
+                route:
+                  cluster: engines
+                  timeout: 0s
+                  retry_policy:
+                    retry_on: connect-failure,reset-before-request,retriable-status-codes
+                    retriable_status_codes:
+                    - 404
+                    - 429
+                    - 503
+                    num_retries: 4
+                    retry_host_predicate:
+                    - name: envoy.retry_host_predicates.previous_hosts
+                      typed_config:
+                        '@type': type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
+                    host_selection_retry_max_attempts: 16
+                typed_per_filter_config:
+                  envoy.filters.http.ext_proc:
+                    '@type': type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
+                    disabled: true
+              - match:
+                  prefix: /
+                  headers:
+                  - name: upgrade
+                    string_match:
+                      exact: websocket
+                      ignore_case: true
+                route:
+                  cluster: engines_at_start
+                  timeout: 0s
+                  retry_policy:
+                    retry_on: connect-failure,reset-before-request,retriable-status-codes
+                    retriable_status_codes:
+                    - 404
+                    - 429
+                    - 503
+                    num_retries: 4
+                    retry_host_predicate:
+                    - name: envoy.retry_host_predicates.previous_hosts
+                      typed_config:
+                        '@type': type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
+                    host_selection_retry_max_attempts: 16
+                typed_per_filter_config:
+                  envoy.filters.http.ext_proc:
+                    '@type': type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
+                    disabled: true
+              - match:
+                  prefix: /
+                  runtime_fraction:
+                    default_value:
+                      numerator: 0
+                    runtime_key: prefixroute.live_list
                 request_body_buffer_limit: 33554432
                 route:
                   cluster: engines
                   timeout: 0s
                   retry_policy:
-                    retry_on: connect-failure,reset-before-request
+                    retry_on: connect-failure,reset-before-request,retriable-status-codes
+                    retriable_status_codes:
+                    - 404
+                    - 429
+                    - 503
                     num_retries: 4
                     retry_host_predicate:
                     - name: envoy.retry_host_predicates.previous_hosts
@@ -56,7 +118,11 @@ static_resources:
                   cluster: engines_at_start
                   timeout: 0s
                   retry_policy:
-                    retry_on: connect-failure,reset-before-request
+                    retry_on: connect-failure,reset-before-request,retriable-status-codes
+                    retriable_status_codes:
+                    - 404
+                    - 429
+                    - 503
                     num_retries: 4
                     retry_host_predicate:
                     - name: envoy.retry_host_predicates.previous_hosts
@@ -73,8 +139,11 @@ static_resources:
                 initial_metadata:
                 - key: x-prefixroute-fallbacks
                   value: '2'
+                - key: x-prefixroute-hold-seconds
+                  value: '60'
               failure_mode_allow: true
               message_timeout: 1s
+              max_message_timeout: 63s
               allow_mode_override: true
               processing_mode:
                 request_header_mode: SEND
@@ -227,14 +296,17 @@ static_resources:
     common_lb_config:
       healthy_panic_threshold:
         value: 0
+      update_merge_window: 0s
     typed_extension_protocol_options:
       envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
         '@type': type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
         explicit_http_config:
           http2_protocol_options:
             connection_keepalive:
-              interval: 10s
-              timeout: 10s
+              interval: 1s
+              timeout: 1.5s
+              interval_jitter:
+                value: 0
     circuit_breakers:
       thresholds:
       - max_connections: 100000
@@ -259,8 +331,10 @@ static_resources:
         explicit_http_config:
           http2_protocol_options:
             connection_keepalive:
-              interval: 10s
-              timeout: 10s
+              interval: 1s
+              timeout: 1.5s
+              interval_jitter:
+                value: 0
     circuit_breakers:
       thresholds:
       - max_connections: 100000

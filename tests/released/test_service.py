@@ -1,26 +1,21 @@
-"""Today's router behind the Envoy bootstraps that each release generated."""
+"""Today's router behind the Envoy bootstraps that the release generated."""
 
 import pytest
 
 from tests.e2e.clients import chat, send
 from tests.released import service
-from tests.released.compare import HERE, RELEASES, losses, recorded
+from tests.released.compare import losses, recorded
 from tests.waiting import eventually
 
 
-@pytest.fixture(scope="module", params=RELEASES)
-def release(request):
-    return request.param
-
-
 @pytest.fixture(scope="module")
-def pool(release):
-    with service.started(HERE / "records" / release) as pool:
+def pool():
+    with service.started() as pool:
         yield pool
 
 
-def test_metrics_routes_and_headers(release, pool):
-    found = losses(recorded(release, "service"), service.read(pool))
+def test_metrics_routes_and_headers(pool):
+    found = losses(recorded("service"), service.read(pool))
     assert not found, "\n".join(found)
 
 
