@@ -35,7 +35,7 @@ def test_paths(path, api):
         ("/v1/completions", b'{"a":' + b"[" * 100_000, Reason.BAD_JSON),
         ("/v1/completions", b'{"a":' + b"[" * 2_000_000, Reason.BAD_JSON),
         ("/v1/completions", b'{"a":' + b"1" * 100_000 + b"}", Reason.BAD_JSON),
-        ("/v1/completions", gzip.compress(b"{}"), Reason.COMPRESSED),
+        ("/v1/completions", gzip.compress(b"{}", mtime=0), Reason.COMPRESSED),
         ("/v1/completions", b"[]", Reason.BAD_REQUEST),
         ("/v1/completions", b'{"model": 1}', Reason.BAD_REQUEST),
         ("/v1/completions", b'{"model": "\\ud800"}', Reason.BAD_REQUEST),
