@@ -155,6 +155,11 @@ class _Examination:
     async def _check_rank(self, rank: Rank, model: Model) -> AsyncIterator[Verdict]:
         """Sends a new prompt twice. The first must cause events, and the second must hit as predicted."""
         endpoint, fixes = self.endpoint, self.endpoint.engine.fixes
+        if not endpoint.engine.caches_alone(endpoint.spec.role):
+            yield skipped("cache", "it caches only the prompts that it serves as one of a pair")
+            if endpoint.expects_events:
+                yield await self._check_replay(rank)
+            return
         is_estimated = not (endpoint.expects_events or rank.stream.is_connected)
         if is_estimated or model.settings.tokenize == "none":
             why = "none are expected" if is_estimated else "they are of no use without a tokenizer"

@@ -29,8 +29,6 @@ async def check_load(endpoint: Endpoint) -> Verdict:
 async def check_cache(endpoint: Endpoint, position: int | None, seconds: float) -> Verdict:
     """Sends a new prompt twice. Estimates are of use only if the second one hits."""
     engine = endpoint.engine
-    if not engine.has_prefix_cache:
-        return skipped("cache", "it only decodes, and keeps none")
     prompt = secrets.token_hex(6) + " the" * min(_PROBE_WORDS, endpoint.context_tokens // 2)
     body = {"model": endpoint.base_name, "prompt": prompt, "max_tokens": 1}
     try:

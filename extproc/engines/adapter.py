@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from extproc.config.schema import EngineKind
+from extproc.config.schema import EngineKind, Role
 from extproc.engines.vllm.kv_wire import Batch
 from scorer.load import EngineReport
 from scorer.prompts import Api
@@ -182,10 +182,13 @@ class EngineAdapter(Protocol):
     async def chat_prompt(self, target: str, body: Mapping[str, object], seconds: float) -> ChatPrompt:
         """Sends a chat of our own, to be answered as any client's would be."""
 
+    def caches_alone(self, role: Role) -> bool:
+        """Whether it computes and caches a one-token request that no other engine has a part in."""
+
     async def send(
         self, target: str, path: str, body: Mapping[str, object], seconds: float, position: int | None = None
     ) -> Usage | None:
-        """Sends an inference request of our own, and returns the usage in its response."""
+        """Sends a request of our own to an engine that `caches_alone`, and returns its usage."""
 
     async def probe(self, target: str, model: str | None, seconds: float, as_chat: bool = False) -> None:
         """Has the engine compute one token."""

@@ -50,6 +50,8 @@ class Job:
     adapter: str | None = None
     salt: str | None = None
     reads_cache: bool = True
+    writes_cache: bool = True
+    """Only SGLang has requests that do not."""
     reannounces: bool = False
     media: tuple[JobItem, ...] = ()
     session_id: str | None = None

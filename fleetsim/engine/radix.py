@@ -67,7 +67,7 @@ class RadixEngine(Engine):
         return step
 
     def _seal(self, job: Job, full: int) -> None:
-        if job.turn < 0:
+        if job.turn < 0 and job.writes_cache:
             sealed = len(job.blocks)
             self._first_new = sealed + len(self.cache.find(job.hashes[sealed:full]))
             super()._seal(job, full)

@@ -49,6 +49,7 @@ class FakeVllm:
     replay_address: str | None = None
     replay_port: int | None = None
     # The fake SGLang replaces these parts.
+    _default_release = "0.33.0"
     _model_class = ServedModel
     _engine_class = Engine
     _inference_class = Inference
@@ -57,6 +58,7 @@ class FakeVllm:
 
     def __init__(self, settings: FakeSettings) -> None:
         self.settings = settings
+        self._release = settings.version or self._default_release
         self._ranks: list[LiveEngine] = []
         self._publishers: list[Publisher] = []
         self.connector = Connector(settings)
@@ -180,6 +182,8 @@ class FakeVllm:
         status = 200  # vLLM also counts a request whose client left as a 200.
         try:
             if forced := self._forced_status(request):
+                if self.faults.is_once:
+                    self.faults.switch("none")
                 raise RequestError(forced, "The fake engine was told to fail.")
             response = await handler(request)
             status = response.status
@@ -209,7 +213,7 @@ class FakeVllm:
         return web.Response()
 
     async def _version(self, _: web.Request) -> web.Response:
-        return web.json_response({"version": "0.33.0"})
+        return web.json_response({"version": self._release})
 
     async def _models(self, _: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": self._model.cards()})

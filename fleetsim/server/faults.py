@@ -14,13 +14,15 @@ _ERROR_STATUSES = {str(status.value) for status in HTTPStatus if status >= 400}
 class Faults:
     """The present faults of one server, and the routes that switch them.
 
-    `POST /fake/fault?kind=status&status=N` answers every inference request at once with that status.
+    `POST /fake/fault?kind=status&status=N` answers every inference request at once with that status,
+    and `kind=once` only the next one.
     `kind=full` lowers the queue limit to one request, `kind=hung` stops the engine core, and `kind=none`
     ends any of these. The other routes are vLLM's own.
     """
 
     def __init__(self, ranks: Sequence[LiveEngine]) -> None:
         self.status: int | None = None
+        self.is_once = False
         self.sleep_level: int | None = None
         self.paused = False
         self.full = False
@@ -38,10 +40,11 @@ class Faults:
         ]
 
     def switch(self, kind: str, status: int = 500) -> None:
-        """Replace the present fault with `status`, `full`, `hung` or `none`."""
-        if kind not in ("status", "full", "hung", "none"):
-            raise RequestError(400, "kind must be status, full, hung or none.")
-        self.status = status if kind == "status" else None
+        """Replace the present fault with `status`, `once`, `full`, `hung` or `none`."""
+        if kind not in ("status", "once", "full", "hung", "none"):
+            raise RequestError(400, "kind must be status, once, full, hung or none.")
+        self.status = status if kind in ("status", "once") else None
+        self.is_once = kind == "once"
         self.full = kind == "full"
         self._hung = kind == "hung"
         self._set_stepping()

@@ -11,6 +11,8 @@ class FakeSettings:
     """Or `sglang`. Its blocks are SGLang's pages."""
     owned_by: str | None = None
     """What `/v1/models` gives as the owner. Default: the kind."""
+    version: str | None = None
+    """The release whose rules it follows. Default: vLLM 0.33.0, or SGLang 1.0.1."""
     old_release: bool = False
     """SGLang without `/ready`, `/server_info` and `/v1/loads`. Its events are arrays, and name no salt."""
     health_s: float = 1.0

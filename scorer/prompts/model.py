@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -25,7 +24,7 @@ from scorer.prompts.chat.renderer import Renderer
 from scorer.prompts.formats import harmony_ids
 from scorer.prompts.formats.choice import LOCAL_FORMATS, choose_format, load_format
 from scorer.prompts.parts import encode_parts
-from scorer.prompts.settings import Json, ModelError, ModelSettings
+from scorer.prompts.settings import Json, ModelError, ModelSettings, release_of
 from scorer.prompts.sglang import inputs as sglang_inputs
 from scorer.prompts.sglang.choice import choose_renderer
 from scorer.prompts.sglang.continuation import encode_continued
@@ -38,7 +37,6 @@ from scorer.request import Prompt, Reason, Request, TokenIds, Unscorable
 logger = logging.getLogger(__name__)
 
 _NO_SPECIALS = (0, 0)
-_RELEASE = re.compile(r"(\d{1,4})\.(\d{1,4})")
 _POLL_SECONDS = 0.001
 
 
@@ -299,8 +297,7 @@ class Model:
         Returns the probes that still differ. Where the engine tokenizes, the ids of any short chat under the
         name `plain` tell its prompt format.
         """
-        found = _RELEASE.match(version or "")
-        release = (int(found[1]), int(found[2])) if found else None
+        release = release_of(version)
         self.wait_until_ready()
         with self._adopting:
             if self._calibration is None:

@@ -1,6 +1,7 @@
 """What an operator says about a model, and what the router learns about the model's engines."""
 
 import datetime
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -51,3 +52,9 @@ class EngineTraits:
     """Whether the engines run gpt-oss with VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS."""
     fixed_tool_keys: bool = False
     """Whether a tool's keys have a fixed order and include `strict`, as up to SGLang 0.5.20."""
+
+
+def release_of(version: str | None) -> tuple[int, int] | None:
+    """The major and minor number of an engine's version."""
+    found = re.match(r"(\d{1,4})\.(\d{1,4})", version or "")
+    return (int(found[1]), int(found[2])) if found else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from extproc.config.schema import Role
 from extproc.engines.adapter import EngineMetrics, EventSource, ServedName, Usage
 from extproc.engines.calls import NO_SUCH_ROUTE, EngineCalls, EngineError, OptionalRoute
 from extproc.engines.sglang.fixes import SGLANG_FIXES
@@ -11,11 +12,13 @@ from extproc.engines.sglang.server_info import ServerInfo
 from extproc.engines.vllm.adapter import VllmAdapter
 from extproc.engines.vllm.usage import VllmUsageReader
 from scorer.prompts import Api
+from scorer.prompts.settings import release_of
 
 READY_PATH = "/ready"
 # SGLang's /health generates a token, and looks for the result only once a second.
 _HEALTH_SECONDS = 5.0
-# A decoder refuses a request that names no prefiller. This host is its marker for "none", and is not dialled.
+# Prefillers and decoders refuse a request with no room, and up to 0.5.23 a data-parallel prefiller exits on
+# it. SGLang's own health check names this host, which is never dialled. Such a prompt is not cached.
 _NO_TRANSFER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}
 
 
@@ -45,6 +48,7 @@ class SglangAdapter(VllmAdapter):
     kind = "sglang"
     fixes = SGLANG_FIXES
     health_path = READY_PATH
+    _probe_fields = _NO_TRANSFER
 
     def __init__(self, calls: EngineCalls) -> None:
         super().__init__(calls)
@@ -102,7 +106,6 @@ class SglangAdapter(VllmAdapter):
             "reasoning_parser": info.reasoning_parser,
             "enable_multimodal": info.enable_multimodal,
         }
-        self._own_fields = _NO_TRANSFER if is_decoder else {}
         try:
             return info.event_sources()
         except (ValueError, RecursionError):
@@ -118,6 +121,13 @@ class SglangAdapter(VllmAdapter):
         if not self._info.version:
             raise EngineError("/server_info has given no version")
         return self._info.version[:100]
+
+    def caches_alone(self, role: Role) -> bool:
+        """From 1.0 on, a prefiller answers such a request itself."""
+        mode = self._info.disaggregation_mode or role
+        if mode == "prefill":
+            return (release_of(self._info.version) or (0, 0)) >= (1, 0)
+        return mode != "decode"
 
     async def render(self, target: str, api: Api, body: bytes, seconds: float) -> list[list[int]] | None:
         return None

@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from extproc import addresses
-from extproc.config.schema import EngineKind
+from extproc.config.schema import EngineKind, Role
 from extproc.config.values import MAX_RANKS
 from extproc.engines.adapter import ChatPrompt, EngineMetrics, EventFormat, EventSource, ServedName, Usage
 from extproc.engines.calls import EngineCalls, EngineError
@@ -44,11 +44,11 @@ class VllmAdapter:
     health_path = "/health"
     has_prefix_cache = True
     priority_header = "x-vllm-priority"
+    _probe_fields: Mapping[str, object] = {}
+    """What this kind of engine needs in the body of a probe, whatever its role."""
 
     def __init__(self, calls: EngineCalls) -> None:
         self._calls = calls
-        self._own_fields: Mapping[str, object] = {}
-        """What this engine needs in the body of each inference request of our own."""
         self.server_flags: Mapping[str, object] = {}
         self.events: EventFormat = VllmEvents()
 
@@ -105,17 +105,20 @@ class VllmAdapter:
         return await render(self._calls, target, api, body, seconds)
 
     async def chat_prompt(self, target: str, body: Mapping[str, object], seconds: float) -> ChatPrompt:
-        return await chat_prompt(self._calls, target, {**body, **self._own_fields}, seconds)
+        return await chat_prompt(self._calls, target, {**body, **self._probe_fields}, seconds)
+
+    def caches_alone(self, role: Role) -> bool:
+        return True
 
     async def send(
         self, target: str, path: str, body: Mapping[str, object], seconds: float, position: int | None = None
     ) -> Usage | None:
-        reader, body = self.usage_reader(), {**body, **self._own_fields}
+        reader = self.usage_reader()
         reader.feed(await self._calls.call(target, path, body, seconds, self.rank_headers(position)))
         return reader.usage()
 
     async def probe(self, target: str, model: str | None, seconds: float, as_chat: bool = False) -> None:
-        named = {**self._own_fields, **({"model": model} if model else {})}
+        named = {**self._probe_fields, **({"model": model} if model else {})}
         if as_chat:
             chat = {**named, "messages": [{"role": "user", "content": "1"}], "max_tokens": 1}
             await self._calls.call(target, "/v1/chat/completions", chat, seconds)

@@ -17,6 +17,7 @@ from scorer.events import Cleared
 
 
 class FakeSglang(FakeVllm):
+    _default_release = "1.0.1"
     _model_class = SglangModel
     _engine_class = RadixEngine
     _inference_class = SglangInference
@@ -47,7 +48,7 @@ class FakeSglang(FakeVllm):
         return web.Response(status=503 if self.faults.paused else 200)
 
     async def _loads(self, _: web.Request) -> web.Response:
-        return web.json_response({"version": "1.0.1", "loads": self._collector.loads()})
+        return web.json_response({"version": self._release, "loads": self._collector.loads()})
 
     async def _flush(self, _: web.Request) -> web.Response:
         outcomes = []
@@ -62,7 +63,7 @@ class FakeSglang(FakeVllm):
         settings = self.settings
         return web.json_response(
             {
-                "version": "1.0.1",
+                "version": self._release,
                 "page_size": settings.block_size,
                 "enable_cache_report": settings.prompt_tokens_details,
                 "disaggregation_mode": settings.role if settings.connector else "null",

@@ -10,6 +10,7 @@ from fleetsim.engine.job import Job
 from fleetsim.server.inference import Inference
 from fleetsim.server.replies import REPLIES, FakeReply, Json, TokenCounts, data_line
 from fleetsim.server.served_model import RequestError, ServedModel
+from fleetsim.server.transfer.rooms import is_before_1_0
 from scorer.request import Request
 
 
@@ -63,6 +64,12 @@ class SglangInference(Inference):
     def _choose_rank(self, request: web.Request, body: Json) -> int:
         header = None if request.path == "/generate" else request.headers.get("x-data-parallel-rank")
         named = header or body.get("routed_dp_rank")
+        settings = self._settings
+        needs_room = settings.role == "prefill" and settings.ranks > 1 and is_before_1_0(settings)
+        if named is None and needs_room and settings.connector and body.get("bootstrap_room") is None:
+            # The real one exits here, as it chooses the rank by the room. This one hangs for good.
+            self._faults.switch("hung")
+            raise RequestError(500, "The data-parallel controller has exited.")
         return self.admitted % len(self._ranks) if named is None else self._named_rank(str(named))
 
     def _cached_tokens(self, reply: FakeReply, jobs: Sequence[Job], samples: int) -> int | None:

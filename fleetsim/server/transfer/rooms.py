@@ -16,6 +16,10 @@ _NO_TRANSFER_HOST = "2.2.2.2"
 """SGLang never dials it. It stands for a transfer that is skipped, as in its own health check."""
 
 
+def is_before_1_0(settings: FakeSettings) -> bool:
+    return settings.old_release or (settings.version or "").startswith("0.")
+
+
 @dataclass(slots=True)
 class _Room:
     decoder_came: asyncio.Event = field(default_factory=asyncio.Event)
@@ -35,12 +39,15 @@ class FakeRooms(Connector):
         return len(self._rooms) + self._fetching
 
     def check(self, handover: Handover) -> None:
-        body, jobs = handover.body, handover.jobs
+        body, jobs, settings = handover.body, handover.jobs, self._settings
         is_one_token = all(len(job.tokens) == job.prompt_length + 1 for job in jobs)
-        if self._settings.role == "prefill" and body.get("bootstrap_host") is None and is_one_token:
+        may_answer_alone = settings.role == "prefill" and not is_before_1_0(settings)
+        if may_answer_alone and body.get("bootstrap_host") is None and is_one_token:
             return
         if type(body.get("bootstrap_room")) is not int:
             raise RequestError(400, "A disaggregated engine got a request with no bootstrap_room.")
+        for job in jobs:
+            job.writes_cache = body.get("bootstrap_host") != _NO_TRANSFER_HOST
 
     @asynccontextmanager
     async def around(self, handover: Handover) -> AsyncIterator[None]:

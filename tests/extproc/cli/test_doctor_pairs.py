@@ -1,12 +1,14 @@
 """`doctor` on pools with roles, against fakes in this process."""
 
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 
 import pytest
 from aiohttp.test_utils import TestServer as Server
 
 from extproc.cli import doctor
 from extproc.config.schema import Config
+from extproc.engines.calls import EngineCalls, EngineError
+from extproc.engines.sglang.adapter import SglangAdapter
 from extproc.fleet.fleet import load_models
 from fleetsim.server import FakeSettings, fake_server
 from fleetsim.server.transfer.sidecar import FakeSidecar
@@ -37,7 +39,14 @@ def examine(tiny_folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "pool", [(NIXL, NIXL), (NIXL, NIXL, "sidecar", True), (SGLANG | {"ranks": 2}, SGLANG)], ids=str
+    "pool",
+    [
+        (NIXL, NIXL),
+        (NIXL, NIXL, "sidecar", True),
+        (SGLANG | {"ranks": 2}, SGLANG),
+        (SGLANG | {"ranks": 2, "version": "0.5.23"}, SGLANG | {"version": "0.5.23"}),
+    ],
+    ids=str,
 )
 async def test_a_sound_pair_passes(examine, pool):
     findings = await examine(*pool)
@@ -58,3 +67,22 @@ async def test_a_broken_pair_fails_with_its_fix(examine, pool, advice):
     (finding,) = [each for each in await examine(*pool) if each.check == "pair"]
     assert finding.result == "FAIL"
     assert advice in finding.found + finding.fix
+
+
+async def test_the_cache_of_an_sglang_prefiller_is_checked_where_it_can_answer_alone(examine):
+    findings = await examine(SGLANG, SGLANG)
+    checked = [(each.check, each.result) for each in findings if each.check in ("prediction", "cache")]
+    assert checked == [("prediction", "ok"), ("cache", "skipped")]
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+async def test_probes_name_a_room_although_the_engine_has_not_told_its_role(tiny_folder, role):
+    settings = FakeSettings(tokenizer=str(tiny_folder), role=role, ranks=2, old_release=True, **SGLANG)
+    async with fake_server(settings) as server:
+        with closing(EngineCalls(None)) as calls:
+            adapter = SglangAdapter(calls)
+            for as_chat in (False, True):
+                await adapter.probe(server.address, "tiny", 30, as_chat)
+            assert not adapter.caches_alone(role)
+            with pytest.raises(EngineError, match="500" if role == "prefill" else "400"):
+                await calls.call(server.address, "/v1/completions", {"prompt": "1", "max_tokens": 1}, 30)
