@@ -112,12 +112,13 @@ class Endpoint:
         self.rank_set.expects_events = self.expects_events
 
     def choose_estimates(self) -> None:
-        """Has the router estimate the cache of each rank whose events do not reach it."""
+        """Has the router estimate the cache of each rank whose events do not reach it, or have other ids."""
         for rank in self.ranks.values():
             holder = rank.holder
             has_spoken = holder.block_size or self.expects_events
             is_heard = rank.stream.is_connected and has_spoken and not self._is_unheard
-            self._router.set_estimated(holder, self.engine.has_prefix_cache and not is_heard)
+            is_exact = is_heard and not self.tokenizer_differs
+            self._router.set_estimated(holder, self.engine.has_prefix_cache and not is_exact)
             if self.health is Health.DOWN and not holder.blocks:
                 self._router.clear(holder)  # With no socket, nothing else tells that it has restarted.
 

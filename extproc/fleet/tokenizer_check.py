@@ -180,7 +180,8 @@ def _judge(endpoint: Endpoint, ballot: _Ballot, ours: Mapping[str, bytes]) -> No
     if differs and not endpoint.tokenizer_differs and (found := mismatches(endpoint, ballot.model)):
         place, fix = next(iter(found.values()))
         log.error(
-            f"our token ids differ from the engine's, so its scores will be too low: {place}; {fix}",
+            f"our token ids differ from the engine's, so its cache is only estimated: {place}; {fix}",
             extra=fields(endpoint=endpoint.address, model=ballot.model.name, probes=",".join(found)),
         )
     endpoint.tokenizer_differs = differs
+    endpoint.choose_estimates()

@@ -5,7 +5,8 @@ from datetime import date, timedelta
 import pytest
 
 from extproc.fleet import tokenizer_check
-from tests.scorer.prompts.small_models import CHATML, text, user, write_tokenizer
+from tests.blocks import ids
+from tests.scorer.prompts.small_models import CHATML, body, text, user, write_tokenizer
 from tests.waiting import until
 
 
@@ -46,6 +47,23 @@ async def test_the_vote_is_taken_again_when_engines_leave(bench, folders):
     assert (model.variant, last.tokenizer_differs) == ("file", True)
     keep_only(bench, fakes[2:])
     await until(lambda: (model.variant, last.tokenizer_differs) == ("gpt2", False))
+    await until(lambda: not bench.fleet.router.is_estimated(last.holders[0]))
+
+
+async def test_chats_stay_by_estimate_on_engines_that_have_another_template(bench):
+    fakes = [await bench.fake(chat_template="Be kind. " + CHATML) for _ in range(2)]
+    await bench.start(*fakes)
+    for fake in fakes:
+        await bench.warm(fake, ids(40))
+        bench.endpoint(fake).choose_estimates()
+    router, candidates = bench.fleet.router, bench.candidates("tiny")
+    request = bench.fleet.models["tiny"].read(body(messages=[user("When is high tide? " * 50)]))
+    first = router.book(router.decide(request, candidates, 0), 0)
+    router.release(first)
+    for _ in range(2):
+        again = router.decide(request, candidates, 0)
+        assert again.holder is first.holder
+        assert again.estimated_tokens > 0.8 * request.prompt_tokens
 
 
 async def test_the_engines_release_decides_how_a_refusal_is_rendered(bench, monkeypatch):
