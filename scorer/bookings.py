@@ -218,7 +218,7 @@ class Bookings:
         booking.request, booking.awaited_key = request, key
         self._waiting.setdefault(key, {})[booking] = None
         self._unannounced[booking.holder][booking] = None
-        self._kept[booking] = kept = sum([each.tokens.nbytes for each in request.prompts])
+        self._kept[booking] = kept = request.kept_bytes
         self._kept_bytes += kept
         while self._kept_bytes > _MAX_KEPT_BYTES:
             if self._ended:

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from sys import getsizeof
 
 import numpy as np
 from numpy.typing import NDArray
 
 TokenIds = NDArray[np.uint32]
 """One-dimensional and contiguous, so that it can be hashed without a copy."""
+_OBJECT_BYTES = 400  # The headers of an array and of the objects around it.
 
 
 class Reason(StrEnum):
@@ -91,6 +93,19 @@ class Request:
         prompts = self.prompts
         return prompts[0].length if len(prompts) == 1 else sum([prompt.length for prompt in prompts])
 
+    @property
+    def kept_bytes(self) -> int:
+        """The memory that keeping the request takes. Whatever keeps requests must count this."""
+        size = getsizeof(self.adapter) + getsizeof(self.salt) + getsizeof(self.session_id)
+        for prompt in self.prompts:
+            size += _array_bytes(prompt.tokens)
+            if prompt.media:
+                size += sum([_array_bytes(item.following) for item in prompt.media])
+                size += 0 if prompt.before_media is None else _array_bytes(prompt.before_media)
+        for _, reading in self.readings:
+            size += reading.kept_bytes if reading else 0
+        return size
+
     def as_read_by(self, slot: int) -> "Request | None":
         return next((reading for mask, reading in self.readings if mask >> slot & 1), self)
 
@@ -99,6 +114,11 @@ class Request:
         parts = [(holders & mask, reading) for mask, reading in self.readings]
         parts.append((holders & ~sum([mask for mask, _ in self.readings]), self))
         return [(mask, reading) for mask, reading in parts if mask and reading]
+
+
+def _array_bytes(tokens: TokenIds) -> int:
+    """A slice, such as a truncated prompt, keeps alive the whole array that it was cut from."""
+    return _OBJECT_BYTES + (tokens.base if isinstance(tokens.base, np.ndarray) else tokens).nbytes
 
 
 def common_tokens(first: TokenIds, second: TokenIds) -> int:

@@ -17,7 +17,7 @@ from bench.chaos.load import PATIENCE_SECONDS, REQUESTS_PER_SECOND, Clients, Fai
 from bench.chaos.setups import Setup
 from fleetsim.stack import MODEL, Envoy, Fake, RouterProcess, Stack
 from fleetsim.tiny_model import words
-from scorer.prompts.tokenizer.id_cache import CACHE_BYTES
+from scorer.prompts.byte_cache import CACHE_BYTES
 
 NO_FAULT = "no fault"
 _ENGINE = {"prefill_rate": 200_000, "step_s": 0.004, "num_blocks": 4096, "replay_batches": 500}

@@ -16,7 +16,7 @@ _GAP_SECONDS = 0.1
 # A check matches the whole prompt again, so the gap after a long one is longer.
 _CHECKED_TOKENS_PER_SECOND = 200_000
 _MAX_WATCHED = 32
-_MAX_WATCHED_TOKENS = 2_000_000
+_MAX_WATCHED_BYTES = 8 << 20
 # Another request may bring the same blocks elsewhere first, so the picked engine gets this long.
 _GRACE_SECONDS = 2.0
 _GIVE_UP_SECONDS = 10.0
@@ -54,9 +54,9 @@ class PickChecks:
         if not (request and decision.matches and endpoint.ranks[holder.rank].stream.is_connected):
             return
         known = max([match.longest_tokens for match in decision.matches])
-        watched_tokens = request.prompt_tokens + sum(each.request.prompt_tokens for each in self._watched)
+        kept_bytes = request.kept_bytes + sum(each.request.kept_bytes for each in self._watched)
         has_new_block = len(request.prompts[-1].tokens) - known > (holder.block_size or 16)
-        if has_new_block and watched_tokens <= _MAX_WATCHED_TOKENS:
+        if has_new_block and kept_bytes <= _MAX_WATCHED_BYTES:
             self._watched.append(_Watched(endpoint, holder, request, known, now))
             self._watch_from = now + max(_GAP_SECONDS, request.prompt_tokens / _CHECKED_TOKENS_PER_SECOND)
 

@@ -7,6 +7,8 @@ at risk: an engine that can load the adapter then lists it, and becomes eligible
 import asyncio
 import time
 
+from cachetools import FIFOCache
+
 from extproc.engines.calls import EngineError
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
@@ -24,7 +26,7 @@ class AdapterSpread:
         self._fleet = fleet
         self._loading: asyncio.Task[None] | None = None
         self._next_at = 0.0
-        self._refused_at: dict[tuple[str, str], float] = {}
+        self._refused_at: FIFOCache[tuple[str, str], float] = FIFOCache(_MAX_REFUSALS)
 
     def consider(self, adapter: str, picked: Endpoint, unlisted: list[Endpoint], now: float) -> None:
         load = picked.open_requests
@@ -46,8 +48,6 @@ class AdapterSpread:
             await endpoint.engine.probe(endpoint.target, adapter, _PROBE_SECONDS)
             self._fleet.refresh_names()
         except EngineError:
-            if len(self._refused_at) >= _MAX_REFUSALS:
-                self._refused_at.clear()
             self._refused_at[adapter, endpoint.address] = time.monotonic()
         finally:
             self._loading = None

@@ -15,6 +15,7 @@ Invariants
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from sys import getsizeof
 
 from scorer.events import Removed, Stored
 from scorer.index.keys import TOKEN_BYTES
@@ -32,7 +33,9 @@ class Orphan:
 
     @property
     def size(self) -> int:
-        return _BYTES_AN_EVENT + len(self.event.tokens) + _BYTES_A_HASH * len(self.event.hashes)
+        event = self.event
+        names = getsizeof(event.adapter) + getsizeof(event.salt) + getsizeof(event.session_id)
+        return _BYTES_AN_EVENT + names + len(event.tokens) + _BYTES_A_HASH * len(event.hashes)
 
 
 class Orphans:

@@ -17,12 +17,13 @@ Invariants
 - The followed requests are bounded in number and in bytes. The oldest go first.
 """
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import FIFOCache
 
 from scorer.events import Stored
 from scorer.index.holder import Holder
@@ -34,8 +35,8 @@ from scorer.request import Request, TokenIds
 
 _MAX_FOLLOWED = 2048
 _MAX_FOLLOWED_BYTES = 32 << 20
-# An id is kept in the texts and in the expansion, and each block has an entry in a dict.
-_BYTES_A_TOKEN = 16
+# Beside the request, each id is kept in the expansion, and each block has an entry in a dict.
+_BYTES_A_TOKEN = 12
 # A short request can end before its event arrives.
 _MAX_ENDED = 64
 _MAX_UNKNOWN_ITEMS = 16_384
@@ -92,7 +93,7 @@ class MediaLearner:
         self._ended: dict[_Followed, None] = {}
         self._bytes = 0
         self._repeats_sessions: set[Holder] = set()
-        self._sent_to: OrderedDict[int, Holder] = OrderedDict()
+        self._sent_to: FIFOCache[int, Holder] = FIFOCache(_MAX_UNKNOWN_ITEMS)
 
     def follow(self, ticket: Hashable, holder: Holder, request: Request) -> None:
         """Starts on a request whose last prompt has media, and has been matched."""
@@ -113,17 +114,13 @@ class MediaLearner:
             tuple(each.fingerprint for each in prompt.media),
             [head, *(each.following for each in prompt.media)],
             self._table.expand(request.model, head, prompt.media),
-            prompt.length * _BYTES_A_TOKEN,
+            prompt.length * _BYTES_A_TOKEN + request.kept_bytes,
         )
         self._by_holder[holder][followed] = None
         self._bytes += followed.size
         self._keep_in_bounds()
         if prompt.unknown_tokens:
-            name = _unknown_item_name(request, followed.expansion.whole_items)
-            self._sent_to[name] = holder
-            self._sent_to.move_to_end(name)
-            if len(self._sent_to) > _MAX_UNKNOWN_ITEMS:
-                self._sent_to.popitem(last=False)
+            self._sent_to[_unknown_item_name(request, followed.expansion.whole_items)] = holder
 
     def end(self, ticket: Hashable) -> None:
         if followed := self._followed.get(ticket):

@@ -20,7 +20,7 @@ _LONGEST_LOOK_PAUSE_SECONDS = 1.0
 _CACHED_AFTER_SECONDS = 3.0
 _GIVE_UP_SECONDS = 120.0
 _MAX_SOUGHT = 4096
-_MAX_SOUGHT_TOKENS = 16_000_000
+_MAX_SOUGHT_BYTES = 64 << 20
 _NEW_TOKENS_NAMED = 16
 
 
@@ -31,6 +31,7 @@ class _Sought:
     sent_at: float
     found: Callable[[Holder | None], None]
     new_prefix: int
+    size: int
     timer: asyncio.TimerHandle | None = None
 
 
@@ -42,7 +43,7 @@ class Locator:
         self._results = metrics.shadow_requests
         self._sought: dict[int, _Sought] = {}
         self._by_new_prefix: dict[int, Request] = {}
-        self._tokens = 0
+        self._bytes = 0
         self._numbers = 0
 
     def best_tokens(self, request: Request, cached_tokens: int) -> int:
@@ -57,11 +58,12 @@ class Locator:
         """Returns a number for `served_by`."""
         self._numbers += 1
         new_prefix = prefix_name(request, decision.best_cached_tokens() + _NEW_TOKENS_NAMED)
-        self._sought[self._numbers] = sought = _Sought(decision, request, now, found, new_prefix)
+        sought = _Sought(decision, request, now, found, new_prefix, request.kept_bytes)
+        self._sought[self._numbers] = sought
         self._by_new_prefix[new_prefix] = request
-        self._tokens += request.prompt_tokens
+        self._bytes += sought.size
         sought.timer = asyncio.get_running_loop().call_later(_FIRST_LOOK_SECONDS, self._look, self._numbers)
-        while len(self._sought) > _MAX_SOUGHT or self._tokens > _MAX_SOUGHT_TOKENS:
+        while len(self._sought) > _MAX_SOUGHT or self._bytes > _MAX_SOUGHT_BYTES:
             self._settle(next(iter(self._sought)), None)
         return self._numbers
 
@@ -100,7 +102,7 @@ class Locator:
 
     def _settle(self, number: int, holder: Holder | None) -> None:
         sought = self._sought.pop(number)
-        self._tokens -= sought.request.prompt_tokens
+        self._bytes -= sought.size
         if self._by_new_prefix.get(sought.new_prefix) is sought.request:
             del self._by_new_prefix[sought.new_prefix]
         if sought.timer:

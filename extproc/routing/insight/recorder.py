@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 import msgspec
+from cachetools import FIFOCache
 
 from extproc.routing.insight.trace_file import TraceFile
 from scorer import Request
@@ -59,7 +60,7 @@ class Turn:
 class Recorder:
     def __init__(self, file: TraceFile) -> None:
         self._file = file
-        self._last_turns: dict[int, _LastTurn] = {}
+        self._last_turns: FIFOCache[int, _LastTurn] = FIFOCache(_MAX_CONVERSATIONS)
         self._unix_offset = time.time() - time.monotonic()
         self._encode = msgspec.json.Encoder().encode
 
@@ -98,8 +99,6 @@ class Recorder:
         self._file.append(self._encode(record) + b"\n")
         if turn.mark is not None:
             self._last_turns[turn.mark] = _LastTurn(record.session_id, ended_at, not is_end_seen, epoch)
-            if len(self._last_turns) > _MAX_CONVERSATIONS:
-                self._last_turns = dict(list(self._last_turns.items())[_MAX_CONVERSATIONS // 4 :])
 
 
 def _hash_ids(request: Request) -> list[int]:

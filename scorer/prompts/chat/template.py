@@ -85,7 +85,7 @@ class ChatTemplate:
 
     def _render_long(self, model: str, variables: Json, budget: Budget, salt: str | None) -> str:
         if self._resumable is not None:
-            run = passes.Passes((self._resumable, salt), sandbox.PURE_FUNCTIONS)
+            run = passes.Passes((self._resumable, hash(salt)), sandbox.PURE_FUNCTIONS)
             with suppress(passes.CannotResume):
                 text = sandbox.render_resuming(self._resumable, variables, budget, run)
                 outcomes.count(model, run.outcome(len(variables["messages"])))

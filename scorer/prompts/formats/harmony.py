@@ -17,6 +17,7 @@ import openai_harmony as library
 from scorer.prompts.apis.harmony_responses import EmptyTurn, joined_text
 from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.budget import Budget
+from scorer.prompts.byte_cache import ByteCache
 from scorer.prompts.chat.media import Part
 from scorer.prompts.chat.messages import Message
 from scorer.prompts.chat.renderer import Renderer, refusal
@@ -31,6 +32,7 @@ _SIGNATURE_CACHE_BYTES = 8 << 20
 # These bound the time of one call into the library.
 _MAX_TOOL_CHARS = 200_000
 _MAX_WORD_CHARS = 2000
+_SIGNATURE_BYTES = 16 << 20
 # In JSON text, this finds punctuation after a letter or a digit that does not belong to an escape.
 _WORD_END = re.compile(r'[ ,.:"，。、](?<=[^\W_].)(?<!\\..)(?<!\\u00...)')
 
@@ -48,7 +50,7 @@ class HarmonyRenderer(Renderer):
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
-        self._signatures = IdCache()
+        self._signatures = IdCache(ByteCache(_SIGNATURE_BYTES))
         self._signatures.max_bytes = _SIGNATURE_CACHE_BYTES
 
     def render(self, chat: ChatRequest, validated: bool, budget: Budget) -> list[Part]:

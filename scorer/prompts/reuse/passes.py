@@ -80,7 +80,7 @@ class Passes:
                 yield items[self.at]
             stretch = self._result(first_chunk, end, list(map(_changes, before, namespaces))) if own else None
             if own and stretch:
-                CACHE.keep((link, own), stretch)
+                CACHE.keep((link, own), stretch, len(own) + stretch.size)
                 self._kept += end - start
                 self._note_text(stretch)
             else:
@@ -117,7 +117,7 @@ class Passes:
             return None
         key = (self._owner, number), variables
         if (opening := CACHE.get(key)) is None:
-            CACHE.keep(key, opening := Stretch())
+            CACHE.keep(key, opening := Stretch(), len(variables))
         return opening.link
 
     def _result(self, first_chunk: int, end: int, changes: list[dict[str, Any]]) -> Stretch | None:

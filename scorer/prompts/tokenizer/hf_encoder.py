@@ -12,6 +12,8 @@ from scorer.prompts.settings import Json
 from scorer.prompts.tokenizer import split_points
 from scorer.prompts.tokenizer.encoder import Encoder
 from scorer.prompts.tokenizer.id_cache import IdCache
+from scorer.prompts.tokenizer.windows import Windows
+from scorer.request import TokenIds
 
 
 class HfEncoder(Encoder):
@@ -27,22 +29,30 @@ class HfEncoder(Encoder):
         if not splits_special_tokens:
             self.turn_token = split_points.turn_token(definition, chat_sample)
             self.separator = split_points.separator(definition)
+        splitters = str(definition.get("pre_tokenizer"))
+        self._windows = None
+        if self.cuts_at_word_ends and definition["model"].get("type") == "BPE":
+            self._windows = Windows(self.decode, splits_letters="{Lu}" in splitters or "A-Z" in splitters)
         self.ids_before, self.ids_after = self._find_special_ids()
 
     @cached_property
     def plain(self) -> Encoder:
         other = copy.copy(self)
-        other.is_plain, other.turn_token, other.separator, other.cache = True, None, "", IdCache()
+        other.is_plain, other.turn_token, other.separator = True, None, ""
+        other.cache = IdCache(self.cache.entries)
         return other
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([int(number) for number in ids], skip_special_tokens=False)
 
     def encode_piece(self, piece: str) -> bytes:
-        encoding = self._tokenizer.encode(
-            piece, add_special_tokens=False, encode_special_tokens=self.is_plain
-        )
-        return np.from_dlpack(encoding.ids_dlpack).astype(np.uint32).tobytes() if len(encoding) else b""
+        if self._windows and len(piece) > self._windows.window_chars:
+            return self._windows.ids_of(piece, self._ids_of).tobytes()
+        return self._ids_of(piece).tobytes()
+
+    def _ids_of(self, text: str) -> TokenIds:
+        encoding = self._tokenizer.encode(text, add_special_tokens=False, encode_special_tokens=self.is_plain)
+        return np.array(np.from_dlpack(encoding.ids_dlpack) if len(encoding) else (), np.uint32)
 
     def _find_special_ids(self) -> tuple[bytes, bytes]:
         plain = self._tokenizer.encode("a b", add_special_tokens=False).ids

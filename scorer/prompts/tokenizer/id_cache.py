@@ -6,64 +6,39 @@ It is found by its opening and confirmed by one comparison, which is several tim
 Every entry belongs to one salt, so that the time taken tells a tenant nothing of another's prompts.
 """
 
-import sys
-import threading
-from collections import OrderedDict
-from contextlib import suppress
+from sys import getsizeof
 
-CACHE_BYTES = 64 << 20
-_ENTRY_BYTES = 500  # the table's share, object headers, a salt and a span's opening
+from scorer.prompts.byte_cache import ByteCache
+
 _OPENING_CHARS = 48
 
-_Key = tuple[str | None, bool, str]
-"""The salt, whether the entry is a span, and the piece's text or the span's opening."""
 Span = tuple[bytes, str, int]
 """The ids, the text that must be there for them to hold, and how many of its characters they stand for."""
 
 
 class IdCache:
-    """A cache that evicts the least recently used entry. It is safe to use from several threads."""
-
-    def __init__(self) -> None:
-        self.max_bytes = CACHE_BYTES
-        self._entries: OrderedDict[_Key, Span] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
+    def __init__(self, entries: ByteCache[Span] | None = None) -> None:
+        """Caches that are given the same `entries` share its bound, but see only what they kept."""
+        self.entries = entries or ByteCache()
+        self._pieces, self._spans = object(), object()
 
     def piece(self, salt: str | None, piece: str) -> bytes | None:
-        key = salt, False, piece
-        try:
-            self._entries.move_to_end(key)
-            return self._entries[key][0]
-        except KeyError:
-            return None
+        entry = self.entries.get((self._pieces, salt, piece))
+        return entry[0] if entry else None
 
     def span(self, salt: str | None, text: str, start: int, end: int) -> Span | None:
         """Returns a cached span with which `text[start:end]` begins."""
-        key = salt, True, text[start : start + _OPENING_CHARS]
-        span = self._entries.get(key)
-        if span is None or not text.startswith(span[1], start, end):
-            return None
-        with suppress(KeyError):
-            self._entries.move_to_end(key)
-        return span
+        key = self._spans, salt, text[start : start + _OPENING_CHARS]
+        # A span that does not fit must not count as used, or it would keep its opening for ever.
+        return self.entries.get(key, lambda span: text.startswith(span[1], start, end))
 
     def keep_piece(self, salt: str | None, piece: str, ids: bytes) -> None:
-        self._keep((salt, False, piece), (ids, piece, len(piece)))
+        # `getsizeof` counts wide characters, and the UTF-8 copy that Python keeps for the tokenizer.
+        size = len(ids) + getsizeof(piece) + getsizeof(salt)
+        self.entries.keep((self._pieces, salt, piece), (ids, piece, len(piece)), size)
 
     def keep_span(self, salt: str | None, span: Span) -> None:
         """Of the spans with one opening, the first stays. Otherwise they would keep replacing each other."""
-        self._keep((salt, True, span[1][:_OPENING_CHARS]), span)
-
-    def _keep(self, key: _Key, entry: Span) -> None:
-        with self._lock:
-            if key not in self._entries:
-                self._entries[key] = entry
-                self._bytes += _size(entry)
-                while self._bytes > self.max_bytes:
-                    self._bytes -= _size(self._entries.popitem(last=False)[1])
-
-
-def _size(entry: Span) -> int:
-    # `getsizeof` includes the UTF-8 copy that Python keeps once the tokenizer has asked for it.
-    return sys.getsizeof(entry[1]) + len(entry[0]) + _ENTRY_BYTES
+        key = self._spans, salt, span[1][:_OPENING_CHARS]
+        if key not in self.entries:
+            self.entries.keep(key, span, len(span[0]) + sum(map(getsizeof, (span[1], *key))))

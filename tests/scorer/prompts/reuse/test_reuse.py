@@ -14,11 +14,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from bench.agents.downloads import Unavailable, fetched
 from scorer.prompts.budget import Budget
+from scorer.prompts.byte_cache import ByteCache
 from scorer.prompts.chat import sandbox
 from scorer.prompts.chat.template import ChatTemplate
 from scorer.prompts.reuse import passes
 from scorer.prompts.reuse.outcomes import render_counts
-from scorer.prompts.reuse.stretches import StretchCache
 from scorer.request import Reason, Unscorable
 from tests.scorer.prompts.small_models import body, load
 from tests.tools import missing
@@ -98,7 +98,7 @@ UNSUPPORTED = [
 
 @pytest.fixture(autouse=True)
 def cache(monkeypatch):
-    monkeypatch.setattr(passes, "CACHE", fresh := StretchCache())
+    monkeypatch.setattr(passes, "CACHE", fresh := ByteCache())
     return fresh
 
 
@@ -293,8 +293,8 @@ def test_a_render_that_is_stopped_leaves_only_whole_stretches():
     assert template.render(agent.messages, {}, False, Budget()) == expected
 
 
-def test_threads_share_a_cache_that_stays_within_its_bound(cache):
-    cache.max_bytes = 40_000
+def test_threads_share_a_cache_that_stays_within_its_bound(monkeypatch):
+    monkeypatch.setattr(passes, "CACHE", cache := ByteCache(40_000))
     source = REUSABLE[4]
     template, plain = ChatTemplate(source, "string", "m"), reference(source)
 
@@ -307,4 +307,4 @@ def test_threads_share_a_cache_that_stays_within_its_bound(cache):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(drive, range(4)))
-    assert cache.max_bytes / 2 < cache.bytes <= cache.max_bytes
+    assert 20_000 < cache.bytes <= 40_000

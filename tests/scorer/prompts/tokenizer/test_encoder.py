@@ -3,14 +3,17 @@
 import json
 import random
 import tracemalloc
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from tokenizers import Tokenizer
 
 from scorer.prompts.budget import Budget
+from scorer.prompts.byte_cache import ByteCache
 from scorer.prompts.tokenizer.files import read_files
 from scorer.prompts.tokenizer.hf_encoder import HfEncoder
+from scorer.prompts.tokenizer.id_cache import IdCache
 from scorer.prompts.tokenizer.split_points import with_words_split
 from scorer.prompts.tokenizer.variants import HfVariants
 from tests.scorer.prompts.small_models import KINDS, added_token, awkward_text, write_tokenizer
@@ -133,29 +136,59 @@ def test_a_shared_prefix_is_encoded_once_for_each_salt(folder):
     assert pieces_encoded(encoder, f"{document} first", "a") == 0
 
 
-def test_the_cache_keeps_to_its_size_and_keeps_what_is_used(folder):
+@pytest.mark.parametrize(
+    ("text", "salt"),
+    [("a", ""), ("你好 " * 50, "salt"), ("a" * 300 + "😀", ""), ("a", "s" * 1000 + "😀")],
+    ids=["tiny entries", "Chinese", "one emoji", "long salts"],
+)
+def test_the_cache_keeps_to_its_size_and_keeps_what_is_used(folder, text, salt):
     encoder, _ = encoders(folder)
-    encoder.cache.max_bytes = 200_000
+    encoder.cache = IdCache(ByteCache(200_000))
     encoder.encode("hot", False, None, Budget())
     tracemalloc.start()
     try:
         for number in range(1000):
-            encoder.encode(f"{number} 你好" * 50, False, "salt", Budget())
+            for each in (encoder, encoder.plain):
+                each.encode(f"{number} {text}", False, f"{salt}{number}", Budget())
             assert pieces_encoded(encoder, "hot", None) == 0
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert held < 1.5 * encoder.cache.max_bytes
+    assert held < 220_000
 
 
 def test_threads_share_a_cache_that_is_always_evicting(folder, tiny_pieces):
     ours, fresh = encoders(folder)
-    ours.cache.max_bytes = 5000
+    ours.cache = IdCache(ByteCache(8000))
     rng = random.Random(0)
     texts = [random_text(rng) for _ in range(50)] * 20
     with ThreadPoolExecutor(4) as pool:
         got = list(pool.map(lambda text: ours.encode(text, True, None, Budget()).tokens.tolist(), texts))
     assert got == [fresh.encode(text).ids for text in texts]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("generic-lines", "generic-prepend")])
+def test_windows_give_the_ids_of_a_fresh_encode(tmp_path, kind):
+    ours, fresh = encoders(write_tokenizer(tmp_path, kind))
+    ours._windows.window_chars, ours._windows.overlap_chars = 40, 16
+    rng = random.Random(kind)
+    runs = ["a", "A", "tide", "好", "你好", "é", "0", "12", " ", "\n", "'s", "/", "!", "😀", "<|im_start|>"]
+    for _ in range(150):
+        text = "".join(rng.choice(runs) * rng.choice([1, 30, 61]) + awkward_text(rng, 2) for _ in range(8))
+        expected = fresh.encode(text, add_special_tokens=False, encode_special_tokens=ours.is_plain).ids
+        assert array("I", ours.encode_piece(text)).tolist() == expected, text
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gemma", "generic-o200k"])
+@pytest.mark.parametrize("letters", ["好", "你好世界潮汐", "你好世界A，", "😀"])
+def test_the_tokenizer_never_gets_a_huge_word(tmp_path, kind, letters):
+    """It would keep 40 bytes for each byte of the word, in each thread."""
+    ours, fresh = encoders(write_tokenizer(tmp_path, kind))
+    text = "".join(random.Random(0).choices(letters, k=200_000))
+    encode, lengths = ours._ids_of, []
+    ours._ids_of = lambda window: lengths.append(len(window)) or encode(window)
+    assert ours.encode(text, True, None, Budget()).tokens.tolist() == fresh.encode(text).ids
+    assert max(lengths) < 40_000
 
 
 def test_text_that_cannot_be_cut_ends_the_known_ids(folder):
