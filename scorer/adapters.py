@@ -33,6 +33,11 @@ class Adapters:
         self._by_slot: dict[int, _Loaded] = {}
         self._adapter_of: dict[Charge, tuple[_Loaded, str]] = {}
 
+    def reset(self, holder: Holder) -> None:
+        """After a restart, only the adapters of open requests can be loaded."""
+        if loaded := self._by_slot.get(holder.slot):
+            loaded.recent = dict.fromkeys(loaded.open_requests)
+
     def drop_holder(self, holder: Holder) -> None:
         self._by_slot.pop(holder.slot, None)
 

@@ -72,6 +72,8 @@ class _Conversation:
     """A conversation as of its latest turn."""
 
     holder: Holder
+    resets: int
+    """`Holder.resets` when the turn was sent."""
     habits: _Habits
     shared_tokens: int
     """What was already cached at its first turn, such as a system prompt."""
@@ -79,6 +81,10 @@ class _Conversation:
     paused_at: float | None = None
     is_protected: bool = False
     has_next_turn: bool = False
+
+    @property
+    def has_lost_blocks(self) -> bool:
+        return self.holder.is_removed or self.holder.resets != self.resets
 
 
 class Conversations:
@@ -107,19 +113,19 @@ class Conversations:
                 self._settle(earlier, now - earlier.paused_at)
         if (habits := self._habits.get(holder.model)) is None:
             habits = self._habits[holder.model] = _Habits()
-        conversation = _Conversation(holder, habits, shared, max(0, length - shared))
+        conversation = _Conversation(holder, holder.resets, habits, shared, max(0, length - shared))
         self._running[charge] = self._by_mark[prefix_name(request, mark)] = conversation
         if len(self._by_mark) > _MAX_CONVERSATIONS:
             self._by_mark.popitem(last=False)
 
     def move(self, charge: Charge, successor: Charge, holder: Holder) -> None:
         if conversation := self._running.pop(charge, None):
-            conversation.holder = holder
+            conversation.holder, conversation.resets = holder, holder.resets
             self._running[successor] = conversation
 
     def end(self, charge: Charge, now: float) -> None:
         conversation = self._running.pop(charge, None)
-        if conversation is None or conversation.has_next_turn or conversation.holder.is_removed:
+        if conversation is None or conversation.has_next_turn or conversation.has_lost_blocks:
             return
         holder = conversation.holder
         conversation.paused_at, conversation.is_protected = now, True
@@ -137,7 +143,7 @@ class Conversations:
         while self._paused and _paused_before(self._paused[0], now - _RETURN_SECONDS):
             self._settle(self._paused.popleft(), None)
 
-    def drop_holder(self, holder: Holder) -> None:
+    def reset(self, holder: Holder) -> None:
         self._protected_tokens.pop(holder, None)
 
     def _take_earlier_turn(self, request: Request, mark: int) -> _Conversation | None:
@@ -157,7 +163,7 @@ class Conversations:
             self._unprotect(conversation)
 
     def _unprotect(self, conversation: _Conversation) -> None:
-        if conversation.is_protected and conversation.holder in self._protected_tokens:
+        if conversation.is_protected and not conversation.has_lost_blocks:
             self._protected_tokens[conversation.holder] -= conversation.own_tokens
         conversation.is_protected = False
 

@@ -19,9 +19,6 @@ _LEAST_FRESH_SECONDS = 2.0
 _MOST_FRESH_SECONDS = 30.0
 # A request that no event mentions for this long after it was due, and that is not waiting, is prefilled.
 _UNANNOUNCED_SECONDS = 5.0
-# Running requests grow and reports lag, so `room_tokens` leaves this share of the cache out.
-_KV_RESERVE = 0.35
-_UNKNOWN_ROOM = 1e15
 # A KV cache is crowded when running requests and paused conversations need this much of it, and at least
 # this much is for the paused ones.
 _CROWDED = 0.92
@@ -100,7 +97,6 @@ class Loads:
     def __init__(self) -> None:
         self._holders: list[_HolderLoad] = []
         self._traffic: dict[str | None, Traffic] = {}
-        self._last_traffic = Traffic()
         self._booked = 0
         self.saturated = 0
         """A bit for the slot of each holder that cannot start another request soon."""
@@ -115,7 +111,7 @@ class Loads:
         self.running = np.zeros(0, np.int64)
         """The requests that this router has open."""
         self._last_turn = np.zeros(0, np.int64)
-        self.table = np.zeros((6, 0))
+        self.table = np.zeros((5, 0))
         """The columns below as the rows of one array, so that one call gathers them."""
         self._name_rows()
 
@@ -126,28 +122,16 @@ class Loads:
         """Their prompt tokens."""
         self.queued_tokens = self.table[2]
         """Those of them that are neither cached nor announced yet."""
-        self.room_tokens = self.table[3]
-        """KV cache that no running request holds, less a reserve."""
-        self.slowness = self.table[4]
+        self.slowness = self.table[3]
         """Its time for a prompt token, over that of its model's holders. It is 1 while we have no request
         there, since a holder that got no more picks could never show that it has recovered."""
-        self.cache_use = self.table[5]
+        self.cache_use = self.table[4]
         """The share of its KV cache that running requests and paused conversations need."""
         # A view reads and writes one number in a fraction of the time that an array takes.
-        self._requests, self._context, self._queued, self._room, self._slowness, self._cache_use = (
+        self._requests, self._context, self._queued, self._slowness, self._cache_use = (
             cast("memoryview[float]", row.data) for row in self.table
         )
         self._running, self._turns = self.running.data, self._last_turn.data
-
-    @property
-    def usual_new_tokens(self) -> float:
-        """For the model that was booked last. `traffic` has it for each holder's model."""
-        return self._last_traffic.usual_new_tokens
-
-    @property
-    def usual_prompt_tokens(self) -> float:
-        """For the model that was booked last. `traffic` has it for each holder's model."""
-        return self._last_traffic.usual_prompt_tokens
 
     def open(self, slot: int, model: str | None = None) -> None:
         """Starts a holder with no load. Charges of the slot's last holder must not be released here."""
@@ -157,14 +141,29 @@ class Loads:
             self._last_turn = np.pad(self._last_turn, (0, more))
             self._name_rows()
             self._holders += (_HolderLoad(Traffic()) for _ in range(more))
-        self.table[:, slot] = 0, 0, 0, _UNKNOWN_ROOM, 1, 0
+        self.table[:, slot] = 0, 0, 0, 1, 0
         self._running[slot] = self._turns[slot] = 0
         self._holders[slot] = _HolderLoad(self._traffic.setdefault(model, Traffic()))
-        self.forget_events(slot)
+        self.reset(slot)
 
-    def forget_events(self, slot: int) -> None:
-        """The holder counts as having room until it announces another of our prompts."""
-        self._holders[slot].intake.has_events = False
+    def reset(self, slot: int) -> None:
+        """Forgets what was learned of the holder. Its open charges stay, and its report until the next one.
+
+        Their events may be lost, so the holder counts as having room until it announces one of our prompts.
+        """
+        old = self._holders[slot]
+        for charge in old.queue:
+            self.unwatch(charge)
+        self._holders[slot] = _HolderLoad(
+            old.traffic,
+            old.queue,
+            intake=Intake(has_reports=old.intake.has_reports, is_estimated=old.intake.is_estimated),
+            others=old.others,
+            report=old.report,
+            reported_at=old.reported_at,
+            stale_at=old.stale_at,
+        )
+        self._slowness[slot], self._cache_use[slot] = 1, old.report.kv_use if old.report else 0
         self.crowded &= ~(1 << slot)
         self._judge(slot)
 
@@ -221,9 +220,7 @@ class Loads:
         self._context[slot] += prompt_tokens
         self._queued[slot] += new_tokens
         self._turns[slot] = charge.number = self._booked = self._booked + 1
-        if prompt_tokens:
-            self._last_traffic = load.traffic
-            load.traffic.add_request(prompt_tokens, new_tokens)
+        load.traffic.add_request(prompt_tokens, new_tokens)
         if load.intake.is_estimated:
             self._judge_crowding(slot)
         self._judge(slot)
@@ -243,7 +240,6 @@ class Loads:
             load.intake.announced(0)
             return
         self._queued[slot] -= done
-        self._room[slot] -= done
         # The work began when the request was sent or when the work before it ended, whichever was later.
         seconds = now - max(charge.sent_at, load.announced_at)
         self._slowness[slot] = load.slowness = load.traffic.add_prefill(load.pace, done, seconds)
@@ -287,8 +283,6 @@ class Loads:
         if requests or load.others.requests:
             context = requests * round(load.traffic.usual_prompt_tokens)
             self._set_others(slot, _Others(requests, context, waiting * round(load.traffic.usual_new_tokens)))
-        capacity = report.kv_capacity_tokens
-        self._room[slot] = (1 - _KV_RESERVE - report.kv_use) * capacity if capacity else _UNKNOWN_ROOM
         interval = now - load.reported_at if load.reported_at > -math.inf else 0
         load.report, load.reported_at = report, now
         load.stale_at = now + min(max(3 * interval, _LEAST_FRESH_SECONDS), _MOST_FRESH_SECONDS)
@@ -299,6 +293,7 @@ class Loads:
             for charge in load.queue:
                 self.unwatch(charge)
         intake.check_contention(waiting, len(report.adapters or ()) > (report.max_adapters or math.inf))
+        capacity = report.kv_capacity_tokens
         load.protected = protected_tokens / capacity if capacity else 0.0
         self._cache_use[slot] = report.kv_use + load.protected
         self._judge_crowding(slot)
@@ -310,7 +305,7 @@ class Loads:
             if load.stale_at < now:
                 load.report, load.stale_at = None, math.inf
                 self._set_others(slot, _Others())
-                self._room[slot], self._cache_use[slot] = _UNKNOWN_ROOM, 0
+                self._cache_use[slot] = 0
                 load.intake.has_reports = False
                 self.crowded &= ~(1 << slot)
                 self._judge(slot)

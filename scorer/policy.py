@@ -42,13 +42,7 @@ def costs(loads: Loads, slots: Slots, prompt_tokens: int, cached: Column, prefix
     context_cost = share_cost * per_context_token
 
     def cost(
-        cached: _Value,
-        requests: _Value,
-        context: _Value,
-        queued: _Value,
-        _room: _Value,
-        slowness: _Value,
-        cache_use: _Value,
+        cached: _Value, requests: _Value, context: _Value, queued: _Value, slowness: _Value, cache_use: _Value
     ) -> _Value:
         new = prompt_tokens - cached
         return (

@@ -11,12 +11,12 @@ import numpy as np
 from scorer.adapters import Adapters
 from scorer.bookings import Booking, Bookings
 from scorer.conversations import Conversations
-from scorer.decision import Candidates as Candidates
-from scorer.decision import Decision as Decision
+from scorer.decision import Candidates, Decision
 from scorer.detached import DetachedBookings
 from scorer.estimates.estimator import Estimator
 from scorer.events import Event
 from scorer.index import Applied, BlockIndex
+from scorer.index.block_index import Watcher
 from scorer.index.holder import Holder
 from scorer.index.keys import prefix_name
 from scorer.load import Charge, EngineReport, Loads
@@ -45,7 +45,7 @@ class Router:
         self._conversations = Conversations()
         self._estimator = Estimator()
         self._expired_at = self._reported_at = -math.inf
-        self.index.watch(lambda holder: self.loads.open(holder.slot, holder.model), self._drop_holder)
+        self.index.watch(Watcher(self._open_holder, self._reset_holder, self._drop_holder))
 
     def add_holder(self, endpoint: str, model: str | None, rank: int = 0) -> Holder:
         return self.index.add_holder(endpoint, model, rank)
@@ -55,8 +55,6 @@ class Router:
 
     def set_model(self, holder: Holder, model: str | None) -> None:
         """Names the holder's model. A change from one model to another forgets its blocks."""
-        if holder.model not in (None, model):
-            self._estimator.forget(holder)
         self.index.set_model(holder, model)
         if not holder.is_removed:
             self.loads.set_model(holder.slot, model)
@@ -64,10 +62,6 @@ class Router:
     def clear(self, holder: Holder) -> None:
         """Forgets the holder's blocks, as after a restart or lost events. Its bookings stay open."""
         self.index.clear(holder)
-        if not holder.is_removed:
-            self._conversations.drop_holder(holder)
-            self._estimator.forget(holder)
-            self.loads.forget_events(holder.slot)
 
     def set_estimated(self, holder: Holder, is_estimated: bool) -> None:
         """For a holder that publishes no events: the prompts that we sent it count as probably cached."""
@@ -256,13 +250,21 @@ class Router:
             estimated = estimator.of_conversation(conversation, tokens, len(self.index.holders))
         return None if estimated is None else estimated[candidates.slots]
 
-    def _drop_holder(self, holder: Holder) -> None:
+    def _open_holder(self, holder: Holder) -> None:
+        self.loads.open(holder.slot, holder.model)
+
+    def _reset_holder(self, holder: Holder) -> None:
+        """Every way to empty a cache ends here: `clear`, a `Cleared` event, a new model, and removal."""
         self._estimator.forget(holder)
+        self._conversations.reset(holder)
+        self._adapters.reset(holder)
+        self.loads.reset(holder.slot)
+
+    def _drop_holder(self, holder: Holder) -> None:
         self._estimator.set_estimated(holder, False)
         self._detached.drop_holder(holder)
         self._adapters.drop_holder(holder)
         self._bookings.drop_holder(holder)
-        self._conversations.drop_holder(holder)
         self.loads.open(holder.slot)
 
     def _check_for_events(self, booking: Booking, charge: Charge) -> None:

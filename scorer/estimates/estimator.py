@@ -25,8 +25,8 @@ class Estimator:
         self._sent = SentPrompts()
         self._open: dict[Holder, dict[Charge, tuple[Marks, int]]] = {}
         """For each holder that we remember, the marks of its open requests, and how many it had before."""
-        self._conversations: OrderedDict[int, tuple[Holder, int]] = OrderedDict()
-        """Where the last turn of each conversation went, and its tokens. The oldest comes first."""
+        self._conversations: OrderedDict[int, tuple[Holder, int, int]] = OrderedDict()
+        """The holder, tokens and `Holder.resets` of the last turn of each conversation, oldest first."""
 
     def set_estimated(self, holder: Holder, is_estimated: bool) -> None:
         self.mask = self.mask | 1 << holder.slot if is_estimated else self.mask & ~(1 << holder.slot)
@@ -41,8 +41,8 @@ class Estimator:
 
     def of_conversation(self, conversation: int, tokens: int, slots: int) -> Column | None:
         """By slot, how many of an unscored request's `tokens` its conversation has left there."""
-        holder, earlier = self._conversations.get(conversation, (None, 0))
-        if holder is None or holder.is_removed:
+        holder, earlier, resets = self._conversations.get(conversation, (None, 0, 0))
+        if holder is None or holder.resets != resets:
             return None
         estimated = np.zeros(slots)
         estimated[holder.slot] = min(earlier, tokens)
@@ -50,7 +50,7 @@ class Estimator:
 
     def open(self, charge: Charge, holder: Holder, request: Request | None, conversation: int | None) -> None:
         if conversation is not None:
-            self._conversations[conversation] = holder, charge.prompt_tokens
+            self._conversations[conversation] = holder, charge.prompt_tokens, holder.resets
             self._conversations.move_to_end(conversation)
             if len(self._conversations) > _MAX_CONVERSATIONS:
                 self._conversations.popitem(last=False)

@@ -24,7 +24,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from scorer.events import GPU, Cleared, Event, Removed, Stored
-from scorer.index.hints import RequestHints, Witness, WitnessHints
+from scorer.index.hints import RequestHints
 from scorer.index.holder import Holder
 from scorer.index.keys import Keying, root_key
 from scorer.index.segments import Path, Segment, Segments, SegmentTree
@@ -40,6 +40,14 @@ MAX_BLOCKS = 20_000_000
 _MAX_ORPHAN_BYTES = 128 << 20
 # One audit can be off by a block because of an eviction, but hardly this many in a row.
 _AUDITS_TO_CONVINCE = 3
+
+
+class Watcher(NamedTuple):
+    """What to call when a holder is added, has lost all its blocks, or is removed."""
+
+    added: Callable[[Holder], None]
+    cleared: Callable[[Holder], None]
+    removed: Callable[[Holder], None]
 
 
 class _Walk(NamedTuple):
@@ -84,7 +92,7 @@ class BlockIndex:
         self._tokens = TokenTree()
         self._census: _Census | None = None
         self._censuses_taken = 0
-        self._watchers: list[tuple[Callable[[Holder], None], Callable[[Holder], None]]] = []
+        self._watchers: list[Watcher] = []
         self._context = WriterContext(
             self._segments, self._make_room, lambda: _MAX_ORPHAN_BYTES // len(self.holders)
         )
@@ -95,11 +103,6 @@ class BlockIndex:
         return len(self._segments) + len(self._tokens)
 
     @property
-    def runs(self) -> int:
-        """The older name of `segments`."""
-        return self.segments
-
-    @property
     def keyings(self) -> set[Keying]:
         """Those of all holders, with a block size of 0 for a holder that has told none yet."""
         return (self._census or self._take_census()).keyings
@@ -107,11 +110,11 @@ class BlockIndex:
     def __contains__(self, holder: Holder) -> bool:
         return holder.slot < len(self.holders) and self.holders[holder.slot] is holder
 
-    def watch(self, added: Callable[[Holder], None], removed: Callable[[Holder], None]) -> None:
-        """Calls `added` for every holder, present or future, and `removed` for each that goes."""
-        self._watchers.append((added, removed))
+    def watch(self, watcher: Watcher) -> None:
+        """The present holders count as added. A holder is cleared before it is removed."""
+        self._watchers.append(watcher)
         for holder in filter(None, self.holders):
-            added(holder)
+            watcher.added(holder)
 
     def add_holder(self, endpoint: str, model: str | None, rank: int = 0) -> Holder:
         if None not in self.holders:
@@ -119,8 +122,8 @@ class BlockIndex:
         slot = self.holders.index(None)
         holder = self.holders[slot] = Holder(self._segments, self._tokens, slot, endpoint, rank, model)
         self._census = None
-        for added, _ in self._watchers:
-            added(holder)
+        for watcher in self._watchers:
+            watcher.added(holder)
         return holder
 
     def remove_holder(self, holder: Holder) -> None:
@@ -129,8 +132,8 @@ class BlockIndex:
             self.clear(holder)
             self.holders[holder.slot] = None
             holder.is_removed = True
-            for _, removed in self._watchers:
-                removed(holder)
+            for watcher in self._watchers:
+                watcher.removed(holder)
 
     def set_model(self, holder: Holder, model: str | None) -> None:
         """Events name no model, so blocks may arrive before it is known."""
@@ -144,23 +147,11 @@ class BlockIndex:
         """Forgets the holder's blocks and its block size."""
         if holder in self:
             self._change(holder, holder.forget)
+            for watcher in self._watchers:
+                watcher.cleared(holder)
 
-    def apply(
-        self,
-        holder: Holder,
-        events: Sequence[Event],
-        witness: Witness | None = None,
-        *,
-        hints: RequestHints | None = None,
-    ) -> Applied:
+    def apply(self, holder: Holder, events: Sequence[Event], *, hints: RequestHints | None = None) -> Applied:
         """Applies one batch. Its groups may come in any order."""
-        if witness:
-            applied = self.apply(holder, events, hints=WitnessHints(witness))
-            given = set(map(id, events))
-            for announced, _, keys in applied.announcements:
-                if id(announced) in given:
-                    witness.saw(holder, keys)
-            return applied
         if holder not in self:
             return Applied()
         applied = Applied(0, 0, 0, [], [])

@@ -43,35 +43,6 @@ class RequestHints(Protocol):
         """Whether the event only repeats blocks that a request reused, and so stores no second copy."""
 
 
-class Witness(Protocol):
-    """The older form of `RequestHints`, which `BlockIndex.apply` takes as `witness`."""
-
-    def prefix_before(self, holder: Holder, orphan: Stored) -> list[int] | None: ...
-
-    def is_echo(self, holder: Holder, event: Stored) -> bool: ...
-
-    def saw(self, holder: Holder, keys: list[int]) -> None: ...
-
-
-class WitnessHints:
-    """Presents a `Witness` as `RequestHints`."""
-
-    def __init__(self, witness: Witness) -> None:
-        self._witness = witness
-
-    def sender(self, holder: Holder, event: Stored) -> Sender | None:
-        return None
-
-    def inferred_prefix(self, holder: Holder, orphan: Stored) -> list[int] | None:
-        return self._witness.prefix_before(holder, orphan)
-
-    def tokens_before(self, holder: Holder, orphan: Stored) -> TokenIds | None:
-        return None
-
-    def is_reannouncement(self, holder: Holder, event: Stored) -> bool:
-        return self._witness.is_echo(holder, event)
-
-
 class _Reannouncing(NamedTuple):
     """A request with `kv_cache_report_mode: full`, and the groups that have repeated its hit so far."""
 

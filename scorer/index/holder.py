@@ -35,6 +35,8 @@ class Holder:
         self.rank = rank
         self.model = model
         self.is_removed = False
+        self.resets = 0
+        """How often it was cleared. Whatever was noted of its cache at a lower count is void."""
         self.blocks = 0
         """The index brings it up to date after each change."""
         self.is_plain = False
@@ -96,6 +98,7 @@ class Holder:
         )
 
     def forget(self) -> None:
+        self.resets += 1
         self.layout = Layout()
         self.drop_blocks()
 

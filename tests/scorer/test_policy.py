@@ -168,7 +168,6 @@ def test_the_usual_prompt_ignores_requests_with_no_body_and_other_models():
     pool.send(PREFIX)
     for _ in range(300):
         pool.router.book(pool.router.decide(None, Candidates(pool.holders), 0), 0)
-    assert pool.router.loads.usual_prompt_tokens == 8000
     pool.router.book(pool.router.decide(request_of(ids(50), model="other"), Candidates([other]), 0), 0)
     usual = [pool.router.loads.traffic(holder.slot).usual_prompt_tokens for holder in (*pool.holders, other)]
     assert usual == [8000, 50]

@@ -1,7 +1,6 @@
 """Bookings, and what they let the router infer. The policy's own choices are in test_policy.py."""
 
 import weakref
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -100,7 +99,7 @@ def test_an_inferred_prefix_stays_only_while_a_proof_does(router, holders):
     router.apply(holder, [stored(FIRST, 10), stored(SECOND, 10), Removed(hashes_of(FIRST)[10:])], 0)
     assert confirmed(router, holder, FIRST) == 160
     router.apply(holder, [Removed(hashes_of(SECOND)[10:])], 0)
-    assert (confirmed(router, holder, FIRST), router.index.runs) == (0, 0)
+    assert (confirmed(router, holder, FIRST), router.index.segments) == (0, 0)
 
 
 def test_an_inferred_prefix_goes_with_its_last_block(router, holders):
@@ -199,14 +198,3 @@ def test_the_token_ids_that_bookings_keep_are_bounded_in_bytes(router, holders, 
         assert (bookings[0].request, bookings[0].is_unannounced) == (None, True)
         router.apply(holders[0], [stored([0] * 32)], 0)
         assert (bookings[0].is_unannounced, router.loads.queued_tokens[0]) == (False, 255 * 200_000)
-
-
-def test_the_older_witness_argument_still_gives_hints():
-    index = BlockIndex()
-    holder = index.add_holder("pod:1", MODEL)
-    seen = []
-    witness = SimpleNamespace(
-        prefix_before=lambda *_: None, is_echo=lambda *_: True, saw=lambda _, keys: seen.extend(keys)
-    )
-    index.apply(holder, [stored(SYSTEM), stored(SYSTEM), Removed(hashes_of(SYSTEM))], witness=witness)
-    assert (index.blocks, len(seen)) == (0, 20)

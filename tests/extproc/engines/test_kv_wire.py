@@ -127,7 +127,7 @@ def test_no_events_break_the_router(batches):
         assert sum(batch.counts.values()) == len(events)
         router.apply(holder, batch.events, 0)
     router.remove_holder(holder)
-    assert (router.index.blocks, router.index.runs) == (0, 0)
+    assert (router.index.blocks, router.index.segments) == (0, 0)
 
 
 @given(st.data())

@@ -215,7 +215,7 @@ async def test_a_flood_yields_to_other_work_and_cannot_refill_a_removed_endpoint
         bench.endpoint_set.set_listed(endpoints)
         await bench.endpoint_set.refresh()
     await until(lambda: bench.endpoint(fake).ranks[0].stream.is_connected)
-    assert (bench.fleet.router.index.blocks, bench.fleet.router.index.runs) == (0, 0)
+    assert (bench.fleet.router.index.blocks, bench.fleet.router.index.segments) == (0, 0)
 
 
 async def test_a_backlog_waits_for_requests_but_not_for_ever(bench, publisher, monkeypatch):

@@ -112,7 +112,7 @@ def test_one_block_under_two_hashes_stays_until_both_are_gone(index, holder):
     index.apply(holder, [stored(TOKENS), stored(TOKENS, seed="lookahead"), Removed(HASHES)])
     assert cached(index, holder) == 128
     index.apply(holder, [Removed(hashes_of(TOKENS, seed="lookahead"))])
-    assert (cached(index, holder), index.blocks, index.runs) == (0, 0, 0)
+    assert (cached(index, holder), index.blocks, index.segments) == (0, 0, 0)
 
 
 def test_clearing_one_holder_leaves_the_others(index, holder):
@@ -198,7 +198,7 @@ def test_churn_leaves_nothing_behind(index):
         index.apply(holder, [stored(ids(48, start=cycle))])
         index.remove_holder(holder)
         index.apply(holder, [stored(TOKENS)])
-    assert (index.blocks, index.runs, index.holders) == (0, 0, [None])
+    assert (index.blocks, index.segments, index.holders) == (0, 0, [None])
 
 
 def objects_the_collector_walks():
@@ -218,7 +218,7 @@ def test_neither_blocks_nor_past_holders_give_the_collector_work(index):
             index.apply(holder, [stored(tokens)])
         index.remove_holder(passing)
         assert cached(index, holders[0], tokens) == 32
-    assert index.runs == 1000
+    assert index.segments == 1000
     assert objects_the_collector_walks() - before < 300
 
 
@@ -263,7 +263,7 @@ def test_agrees_with_a_plain_twin(seed):
 
     for holder in holders:
         index.apply(holder, [Removed(list(held[holder].elements()))])
-    assert (index.blocks, index.runs) == (0, 0)
+    assert (index.blocks, index.segments) == (0, 0)
 
 
 @pytest.mark.parametrize("healthy_prompts", [2, 7])
