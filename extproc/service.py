@@ -151,7 +151,7 @@ class _Service:
                 count_error = self._endpoint_set.count_kubernetes_error
                 self._election = await open_election(config, port.set_standby, count_error)
                 jobs.append(self._election.run())
-            if source:
+            if source and not source.path.is_fifo():
                 jobs.append(reload.follow(source, config, self._reload, fleet, self._metrics))
             await port.start()
             log.info(
@@ -210,6 +210,8 @@ class _Service:
         until = loop.time() + grace
         self._is_ready = False
         self._admission.stop_holding()
+        if self._trace:
+            self._trace.hand_over()
         await port.set_ready(False)
         self._xds.close()
         # Proxies need a moment to see that, and until then they send us new requests.
