@@ -1,13 +1,16 @@
 """Reads a user's trace: JSON lines of Mooncake records, or of OpenAI requests."""
 
+import codecs
 import gzip
 import io
 import itertools
 import json
 import math
 import random
+import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,7 +21,7 @@ import numpy as np
 
 from fleetsim.server.served_model import load_model
 from fleetsim.simulate.recorded import RecordedTurn, as_recorded, block_size_for, rebuild
-from fleetsim.simulate.workload import Call
+from fleetsim.simulate.workload import Call, Piece
 from scorer.prompts import parse_body
 from scorer.request import Unscorable
 
@@ -31,6 +34,7 @@ _FINEST_MOONCAKE_BLOCK = 64
 _OUTPUT_LENGTH = 256
 # Above every vocabulary and every numbered hash id, so that no later prompt hits an output by chance.
 _FIRST_OUTPUT_ID = 2**31
+_RECORD_START = '{"version":1,'
 _PATHS = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "input": "/v1/responses"}
 _FORMATS = (
     "Each line must be a Mooncake record (timestamp, input_length, output_length, hash_ids) or an OpenAI "
@@ -46,6 +50,8 @@ class _MooncakeRecord(msgspec.Struct):
     input_length: Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
     output_length: _Count
     hash_ids: list[int | str]
+    session_id: Any = None
+    timestamp: Any = None
 
 
 @dataclass(slots=True)
@@ -65,19 +71,31 @@ class Trace:
 
 
 def read_trace(path: Path, tokenizer: str | None = None, seed: int = 0) -> Trace:
-    lines = list(_lines(path))
+    lines, damaged = _lines(path)
     if not lines:
         raise BadTrace(f"{path} has no requests. {_FORMATS}")
     is_mooncake = not lines[0][1].keys().isdisjoint(("hash_ids", "input_length"))
-    if is_mooncake and (turns := as_recorded([record for _, record in lines])):
+    turns = as_recorded([record for _, record in lines]) if is_mooncake else None
+    if turns:
         trace = _recorded(turns, lines)
     else:
         trace = _mooncake(lines) if is_mooncake else _openai(lines, tokenizer)
+    if damaged:
+        numbers = ", ".join(map(str, damaged[:10])) + (", ..." if len(damaged) > 10 else "")
+        trace.notes.append(
+            f"{path}: skipped what is torn or damaged on {len(damaged):,} of its lines: line {numbers}."
+        )
     for call, (_, record) in zip(trace.calls, lines, strict=True):
         call.tenant = "" if record.get("tenant") is None else str(record["tenant"])
     openings = _join_conversations(trace, lines)
     if any("timestamp" in record for _, record in lines):
         times = [_seconds(where, record) for where, record in openings]
+        if not turns and _look_like_seconds(times):
+            trace.notes.append(
+                f"The timestamps are read as milliseconds, so {len(times):,} requests start within "
+                f"{max(times) - min(times):.3g} s. If they are in seconds, multiply them and any "
+                "delay by 1000."
+            )
     else:
         trace.notes.append("The trace has no timestamps: requests come at random, 1 a second or at --rate.")
         rng = random.Random(seed)
@@ -87,6 +105,16 @@ def read_trace(path: Path, tokenizer: str | None = None, seed: int = 0) -> Trace
         call.at_s = time - start
     trace.calls.sort(key=lambda call: call.at_s)
     return trace
+
+
+def _look_like_seconds(times: list[float]) -> bool:
+    """Times that count from 0 do not show their unit. Seconds make a day pass in 86 s, at a high rate."""
+    span = max(times) - min(times)
+    if not span or min(times) >= 1e9:
+        return False
+    has_fractions = any(round(time * 1000, 6) % 1 for time in times)
+    rate = (len(times) - 1) / span
+    return rate > 200 or (span < 100 and (rate > 10 or has_fractions))
 
 
 def _join_conversations(trace: Trace, lines: list[_Line]) -> list[_Line]:
@@ -117,16 +145,15 @@ def _delay_seconds(record: dict[str, Any]) -> float | None:
     return milliseconds / 1000 if 0 <= milliseconds < math.inf else None
 
 
-def _lines(path: Path) -> Iterator[_Line]:
-    try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-        text = data.decode(json.detect_encoding(data))
-    except (OSError, EOFError, zlib.error) as error:
-        raise BadTrace(f"{path} cannot be read: {error}") from None
-    except UnicodeDecodeError as error:
-        raise BadTrace(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8.") from None
+def _lines(path: Path) -> tuple[list[_Line], list[int]]:
+    """Returns the records, and the numbers of the lines that are damaged.
+
+    Any file may end in half a line. In the router's own, records may also follow the tear of a crash.
+    """
+    text = _text(path)
+    is_recorded = _RECORD_START in text
+    lines: list[_Line] = []
+    damaged: dict[int, str] = {}
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         where = f"{path}, line {number}"
         if not line.strip():
@@ -135,15 +162,42 @@ def _lines(path: Path) -> Iterator[_Line]:
             # Files that were joined with `cat` can have a byte order mark on any line.
             record = json.loads(line.strip().lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
-            if number > 1 and line.startswith('{"version":') and not line.endswith("\n"):
-                return  # The router is still writing this record, or its disk filled up.
             detail = (
                 f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             )
-            raise BadTrace(f"{where} is not JSON ({detail}). Write one object on each line.") from None
+            damaged[number] = f"{where} is not JSON ({detail}). Write one object on each line."
+            if not is_recorded and line.endswith("\n"):
+                raise BadTrace(damaged[number]) from None
+            lines += [(where, record) for record in _whole_records(line)]
+            continue
         if not isinstance(record, dict):
             raise BadTrace(f"{where} is not a JSON object. Write one on each line, as `jq -c '.[]'` does.")
-        yield where, record
+        lines.append((where, record))
+    if damaged and not lines:
+        raise BadTrace(damaged[min(damaged)])
+    return lines, list(damaged)
+
+
+def _text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.decompress(data)
+        if _RECORD_START.encode() in data:
+            # A crash may tear a character, or leave zeros, which would pass for UTF-32.
+            return data.decode(errors="replace")
+        # This decoder leaves out half a character at the end.
+        return codecs.getincrementaldecoder(json.detect_encoding(data))().decode(data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadTrace(f"{path} cannot be read: {error}") from None
+    except UnicodeError as error:
+        raise BadTrace(f"{path} is not UTF-8 text ({error}): save it as UTF-8.") from None
+
+
+def _whole_records(damaged_line: str) -> Iterator[dict[str, Any]]:
+    for start in re.finditer(re.escape(_RECORD_START), damaged_line):
+        with suppress(ValueError, RecursionError):
+            yield json.JSONDecoder().raw_decode(damaged_line, start.start())[0]
 
 
 def _seconds(where: str, record: dict[str, Any]) -> float:
@@ -151,8 +205,8 @@ def _seconds(where: str, record: dict[str, Any]) -> float:
     try:
         number = msgspec.convert(stamp, float, strict=False)
         if math.isfinite(number):
-            # This range is Unix time in seconds. As milliseconds it would be weeks into the trace.
-            return number if 1e9 <= number < 1e10 else number / 1000
+            # Unix time shows its unit by its size. As milliseconds, 1e9 would be weeks into the trace.
+            return number / next((unit for unit in (1, 1e6, 1e9) if 1e9 <= number / unit < 1e10), 1000)
     except msgspec.ValidationError:
         pass
     try:
@@ -203,7 +257,9 @@ def _mooncake(lines: list[_Line]) -> Trace:
 
     size = sizes[0]
     numbers: dict[str, int] = {}
-    calls = []
+    trace = Trace([], max(size, _FINEST_MOONCAKE_BLOCK))
+    continuing = _turns_with_only_new_tokens(records, size, trace.notes)
+    history: dict[str, list[Piece]] = {}
     for position, record in enumerate(records):
         ids = [numbers.setdefault(str(each), len(numbers)) for each in record.hash_ids]
         own = _FIRST_OUTPUT_ID + position
@@ -211,8 +267,46 @@ def _mooncake(lines: list[_Line]) -> Trace:
         prompt = [
             (each, min(size, record.input_length - at)) for each, at in zip([*ids, own], starts, strict=False)
         ]
-        calls.append(Call.of(0, prompt, (own, max(1, record.output_length))))
-    return Trace(calls, max(size, _FINEST_MOONCAKE_BLOCK))
+        if position in continuing:
+            prompt = history[str(record.session_id)] + prompt
+        output = own, max(1, record.output_length)
+        history[str(record.session_id)] = [*prompt, output]
+        trace.calls.append(Call.of(0, prompt, output))
+    return trace
+
+
+def _turns_with_only_new_tokens(records: list[_MooncakeRecord], size: int, notes: list[str]) -> set[int]:
+    """In aiperf's form, a later turn leaves out the session's earlier prompts and answers.
+
+    No field says so. But a whole prompt starts with the first id of the turn before, and is no shorter.
+    """
+    last_turns: dict[str, _MooncakeRecord] = {}
+    untimed = set()
+    repeating = fresh = 0
+    for position, record in enumerate(records):
+        if record.session_id in (None, ""):
+            continue
+        if before := last_turns.get(str(record.session_id)):
+            if record.timestamp in (None, ""):
+                untimed.add(position)
+            if record.hash_ids and str(record.hash_ids[0]) in map(str, before.hash_ids[:1]):
+                repeating += 1
+            elif before.input_length >= size or record.input_length < before.input_length:
+                fresh += 1
+        last_turns[str(record.session_id)] = record
+    if untimed and fresh > repeating:
+        notes.append(
+            f"Later turns list only their new tokens, as in aiperf's traces: {len(untimed):,} of them get "
+            "their session's earlier prompts and answers in front."
+        )
+        return untimed
+    # A few such turns are usual, since agents compact their context.
+    if fresh > repeating / 10:
+        notes.append(
+            f"{fresh:,} later turns share no prefix with the turn before, and are read as whole prompts. If "
+            "they list only their new tokens, as in aiperf's traces, give each its whole prompt."
+        )
+    return set()
 
 
 def _openai(lines: list[_Line], tokenizer: str | None) -> Trace:

@@ -88,7 +88,7 @@ def test_openai_requests_share_a_prefix_as_their_text_does(trace):
     ("text", "message"),
     [
         ("", "has no requests"),
-        (jsonl(MOONCAKE) + "{", "line 3 is not JSON"),
+        (jsonl(MOONCAKE) + "{\n", "line 3 is not JSON"),
         (json.dumps(MOONCAKE), "line 1 is not a JSON object"),
         (jsonl([MOONCAKE[0], MOONCAKE[1] | {"hash_ids": [1]}]), "line 2: 1 hash_ids do not fit"),
         (jsonl([MOONCAKE[0] | {"timestamp": "noon"}]), "line 1: timestamp is noon"),

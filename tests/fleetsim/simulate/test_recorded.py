@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from extproc.errors import ConfigError
 from fleetsim.simulate.command import simulate
 from fleetsim.simulate.running_fleet import fleet_settings
-from fleetsim.simulate.traces import BadTrace, read_trace
+from fleetsim.simulate.traces import read_trace
 from scorer.scores import common_tokens
 
 
@@ -58,8 +58,6 @@ def test_the_next_turn_corrects_only_an_estimated_output(write, estimated, outpu
 def test_a_file_that_is_cut_at_either_end_still_loads(write):
     calls = read_trace(write(CHAT[1:], tail='{"version":1,"input_le')).calls
     assert [(call.at_s, call.prompt_length) for call in calls] == [(0, 600), (0, 1100), (8, 1200)]
-    with pytest.raises(BadTrace, match="line 5 is not JSON"):
-        read_trace(write(CHAT, tail='{"version":1,"input_le\n'))
 
 
 def test_another_tools_version_field_is_ignored(write):
