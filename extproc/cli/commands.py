@@ -141,10 +141,10 @@ def serve(**options: Any) -> None:
     """Run the router."""
     config, source = _load(**options)
     from extproc import logs, service
-    from extproc.config.event_ports import find_collisions
+    from extproc.config.event_ports import check_event_ports
 
     logs.set_up(config.log_format, config.log_level)
-    for warning in [*(each.message for each in find_collisions(config)), *_role_warnings(config)]:
+    for warning in [*check_event_ports(config), *_role_warnings(config)]:
         logs.log.warning(warning)
     service.serve(config, source)
 
@@ -154,21 +154,21 @@ def serve(**options: Any) -> None:
 def check_config(**options: Any) -> None:
     """Check the config and its event ports, and load its tokenizers, templates and certificates."""
     config, _ = _load(**options)
-    from extproc.config.event_ports import find_collisions
+    from extproc.config.event_ports import check_event_ports
     from extproc.config.tls import check_dates, read_tls
     from extproc.engines.connections import client_context
     from extproc.fleet.fleet import load_models
     from extproc.proxy.server.transports import check_transport
+    from extproc.routing.insight.trace_file import check_writable
 
     check_transport(config)
-    collisions = find_collisions(config)
-    if certain := [each.message for each in collisions if each.is_certain]:
-        raise ConfigError("\n".join(certain))
-    for warning in [*(each.message for each in collisions), *_role_warnings(config)]:
+    for warning in [*check_event_ports(config), *_role_warnings(config)]:
         click.echo(f"Warning: {warning}", err=True)
     load_models(config)
     if config.tls:
         check_dates(config.tls, read_tls(config.tls))
+    if config.record:
+        check_writable(Path(config.record))
     if config.endpoint_tls:
         client_context(config.endpoint_tls)
     click.echo(f"ok: grpc {config.grpc}, metrics {config.metrics}, admin {config.admin}")

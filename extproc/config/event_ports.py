@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from extproc import addresses
 from extproc.config.schema import Config, DiscoveryConfig
+from extproc.errors import ConfigError
 
 # Where the ranks are not stated, we allow for one on each GPU of a usual node.
 _LIKELY_RANKS = 8
@@ -30,9 +31,20 @@ class _Ports(NamedTuple):
     interface: str = "*"
 
 
+def check_event_ports(config: Config) -> list[str]:
+    """Refuses ports that are known to collide, and returns a warning for each pair that may."""
+    collisions = find_collisions(config)
+    if certain := [each.message for each in collisions if each.is_certain]:
+        raise ConfigError("\n".join(certain[:10]))
+    return [each.message for each in collisions]
+
+
 def find_collisions(config: Config) -> list[Collision]:
     engine_hosts: defaultdict[str, list[_Ports]] = defaultdict(list)
     router = [each for url in config.events_listen for each in _listening(url, 1, "events_listen")]
+    for key in ("grpc", "grpc_health", "metrics", "admin"):
+        if address := getattr(config, key):
+            router += _listening(f"tcp://{address}", 1, key)
     for endpoint in config.endpoints:
         name, ranks = endpoint.address, endpoint.ranks
         own_host, http_port = addresses.split(name)

@@ -15,13 +15,16 @@ from pydantic_core import ErrorDetails
 
 from extproc.config.schema import Config
 from extproc.errors import ConfigError
+from scorer.files import checked_file
 
-_MAX_BYTES = 4 << 20
+_MAX_MIB = 4
+_MAX_BYTES = _MAX_MIB << 20
 _MAX_NODES = 200_000
 _TAG = "tag:yaml.org,2002:"
 # To YAML this is a list and then a stray colon.
 _BARE_IPV6 = re.compile(r"(?<=[ ,])\[[0-9a-fA-F:.]{2,45}\]:\d{1,5}/?")
 _ODD_SPACES = re.compile("[\u00a0\u2007\u202f\u3000]")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _PATH_KEYS = {"models": ("tokenizer", "chat_template"), "tls": ("cert", "key", "client_ca")}
 
 Place = tuple[str | int, ...]
@@ -35,14 +38,31 @@ class ConfigSource:
     """What the running config was read from."""
 
 
-def read_bytes(path: Path) -> bytes:
+class _Loader(yaml.SafeLoader):
+    """Stops early at a huge file, whose nodes would take hundreds of times its size in memory."""
+
+    nodes = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        self.nodes += 1
+        if self.nodes > _MAX_NODES:
+            raise OverflowError
+        return super().compose_node(parent, index)
+
+
+def read_bytes(path: Path, may_be_pipe: bool = True) -> bytes:
+    """A pipe, as in `--config <(...)`, can be read only once."""
     try:
-        with path.open("rb") as file:
+        if not (may_be_pipe and path.is_fifo()):
+            checked_file(path, _MAX_MIB)
+        # A plain open would wait for ever at a pipe that has no writer.
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+            os.set_blocking(file.fileno(), True)
             data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{path}: cannot be read ({error.strerror}); check the --config path") from None
     if len(data) > _MAX_BYTES:
-        raise ConfigError(f"{path}: is larger than 4 MiB; check the --config path")
+        raise ConfigError(f"{path}: is larger than {_MAX_MIB} MiB; check the --config path")
     return data
 
 
@@ -78,16 +98,20 @@ def _parse(path: Path, data: bytes, lines: dict[Place, int]) -> dict[str, Any]:
         raise ConfigError(f"{path}:{line}: is not UTF-8 text; save the file as UTF-8") from None
     try:
         try:
-            node = yaml.compose(text, yaml.SafeLoader)
+            node = yaml.compose(text, _Loader)
         except yaml.MarkedYAMLError:
-            node = yaml.compose(_BARE_IPV6.sub(r'"\g<0>"', text), yaml.SafeLoader)
+            node = yaml.compose(_BARE_IPV6.sub(r'"\g<0>"', text), _Loader)
         if node is not None:
             _index(path, node, (), lines)
         settings = None if node is None else yaml.SafeLoader("").construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ConfigError(f"{path}:{line}: is not valid YAML: {error.problem}; {_advice(text)}") from None
-    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except (OverflowError, RecursionError):
+        raise ConfigError(
+            f"{path}: is too large or too deep once its aliases are expanded; simplify it"
+        ) from None
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise ConfigError(
             f"{path}: is not plain YAML ({type(error).__name__}); save it as UTF-8 text, without tags"
         ) from None
@@ -107,11 +131,21 @@ def _advice(text: str) -> str:
     return "check the indentation, and put quotes round a value that starts with [, { or *"
 
 
-def _index(path: Path, node: yaml.Node, place: Place, lines: dict[Place, int]) -> None:
-    """Notes each setting's line, and refuses repeated keys, of which YAML would keep the last."""
+def _index(path: Path, node: yaml.Node, place: Place, lines: dict[Place, int]) -> int:
+    """Notes each setting's line, and refuses repeated keys, of which YAML would keep the last.
+
+    Returns the length of the node's text, with its aliases expanded.
+    """
     lines.setdefault(place, node.start_mark.line + 1)
     if len(lines) > _MAX_NODES or len(place) > 32:
-        raise ConfigError(f"{path}: is too large or too deep once its aliases are expanded; simplify it")
+        raise OverflowError
+    length = 0
+    if isinstance(node, yaml.ScalarNode):
+        # JSON writes an emoji as two escapes, which YAML leaves as two halves.
+        node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        if found := _NOT_TEXT.search(node.value):
+            raise ConfigError(f"{path}:{lines[place]}: {_name(place)} holds {found[0]!a}; remove that escape")
+        length = len(node.value)
     if node.tag == _TAG + "timestamp" or (
         node.tag in (_TAG + "int", _TAG + "float") and "default_chat_template_kwargs" not in place
     ):
@@ -119,7 +153,8 @@ def _index(path: Path, node: yaml.Node, place: Place, lines: dict[Place, int]) -
         node.tag = _TAG + "str"
     elif isinstance(node, yaml.SequenceNode):
         for position, item in enumerate(node.value):
-            _index(path, item, (*place, position), lines)
+            length += _index(path, item, (*place, position), lines)
+            _check_length(length)
     elif isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             line = key.start_mark.line + 1
@@ -129,7 +164,14 @@ def _index(path: Path, node: yaml.Node, place: Place, lines: dict[Place, int]) -
             if inner in lines:
                 raise ConfigError(f"{path}:{line}: {_name(inner)} repeats line {lines[inner]}; keep one")
             lines[inner] = line
-            _index(path, value, inner, lines)
+            length += len(key.value) + _index(path, value, inner, lines)
+            _check_length(length)
+    return length
+
+
+def _check_length(length: int) -> None:
+    if length > _MAX_BYTES:
+        raise OverflowError
 
 
 def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:

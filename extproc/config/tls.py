@@ -9,6 +9,9 @@ from cryptography import x509
 
 from extproc.config.schema import TlsConfig
 from extproc.errors import ConfigError
+from scorer.files import checked_file
+
+MAX_PEM_MIB = 16
 
 
 class TlsFiles(NamedTuple):
@@ -19,7 +22,10 @@ class TlsFiles(NamedTuple):
 
 def read_tls(tls: TlsConfig) -> TlsFiles:
     """Checks the files first, since gRPC would report a bad one only as a port that it cannot bind."""
+    names = list(filter(None, (tls.cert, tls.key, tls.client_ca)))
     try:
+        for name in names:
+            checked_file(name, MAX_PEM_MIB)
         check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         check.load_cert_chain(tls.cert, tls.key, password=b"")
         if tls.client_ca:
@@ -27,7 +33,7 @@ def read_tls(tls: TlsConfig) -> TlsFiles:
         client_ca = Path(tls.client_ca).read_bytes() if tls.client_ca else None
         return TlsFiles(Path(tls.key).read_bytes(), Path(tls.cert).read_bytes(), client_ca)
     except OSError as error:
-        files = ", ".join(filter(None, (tls.cert, tls.key, tls.client_ca)))
+        files = ", ".join(names)
         raise ConfigError(
             f"tls: cannot use {files} ({error.strerror}); give PEM files, with the cert's key unencrypted"
         ) from None

@@ -4,9 +4,11 @@ import ssl
 from collections.abc import Mapping
 
 from extproc.config.schema import Config, EndpointTlsConfig, Role
+from extproc.config.tls import MAX_PEM_MIB
 from extproc.engines.calls import TIMEOUT_SECONDS, EngineCalls, EngineError
 from extproc.engines.http_client import HttpClient
 from extproc.errors import ConfigError
+from scorer.files import checked_file
 
 BEHIND_SIDECAR_PATH = "/ping"
 """The sidecar answers `/health` itself, always with 200, but passes this on. Only a 5xx means down."""
@@ -59,7 +61,7 @@ def client_context(tls: EndpointTlsConfig) -> ssl.SSLContext:
         return context
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     try:
-        context.load_verify_locations(tls.ca)
+        context.load_verify_locations(checked_file(tls.ca, MAX_PEM_MIB))
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or "not a path"
         raise ConfigError(f"endpoint_tls.ca: cannot use {tls.ca!r} ({cause}); give a PEM file") from None

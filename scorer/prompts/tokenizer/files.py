@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from scorer.files import checked_file
 from scorer.prompts.settings import Json, ModelError
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,8 @@ _NAMES = (
     "params.json",
 )
 _MISTRAL_TYPES = (b'"mistral', b'"ministral', b'"mixtral', b'"pixtral', b'"voxtral')
+_MAX_TOKENIZER_MIB = 128
+_MAX_TEMPLATE_MIB = 4
 FIRST_ANSWER_SECONDS = 8.0
 DOWNLOAD_SECONDS = 60.0
 
@@ -44,7 +48,7 @@ class ModelFiles:
 
 
 def read_model(source: str, revision: str | None, wants_mistral: bool = False) -> ModelFiles:
-    folder = Path(source).expanduser()
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111 (it never raises)
     try:
         if folder.is_dir():
             paths = _folder_paths(folder, wants_mistral)
@@ -54,6 +58,8 @@ def read_model(source: str, revision: str | None, wants_mistral: bool = False) -
             )
         else:
             paths = _hub_paths(source, revision, wants_mistral)
+        for name, path in paths.items():
+            checked_file(path, _MAX_TEMPLATE_MIB if name.endswith(".jinja") else _MAX_TOKENIZER_MIB)
         mistral = next((paths.pop(name) for name in list(paths) if _is_mistral_tokenizer(name)), None)
         return ModelFiles(source, {name: path.read_bytes() for name, path in paths.items()}, mistral)
     except OSError as error:
@@ -78,7 +84,7 @@ def json_file(files: Mapping[str, bytes], name: str) -> Json:
 def read_template(setting: str) -> str:
     """Like vLLM's `--chat-template`, the setting names a file if there is one, and else is the template."""
     try:
-        return Path(setting).expanduser().read_text(encoding="utf-8")
+        return checked_file(Path(setting).expanduser(), _MAX_TEMPLATE_MIB).read_text(encoding="utf-8")
     except (OSError, ValueError, RuntimeError) as error:
         if any(char in setting for char in "{}\n"):
             return setting

@@ -43,6 +43,7 @@ def collisions(settings):
         ([engine("localhost:8000"), engine("127.0.0.1:8001", replay=5957)], "the same port"),
         ([listening("a:1", "tcp://*:5557", ranks=2), listening("b:1", "tcp://10.0.0.9:5558")], "rank 1"),
         ({"endpoints": [listening("a:1", "*:5557", ranks=3)], "events_listen": "*:5559"}, "rank 2"),
+        ([listening("a:1", "*:9089", ranks=2)], "metrics (9090) collide at rank 1"),
         (pods(replay_port=5558, ranks=2), "discovery.events_port (5557) and discovery.replay_port (5558)"),
         (pods("vllm:8000", "vllm:8001", replay_port=5560, ranks=2), "rank 3"),
     ],
