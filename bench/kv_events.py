@@ -49,7 +49,11 @@ def random_tokens(blocks: int) -> TokenIds:
 
 
 def chain_steps(
-    tokens: TokenIds, hashes: Hashes, parent: int | None = None, step_blocks: int = PREFILL_BLOCKS
+    tokens: TokenIds,
+    hashes: Hashes,
+    parent: int | None = None,
+    step_blocks: int = PREFILL_BLOCKS,
+    salt: str | None = None,
 ) -> list[StoredBatch]:
     steps = []
     for start in range(0, len(hashes), step_blocks):
@@ -63,7 +67,7 @@ def chain_steps(
             "lora_id": None,
             "medium": "GPU",
             "lora_name": None,
-            "extra_keys": [None] * len(part),
+            "extra_keys": [[salt] if salt and parent is None else None] + [None] * (len(part) - 1),
             "group_idx": 0,
             "kv_cache_spec_kind": "full_attention",
         }
@@ -113,7 +117,8 @@ class PublishingCache:
         if not self._socket.poll(30_000):
             raise InvalidRun("nobody subscribed to an endpoint's KV events")
 
-    def store(self, step: StoredBatch, evictable: bool = True) -> None:
+    def store(self, step: StoredBatch, evictable: bool = True) -> list[int]:
+        """Returns the hashes that it evicted."""
         evicted = self._evict(self.blocks + step.blocks - self.capacity)
         self.blocks += step.blocks - len(evicted)
         if evictable and len(step.evictable):
@@ -129,6 +134,7 @@ class PublishingCache:
         self._socket.send(self._sequence.to_bytes(8), zmq.SNDMORE)
         self._socket.send(b"".join([head, *removals, *step.events, b"\0"]))
         self._sequence += 1
+        return evicted
 
     def _evict(self, count: int) -> list[int]:
         evicted: list[int] = []

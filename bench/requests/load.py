@@ -28,7 +28,7 @@ class Client:
         """Return the latencies. Wait until a large batch of events is read, so that it costs only CPU."""
         latencies = []
         for job in jobs:
-            latencies.append(await self._send(job))
+            latencies.append(await self.send(job))
             if await self._pool.announce() >= _MANY_BLOCKS:
                 await self.settle()
         return latencies
@@ -37,7 +37,7 @@ class Client:
         """Return the latencies. Each request is sent on time, even if earlier ones are still open."""
 
         async def send(job: BenchJob) -> float:
-            latency = await self._send(job)
+            latency = await self.send(job)
             await self._pool.announce()
             return latency
 
@@ -64,16 +64,25 @@ class Client:
         while self._idle:
             self._idle.pop().transport.close()
 
-    async def _send(self, job: BenchJob) -> float:
-        if self._idle:
-            connection = self._idle.pop()
-        else:
-            _, connection = await asyncio.get_running_loop().create_connection(
-                _ClientConnection, *self._address
-            )
-        latency = await connection.send(job.request)
+    async def send(self, job: BenchJob) -> float:
+        """Return the latency. Any status but 200 raises `InvalidRun`."""
+        connection = self._idle.pop() if self._idle else await self._connect()
+        try:
+            latency = await connection.send(job.request)
+        except InvalidRun:
+            connection.transport.close()
+            raise
         self._idle.append(connection)
         return latency
+
+    async def hang_up(self, data: bytes, after_seconds: float) -> None:
+        connection = await self._connect()
+        connection.transport.write(data)
+        await asyncio.sleep(after_seconds)
+        connection.transport.close()
+
+    async def _connect(self) -> "_ClientConnection":
+        return (await asyncio.get_running_loop().create_connection(_ClientConnection, *self._address))[1]
 
 
 class _ClientConnection(asyncio.Protocol):
@@ -86,6 +95,8 @@ class _ClientConnection(asyncio.Protocol):
         self._fail("the connection closed before the response ended")
 
     def send(self, request: bytes) -> asyncio.Future[float]:
+        if self.transport.is_closing():
+            raise InvalidRun("an idle connection was closed")
         self._latency = asyncio.get_running_loop().create_future()
         self._head: bytes | None = b""
         self._missing: int | None = None
@@ -96,6 +107,8 @@ class _ClientConnection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         now = time.perf_counter()
+        if self._latency is None:
+            return
         if self._head is not None:
             data = self._head = self._head + data
             if (end := data.find(b"\r\n\r\n")) < 0:

@@ -179,7 +179,7 @@ class _StubConnection(asyncio.Protocol):
 
     def _answer(self, parts: list[bytes]) -> None:
         path = parts[0][:200].split(b" ", 2)[1]
-        if not path.startswith(PATH.encode()):
+        if not path.startswith((PATH.encode(), b"/v1/completions")):
             self._transport.write(self._engine.pages.get(path, _NOT_FOUND))
             return
         number = _job_number(parts)
@@ -202,6 +202,8 @@ class _StubConnection(asyncio.Protocol):
             self._transport.write(_response(_ANSWER % usage))
 
     def _stream(self, tokens: int, pause: float, end: bytes) -> None:
+        if self._transport.is_closing():
+            return
         if pause and tokens:
             self._transport.write(_TOKEN)
             asyncio.get_running_loop().call_later(pause, self._stream, tokens - 1, pause, end)
