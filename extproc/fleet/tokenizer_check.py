@@ -14,7 +14,7 @@ from extproc.fleet.endpoint import Endpoint, Health
 from extproc.logs import fields, log
 from scorer.prompts import Model
 from scorer.prompts.mismatch import Mismatch, explain_mismatch
-from scorer.prompts.probes import PLAIN_CHAT
+from scorer.prompts.probes import ENGINE_PROBES
 
 _WATCH_SECONDS = 1.0
 _AT_ONCE = 16
@@ -66,7 +66,7 @@ class TokenizerCheck:
         if model is not endpoint.model:
             await asyncio.to_thread(model.wait_until_ready)
         ballot, answers, failure = _Ballot(model), {}, None
-        for name, query in (model.probes() or {"plain": PLAIN_CHAT}).items():
+        for name, query in (model.probes() or ENGINE_PROBES).items():
             try:
                 ids = await endpoint.engine.tokenize(endpoint.target, {"model": endpoint.base_name, **query})
                 ballot.answers[name], answers[name] = _packed(ids), ids

@@ -1,10 +1,12 @@
 """Engine mode: what to ask an engine's /tokenize, so that it renders a prompt as its chat route would."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from scorer.prompts.apis.body import Api
+from scorer.prompts.apis.harmony_responses import EmptyTurn
 from scorer.prompts.apis.options import ChatRequest, Options
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.jinja import JinjaRenderer
@@ -39,6 +41,8 @@ def engine_renderer(settings: ModelSettings, files: ModelFiles | None = None) ->
             if name in ("hf", "repository code"):
                 renderer = JinjaRenderer(settings, files.data, {})
             renderer.format = name
+    if renderer.format == UNKNOWN_FORMAT and settings.chat_template is None:
+        renderer.merges_system = None
     return renderer
 
 
@@ -54,17 +58,30 @@ def format_of_ids(chat_ids: Sequence[int]) -> str | None:
 def recognize(renderer: Renderer, chat_ids: Sequence[int]) -> Renderer:
     """Let an engine's ids for a chat tell the format, unless the model's files have named one."""
     other = copy.copy(renderer)
-    if renderer.format in (UNKNOWN_FORMAT, "hf"):
-        other.format = format_of_ids(chat_ids) or renderer.format
+    if renderer.format in (UNKNOWN_FORMAT, "hf") and (found := format_of_ids(chat_ids)):
+        other.format = found
+        other.merges_system = renderer.merges_system is not False
     return other
 
 
+def special_counts(answers: Mapping[str, Sequence[int]]) -> tuple[int, int] | None:
+    """How many ids the engine's tokenizer puts before and after a text. A truncation keeps those."""
+    bare, whole = answers.get("bare"), answers.get("with_specials", ())
+    if not bare or bare[0] not in whole:
+        return None
+    before = whole.index(bare[0])
+    return before, max(len(whole) - len(bare) - before, 0)
+
+
 def tokenize_query(
-    options: Options, prompt: ChatRequest | str, validated: bool, renderer: Renderer, budget: Budget
+    options: Options, prompt: ChatRequest | str, api: Api, renderer: Renderer, budget: Budget
 ) -> Json:
     query: Json = {"add_special_tokens": options.add_special_tokens}
     if isinstance(prompt, str):
         return query | {"prompt": prompt}
+    has_late_system = api is Api.MESSAGES and any(each["role"] == "system" for each in prompt.messages[1:])
+    if has_late_system and renderer.merges_system is None:
+        raise Unscorable(Reason.ENGINE_TOKENIZE, "only the model's template tells where system messages go")
     # That route lacks `documents` and `reasoning_effort` in 0.33, but takes any variable as a kwarg.
     variables = renderer.request_variables(prompt)
     flags = {flag: variables.pop(flag) for flag in ("add_generation_prompt", "continue_final_message")}
@@ -79,7 +96,7 @@ def tokenize_query(
     messages = []
     for message in prompt.messages[:count]:
         budget.step()
-        messages.append(_as_the_chat_route_has_it(message, validated, renderer.format))
+        messages.append(_as_the_chat_route_has_it(message, api is not Api.RESPONSES, renderer.format))
     optional = {
         "tools": renderer.tools(prompt, budget),
         "chat_template": prompt.chat_template,
@@ -103,6 +120,8 @@ def unasked_tokens(prompt: ChatRequest | str, was_asked: bool) -> int:
 
 
 def _as_the_chat_route_has_it(message: Message, validated: bool, prompt_format: str) -> Message:
+    if isinstance(message, EmptyTurn):
+        raise Unscorable(Reason.ENGINE_TOKENIZE, "/tokenize drops an empty item of gpt-oss's /v1/responses")
     if validated:
         message = with_reasoning_renamed(message)
     if prompt_format == "mistral":

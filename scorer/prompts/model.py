@@ -58,6 +58,7 @@ class Model:
         """SGLang's `reasoning_parser` and `enable_multimodal`, once an engine has told them."""
         self._renderer = renderer
         self._variants = variants
+        self._engine_specials = _NO_SPECIALS
         self._adopting = threading.Lock()
         self._calibration: Calibration | None = None
         self._siblings: dict[str, Model] = {self.engine_kind: self}
@@ -253,9 +254,7 @@ class Model:
                 raise Unscorable(Reason.ENGINE_TOKENIZE, "the body already holds token ids")
             if self.engine_kind == "sglang":
                 return sglang_inputs.tokenize_query(inputs[0])
-            return engine.tokenize_query(
-                options, inputs[0], body.api is not Api.RESPONSES, self._renderer, budget
-            )
+            return engine.tokenize_query(options, inputs[0], body.api, self._renderer, budget)
         except Exception as error:
             raise _unscorable(error) from None
 
@@ -270,12 +269,11 @@ class Model:
             prompts = []
             for at, each in enumerate(inputs):
                 if isinstance(each, np.ndarray):
-                    prompt = Prompt(each)
-                else:
-                    prompt = Prompt(
-                        answer[:0] if at else answer, engine.unasked_tokens(each, was_asked=not at)
-                    )
-                prompts.append(self._finish(prompt, body, options, _NO_SPECIALS))
+                    prompts.append(self._finish(Prompt(each), body, options, _NO_SPECIALS))
+                    continue
+                prompt = Prompt(answer[:0] if at else answer, engine.unasked_tokens(each, was_asked=not at))
+                specials = self._engine_specials if options.add_special_tokens and not at else _NO_SPECIALS
+                prompts.append(self._finish(prompt, body, options, specials))
             return options.request(self.name, adapter, tuple(prompts), _has_usage(body))
         except Exception as error:
             raise _unscorable(error) from None
@@ -294,8 +292,8 @@ class Model:
     def adopt(self, answers: Mapping[str, Sequence[int]], version: str | None = None) -> list[str]:
         """Read requests as the engine does that gave these ids for the probes, and runs this vLLM version.
 
-        Returns the probes that still differ. Where the engine tokenizes, the ids of any short chat under the
-        name `plain` tell its prompt format.
+        Returns the probes that still differ. Where the engine tokenizes, its answers to `ENGINE_PROBES` tell
+        its prompt format and its special tokens.
         """
         release = release_of(version)
         self.wait_until_ready()
@@ -306,6 +304,7 @@ class Model:
                 renderer = engine.recognize(self._renderer, answers.get("plain", ()))
                 traits = replace(renderer.traits, release=release or renderer.traits.release)
                 self._renderer = renderer.with_traits(traits)
+                self._engine_specials = engine.special_counts(answers) or self._engine_specials
                 return []
             if self.engine_kind == "sglang":
                 _adopt_tool_keys(self._calibration, answers)

@@ -55,7 +55,12 @@ _CHATS: dict[str, list[Json]] = {
     ],
 }
 PROBE_NAMES = ("awkward", *_CHATS)
-PLAIN_CHAT = _CHATS["plain"][0]
+ENGINE_PROBES: dict[str, Json] = {
+    "plain": _CHATS["plain"][0],
+    "bare": {"prompt": "tide", "add_special_tokens": False},
+    "with_specials": {"prompt": "tide", "add_special_tokens": True},
+}
+"""Where the engine tokenizes, these tell what we must know to adjust its answers."""
 TOOL_CHATS = [*_CHATS["tools"], *reversed(_CHATS["plain"])]
 """From a chat with a system prompt, tools and a tool's result, down to a single question."""
 

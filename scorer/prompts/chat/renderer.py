@@ -25,8 +25,8 @@ class Renderer:
     """Whether a rendered chat always gains the tokenizer's own BOS."""
     writes_ids = False
     """True if special tokens come as ids. Text that spells a special token is then ordinary text."""
-    merges_system = True
-    """Whether /v1/messages moves system messages to the front."""
+    merges_system: bool | None = True
+    """Whether /v1/messages moves system messages to the front. None if we lack the template that tells."""
     shows_tool_references = False
     """Whether the prompt can name a tool that a tool search has loaded, in place of its schema."""
 

@@ -8,7 +8,7 @@ import pytest
 from extproc.routing.engine_tokenize import EngineTokenizer
 from scorer import Reason, Unscorable
 from scorer.prompts import Model
-from tests.scorer.prompts.small_models import body, user
+from tests.scorer.prompts.small_models import body, load, user, write_tokenizer
 
 REMOTE = [{"name": "tiny", "tokenizer": "no/files", "tokenize": "engine"}]
 BODIES = [
@@ -52,6 +52,16 @@ async def test_the_render_route_gives_every_prompt_of_a_list(bench, monkeypatch,
     sent = body("completions", prompt=["high tide", "low water"], cache_salt="s")
     request = await tokenizer.read(sent)
     assert (all_ids(request), request.salt) == (all_ids(tiny_model.read(sent)), "s")
+
+
+@pytest.mark.parametrize(("api", "field"), [("completions", "prompt"), ("embeddings", "input")])
+async def test_a_truncated_prompt_keeps_the_engines_bos(bench, tmp_path, api, field):
+    folder = write_tokenizer(tmp_path, "generic")
+    await bench.start(await bench.fake(tokenizer=str(folder)), models=REMOTE)
+    sent = body(api, truncate_prompt_tokens=5, **{field: "When is high tide at pier 12, and when is low?"})
+    (tokens,) = all_ids(await EngineTokenizer(bench.fleet).read(sent))
+    assert [tokens] == all_ids(load(folder).read(sent))
+    assert (tokens[0], len(tokens)) == (1, 5)
 
 
 async def test_media_never_goes_to_the_render_route(bench, monkeypatch):

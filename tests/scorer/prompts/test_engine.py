@@ -67,3 +67,13 @@ def test_a_bad_answer_is_the_engines_fault(remote, answer):
     with pytest.raises(Unscorable) as raised:
         remote.read_ids(body("completions", prompt="hi"), answer)
     assert raised.value.reason is Reason.ENGINE_TOKENIZE
+
+
+def test_a_late_system_message_needs_the_template_or_the_render_route(remote):
+    messages = [user("U"), {"role": "system", "content": "S"}, user("V")]
+    sent = body("messages", messages=messages, max_tokens=3)
+    assert remote.needs_engine(sent) and remote.suits_render_route(sent)
+    with pytest.raises(Unscorable, match="where system messages go"):
+        remote.engine_query(sent)
+    told = Model.load(ModelSettings(name="no files", tokenize="engine", chat_template="{{ messages }}"))
+    assert told.engine_query(sent)["messages"] == messages

@@ -87,6 +87,8 @@ def test_engine_mode_learns_the_format_from_an_engines_answer(oss):
     call = {"type": "function_call", "call_id": "c", "name": "tide", "arguments": "{}"}
     fields = {"input": [user("U"), answer, call]}
     assert ids(oss, **remote.engine_query(body("responses", **fields))) == ids(oss, "responses", **fields)
+    with pytest.raises(Unscorable, match="empty item"):
+        remote.engine_query(body("responses", input=[user("U"), answer | {"content": ""}, user("V")]))
 
 
 def test_long_text_gets_the_librarys_ids(oss):
