@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 
 from extproc.config.schema import Config
 from extproc.errors import ConfigError
-from scorer.files import checked_file
+from scorer.prompts.tokenizer.files import checked_file
 
 _MAX_MIB = 4
 _MAX_BYTES = _MAX_MIB << 20
@@ -38,7 +38,7 @@ class ConfigSource:
     """What the running config was read from."""
 
 
-class _Loader(yaml.SafeLoader):
+class _BoundedLoader(yaml.SafeLoader):
     """Stops early at a huge file, whose nodes would take hundreds of times its size in memory."""
 
     nodes = 0
@@ -98,9 +98,9 @@ def _parse(path: Path, data: bytes, lines: dict[Place, int]) -> dict[str, Any]:
         raise ConfigError(f"{path}:{line}: is not UTF-8 text; save the file as UTF-8") from None
     try:
         try:
-            node = yaml.compose(text, _Loader)
+            node = yaml.compose(text, _BoundedLoader)
         except yaml.MarkedYAMLError:
-            node = yaml.compose(_BARE_IPV6.sub(r'"\g<0>"', text), _Loader)
+            node = yaml.compose(_BARE_IPV6.sub(r'"\g<0>"', text), _BoundedLoader)
         if node is not None:
             _index(path, node, (), lines)
         settings = None if node is None else yaml.SafeLoader("").construct_document(node)

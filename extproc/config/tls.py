@@ -9,7 +9,7 @@ from cryptography import x509
 
 from extproc.config.schema import TlsConfig
 from extproc.errors import ConfigError
-from scorer.files import checked_file
+from scorer.prompts.tokenizer.files import checked_file
 
 MAX_PEM_MIB = 16
 

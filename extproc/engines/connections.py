@@ -8,7 +8,7 @@ from extproc.config.tls import MAX_PEM_MIB
 from extproc.engines.calls import TIMEOUT_SECONDS, EngineCalls, EngineError
 from extproc.engines.http_client import HttpClient
 from extproc.errors import ConfigError
-from scorer.files import checked_file
+from scorer.prompts.tokenizer.files import checked_file
 
 BEHIND_SIDECAR_PATH = "/ping"
 """The sidecar answers `/health` itself, always with 200, but passes this on. Only a 5xx means down."""

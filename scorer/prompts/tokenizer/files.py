@@ -1,8 +1,10 @@
 """A model's tokenizer files, from a folder, the hub or the hub's cache. All I/O of this package is here."""
 
+import errno
 import json
 import logging
 import os
+import stat
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +15,6 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from scorer.files import checked_file
 from scorer.prompts.settings import Json, ModelError
 
 logger = logging.getLogger(__name__)
@@ -64,6 +65,16 @@ def read_model(source: str, revision: str | None, wants_mistral: bool = False) -
         return ModelFiles(source, {name: path.read_bytes() for name, path in paths.items()}, mistral)
     except OSError as error:
         raise ModelError(f"cannot read {source}: {error}. Check `tokenizer` and its permissions") from error
+
+
+def checked_file(path: str | Path, max_mib: int) -> Path:
+    """Raises OSError for what is unsafe to read: a pipe may block for ever, and a device may never end."""
+    found = Path(path).stat()
+    if not stat.S_ISREG(found.st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+    if found.st_size > max_mib << 20:
+        raise OSError(errno.EFBIG, f"Larger than {max_mib} MiB", str(path))
+    return Path(path)
 
 
 def read_files(source: str, revision: str | None) -> Mapping[str, bytes]:
