@@ -11,7 +11,8 @@ CHANGED_DEFAULTS = {
     "gateway.failureMode": "FailOpen",
     "networkPolicy.enabled": False,
     "networkPolicy.clients": [{"podSelector": {}}],
-    "networkPolicy.scrapers": [{"podSelector": {}}],
-    "resources": {"requests": {"cpu": "1", "memory": "1Gi"}},
-    "envoy.resources": {"requests": {"cpu": "500m", "memory": "256Mi"}},
 }
+
+# These values files do not tell who the gateway is, so the default network policy needs this flag.
+_NAME_THE_GATEWAY = "--set=networkPolicy.clients[0].ipBlock.cidr=192.0.2.0/24"
+UPGRADE_FLAGS = {"own-pool-and-account.yaml": [_NAME_THE_GATEWAY], "provider.yaml": [_NAME_THE_GATEWAY]}

@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 
 import extproc
+from tests.released.changed_defaults import UPGRADE_FLAGS
 from tests.released.compare import INPUTS
 from tests.released.files import settings_of
 from tests.tools import tool
@@ -29,6 +30,7 @@ def read(folder):
 
 def _render(values, folder):
     argv = [tool("helm"), "template", "router", CHART, "--namespace=llm", "--values", values]
+    argv += UPGRADE_FLAGS.get(values.name, [])
     done = subprocess.run(argv, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     marked = set(_MARKED.findall(values.read_text()))
