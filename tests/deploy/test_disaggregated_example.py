@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from tests.deploy.test_helm import CHART, LEAST, helm, render, router_config
+from tests.deploy.test_helm import LEAST, render, router_config
 from tests.tools import ROOT
 
 DIRECT = LEAST | {"config": {"models": ["tiny"], "disaggregation": "direct"}}
@@ -12,12 +12,6 @@ def test_only_a_pool_with_roles_may_read_the_pods_of_its_service(values, reads_p
     objects = render(values)
     assert (router_config(objects, tmp_path).disaggregation == "direct") == reads_pods
     assert any("pods" in rule["resources"] for rule in objects["Role", "prefixroute"]["rules"]) == reads_pods
-
-
-def test_a_gateway_may_not_balance_alone_over_a_pool_with_roles():
-    values = DIRECT | {"mode": "gateway", "engines": {"selector": {"app": "vllm"}}}
-    assert "FailClose" in helm("template", "prefixroute", CHART, values=values).stderr
-    assert ("InferencePool", "prefixroute") in render(values | {"gateway": {"failureMode": "FailClose"}})
 
 
 def test_the_examples_service_has_the_pods_of_both_roles():

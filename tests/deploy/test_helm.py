@@ -11,7 +11,7 @@ import yaml
 from extproc.config.file import load_config
 from extproc.config.values import MAX_RANKS
 from extproc.engines.choice import proxy_health_path
-from tests.kubernetes.values import EVERYTHING, MODES
+from tests.kubernetes.values import EVERYTHING, GKE_SUBNET, MODES
 from tests.tools import ROOT, tool
 
 CHART = ROOT / "deploy/helm/prefixroute"
@@ -229,6 +229,12 @@ def test_versions_are_those_that_we_test():
         ({"gateway": {"provider": "istio"}}, "routes to an InferencePool"),
         ({"replicaCount": 3}, "replicaCount"),
         ({"networkPolicy": {"clients": []}}, "/networkPolicy/clients"),
+        ({"networkPolicy": {"enabled": "no"}}, "/networkPolicy/enabled"),
+        ({"mode": "gateway", "engines": {"inferencePool": "p"}}, "list them in networkPolicy.clients"),
+        (
+            {"gateway": {"provider": "gke"}, "engines": {"inferencePool": "p"}},
+            "set networkPolicy.clients[0].ipBlock.cidr",
+        ),
     ],
 )
 def test_bad_values_are_refused_with_their_cause(change, message):
@@ -244,9 +250,44 @@ def test_the_notes_warn_while_every_path_is_open(config, warns):
 
 
 def behind(provider, **values):
-    return render(
-        LEAST | {"engines": {"selector": {"app": "vllm"}}, "gateway": {"provider": provider}} | values
-    )
+    least = LEAST | {"engines": {"selector": {"app": "vllm"}}, "gateway": {"provider": provider}}
+    return render(least | (GKE_SUBNET if provider == "gke" else {}) | values)
+
+
+@pytest.mark.parametrize(
+    ("config", "harm"),
+    [
+        ({"models": "tiny"}, None),
+        ({"models": ["tiny"], "engine": "sglang"}, None),
+        ({"models": ["a", "b"], "engine": "vLLM"}, None),
+        ({"models": ["a", "b"]}, "answer for another"),
+        ({"models": ["a", "b"], "engine": "sglang"}, "answer for another"),
+        ({"models": ["tiny"], "engine": "vllm", "disaggregation": "direct"}, "prefill pods"),
+        ({"models": ["tiny"], "disaggregation": "sidecar"}, "prefill pods"),
+    ],
+)
+def test_a_gateway_fails_closed_where_it_could_give_a_wrong_answer_alone(config, harm):
+    picker = behind("istio", config=config)["InferencePool", "prefixroute"]["spec"]["endpointPickerRef"]
+    assert picker["failureMode"] == ("FailClose" if harm else "FailOpen")
+
+    def with_existing_pool(**gateway):
+        values = {
+            "config": config,
+            "engines": {"inferencePool": "p"},
+            "gateway": {"provider": "istio", **gateway},
+        }
+        return helm("install", "prefixroute", CHART, "--dry-run=client", values=LEAST | values)
+
+    advice = "9002}, failureMode: FailClose}." if harm else "port: {number: 9002}}."
+    assert advice in with_existing_pool().stdout
+    done = with_existing_pool(failureMode="FailOpen")
+    assert bool(done.returncode) == bool(harm)
+    assert not harm or (harm in done.stderr and "set gateway.failureMode: FailClose" in done.stderr)
+
+
+def test_any_pool_may_be_told_to_fail_closed():
+    objects = behind("istio", gateway={"provider": "istio", "failureMode": "FailClose"})
+    assert objects["InferencePool", "prefixroute"]["spec"]["endpointPickerRef"]["failureMode"] == "FailClose"
 
 
 @pytest.mark.parametrize(

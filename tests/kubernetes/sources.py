@@ -61,11 +61,11 @@ class Pool:
         self._pods = f"/api/v1/namespaces/{namespace}/pods"
         self.select("vllm")
 
-    def select(self, app, ports=(PORT,)):
+    def select(self, app, ports=(PORT,), **picker):
         spec = {
             "selector": {"matchLabels": {"app": app, "role": "decode"}},
             "targetPorts": [{"number": port} for port in ports],
-            "endpointPickerRef": {"name": "prefixroute", "port": {"number": 9002}},
+            "endpointPickerRef": {"name": "prefixroute", "port": {"number": 9002}, **picker},
         }
         head = {"apiVersion": "inference.networking.k8s.io/v1", "kind": "InferencePool"}
         self.cluster.call("PATCH", self.path, head | {"metadata": {"name": "vllm"}, "spec": spec})

@@ -165,7 +165,7 @@ def test_gateway_mode_serves_its_own_pool_over_tls(cluster, stack):
     )
     engines = {"selector": {"app": "chosen"}, "apiKey": {"secretName": "s"}}
     values = chart_values(stack, source, mode="gateway", engines=engines, gateway={"tlsSecretName": "s"})
-    cluster.install_chart(source.namespace, values)
+    cluster.install_chart(source.namespace, values | {"networkPolicy": {"enabled": False}})
 
     pod = RouterPod(cluster, stack, source.namespace).wait_ready()
     assert {address: each["models"] for address, each in pod.status().items()} == {f"{C}:{PORT}": ["tiny"]}

@@ -16,6 +16,7 @@ from tests.kubernetes.cluster import running_cluster, wait_until
 from tests.kubernetes.kubelet import RouterPod, chart_values
 from tests.kubernetes.sources import Pool, Slices
 from tests.kubernetes.traffic import ask, start_engine
+from tests.kubernetes.values import GKE_SUBNET
 
 ENGINE = "192.0.2.10"
 
@@ -157,7 +158,7 @@ def test_behind_a_gateway_health_and_the_service_follow_the_lease(cluster, stack
 
 
 def test_an_account_that_may_not_write_the_lease_stops_start_up(cluster, stack):
-    namespace, _ = install(cluster, stack, Pool, gateway={"provider": "gke"})
+    namespace, _ = install(cluster, stack, Pool, gateway={"provider": "gke"}, **GKE_SUBNET)
     cluster.call(
         "DELETE", f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}/roles/prefixroute-lease"
     )

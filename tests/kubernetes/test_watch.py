@@ -77,6 +77,17 @@ def test_the_whole_chart_applies_and_its_pod_passes_the_restricted_standard(clus
     assert cluster.call("POST", f"/api/v1/namespaces/{namespace}/pods", pod)["status"]["phase"] == "Pending"
 
 
+def test_an_existing_pool_that_fails_open_is_refused_if_that_could_give_a_wrong_answer(cluster):
+    pool = Pool(cluster, cluster.new_namespace())
+    values = {"gateway": {"provider": "istio"}, "engines": pool.values}
+    two_models = values | {"config": {"models": ["a", "b"]}}
+    cluster.install_chart(pool.namespace, two_models)
+    pool.select("vllm", failureMode="FailOpen")
+    cluster.install_chart(pool.namespace, values)
+    with pytest.raises(AssertionError, match="failureMode: FailClose in the InferencePool vllm"):
+        cluster.install_chart(pool.namespace, two_models)
+
+
 def test_the_example_engines_apply(cluster):
     namespace = cluster.new_namespace()
     cluster.apply(namespace, ROOT / "deploy/engines")

@@ -20,6 +20,7 @@ MODES = {
         for provider, standby in {"istio": True, "gke": True, "agentgateway": False}.items()
     },
 }
+GKE_SUBNET = {"networkPolicy": {"clients": [{"ipBlock": {"cidr": "198.51.100.0/24"}}]}}
 _HELPER = {
     "image": "busybox",
     "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},

@@ -77,6 +77,7 @@ envoy:
   # instead, under envoy-additions.yaml. Envoy reads it when its pod starts.
   additionsSecretName: ""
   extraVolumeMounts: []
+  # Default memory limit: 4Gi, or twice the request if that is more.
   resources:
     requests: {cpu: 500m, memory: 256Mi}
 
@@ -86,9 +87,9 @@ gateway:
   provider: ""
   # For gke: the longest that a response may take. Other gateways take this from the route.
   timeoutSeconds: 3600
-  # What the gateway does while no router answers, for the chart's own InferencePool.
-  # With config.disaggregation it must be FailClose.
-  failureMode: FailOpen
+  # What the gateway does while no router answers, for the chart's own InferencePool: FailOpen or FailClose.
+  # Default: FailOpen, unless that could give a wrong answer. See docs/gateways.md.
+  failureMode: ""
   # A kubernetes.io/tls Secret of your own, in place of the generated certificate.
   tlsSecretName: ""
 
@@ -108,6 +109,7 @@ shutdown:
   drainSeconds: 300
 
 # A router uses one core. Its memory grows with the fleet's cached blocks.
+# Default memory limit: enough for the config's bounds (7Gi for one model), or twice the request if that is more.
 resources:
   requests: {cpu: "1", memory: 1Gi}
 
@@ -123,10 +125,13 @@ disruptionBudget:
   maxUnavailable: 1
 
 networkPolicy:
-  enabled: false
-  # NetworkPolicy peers. Each default is the pods of the release's namespace.
-  # Who may send requests: clients, or in gateway mode the gateway.
-  clients: [{podSelector: {}}]
+  # auto: guard the gRPC port where other pods could reach it, and leave the other ports open.
+  # true: guard every port. false: no policy. See docs/kubernetes.md.
+  enabled: auto
+  # Who may send requests, as NetworkPolicy peers: clients, or in gateway mode the gateway.
+  # Default: with auto, the pods of gateway.provider. With true, the pods of the release's namespace.
+  # clients: [{ipBlock: {cidr: 192.0.2.0/24}}]
+  # The next two need enabled: true.
   scrapers: [{podSelector: {}}]
   # With any rule here, all other egress is closed, but for DNS and the engines' namespace.
   # Allow the API server, and the hub unless the tokenizer is on a volume.

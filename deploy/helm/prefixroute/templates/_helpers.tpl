@@ -62,6 +62,40 @@ labels:
 {{- end -}}
 {{- end -}}
 
+{{- /*
+The gateway's pods in any namespace, as NetworkPolicy peers. Istio and agentgateway give them the Gateway API's
+label, whatever the GatewayClass is called. Envoy Gateway has labels of its own.
+*/ -}}
+{{- define "prefixroute.gatewayPods" -}}
+{{- $provider := toString .Values.gateway.provider -}}
+{{- if has $provider (list "istio" "agentgateway") -}}
+[{namespaceSelector: {}, podSelector: {matchExpressions: [{key: gateway.networking.k8s.io/gateway-name, operator: Exists}]}}]
+{{- else if eq $provider "envoy-ai-gateway" -}}
+[{namespaceSelector: {}, podSelector: {matchLabels: {app.kubernetes.io/managed-by: envoy-gateway, app.kubernetes.io/component: proxy}}}]
+{{- else if eq $provider "gke" -}}
+  {{- fail "only the gateway may call the router's gRPC port, and GKE's calls from your region's proxy-only subnet; set networkPolicy.clients[0].ipBlock.cidr to that range, or networkPolicy.enabled: false to let any pod call" -}}
+{{- else -}}
+  {{- fail "only the gateway may call the router's gRPC port, and its pods are not known; set gateway.provider, or list them in networkPolicy.clients, or set networkPolicy.enabled: false to let any pod call" -}}
+{{- end -}}
+{{- end -}}
+
+{{- /* The config takes one model in place of a list. */ -}}
+{{- define "prefixroute.modelCount" -}}
+{{- if kindIs "slice" .Values.config.models }}{{ len .Values.config.models }}{{ else }}1{{ end -}}
+{{- end -}}
+
+{{- /*
+What a gateway would do wrong if it balanced this pool alone. Empty where failing open is safe.
+The second rule is the router's Config.may_answer_for_another_model.
+*/ -}}
+{{- define "prefixroute.harmOfFailingOpen" -}}
+{{- if .Values.config.disaggregation -}}
+send clients to prefill pods, and let them name a prefiller
+{{- else if and (ne (include "prefixroute.modelCount" .) "1") (ne (toString .Values.config.engine | lower) "vllm") -}}
+let one model answer for another, since only vLLM checks the model's name and config.engine is not vllm
+{{- end -}}
+{{- end -}}
+
 {{- define "prefixroute.anyHost" -}}
 {{- ternary "[::]" "0.0.0.0" .Values.ipv6 -}}
 {{- end -}}
@@ -123,8 +157,17 @@ securityContext:
 {{- if and .Values.config.shadow (eq (toString .Values.gateway.provider) "envoy-ai-gateway") -}}
   {{- fail "Envoy AI Gateway answers 503 to a request with no pick, and config.shadow makes none; run shadow mode with mode: envoy" -}}
 {{- end -}}
-{{- if and .Values.config.disaggregation $engines.selector (eq .Values.gateway.failureMode "FailOpen") -}}
-  {{- fail "a gateway with no router would send clients to prefill pods, and let them name a prefiller; set gateway.failureMode: FailClose" -}}
+{{- with and (include "prefixroute.behindGateway" .) (include "prefixroute.harmOfFailingOpen" .) -}}
+  {{- if eq (toString $.Values.gateway.failureMode) "FailOpen" -}}
+    {{- fail (printf "a gateway with no router would %s; set gateway.failureMode: FailClose" .) -}}
+  {{- end -}}
+  {{- /* `helm template` sees no cluster, so it cannot check a pool that exists. */ -}}
+  {{- if and $engines.inferencePool ($.Capabilities.APIVersions.Has "inference.networking.k8s.io/v1/InferencePool") -}}
+    {{- $pool := lookup "inference.networking.k8s.io/v1" "InferencePool" $.Release.Namespace $engines.inferencePool -}}
+    {{- if eq (dig "spec" "endpointPickerRef" "failureMode" "" $pool) "FailOpen" -}}
+      {{- fail (printf "a gateway with no router would %s; set spec.endpointPickerRef.failureMode: FailClose in the InferencePool %s" . $engines.inferencePool) -}}
+    {{- end -}}
+  {{- end -}}
 {{- end -}}
 {{- $additions := include "prefixroute.envoyAdditions" . -}}
 {{- if and (or $additions .Values.envoy.additionsSecretName) (include "prefixroute.behindGateway" .) -}}

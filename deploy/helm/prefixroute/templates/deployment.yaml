@@ -69,7 +69,7 @@ spec:
             {{- toYaml . | nindent 12 }}
           {{- end }}
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- include "prefixroute.routerResources" . | nindent 12 }}
           {{- include "prefixroute.securityContext" . | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /config, readOnly: true}
@@ -84,6 +84,8 @@ spec:
           args:
             - --config-path
             - /envoy/envoy.yaml
+            - --config-yaml
+            - {{ include "prefixroute.envoyOverload" . | fromYaml | toJson | quote }}
             - --concurrency
             - {{ .Values.envoy.concurrency | quote }}
             - --drain-strategy
@@ -105,7 +107,7 @@ spec:
             tcpSocket: {port: 8080}
             periodSeconds: 2
           resources:
-            {{- toYaml .Values.envoy.resources | nindent 12 }}
+            {{- include "prefixroute.envoyResources" . | nindent 12 }}
           {{- include "prefixroute.securityContext" . | nindent 10 }}
           volumeMounts:
             - {name: envoy, mountPath: /envoy, readOnly: true}
@@ -177,7 +179,7 @@ spec:
               {{- end }}
           {{- end }}
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- include "prefixroute.routerResources" . | nindent 12 }}
           {{- include "prefixroute.securityContext" . | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /config, readOnly: true}
