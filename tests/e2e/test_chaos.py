@@ -1,31 +1,58 @@
 """A short form of `python -m bench.chaos`, which adds long hangs, overload and the memory check."""
 
+from functools import partial
+from itertools import chain
+
 import pytest
 
-from bench.chaos import large_bodies, overload, trial
+from bench.chaos import large_bodies, overload, setups, trial
 from bench.chaos.__main__ import verdicts, worse_faults
 from bench.chaos.faults import FAULTS, Occurrence, PlannedFault
 from bench.chaos.load import Failure
 from bench.chaos.setups import Setup
 from bench.chaos.trial import Plan, TrialResult, attribute
 
+# Envoy cannot retry these faults' errors, so clients see them until the engine is ejected.
+REFUSALS = {"failing engine": "was told to fail", "paused engine": "is paused"}
+SECONDS_TO_EJECT = 2.5
+
+
+def run(faults):
+    steps = [
+        PlannedFault(
+            fault, number % 4, seconds=2 * SECONDS_TO_EJECT if fault in REFUSALS else 1, calm_seconds=1
+        )
+        for number, fault in enumerate(faults)
+    ]
+    # Arrivals do not slow down when the machine is busy, so the rate must be one that it can always take.
+    return trial.run(Setup.BUFFERED, Plan(steps, requests_per_second=20, patience_seconds=60), seed=1)
+
+
+def needless_failures(result):
+    """All failures but an engine's own refusals in the time that it takes to eject it."""
+    failures = sorted(chain(*result.failed.values()), key=lambda each: each.ended_at)
+    excused = set()
+    for text in REFUSALS.values():
+        refused = [each for each in failures if text in each.what]
+        excused |= {each for each in refused if each.sent_at < refused[0].ended_at + SECONDS_TO_EJECT}
+    return [each for each in failures if each not in excused]
+
 
 def test_no_request_fails_but_on_a_faulty_engine_and_counts_end_at_zero():
     # The router's end resets its counts, so those faults come first. Overload needs a quiet machine.
     faults = [fault for fault in FAULTS if fault != "overload"]
-    steps = [
-        PlannedFault(fault, engine=number % 4, seconds=1, calm_seconds=1)
-        for number, fault in enumerate(faults)
-    ]
-    # Arrivals do not slow down when the machine is busy, so the rate must be one that it can always take.
-    result = trial.run(Setup.BUFFERED, Plan(steps, requests_per_second=20, patience_seconds=60), seed=1)
+    result = run(faults)
     assert set(result.faults) == set(faults)
     assert result.sent.total() > 100
     assert result.scored > 0
-    refusals = ("was told to fail", "is paused", "is busy")
-    failures = [failure for failures in result.failed.values() for failure in failures]
-    assert [failure for failure in failures if not any(text in failure.what for text in refusals)] == []
+    assert needless_failures(result) == []
     assert set(result.counts.values()) == {0}
+
+
+@pytest.mark.one_transport
+def test_without_ejection_requests_fail_needlessly(monkeypatch):
+    monkeypatch.setattr(setups, "start", partial(setups.start, ejection=False))
+    assert any("was told to fail" in each.what for each in needless_failures(run(["failing engine"])))
 
 
 @pytest.mark.one_transport
