@@ -67,6 +67,7 @@ def duplex(pool):
     return pool.stack.start_envoy(pool.router, edit=as_llm_d)
 
 
+@pytest.mark.both_transports
 def test_full_duplex_routes_streams_and_audits(pool, duplex):
     audited = pool.router.metric("audits_total", result="audited")
     for fake in pool.fakes:
@@ -79,6 +80,7 @@ def test_full_duplex_routes_streams_and_audits(pool, duplex):
 
 
 @pytest.mark.parametrize("size", [62_000, 62_001, 5 << 20])
+@pytest.mark.both_transports
 def test_full_duplex_gives_every_byte_back(pool, duplex, size):
     data = json.dumps(warmed(pool, pool.fakes[1])).encode().ljust(size)
     answer = send(duplex, data)
@@ -87,6 +89,7 @@ def test_full_duplex_gives_every_byte_back(pool, duplex, size):
 
 
 @pytest.mark.parametrize("mode", ["duplex", "buffered"])
+@pytest.mark.both_transports
 def test_a_request_may_end_with_trailers(pool, mode):
     def edit(document):
         if mode == "duplex":
@@ -172,6 +175,7 @@ def test_429_only_when_every_queue_is_past_the_limit():
         assert (refused.status, refused.json["error"]["type"]) == (429, "rate_limit_error")
 
 
+@pytest.mark.both_transports
 def test_the_three_health_names(pool):
     with grpc.insecure_channel(pool.router.settings["grpc"]) as channel:
         check = health_pb2_grpc.HealthStub(channel).Check
@@ -183,6 +187,7 @@ def test_the_three_health_names(pool):
 
 
 @pytest.mark.parametrize("is_duplex", [True, False])
+@pytest.mark.both_transports
 def test_a_proxy_that_does_not_state_its_mode(pool, is_duplex):
     """Envoy 1.33, which llm-d's chart pins, is not to be had as a package, so this plays its part."""
     data = json.dumps(warmed(pool, pool.fakes[1])).encode()
@@ -214,6 +219,7 @@ def test_a_proxy_that_does_not_state_its_mode(pool, is_duplex):
     assert second.request_body.response.body_mutation.streamed_response.body == (data if is_duplex else b"")
 
 
+@pytest.mark.both_transports
 def test_mutual_tls_and_the_admin_token():
     with Stack() as stack:
         authority = trustme.CA()

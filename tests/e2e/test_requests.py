@@ -122,6 +122,7 @@ def test_what_cannot_be_scored_reaches_an_engine_and_is_counted(pool, reason, pa
 
 
 @pytest.mark.parametrize("size", [33_000, 2 << 20, 20 << 20, 32 << 20])
+@pytest.mark.both_transports
 def test_large_bodies_arrive_byte_for_byte(pool, size):
     head = b'{"z": 1.50, "model":"tiny", "prompt": "the river", "max_tokens": 1, "user": "'
     data = head + b"x" * (size - len(head) - 2) + b'"}'
@@ -130,6 +131,7 @@ def test_large_bodies_arrive_byte_for_byte(pool, size):
     assert answer.headers["x-fake-body-sha256"] == hashlib.sha256(data).hexdigest()
 
 
+@pytest.mark.both_transports
 def test_an_audited_response_above_grpcs_default_limit_passes(pool):
     body = {
         "model": "tiny",
@@ -150,6 +152,7 @@ def test_a_body_past_the_limit_gets_413_before_it_is_sent(pool):
     connection.close()
 
 
+@pytest.mark.both_transports
 def test_a_chunked_body_past_the_limit_gets_413(pool):
     with socket.create_connection(addresses.split(pool.envoy.address), 30) as client:
         client.sendall(f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n".encode())
