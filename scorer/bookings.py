@@ -146,8 +146,8 @@ class Bookings:
         match = match or self._index.match(request)
         if request.salt is not None:
             self._index.note_salt()
-        if request.reannounces:
-            self._hints.expect_reannouncement(booking, booking.holder, request)
+        if request.reannounces or not request.reads_cache:
+            self._hints.expect_repeat(booking, booking.holder, request)
         if request.prompts[-1].media:
             self._media.follow(booking, booking.holder, request)
         self._wait_after(booking, request, match)

@@ -14,8 +14,8 @@ from scorer.request import Request, TokenIds, common_tokens
 
 _MAX_REQUESTS_TRIED = 256
 _MAX_EQUAL_BLOCKS = 32
-_MAX_REANNOUNCING = 1024
-# A reannouncement is recognised by this many of its first tokens, and no more of its prompt is kept.
+_MAX_REPEATING = 1024
+# A repeat is recognised by this many of its first tokens, and no more of its prompt is kept.
 _HEAD_TOKENS = 256
 
 
@@ -43,11 +43,13 @@ class RequestHints(Protocol):
         """Whether the event only repeats blocks that a request reused, and so stores no second copy."""
 
 
-class _Reannouncing(NamedTuple):
-    """A request with `kv_cache_report_mode: full`, and the groups that have repeated its hit so far."""
+class _Repeating(NamedTuple):
+    """A request whose events list blocks that are already held, and the groups that have done so."""
 
     holder: Holder
     head: bytes
+    is_copy: bool
+    """True if it skips the cache, and False if it only has `kv_cache_report_mode: full`."""
     groups: set[int]
 
 
@@ -57,29 +59,32 @@ class SentRequests:
     def __init__(self, unannounced: Callable[[Holder], Iterable[Request]]) -> None:
         """`unannounced` gives a holder's requests, the newest first."""
         self._unannounced = unannounced
-        self._reannouncing: dict[Hashable, _Reannouncing] = {}
+        self._repeating: dict[Hashable, _Repeating] = {}
 
-    def expect_reannouncement(self, ticket: Hashable, holder: Holder, request: Request) -> None:
+    def expect_repeat(self, ticket: Hashable, holder: Holder, request: Request) -> None:
         head = request.prompts[-1].tokens[:_HEAD_TOKENS].tobytes()
-        self._reannouncing[ticket] = _Reannouncing(holder, head, set())
-        if len(self._reannouncing) > _MAX_REANNOUNCING:
-            del self._reannouncing[next(iter(self._reannouncing))]
+        self._repeating[ticket] = _Repeating(holder, head, not request.reads_cache, set())
+        if len(self._repeating) > _MAX_REPEATING:
+            del self._repeating[next(iter(self._repeating))]
 
     def move(self, ticket: Hashable, new_ticket: Hashable, holder: Holder) -> None:
-        if found := self._reannouncing.pop(ticket, None):
-            self._reannouncing[new_ticket] = _Reannouncing(holder, found.head, set())
+        if found := self._repeating.pop(ticket, None):
+            self._repeating[new_ticket] = found._replace(holder=holder, groups=set())
 
     def is_reannouncement(self, holder: Holder, event: Stored) -> bool:
-        if not self._reannouncing or event.parent is not None or not holder.position_of(event.hashes[-1]):
+        if event.parent is not None or not holder.position_of(event.hashes[-1]):
             return False
         head = event_tokens(event)[:_HEAD_TOKENS].tobytes()
-        for ticket, each in self._reannouncing.items():
+        for ticket, each in reversed(self._repeating.items()):
             if each.holder is holder and event.group not in each.groups and each.head.startswith(head):
                 each.groups.add(event.group)
                 if len(each.groups) >= len(holder.layout.groups):
-                    del self._reannouncing[ticket]
-                return True
-        return False
+                    del self._repeating[ticket]
+                return not each.is_copy
+        # Another router's request may be of either kind. A copy that never was would outlive its eviction.
+        # Any request can compute a lone block again, and SGLang repeats pages only as copies.
+        is_one_chain = holder.is_plain and not event.is_radix and len(event.hashes) > 1
+        return is_one_chain and all(map(holder.position_of, event.hashes))
 
     def inferred_prefix(self, holder: Holder, orphan: Stored) -> list[int] | None:
         sender = None if orphan.opaque else self.sender(holder, orphan)

@@ -124,6 +124,18 @@ def test_blocks_announced_again_for_a_full_report_are_not_a_second_copy(router, 
     assert confirmed(router, holder, FIRST) == 0
 
 
+@pytest.mark.parametrize(("skips_cache", "left"), [(False, 0), (True, 224)])
+def test_a_repeated_prompt_is_a_second_copy_only_if_our_request_skipped_the_cache(
+    router, holders, skips_cache, left
+):
+    holder = holders[0]
+    router.apply(holder, [stored(FIRST)], 0)
+    if skips_cache:
+        send(router, [holder], FIRST, reads_cache=False)
+    router.apply(holder, [stored(FIRST), Removed(hashes_of(FIRST))], 0)
+    assert confirmed(router, holder, FIRST) == left
+
+
 def test_a_removed_holder_never_touches_the_heir_of_its_slot(router, holders):
     old = holders[0]
     late = router.decide(request_of(FIRST), Candidates([old]), 0)
