@@ -80,6 +80,8 @@ class Request:
     """False where vLLM skips its cache, as it does for prompt logprobs."""
     reannounces: bool = False
     """The engine will announce the reused blocks again (`kv_cache_report_mode: full`)."""
+    has_hidden_key: bool = False
+    """It has a cache of its own that events do not show (SGLang's `extra_key`), so a match is an estimate."""
     reports_usage: bool = False
     """The response will carry usage with a place for cached tokens."""
     session_id: str | None = None

@@ -20,7 +20,7 @@ from scorer.index.block_index import Watcher
 from scorer.index.holder import Holder
 from scorer.index.keys import prefix_name
 from scorer.load import Charge, EngineReport, Loads
-from scorer.match import Column
+from scorer.match import Column, Match, slots_of
 from scorer.policy import costs
 from scorer.readings import expect_each
 from scorer.request import Request
@@ -132,10 +132,10 @@ class Router:
         self.expire(now)
         slots, by_kind, more_tokens = candidates.slots, None, None
         if request and request.readings:
-            by_kind, known, more_tokens = expect_each(request, len(self.index.holders), self._bookings.expect)
+            by_kind, known, more_tokens = expect_each(request, len(self.index.holders), self._expect)
             matches = [match for each in by_kind.values() for match in each]
         else:
-            matches, known = self._bookings.expect(request)
+            matches, known = self._expect(request)
         expected = known = known[slots]
         prompt_tokens = request.prompt_tokens if request else unscored_tokens
         if (estimated := self._estimate(request, candidates, prompt_tokens, conversation)) is not None:
@@ -239,6 +239,9 @@ class Router:
         elif booking.is_open:
             self._detached.add(booking, now, on_end)
 
+    def _expect(self, request: Request | None) -> tuple[list[Match], Column]:
+        return self._bookings.expect(None if request and request.has_hidden_key else request)
+
     def _estimate(
         self, request: Request | None, candidates: Candidates, tokens: int, conversation: int | None
     ) -> Column | None:
@@ -248,6 +251,12 @@ class Router:
             estimated = estimator.of_prompt(request, candidates.mask, len(self.index.holders))
         elif not request and conversation is not None and self._bookings.requests_on(conversation) < _CROWD:
             estimated = estimator.of_conversation(conversation, tokens, len(self.index.holders))
+        if request and (request.has_hidden_key or request.readings):
+            for mask, reading in request.by_mask(candidates.mask):
+                if reading.has_hidden_key:
+                    own, matched = slots_of(mask), self._bookings.expect(reading)[1]
+                    estimated = np.zeros_like(matched) if estimated is None else estimated
+                    estimated[own] = np.maximum(estimated[own], matched[own])
         return None if estimated is None else estimated[candidates.slots]
 
     def _open_holder(self, holder: Holder) -> None:

@@ -28,15 +28,17 @@ def explain(
     cached, scores = dict.fromkeys(holders, 0), dict.fromkeys(holders, 0.0)
     for mask, reading in request.by_mask(sum([1 << holder.slot for holder in holders])):
         alike = [holder for holder in holders if mask >> holder.slot & 1]
-        cached |= cached_tokens(router.index, reading, alike)
-        scores |= score(router.index, reading, alike, scale)
+        if not reading.has_hidden_key:
+            cached |= cached_tokens(router.index, reading, alike)
+            scores |= score(router.index, reading, alike, scale)
     positions = {holder: at for at, holder in enumerate(decision.candidates.holders)} if decision else {}
     picked = decision.holder if decision else None
 
     def describe(holder: Holder) -> dict[str, Any]:
         at = positions.get(holder)
-        estimated = decision.estimated if decision and router.is_estimated(holder) else None
         reading = request.as_read_by(holder.slot)
+        is_estimate = router.is_estimated(holder) or (reading and reading.has_hidden_key)
+        estimated = decision.estimated if decision and is_estimate else None
         return {
             "rank": holder.rank,
             "cached_tokens": cached[holder] if holder.model == request.model else 0,

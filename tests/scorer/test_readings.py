@@ -53,3 +53,14 @@ def test_a_holder_whose_reading_is_unknown_gets_the_request_unscored():
     assert not decision.expected.any() and decision.as_read_by(holders[1]).request is None
     booking = router.book(decision, 0, holders[1])
     assert not booking.is_unannounced and router.loads.context_tokens[1] == len(OURS)
+
+
+def test_a_match_under_a_hidden_key_steers_the_request_but_is_only_an_estimate():
+    router, holders, _ = pool()
+    router.apply(holders[0], [stored(OURS[:64])], 0)
+    router.apply(holders[2], [stored(OURS)], 0)
+    hidden = request_of(OURS, has_hidden_key=True)
+    for request, exact in ((hidden, [0, 0, 0]), (request_of(OURS, readings=((0b110, hidden),)), [64, 0, 0])):
+        decision = router.decide(request, Candidates(holders), 0)
+        assert (decision.holder, decision.estimated_tokens) == (holders[2], 384)
+        assert decision.confirmed_or_booked.tolist() == list(map(decision.cached_tokens, holders)) == exact

@@ -57,6 +57,7 @@ class SglangRequest(ChatRequest, kw_only=True):
             samples=self.n or 1,
             max_output_tokens=self.max_tokens,
             reads_cache=self.cache_limit != 0,
+            has_hidden_key=self.has_extra_key,
             reports_usage=has_usage and is_predictable and (self.streams_usage or not self.stream),
             session_id=self.session_id if isinstance(self.session_id, str) else None,
         )

@@ -108,6 +108,7 @@ def test_only_what_events_can_predict_is_audited(sglang):
     assert sglang.read(body(**CHAT, stream=True, stream_options={"include_usage": True})).reports_usage
     for given in (body(**CHAT, stream=True), body(**CHAT, extra_key="k"), generate(text=["a", "b"])):
         assert not sglang.read(given).reports_usage
+        assert sglang.read(given).has_hidden_key is ("extra_key" in given.fields)
 
 
 @pytest.mark.parametrize(
