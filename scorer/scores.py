@@ -5,8 +5,7 @@ from enum import StrEnum
 
 from scorer.index.block_index import BlockIndex
 from scorer.index.holder import Holder
-from scorer.request import Request
-from scorer.request import common_tokens as common_tokens
+from scorer.request import Request, common_tokens
 
 
 class Scale(StrEnum):

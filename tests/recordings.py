@@ -11,7 +11,7 @@ from extproc.engines.sglang import kv_wire as sglang_wire
 from extproc.engines.vllm.kv_wire import decode_batch
 from scorer import Candidates, Router, cached_tokens
 from scorer.prompts import Model, ModelError, ModelSettings, parse_body
-from scorer.prompts.tokenizer.files import read_files
+from scorer.prompts.tokenizer.files import read_model
 from tests.tools import missing
 
 DATA = Path(__file__).resolve().parent / "data"
@@ -90,7 +90,7 @@ def model_for(meta):
 @cache
 def _hub_files(hub_id):
     try:
-        return read_files(hub_id, None)
+        return read_model(hub_id, None).data
     except ModelError as error:
         return error
 

@@ -8,8 +8,7 @@ from extproc.fleet.counters import SCORED
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from scorer import Decision, Holder, Request, Scale, cached_tokens, score
-from scorer.request import TokenIds
-from scorer.scores import common_tokens
+from scorer.request import TokenIds, common_tokens
 
 _SHOWN_TOKENS = 24
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from extproc.config.schema import EngineKind, Role
-from extproc.engines.vllm.kv_wire import Batch
+from extproc.engines.kv_batch import Batch
 from scorer.load import EngineReport
 from scorer.prompts import Api
 

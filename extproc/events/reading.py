@@ -46,10 +46,6 @@ class ReadingTurns:
         """The next turn. While there is none, the loop watches the selector."""
         self._loop.add_reader(self._selector.fileno(), self._drain)
 
-    @property
-    def has_backlog(self) -> bool:
-        return bool(self._due)
-
     def add(self, descriptor: int, step: Step) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, step)
 

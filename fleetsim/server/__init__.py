@@ -4,7 +4,7 @@ from fleetsim.server.app import FakeVllm
 from fleetsim.server.settings import FakeSettings
 from fleetsim.server.sglang.app import FakeSglang
 
-__all__ = ["FakeSettings", "FakeSglang", "FakeVllm", "fake_server"]
+__all__ = ["FakeSettings", "FakeVllm", "fake_server"]
 
 
 def fake_server(settings: FakeSettings) -> FakeVllm:

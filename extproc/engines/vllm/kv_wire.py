@@ -8,7 +8,6 @@ import msgspec
 
 from extproc.engines.kv_batch import BAD_INPUT, MAX_BLOCK_SIZE, UINT64, id_packer, read_one_by_one
 from extproc.engines.kv_batch import Batch as Batch
-from extproc.engines.kv_batch import MalformedBatch as MalformedBatch
 from scorer.events import GPU, Attention, Cleared, MediaRange, Removed, Stored
 
 _Hash = int | bytes

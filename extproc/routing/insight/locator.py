@@ -13,7 +13,7 @@ from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
 from scorer import Decision, Holder, Match, Request
 from scorer.index.keys import prefix_name
-from scorer.scores import common_tokens
+from scorer.request import common_tokens
 
 _FIRST_LOOK_SECONDS = 0.05
 _LONGEST_LOOK_PAUSE_SECONDS = 1.0

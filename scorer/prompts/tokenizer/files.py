@@ -77,10 +77,6 @@ def checked_file(path: str | Path, max_mib: int) -> Path:
     return Path(path)
 
 
-def read_files(source: str, revision: str | None) -> Mapping[str, bytes]:
-    return read_model(source, revision).data
-
-
 def json_file(files: Mapping[str, bytes], name: str) -> Json:
     """A file that does not exist counts as an empty object."""
     try:

@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extproc.engines.vllm.kv_wire import MalformedBatch, decode_batch
+from extproc.engines.kv_batch import MalformedBatch
+from extproc.engines.vllm.kv_wire import decode_batch
 from scorer import BlockIndex, Candidates, Cleared, Removed, Router, cached_tokens
 from tests.blocks import MODEL, ids, request_of
 

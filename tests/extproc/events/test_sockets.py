@@ -84,7 +84,7 @@ async def test_a_match_sees_what_arrived_during_a_pause(sockets, publisher, monk
 async def test_a_socket_that_is_never_empty_does_not_keep_the_others_unread(sockets, publisher):
     inbox, port = Inbox(), publisher.bind_to_random_port("tcp://127.0.0.1")
     socket = sockets.open(f"tcp://localhost:{port}", inbox, listen=False)
-    await until(lambda: publisher.poll(0) and inbox.changes and not sockets.turns.has_backlog)
+    await until(lambda: publisher.poll(0) and inbox.changes and not sockets.turns._due)
     sockets.turns.wake(lambda: True)
     publisher.send(b"from a quiet engine")
     await until(lambda: inbox.messages)

@@ -240,7 +240,7 @@ async def test_a_backlog_waits_for_requests_but_not_for_ever(bench, publisher, m
         bench.is_deciding = lambda: False
         await until(lambda: events["stored"] == 20)
 
-    await until(lambda: not bench.fleet.sockets.turns.has_backlog)
+    await until(lambda: not bench.fleet.sockets.turns._due)
     bench.is_deciding = must_wait
     flood(range(20, 40))
     await until(lambda: events["stored"] == 40)

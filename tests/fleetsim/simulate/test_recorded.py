@@ -9,7 +9,7 @@ from extproc.errors import ConfigError
 from fleetsim.simulate.command import simulate
 from fleetsim.simulate.running_fleet import fleet_settings
 from fleetsim.simulate.traces import read_trace
-from scorer.scores import common_tokens
+from scorer.request import common_tokens
 
 
 def record(session, length, ids, **more):

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from scorer.prompts.budget import Budget
 from scorer.prompts.byte_cache import ByteCache
-from scorer.prompts.tokenizer.files import read_files
+from scorer.prompts.tokenizer.files import read_model
 from scorer.prompts.tokenizer.hf_encoder import HfEncoder
 from scorer.prompts.tokenizer.id_cache import IdCache
 from scorer.prompts.tokenizer.split_points import with_words_split
@@ -33,7 +33,7 @@ TRAPS = {
 
 
 def definition_of(folder):
-    variants = HfVariants(str(folder), read_files(str(folder), None))
+    variants = HfVariants(str(folder), read_model(str(folder), None).data)
     return variants.definition(variants.names[0])
 
 
