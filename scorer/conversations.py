@@ -7,8 +7,10 @@ An engine evicts what was used longest ago. So a conversation finds its blocks a
 requests, and all the conversations that paused after it did, fit in the cache together.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from dataclasses import dataclass, field
+
+from cachetools import FIFOCache
 
 from scorer.index.holder import Holder
 from scorer.index.keys import prefix_name
@@ -89,7 +91,7 @@ class _Conversation:
 
 class Conversations:
     def __init__(self) -> None:
-        self._by_mark: OrderedDict[int, _Conversation] = OrderedDict()
+        self._by_mark: FIFOCache[int, _Conversation] = FIFOCache(_MAX_CONVERSATIONS)
         self._running: dict[Charge, _Conversation] = {}
         self._paused: deque[_Conversation] = deque()
         self._habits: dict[str | None, _Habits] = {}
@@ -115,8 +117,6 @@ class Conversations:
             habits = self._habits[holder.model] = _Habits()
         conversation = _Conversation(holder, holder.resets, habits, shared, max(0, length - shared))
         self._running[charge] = self._by_mark[prefix_name(request, mark)] = conversation
-        if len(self._by_mark) > _MAX_CONVERSATIONS:
-            self._by_mark.popitem(last=False)
 
     def move(self, charge: Charge, successor: Charge, holder: Holder) -> None:
         if conversation := self._running.pop(charge, None):

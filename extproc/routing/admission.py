@@ -40,7 +40,7 @@ class Admission:
             partial(self._left, incoming, prepared, outcome, time.monotonic()),
             self._tenants.tenant_of(head),
             self._tenants.priority_of(head, prepared),
-            prepared.body_bytes,
+            max(prepared.body_bytes, prepared.request.kept_bytes if prepared.request else 0),
             # The proxy is still sending an unread body, and we have no memory to keep it in.
             0 if incoming.is_unread else head.hold_seconds,
         )

@@ -1,8 +1,7 @@
 """Estimates cached tokens from what we sent before, for holders with no events and for unscored requests."""
 
-from collections import OrderedDict
-
 import numpy as np
+from cachetools import FIFOCache
 
 from scorer.estimates.sent import Marks, SentPrompts, marks_of
 from scorer.index.holder import Holder
@@ -25,8 +24,8 @@ class Estimator:
         self._sent = SentPrompts()
         self._open: dict[Holder, dict[Charge, tuple[Marks, int]]] = {}
         """For each holder that we remember, the marks of its open requests, and how many it had before."""
-        self._conversations: OrderedDict[int, tuple[Holder, int, int]] = OrderedDict()
-        """The holder, tokens and `Holder.resets` of the last turn of each conversation, oldest first."""
+        self._conversations: FIFOCache[int, tuple[Holder, int, int]] = FIFOCache(_MAX_CONVERSATIONS)
+        """The holder, tokens and `Holder.resets` of the last turn of each conversation."""
 
     def set_estimated(self, holder: Holder, is_estimated: bool) -> None:
         self.mask = self.mask | 1 << holder.slot if is_estimated else self.mask & ~(1 << holder.slot)
@@ -51,9 +50,6 @@ class Estimator:
     def open(self, charge: Charge, holder: Holder, request: Request | None, conversation: int | None) -> None:
         if conversation is not None:
             self._conversations[conversation] = holder, charge.prompt_tokens, holder.resets
-            self._conversations.move_to_end(conversation)
-            if len(self._conversations) > _MAX_CONVERSATIONS:
-                self._conversations.popitem(last=False)
         if request and self._remembers(holder):
             self._use(charge, holder, marks_of(request))
 

@@ -14,7 +14,7 @@ from prometheus_client import Counter
 from extproc.errors import ConfigError
 from extproc.logs import fields, log
 
-_MAX_QUEUED_LINES = 4096
+_MAX_QUEUED_BYTES = 4 << 20
 _MAX_FILE_BYTES = 256 << 20
 
 
@@ -59,7 +59,9 @@ class TraceFile:
         self._bytes = self._file.tell()
         self._results = results
         self._max_bytes = max_bytes
-        self._lines: queue.Queue[tuple[bytes, bool]] = queue.Queue(_MAX_QUEUED_LINES)
+        self._lines: queue.SimpleQueue[tuple[bytes, bool]] = queue.SimpleQueue()
+        # Each count has one thread that writes it, so they need no lock.
+        self._queued_bytes = self._taken_bytes = 0
         self._is_failing = self._must_rotate = False
         self._closing = threading.Event()
         self.epoch = 0
@@ -68,12 +70,12 @@ class TraceFile:
         self._thread.start()
 
     def append(self, line: bytes) -> None:
-        try:
-            self._lines.put_nowait((line, self._must_rotate))
-        except queue.Full:
+        if self._queued_bytes - self._taken_bytes >= _MAX_QUEUED_BYTES:
             self.epoch += 1
             self._results.labels("dropped").inc()
             return
+        self._lines.put((line, self._must_rotate))
+        self._queued_bytes += len(line)
         self._bytes += len(line)
         self._must_rotate = self._bytes >= self._max_bytes
         if self._must_rotate:
@@ -115,6 +117,7 @@ class TraceFile:
             lines: list[bytes] = []
             for _ in range(self._lines.qsize()):
                 line, starts_a_file = self._lines.get_nowait()
+                self._taken_bytes += len(line)
                 if starts_a_file:
                     self._write(lines, then_rotate=True)
                     lines = []

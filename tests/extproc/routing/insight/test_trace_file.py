@@ -36,6 +36,14 @@ def test_a_full_disk_loses_records_and_says_so_once(results, caplog):
     assert caplog.text.count("the trace cannot be written") == 1
 
 
+def test_lines_that_wait_for_the_disk_are_bounded_in_bytes(tmp_path, results):
+    file = TraceFile(tmp_path / "trace", results)
+    file.close()  # Nothing takes lines from now on, as when the disk hangs.
+    for _ in range(100):
+        file.append(b"x" * (1 << 20))
+    assert count(results, "dropped") == 96
+
+
 def test_a_missing_folder_stops_start_up(tmp_path, results):
     with pytest.raises(ConfigError, match=r"record: cannot write .*missing"):
         TraceFile(tmp_path / "missing" / "trace", results)
