@@ -28,7 +28,7 @@ def stack():
 @pytest.fixture
 def start_router(stack):
     started = len(stack.processes)
-    yield lambda **settings: stack.start_router(stack.fakes, **{"deadline_seconds": 20} | settings)
+    yield lambda **settings: stack.start_router(stack.fakes, **settings)
     for process in stack.processes[started:]:
         process.kill()
 
@@ -103,7 +103,7 @@ def test_an_audited_stream_outlasts_a_frozen_router(stack, start_router):
 def test_overload_sheds_tokenizing_and_fails_no_request(stack, start_router, mode):
     slow = "{% for a in range(3000) %}{% set b = range(999) | sum %}{% endfor %}{{ messages[0].content }}"
     models = [{"name": "tiny", "tokenizer": str(stack.tokenizer), "chat_template": slow}]
-    router = start_router(models=models, deadline_seconds=0.5)
+    router = start_router(models=models)
     envoy = start_envoys(stack, router)[mode]
     with ThreadPoolExecutor(64) as threads:
         assert {each.status for each in threads.map(lambda _: send(envoy, chat()), range(256))} == {200}

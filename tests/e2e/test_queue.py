@@ -52,7 +52,7 @@ def hold(pool, envoy, body=None, headers=None):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_request_waits_past_envoys_timeout_and_a_client_that_leaves_is_dropped(start, mode):
-    pool = start(deadline_seconds=2)
+    pool = start()
     envoy, router = pool.envoys[mode], pool.router
     long_one = saturate(pool, envoy)
     sent = pool.fake.stats()["requests"]
@@ -75,7 +75,7 @@ def test_a_proxy_that_allows_no_hold_has_nothing_held(stack, start):
         ext_proc = ext_proc_of(document)[1]
         del ext_proc["max_message_timeout"], ext_proc["grpc_service"]["initial_metadata"][1]
 
-    pool = start(deadline_seconds=20)
+    pool = start()
     envoy = stack.start_envoy(pool.router, edit=as_released)
     long_one = saturate(pool, envoy)
     sent = pool.fake.stats()["requests"]
@@ -88,7 +88,7 @@ def test_a_proxy_that_allows_no_hold_has_nothing_held(stack, start):
 
 def test_a_full_queue_refuses_the_lowest_trusted_priority(start):
     queue = {"max_requests": 2, "overflow": "refuse", "objectives": {"batch": -5}, "trust_priority": True}
-    pool = start(deadline_seconds=20, queue=queue)
+    pool = start(queue=queue)
     envoy = pool.envoys["buffered"]
     long_one = saturate(pool, envoy)
     low = hold(pool, envoy, chat(text(500), priority=3))
@@ -103,7 +103,7 @@ def test_a_full_queue_refuses_the_lowest_trusted_priority(start):
 
 
 def test_held_requests_count_towards_max_waiting_and_go_on_at_sigterm(start):
-    pool = start(deadline_seconds=20, max_waiting=1)
+    pool = start(max_waiting=1)
     envoy = pool.envoys["buffered"]
     long_one = saturate(pool, envoy)
     held = [hold(pool, envoy) for _ in range(2)]
@@ -116,7 +116,7 @@ def test_held_requests_count_towards_max_waiting_and_go_on_at_sigterm(start):
 
 
 def test_after_the_longest_wait_a_request_is_sent_on(start):
-    pool = start(deadline_seconds=20, queue={"max_wait_seconds": 1})
+    pool = start(queue={"max_wait_seconds": 1})
     envoy = pool.envoys["buffered"]
     long_one = saturate(pool, envoy)
     overdue = begin(envoy, chat(text(500)))
@@ -126,7 +126,7 @@ def test_after_the_longest_wait_a_request_is_sent_on(start):
 
 
 def test_a_quiet_tenant_passes_a_loud_ones_backlog(start):
-    pool = start(deadline_seconds=20)
+    pool = start()
     envoy = pool.envoys["buffered"]
     long_one = saturate(pool, envoy)
     finished = []

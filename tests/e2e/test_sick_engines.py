@@ -15,7 +15,7 @@ from tests.waiting import eventually
 def start_pool(stack):
     fakes = stack.start_fakes(3, step_s=0.02, prefill_rate=20_000)
     fakes += stack.start_fakes(1, step_s=0.02, prefill_rate=20_000, max_model_len=2048)
-    router = stack.start_router(fakes, deadline_seconds=20)
+    router = stack.start_router(fakes)
     return SimpleNamespace(fakes=fakes, router=router, envoys=start_envoys(stack, router))
 
 
@@ -160,7 +160,7 @@ def test_the_whole_pool_is_never_ejected(pool):
 def test_a_full_queue_fails_no_request_and_ejects_nobody(mode):
     with Stack() as stack:
         fakes = stack.start_fakes(3, step_s=0.02, max_num_queued_reqs=8)
-        router = stack.start_router(fakes, deadline_seconds=20)
+        router = stack.start_router(fakes)
         envoy = start_envoys(stack, router)[mode]
         chats = [warm(router, fakes[0], chat(text(2000))) | {"max_tokens": 40} for _ in range(12)]
         with ThreadPoolExecutor(12) as threads:
@@ -173,7 +173,7 @@ def test_a_full_queue_fails_no_request_and_ejects_nobody(mode):
 def test_a_long_prefill_is_no_hang():
     with Stack() as stack:
         fakes = stack.start_fakes(2, prefill_rate=400)
-        router = stack.start_router(fakes, deadline_seconds=20)
+        router = stack.start_router(fakes)
         answer = send(stack.start_envoy(router), {"prompt": [7] * 2800, "max_tokens": 1}, "/v1/completions")
         assert (answer.status, router.metric("ejections_total")) == (200, 0)
 
@@ -183,7 +183,7 @@ def adapters():
     with Stack() as stack:
         names = ["north", "south", "east", "west"]
         fakes = stack.start_fakes(3, step_s=0.02, adapters=names, adapters_on_demand=True)
-        router = stack.start_router(fakes, deadline_seconds=20)
+        router = stack.start_router(fakes)
         yield SimpleNamespace(fakes=fakes, router=router, envoys=start_envoys(stack, router))
 
 
