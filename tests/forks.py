@@ -61,17 +61,17 @@ class _Fork:
                 os.kill(self.pid, number)
 
 
-def _network():
-    return Path("/proc/thread-self/ns/net").readlink()
+def _surroundings():
+    """A fork has the fork server's network namespace, and the code of its working directory."""
+    return Path("/proc/thread-self/ns/net").readlink(), Path.cwd()
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _forked_processes(pytestconfig):
-    start_afresh, home = Process.start, _network()
+    start_afresh, home = Process.start, _surroundings()
 
     def start(process):
-        # A fork would be in the fork server's network namespace, and not in the caller's.
-        if pytestconfig.getoption("full") or process.argv[:3] not in _COMMANDS or _network() != home:
+        if pytestconfig.getoption("full") or process.argv[:3] not in _COMMANDS or _surroundings() != home:
             return start_afresh(process)
         process._child = _Fork(process.argv[2:], process.log_path)
         return process
