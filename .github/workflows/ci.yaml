@@ -4,6 +4,11 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call:
+    inputs:
+      full:
+        description: Run every test on both transports.
+        type: boolean
 
 permissions:
   contents: read
@@ -31,7 +36,7 @@ jobs:
           micromamba-binary-path: ${{ runner.temp }}/micromamba-bin/micromamba
       - run: echo "$RUNNER_TEMP/micromamba-bin" >> "$GITHUB_PATH"
       - run: sudo apt-get update
-      - run: .ci/run
+      - run: .ci/run ${{ inputs.full && '--full' || '' }}
 
   compose:
     runs-on: ubuntu-24.04
