@@ -51,6 +51,7 @@ def test_full_duplex_streams_do_not_depend_on_the_router(stack, start_router, en
     assert all(is_whole(first + response.read()) for response, first in streams)
 
 
+@pytest.mark.both_transports
 def test_a_full_duplex_stream_that_we_stay_on_is_whole_or_visibly_cut(stack, start_router):
     router = start_router(grace_seconds=0, audit_share=1)
     streams = open_streams(stack.start_envoy(router, edit=full_duplex), 6)
@@ -63,6 +64,7 @@ def test_a_full_duplex_stream_that_we_stay_on_is_whole_or_visibly_cut(stack, sta
             continue
 
 
+@pytest.mark.both_transports
 def test_quick_answers_are_whole_though_the_router_leaves_meanwhile(stack, start_router):
     router = start_router()
     envoy = stack.start_envoy(router, edit=full_duplex)
@@ -90,6 +92,7 @@ def test_behind_a_gateway_the_engines_counters_audit_the_predictions(stack, star
     assert actual_sum == pytest.approx(predicted_sum, rel=0.1)
 
 
+@pytest.mark.both_transports
 def test_an_audited_stream_outlasts_a_frozen_router(stack, start_router):
     """Envoy's own timeout starts again with each chunk, so only the connection's pings end the wait."""
     router = start_router(audit_share=1)
@@ -100,6 +103,7 @@ def test_an_audited_stream_outlasts_a_frozen_router(stack, start_router):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.both_transports
 def test_overload_sheds_tokenizing_and_fails_no_request(stack, start_router, mode):
     slow = "{% for a in range(3000) %}{% set b = range(999) | sum %}{% endfor %}{{ messages[0].content }}"
     models = [{"name": "tiny", "tokenizer": str(stack.tokenizer), "chat_template": slow}]
@@ -110,6 +114,7 @@ def test_overload_sheds_tokenizing_and_fails_no_request(stack, start_router, mod
     assert router.metric("unscored_requests_total", reason="overloaded")
 
 
+@pytest.mark.both_transports
 def test_the_time_that_a_request_waits_for_a_stalled_router_is_counted(stack, start_router):
     router = start_router()
     envoy = stack.start_envoy(router)
@@ -124,6 +129,7 @@ def test_the_time_that_a_request_waits_for_a_stalled_router_is_counted(stack, st
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.both_transports
 def test_past_the_byte_budget_a_body_is_routed_unread_and_arrives_whole(stack, start_router, mode):
     router = start_router()
     envoy = start_envoys(stack, router)[mode]

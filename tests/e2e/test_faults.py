@@ -35,6 +35,7 @@ def is_scored(envoy):
     return send(envoy, chat()).headers["x-prefixroute-reason"] == "scored"
 
 
+@pytest.mark.both_transports
 def test_requests_flow_while_the_router_is_frozen_killed_or_not_yet_there(stack):
     *fakes, outsider = stack.start_fakes(3)
     router = stack.start_router(fakes, response_headers=True)
@@ -106,6 +107,7 @@ def test_the_router_starts_before_its_engines(stack):
     assert warm(router, fake, chat())
 
 
+@pytest.mark.both_transports
 def test_counts_return_to_zero_after_a_disconnect_at_any_stage(stack):
     fakes = stack.start_fakes(2, **SLOW)
     router = stack.start_router(fakes, audit_share=0.5)
@@ -129,6 +131,7 @@ def test_counts_return_to_zero_after_a_disconnect_at_any_stage(stack):
     assert router.metric("queued_tokens") == router.metric("stream_errors_total") == 0
 
 
+@pytest.mark.both_transports
 def test_two_thousand_streams_are_open_at_once(stack):
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -152,6 +155,7 @@ def test_two_thousand_streams_are_open_at_once(stack):
 
 @pytest.mark.parametrize("audit_share", [0, 1])
 @pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
+@pytest.mark.both_transports
 def test_a_response_outlives_the_router(stack, end, audit_share):
     fakes = stack.start_fakes(1, **SLOW)
     router = stack.start_router(fakes, grace_seconds=2, audit_share=audit_share)
@@ -187,6 +191,7 @@ def test_a_slow_template_gets_a_pick_by_load_and_holds_nothing_up(stack):
         } == {(200, "deadline")}
 
 
+@pytest.mark.both_transports
 def test_the_list_reloads_and_envoy_follows_even_after_the_router_is_gone(stack):
     old, new = stack.start_fakes(2)
     router = stack.start_router([old])
@@ -291,6 +296,7 @@ def test_the_engine_may_tokenize(stack):
     assert waiting.getresponse().status == 200
 
 
+@pytest.mark.both_transports
 def test_a_busy_port_stops_start_up_with_its_name(stack):
     for key in ("grpc", "metrics", "events_listen"):
         with socket.create_server(("127.0.0.1", 0)) as taken:

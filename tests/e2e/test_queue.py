@@ -51,6 +51,7 @@ def hold(pool, envoy, body=None, headers=None):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.both_transports
 def test_a_request_waits_past_envoys_timeout_and_a_client_that_leaves_is_dropped(start, mode):
     pool = start()
     envoy, router = pool.envoys[mode], pool.router
@@ -102,6 +103,7 @@ def test_a_full_queue_refuses_the_lowest_trusted_priority(start):
     assert [each.getresponse().status for each in kept] == [200, 200]
 
 
+@pytest.mark.both_transports
 def test_held_requests_count_towards_max_waiting_and_go_on_at_sigterm(start):
     pool = start(max_waiting=1)
     envoy = pool.envoys["buffered"]

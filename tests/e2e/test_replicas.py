@@ -122,6 +122,7 @@ async def test_a_new_replica_is_warm_when_it_turns_ready(stack, fakes):
     late.kill()
 
 
+@pytest.mark.both_transports
 async def test_restarting_each_under_load_fails_no_request(routers, envoy):
     restarts = asyncio.create_task(restart_in_turn(routers))
     outcomes = []
