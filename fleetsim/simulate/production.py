@@ -7,11 +7,12 @@ from functools import partial
 from fleetsim.simulate.policy import MODEL, Arrival, Policy, Send
 from fleetsim.simulate.workload import Deployment
 from scorer.bookings import Booking
+from scorer.decision import Candidates, Decision
 from scorer.events import Event
 from scorer.index.holder import Holder
 from scorer.load import EngineReport
 from scorer.queue import Exit, Queue, QueueLimits, Ticket
-from scorer.router import Candidates, Decision, Router
+from scorer.router import Router
 from scorer.split import Roles, Splitter, legs_of
 
 # The service's pace: each endpoint four times a second, and less often in a large fleet.

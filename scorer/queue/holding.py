@@ -14,13 +14,14 @@ from operator import attrgetter
 
 import numpy as np
 
+from scorer.decision import Candidates, Decision
 from scorer.index.holder import Holder
 from scorer.match import slots_of
 from scorer.queue import placement
 from scorer.queue.demand import Demand
 from scorer.queue.order import Held, Kind, Lane, OpenMasks, Order
 from scorer.queue.ticket import Exit, QueueLimits, Ticket
-from scorer.router import Candidates, Decision, Router
+from scorer.router import Router
 
 # A request is passed by smaller ones for at most this many times the time of its own prefill.
 _AGING = 20.0

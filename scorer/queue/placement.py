@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from scorer.decision import Decision
 from scorer.load import Loads
 from scorer.match import Column
 from scorer.queue.order import Kind, OpenMasks
-from scorer.router import Decision
 from scorer.saturation import backlog_limit
 
 Flags = NDArray[np.bool_]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from scorer.router import Candidates, Decision
+from scorer.decision import Candidates, Decision
 
 
 class Exit(StrEnum):

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from scorer.decision import Decision
 from scorer.load import Loads
 from scorer.queue.placement import new_tokens
-from scorer.router import Decision
 
 # A prefill stalls every request that decodes beside it. A second in the middle of an answer counts as this
 # much of a second before the first token, or as the share of the KV cache in use if that is more: a stalled

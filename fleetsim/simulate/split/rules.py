@@ -2,8 +2,8 @@
 
 from fleetsim.simulate.policy import Policy
 from fleetsim.simulate.production import Production
+from scorer.decision import Decision
 from scorer.queue.placement import new_tokens
-from scorer.router import Decision
 from scorer.split import SplitCosts, Splitter
 
 
