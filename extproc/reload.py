@@ -29,17 +29,10 @@ async def follow(
     source: ConfigSource, running: Config, apply: Callable[[Config], None], fleet: Fleet, metrics: Metrics
 ) -> None:
     """`apply` takes all that reloads, but for the models."""
-    # Polling the content also sees a ConfigMap's swapped link and an editor's rename.
-    applied: bytes | str = source.data
-    seen = applied
     loaded = running.models
-    while True:
-        await asyncio.sleep(_POLL_SECONDS)
-        before, seen = seen, await asyncio.to_thread(_content_or_error, source.path)
-        # A file that is being written may be valid and yet lack half its list, so it must hold still.
-        if seen == applied or seen != before:
-            continue
-        applied = seen
+
+    async def reload(seen: bytes | str) -> None:
+        nonlocal loaded
         kept = "the settings stay as they are"
         try:
             if isinstance(seen, str):
@@ -57,11 +50,28 @@ async def follow(
             is_expected = isinstance(error, ConfigError)
             cause = error if is_expected else "it could not be loaded"
             log.error(f"the config file is broken, so {kept}: {cause}", exc_info=not is_expected)
-            continue
+            return
         metrics.reloads.labels("ok").inc()
         log.info("reloaded the config", extra=fields(endpoints=len(config.endpoints), shadow=config.shadow))
         if others := _needing_a_restart(running, config):
             log.warning("these settings change only at a restart", extra=fields(keys=",".join(others)))
+
+    # Polling the content also sees a ConfigMap's swapped link and an editor's rename.
+    applied: bytes | str = source.data
+    seen = applied
+    reloading: asyncio.Task[None] | None = None
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            before, seen = seen, await asyncio.to_thread(_content_or_error, source.path)
+            # A file that is being written may be valid and yet lack half its list, so it must hold still.
+            if seen == applied or seen != before:
+                continue
+            applied = seen
+            # A load that hangs must not keep out the file that repairs it.
+            if reloading:
+                reloading.cancel()
+            reloading = tasks.create_task(reload(seen))
 
 
 def _load(source: ConfigSource, data: bytes, running: Config) -> Config:

@@ -1,9 +1,10 @@
 """The SUB sockets: connects to a publisher or listens for some, and hands their messages to a receiver."""
 
 import asyncio
+import errno
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Protocol
 
 import zmq
@@ -99,19 +100,28 @@ class EventSocket:
         self._redial_timer: asyncio.TimerHandle | None = None
         self._log_times: dict[str, float] = {}
         self._loop = asyncio.get_running_loop()
-        self._socket = context.socket(zmq.SUB)
-        prepare(self._socket, url)
-        self._socket.subscribe(b"")
-        self._monitor = self._socket.get_monitor_socket(_MONITORED, f"inproc://monitor-{time.monotonic_ns()}")
-        turns.add(self._socket.fileno(), self._read_one)
-        self._loop.add_reader(self._monitor.fileno(), self._read_monitor)
         try:
-            (self._socket.bind if listen else self._socket.connect)(url)
+            # Each of these steps may fail, as when the process has no file descriptors left.
+            with ExitStack() as undo:
+                self._socket = context.socket(zmq.SUB)
+                undo.callback(self._socket.close, 0)
+                prepare(self._socket, url)
+                self._socket.subscribe(b"")
+                monitor_url = f"inproc://monitor-{time.monotonic_ns()}"
+                self._monitor = self._socket.get_monitor_socket(_MONITORED, monitor_url)
+                undo.callback(self.close)
+                turns.add(self._socket.fileno(), self._read_one)
+                self._loop.add_reader(self._monitor.fileno(), self._read_monitor)
+                (self._socket.bind if listen else self._socket.connect)(url)
+                undo.pop_all()
         except zmq.ZMQError as error:
-            self.close()
+            fix = (
+                "raise the limit on open files"
+                if error.errno == errno.EMFILE
+                else "check the address, and that no other process has the port"
+            )
             raise ConfigError(
-                f"cannot {'listen on' if listen else 'connect to'} {url} for events ({error.strerror}); "
-                "check the address, and that no other process has the port"
+                f"cannot {'listen on' if listen else 'connect to'} {url} for events ({error.strerror}); {fix}"
             ) from None
         self._loop.call_soon(self._read_monitor)
 

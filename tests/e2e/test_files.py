@@ -1,16 +1,18 @@
 """No file ends a running router, and none gives a traceback at start-up."""
 
 import os
+import resource
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
 from click.testing import CliRunner
 
 from extproc.cli import main
-from fleetsim.stack import Stack
+from fleetsim.stack import Stack, free_port
 from tests.waiting import eventually
 
 ALIAS_BOMB = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))
@@ -115,3 +117,25 @@ def test_a_second_router_gets_the_trace_only_once_the_first_is_told_to_stop(stac
     assert CliRunner().invoke(main, ["check-config", "--config", str(first.config_path)]).exit_code == 0
     first.send(signal.SIGTERM)
     assert stack.start_router([], record="shared.jsonl").exit_code() is None
+
+
+def test_a_template_that_never_ends_holds_up_neither_the_next_reload_nor_the_exit(stack):
+    router = stack.start_router([])
+    address = f"127.0.0.1:{free_port()}"
+    endless = "{% for a in range(99999) %}" * 3 + "{% endfor %}" * 3
+    router.config_path.write_text(content(router, model(chat_template=endless) | {"endpoints": [address]}))
+    eventually(lambda: address in router.status())
+    router.write_config()
+    eventually(lambda: router.metric("config_reloads_total", result="ok"))
+    router.send(signal.SIGTERM)
+    eventually(lambda: router.exit_code() == 0)
+
+
+def test_more_event_sockets_than_file_descriptors_do_not_end_the_router(stack):
+    router = stack.start_router([])
+    limit = len(list(Path(f"/proc/{router.pid}/fd").iterdir())) + 30
+    resource.prlimit(router.pid, resource.RLIMIT_NOFILE, (limit, limit))
+    crowded = {"address": f"127.0.0.1:{free_port()}", "events": f"tcp://*:{free_port(40)}", "ranks": 40}
+    router.write_config(endpoints=[crowded])
+    eventually(lambda: "raise the limit on open files" in router.log())
+    assert router.exit_code() is None
