@@ -15,6 +15,7 @@ from fleetsim.tiny_model import words
 
 _ENGINES, _PREFILL_RATE, _STEP_TOKENS = 4, 2000, 1024
 _PROMPT_WORDS, _OUTPUT_TOKENS = 2000, 8
+_TENANT_HEADER = "x-llm-d-inference-fairness-id"
 _OVERLOAD = 10
 _QUIET_GAP_SECONDS = 2.0
 _WARM_UP_SECONDS = 8.0
@@ -26,7 +27,7 @@ async def _ask(session: aiohttp.ClientSession, rng: random.Random) -> float:
 
 
 def _session(url: str, tenant: str) -> aiohttp.ClientSession:
-    headers = {"x-llm-d-inference-fairness-id": tenant}
+    headers = {_TENANT_HEADER: tenant}
     return aiohttp.ClientSession(url, headers=headers, connector=aiohttp.TCPConnector(limit=0))
 
 
@@ -85,7 +86,9 @@ def main(seconds: float) -> None:
                 max_step_tokens=_STEP_TOKENS,
                 num_blocks=16_384,
             )
-            envoy = stack.start_envoy(stack.start_router(fakes, queue=is_on))
+            envoy = stack.start_envoy(
+                stack.start_router(fakes, queue={"enabled": is_on, "tenant_header": _TENANT_HEADER})
+            )
             alone, beside, rate = asyncio.run(_measure(envoy.url, fakes, seconds))
         click.echo(f"| {'on' if is_on else 'off'} | {alone:.2f} | {beside:.2f} | {rate:,.0f} |")
 

@@ -16,6 +16,7 @@ static_resources:
           preserve_external_request_id: true
           request_headers_timeout: 60s
           stream_idle_timeout: 86400s
+          http_protocol_options: {accept_http_10: true, default_host_for_http_10: localhost}
           upgrade_configs:
           - upgrade_type: websocket
           route_config:

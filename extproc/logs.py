@@ -2,8 +2,10 @@
 
 import json
 import logging
+import math
 import re
 import sys
+import time
 import traceback
 from datetime import UTC, datetime
 
@@ -16,6 +18,27 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 def fields(**values: object) -> dict[str, object]:
     return {"fields": values}
+
+
+def at_most_every(seconds: float, **values: object) -> dict[str, object]:
+    """Takes the place of `fields` for a line that traffic could repeat without end."""
+    return {"fields": values, "pause_seconds": seconds}
+
+
+class _Throttle(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._written_at: dict[tuple[str, int], float] = {}
+        """By the line's place in the source, so the table cannot grow."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not (pause := getattr(record, "pause_seconds", 0)):
+            return True
+        place, now = (record.pathname, record.lineno), time.monotonic()
+        if now < self._written_at.get(place, -math.inf) + pause:
+            return False
+        self._written_at[place] = now
+        return True
 
 
 def printable(text: object) -> str:
@@ -60,5 +83,6 @@ class _Json(logging.Formatter):
 def set_up(log_format: str, level: str) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Json() if log_format == "json" else _Text())
+    handler.addFilter(_Throttle())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     log.setLevel(level.upper())

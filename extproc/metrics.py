@@ -57,6 +57,7 @@ class Metrics:
         )
         self.moved = self._counter("moved_bookings", "Requests that the proxy retried on another endpoint.")
         self.overload_pauses = self._counter("overload_pauses", "Times that we let Envoy balance alone.")
+        self.slow_uploads = self._counter("slow_uploads", "Uploads whose memory another request needed.")
         self.stream_errors = self._counter("stream_errors", "ext_proc streams that a fault of ours ended.")
         streams = Gauge(_PREFIX + "open_streams", "Open ext_proc streams.", registry=self.registry)
         streams.set_function(open_streams.__len__)
@@ -85,7 +86,7 @@ class Metrics:
         )
         self.splits = self._counter("splits", "Requests that were split, or why they were not.", "outcome")
         self.removed_transfer_params = self._counter(
-            "removed_transfer_params", "Bodies from which a client's transfer parameters were removed."
+            "removed_transfer_params", "Bodies from which a transfer, rank or priority was removed."
         )
         self.open_prefills = Gauge(
             _PREFIX + "open_prefills", "Our open calls to prefillers.", registry=self.registry

@@ -26,15 +26,16 @@ from extproc.metrics import Metrics
 from extproc.proxy.body_budget import BodyBudget
 from extproc.proxy.bootstrap import NOTICE_SECONDS
 from extproc.proxy.exchange import ExchangeContext
-from extproc.proxy.grpc_port import GrpcPort, Handler
+from extproc.proxy.grpc_port import GrpcPort
 from extproc.proxy.names import TRACE_HEADERS
 from extproc.proxy.server.backlog import Backlog
 from extproc.proxy.server.open_streams import OpenStreams
 from extproc.proxy.server.processor import Processor
+from extproc.proxy.server.transports import Handler
 from extproc.proxy.xds import EndpointDiscovery
 from extproc.routing.admission import Admission
+from extproc.routing.disaggregation.calls import PASSED_ON_HEADERS
 from extproc.routing.disaggregation.dispatch import SplitAdmission
-from extproc.routing.disaggregation.headers import HOST_HEADERS, PASSED_ON_HEADERS
 from extproc.routing.disaggregation.picks import SplitPicker
 from extproc.routing.insight.ledger import Ledger
 from extproc.routing.insight.observer import Observer
@@ -45,6 +46,7 @@ from extproc.routing.picker import Picker
 from extproc.routing.prepare import Preparer
 from extproc.routing.route import Routing
 from extproc.routing.sampler import Sampler
+from extproc.routing.screening import Screening
 from extproc.routing.spans import open_spans
 from extproc.routing.tenants import Tenants
 from scorer.prompts import Model
@@ -90,7 +92,7 @@ class _Service:
         self._metrics = Metrics(self._fleet, self._endpoint_set, self._streams, lambda: budget.used)
         self._preparer = Preparer(self._fleet, config.patience_seconds)
         fleet, metrics = self._fleet, self._metrics
-        tenants = Tenants(config.queue, fleet)
+        tenants = Tenants(config, fleet)
         self._spans = open_spans()
         self._trace = TraceFile(Path(config.record), metrics.trace_records) if config.record else None
         ledger = Ledger(
@@ -106,10 +108,10 @@ class _Service:
             self._admission = Admission(fleet.queue, self._picker, tenants, metrics)
         shadow = Shadow(fleet, metrics, ledger, tenants)
         routing = Routing(config, fleet, self._preparer, self._picker, self._admission, shadow, ledger)
-        headers = tenants.headers | TRACE_HEADERS
+        dropped = Screening(config).headers
+        headers = tenants.headers | TRACE_HEADERS | frozenset(dropped)
         if config.disaggregation == "direct":
             headers |= PASSED_ON_HEADERS
-        dropped = HOST_HEADERS if config.has_roles else ()
         context = ExchangeContext(
             config, Sampler(config.audit_share), budget, headers, lambda: fleet.is_shadow, dropped
         )
@@ -184,12 +186,12 @@ class _Service:
 
     def _set_endpoints(self, specs: list[EndpointSpec]) -> None:
         self._fleet.sync(specs)
-        targets = [spec.target for spec in specs if spec.target and spec.takes_clients]
-        self._xds.set_targets(targets, self._fleet.unchecked_targets())
+        self._xds.set_members(self._fleet.members())
 
     async def _turn_ready(self, port: GrpcPort) -> None:
         await self._endpoint_set.complete.wait()
         await self._fleet.warm_up()
+        self._xds.set_members(self._fleet.members())
         await port.set_ready(True)
         if self._election:
             self._election.join()

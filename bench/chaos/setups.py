@@ -59,8 +59,7 @@ def _edit(setup: Setup, access_log: Path, bootstrap: dict[str, Any]) -> None:
     }
     manager["access_log"] = [{"name": "envoy.access_loggers.file", "typed_config": logger}]
     filters = manager["http_filters"]
-    (ext_proc,) = (each for each in filters if each["name"] == "envoy.filters.http.ext_proc")
     if setup is Setup.ALONE:
-        filters.remove(ext_proc)
+        del filters[:-1]
     elif setup is Setup.FULL_DUPLEX:
         full_duplex(bootstrap)

@@ -9,6 +9,7 @@ import grpc
 import uvloop
 
 from extproc.config.file import load_config
+from extproc.fleet.fleet import Members
 from extproc.proxy import protocol
 from extproc.proxy.grpc_port import GrpcPort
 from extproc.proxy.names import EXT_PROC_SERVICE
@@ -38,7 +39,7 @@ async def serve(config_path: Path) -> None:
     complete = asyncio.Event()
     complete.set()
     discovery = EndpointDiscovery(complete)
-    discovery.set_targets(targets)
+    discovery.set_members(Members(targets, frozenset(), frozenset(targets)))
     handler = grpc.method_handlers_generic_handler(EXT_PROC_SERVICE, {"Process": method})
     port = GrpcPort(config, [handler, discovery.handler()])
     await port.start()

@@ -19,6 +19,9 @@ static_resources:
           preserve_external_request_id: true
           request_headers_timeout: 60s
           stream_idle_timeout: 86400s
+          http_protocol_options:
+            accept_http_10: true
+            default_host_for_http_10: localhost
           normalize_path: true
           merge_slashes: true
           upgrade_configs:
@@ -29,6 +32,23 @@ static_resources:
               '@type': type.googleapis.com/envoy.extensions.http.early_header_mutation.header_mutation.v3.HeaderMutation
               mutations:
               - remove: x-gateway-destination-endpoint
+              - remove: x-prefiller-host-port
+              - remove: x-llm-d-prefiller-host-port
+              - remove: x-encoder-hosts-ports
+              - remove: x-llm-d-encoder-hosts-ports
+              - remove: x-kv-cache-source-host-port
+              - remove: x-llm-d-kv-cache-source-host-port
+              - remove: x-data-parallel-host-port
+              - remove: x-llm-d-data-parallel-host-port
+              - remove: x-override-bootstrap-host
+              - remove: x-override-bootstrap-port
+              - remove: x-override-bootstrap-room
+              - remove: x-override-disagg-prefill-dp-rank
+              - remove: x-body-compressed
+              - remove: x-data-parallel-rank
+              - remove: x-override-routed-dp-rank
+              - remove: x-vllm-priority
+              - remove: x-override-priority
           route_config:
             virtual_hosts:
             - name: inference
@@ -67,6 +87,16 @@ static_resources:
                     string_match:
                       safe_regex:
                         regex: ^/generate/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/inference/v1/generate/?(\?.*)?
+                    invert_match: true
+                  - name: :path
+                    string_match:
+                      safe_regex:
+                        regex: ^/health/?(\?.*)?
                     invert_match: true
                   - name: :path
                     string_match:
@@ -152,6 +182,9 @@ static_resources:
                   envoy.filters.http.ext_proc:
                     '@type': type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
                     disabled: true
+                  envoy.filters.http.lua:
+                    '@type': type.googleapis.com/envoy.extensions.filters.http.lua.v3.LuaPerRoute
+                    disabled: true
               - match:
                   prefix: /
                   headers:
@@ -173,6 +206,9 @@ static_resources:
                 typed_per_filter_config:
                   envoy.filters.http.ext_proc:
                     '@type': type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
+                    disabled: true
+                  envoy.filters.http.lua:
+                    '@type': type.googleapis.com/envoy.extensions.filters.http.lua.v3.LuaPerRoute
                     disabled: true
               - match:
                   prefix: /
@@ -204,6 +240,9 @@ static_resources:
                   envoy.filters.http.ext_proc:
                     '@type': type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
                     disabled: true
+                  envoy.filters.http.lua:
+                    '@type': type.googleapis.com/envoy.extensions.filters.http.lua.v3.LuaPerRoute
+                    disabled: true
               - match:
                   prefix: /
                   headers:
@@ -229,6 +268,9 @@ static_resources:
                 typed_per_filter_config:
                   envoy.filters.http.ext_proc:
                     '@type': type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
+                    disabled: true
+                  envoy.filters.http.lua:
+                    '@type': type.googleapis.com/envoy.extensions.filters.http.lua.v3.LuaPerRoute
                     disabled: true
               - match:
                   prefix: /
@@ -300,6 +342,21 @@ static_resources:
                   untyped:
                   - envoy.lb
                   - prefixroute
+                  - prefixroute.screened
+              mutation_rules:
+                allow_envoy: true
+          - name: envoy.filters.http.lua
+            typed_config:
+              '@type': type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
+              default_source_code:
+                inline_string: "function envoy_on_request(request)\n  if request:streamInfo():dynamicMetadata():get(\"prefixroute.screened\") then return end\n  local\
+                  \ body = request:body()\n  if not body then return end\n  local text = body:getBytes(0, body:length())\n  text = text:gsub(\"\\\\u00([5-7]%x)\"\
+                  , function(code) return string.char(tonumber(code, 16)) end)\n  local refuse = text:find(\"^.?%z\") or text:find(\"^[\\254\\255]\")\n    or text:find('\"\
+                  bootstrap_host\"%s*:%s*[\"%[]') or text:find('\"kv_hints\"%s*:%s*{')\n  for params in text:gmatch('_transfer_params\"%s*:%s*{([^}]*)') do\n    for\
+                  \ _, name in ipairs({'\"prompt_token_ids\"', '\"max_offload_tokens\"', '\"max_load_tokens\"', '\"kv_load_tiers\"'}) do params = params:gsub(name,\
+                  \ \"\") end\n    refuse = refuse or params:find('\"', 1, true)\n  end\n  if refuse then\n    request:respond({[\":status\"] = \"400\", [\"content-type\"\
+                  ] = \"application/json\"}, [[{\"error\": {\"message\": \"A request may not set KV transfer parameters.\", \"type\": \"invalid_request_error\", \"\
+                  code\": \"transfer_parameters\"}}]])\n  end\nend\n"
           - name: envoy.filters.http.router
             typed_config:
               '@type': type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
@@ -364,9 +421,21 @@ static_resources:
             fallback_policy:
               policies:
               - typed_extension_config:
-                  name: envoy.load_balancing_policies.least_request
+                  name: envoy.load_balancing_policies.subset
                   typed_config:
-                    '@type': type.googleapis.com/envoy.extensions.load_balancing_policies.least_request.v3.LeastRequest
+                    '@type': type.googleapis.com/envoy.extensions.load_balancing_policies.subset.v3.Subset
+                    subset_selectors:
+                    - keys:
+                      - takes_unpicked
+                    fallback_policy: DEFAULT_SUBSET
+                    default_subset:
+                      takes_unpicked: true
+                    subset_lb_policy:
+                      policies:
+                      - typed_extension_config:
+                          name: envoy.load_balancing_policies.least_request
+                          typed_config:
+                            '@type': type.googleapis.com/envoy.extensions.load_balancing_policies.least_request.v3.LeastRequest
     typed_extension_protocol_options:
       envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
         '@type': type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
@@ -395,16 +464,28 @@ static_resources:
               socket_address:
                 address: vllm-1
                 port_value: 8000
+          metadata:
+            filter_metadata:
+              envoy.lb:
+                takes_unpicked: true
         - endpoint:
             address:
               socket_address:
                 address: vllm-2
                 port_value: 8000
+          metadata:
+            filter_metadata:
+              envoy.lb:
+                takes_unpicked: true
         - endpoint:
             address:
               socket_address:
                 address: vllm-3
                 port_value: 8000
+          metadata:
+            filter_metadata:
+              envoy.lb:
+                takes_unpicked: true
     load_balancing_policy:
       policies:
       - typed_extension_config:
@@ -423,9 +504,21 @@ static_resources:
             fallback_policy:
               policies:
               - typed_extension_config:
-                  name: envoy.load_balancing_policies.least_request
+                  name: envoy.load_balancing_policies.subset
                   typed_config:
-                    '@type': type.googleapis.com/envoy.extensions.load_balancing_policies.least_request.v3.LeastRequest
+                    '@type': type.googleapis.com/envoy.extensions.load_balancing_policies.subset.v3.Subset
+                    subset_selectors:
+                    - keys:
+                      - takes_unpicked
+                    fallback_policy: DEFAULT_SUBSET
+                    default_subset:
+                      takes_unpicked: true
+                    subset_lb_policy:
+                      policies:
+                      - typed_extension_config:
+                          name: envoy.load_balancing_policies.least_request
+                          typed_config:
+                            '@type': type.googleapis.com/envoy.extensions.load_balancing_policies.least_request.v3.LeastRequest
     typed_extension_protocol_options:
       envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
         '@type': type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
@@ -537,6 +630,9 @@ dynamic_resources:
             max_interval: 0.25s
 layered_runtime:
   layers:
+  - name: flags
+    static_layer:
+      envoy.reloadable_features.ext_proc_graceful_grpc_close: true
   - name: prefixroute
     rtds_layer:
       name: prefixroute

@@ -239,7 +239,6 @@ def envoy_config(
     """Print a complete Envoy bootstrap for the config."""
     config, _ = _load(**options)
     from extproc.proxy.bootstrap import EnvoyOptions, render
-    from extproc.proxy.front_door import OPEN_DOOR_WARNING
 
     if standby and len(set(routers)) < 2:
         raise click.UsageError("--standby needs two routers or more; repeat --router, with the decider first")
@@ -251,14 +250,6 @@ def envoy_config(
         client_cert and client_key
     ):
         raise click.UsageError("for mutual TLS, Envoy needs both --client-cert and --client-key")
-    if config.paths is None:
-        click.echo(OPEN_DOOR_WARNING, err=True)
-    if len(config.models) > 1:
-        click.echo(
-            "Warning: the config has several models. While no router answers, Envoy balances over all "
-            "endpoints, so a request may reach one that lacks its model. Run replicas, or a pool per model.",
-            err=True,
-        )
     envoy = EnvoyOptions(
         listen,
         routers,

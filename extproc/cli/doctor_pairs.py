@@ -13,10 +13,10 @@ from extproc.config.schema import Config
 from extproc.engines.calls import EngineError
 from extproc.fleet.endpoint import Endpoint, Health
 from extproc.fleet.fleet import Fleet
+from extproc.routing.body import Changes, edited
 from extproc.routing.disaggregation import nixl, rooms
-from extproc.routing.disaggregation.body import ClientBody, without_transfer_fields
-from extproc.routing.disaggregation.headers import PREFILLER_HEADERS
-from extproc.routing.disaggregation.picks import can_pair, needs_prefiller
+from extproc.routing.disaggregation.picks import can_pair
+from extproc.routing.screening import PREFILLER_HEADERS
 from scorer.prompts import Api
 
 _PATH = "/v1/completions"
@@ -53,7 +53,7 @@ async def check_pairs(config: Config, fleet: Fleet) -> list[CheckResult]:
         ]
         if possible:
             pairs.append(possible[number % len(possible)])
-        elif endpoint.spec.role == "prefill" or needs_prefiller(endpoint):
+        elif endpoint.spec.role == "prefill" or endpoint.needs_prefiller:
             findings.append(CheckResult("-", *failed("pair", f"none for {endpoint.address}", _NO_PAIR_FIX)))
     for prefiller, decoder in pairs:
         verdict = await _check_pair(config, fleet, prefiller, decoder)
@@ -65,23 +65,21 @@ async def check_pairs(config: Config, fleet: Fleet) -> list[CheckResult]:
 async def _check_pair(config: Config, fleet: Fleet, prefiller: Endpoint, decoder: Endpoint) -> Verdict:
     words = min(_PROBE_WORDS, prefiller.context_tokens // 2, decoder.context_tokens // 2)
     fields = {"model": decoder.base_name, "prompt": secrets.token_hex(6) + " the" * words, "max_tokens": 1}
-    body = without_transfer_fields(json.dumps(fields).encode())
+    body = json.dumps(fields).encode()
     named = dict.fromkeys(PREFILLER_HEADERS, prefiller.target) if config.disaggregation == "sidecar" else None
     try:
-        if needs_prefiller(decoder):
-            await (
-                _send(fleet, decoder, body.data, named) if named else _meet(fleet, prefiller, decoder, body)
-            )
+        if decoder.needs_prefiller:
+            await (_send(fleet, decoder, body, named) if named else _meet(fleet, prefiller, decoder, body))
             return passed("pair", "the decoder answered from the prefiller's KV")
         # A decoder reports its prefiller's hit. So with a prompt that only the prefiller has, a hit proves
         # that the handshake was made.
         for position in [*range(len(prefiller.ranks)), 0]:
             rank = position if len(prefiller.ranks) > 1 else None
             own = await prefiller.engine.send(prefiller.target, _PATH, fields, _SECONDS, rank)
-        for_decoder = body.data
+        for_decoder = body
         if not named:
-            answer = await _send(fleet, prefiller, nixl.prefill_body(body, Api.COMPLETIONS))
-            for_decoder = body.spliced(nixl.decoder_fields(answer))
+            answer = await _send(fleet, prefiller, _with(body, nixl.prefill_changes(body, Api.COMPLETIONS)))
+            for_decoder = _with(body, nixl.decoder_fields(answer))
             if _names_itself_wrongly(answer, prefiller):
                 fix = "set VLLM_NIXL_SIDE_CHANNEL_HOST on the prefiller to its own address"
                 return failed("pair", "the prefiller tells decoders to pull from localhost", fix)
@@ -106,19 +104,23 @@ def _names_itself_wrongly(answer: bytes, prefiller: Endpoint) -> bool:
     return addresses.is_loopback(host) and not addresses.is_loopback(addresses.split(prefiller.target)[0])
 
 
-async def _meet(fleet: Fleet, prefiller: Endpoint, decoder: Endpoint, body: ClientBody) -> None:
+async def _meet(fleet: Fleet, prefiller: Endpoint, decoder: Endpoint, body: bytes) -> None:
     port = await rooms.bootstrap_port(fleet.connections.calls_for("prefill"), prefiller.target)
     ranks = len(prefiller.ranks)
     room = rooms.room_fields(prefiller.target, port, 0 if ranks > 1 else None, ranks)
     legs = [
-        asyncio.create_task(_send(fleet, prefiller, rooms.prefill_body(body, room))),
-        asyncio.create_task(_send(fleet, decoder, body.spliced(room))),
+        asyncio.create_task(_send(fleet, prefiller, _with(body, rooms.prefill_changes(room)))),
+        asyncio.create_task(_send(fleet, decoder, _with(body, room))),
     ]
     try:
         await asyncio.gather(*legs)
     finally:
         for leg in legs:
             leg.cancel()
+
+
+def _with(body: bytes, changes: Changes) -> bytes:
+    return edited(body, changes) or body
 
 
 async def _send(

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import ByteSize, Field, StringConstraints, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    ByteSize,
+    Field,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from extproc.config.values import Count, Number, Section, Text
 from scorer.queue import QueueLimits
@@ -11,8 +19,22 @@ _DEFAULTS = QueueLimits()
 # Envoy allows a message an hour, and the pick takes some of that.
 LONGEST_WAIT_SECONDS = 3500
 _Seconds = Annotated[Number, Field(ge=0, le=LONGEST_WAIT_SECONDS)]
+_SECRET_HEADERS = ("authorization", "proxy-authorization", "x-api-key", "api-key", "cookie")
+
+
+def _no_secret(name: str) -> str:
+    if name in _SECRET_HEADERS:
+        raise ValueError(
+            f"{name} holds clients' keys, which would reach labels and reports; "
+            "have a filter ahead of the router put the key's owner in another header"
+        )
+    return name
+
+
 _HeaderName = Annotated[
-    str, StringConstraints(strip_whitespace=True, to_lower=True, pattern=r"^\s*[\w-]+\s*$")
+    str,
+    StringConstraints(strip_whitespace=True, to_lower=True, pattern=r"^\s*[\w-]+\s*$"),
+    AfterValidator(_no_secret),
 ]
 
 

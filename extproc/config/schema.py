@@ -149,6 +149,11 @@ def _path_entry(entry: str) -> str:
     return entry
 
 
+def _paths(value: object) -> object:
+    """A key with nothing after it has its default."""
+    return ["inference"] if value is None else value
+
+
 PathEntry = Annotated[Text, AfterValidator(_path_entry)]
 
 
@@ -161,7 +166,10 @@ class Config(Section):
     api_key: Secret | None = from_environment("PREFIXROUTE_API_KEY")
     tls: TlsConfig | None = None
     transport: Annotated[Literal["grpcio", "nghttp2"], _AnyCase] = "grpcio"
-    paths: Annotated[Annotated[list[PathEntry], Field(min_length=1, max_length=256)] | None, Many] = None
+    paths: Annotated[list[PathEntry], Field(min_length=1, max_length=256), BeforeValidator(_paths), Many] = [
+        "inference"
+    ]
+    trust_clients: bool = False
 
     models: Annotated[list[ModelConfig], Many, Field(min_length=1)]
     endpoints: Annotated[list[EndpointConfig], Many] = []

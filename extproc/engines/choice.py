@@ -31,22 +31,27 @@ def proxy_health_path(config: Config) -> str:
     return READY_PATH if "sglang" in stated else HEALTH_PATH
 
 
+def checks_model(kind: EngineKind | None) -> bool:
+    """vLLM answers 404 to a request for another model. SGLang and llama.cpp answer it with their own."""
+    return kind == "vllm"
+
+
 class AdapterChoice:
     """Each endpoint has an adapter of its own, which remembers the routes that its engine lacks."""
 
     def __init__(self, calls: EngineCalls, stated: EngineKind | None) -> None:
         """`stated` is the kind that the config names. It counts for more than what the engine says."""
         self._calls = calls
-        self._stated = stated
+        self.stated = stated
 
     def first(self) -> EngineAdapter:
         """Returns the adapter to use until the engine has listed its models."""
-        return _BY_KIND[self._stated or "vllm"](self._calls)
+        return _BY_KIND[self.stated or "vllm"](self._calls)
 
     def for_names(self, names: list[ServedName], present: EngineAdapter) -> EngineAdapter:
         """Returns `present` itself if it suits an engine with this model list."""
         owner = next((name.owned_by for name in names if isinstance(name.owned_by, str)), "vllm")
         chosen = _BY_OWNER.get(owner.lower(), OtherAdapter)
-        if self._stated not in (None, chosen.kind):
-            chosen = _BY_KIND[self._stated]
+        if self.stated not in (None, chosen.kind):
+            chosen = _BY_KIND[self.stated]
         return present if type(present) is chosen else chosen(self._calls)

@@ -34,6 +34,10 @@ class Catalog:
                     self._meanings.setdefault(asked_as, (endpoint.model, name.id if name.parent else None))
         for asked_as, meaning in adapters.items():
             self._meanings.setdefault(asked_as, meaning)
+        served = {each.model or each.base_name for each in self.endpoints if each.names}
+        # An engine that checks no name would answer vLLM's name for an adapter with its base model.
+        has_bare_adapter = any(name == adapter for name, (_, adapter) in self._meanings.items() if adapter)
+        self._has_several_models = not self._has_one_model or len(served) > 1 or has_bare_adapter
         self.has_weights = len({endpoint.spec.weight for endpoint in self.endpoints}) > 1
         self.endpoint_of = {holder: endpoint for endpoint in self.endpoints for holder in endpoint.holders}
         engines = {each.engine.kind: each.engine for each in self.endpoints if each.names is not None}
@@ -64,6 +68,15 @@ class Catalog:
             return True
         model, _ = self._meanings.get(name, (None, None))
         return model is not None and (endpoint.model is model or endpoint.names is None)
+
+    def may_answer_for_another(self, endpoint: Endpoint) -> bool:
+        """Whether it could answer a request that is meant for another of the pool's models."""
+        return self._has_several_models and not endpoint.checks_model
+
+    def surely_serves(self, endpoint: Endpoint, name: str | None) -> bool:
+        model, adapter = self._meanings.get(name, (None, None))
+        is_its_base = model is not None and endpoint.model is model and adapter is None
+        return is_its_base or endpoint in self._listed_by.get(name, ())
 
     def lists(self, endpoint: Endpoint, name: str | None) -> bool:
         """An endpoint that has given no list is taken to list the pool's base model, if there is only one."""

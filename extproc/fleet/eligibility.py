@@ -12,6 +12,9 @@ from extproc.fleet.endpoint import Endpoint, Health
 from scorer import Candidates
 
 NOT_LISTED = "does not list the model"
+ANSWERS_ANY = "it would answer for any model"
+NOT_ALONE = "it cannot serve this request alone"
+_OUTSIDE, _ANOTHER_MODEL = "outside the subset", "another model"
 _MAX_REMEMBERED = 4096
 _NONE: frozenset[Endpoint] = frozenset()
 
@@ -28,6 +31,10 @@ class Need(NamedTuple):
     over_weight: frozenset[Endpoint] = _NONE
     """The endpoints that have had more than their share, and are no warmer for it than others."""
     refusing_kinds: frozenset[EngineKind] = frozenset()
+    may_name_model: bool = False
+    """Whether the client may have named a model: it did, or we have not read its body."""
+    must_stay_whole: bool = False
+    """Whether a split would lose part of the answer."""
 
 
 class _Case(NamedTuple):
@@ -47,9 +54,17 @@ class _Rule:
     """A rule that is not strict gives way when it would leave no endpoint."""
 
 
+def _could_answer_wrongly(endpoint: Endpoint, case: _Case) -> bool:
+    need, catalog = case.need, case.catalog
+    is_at_risk = need.may_name_model and catalog.may_answer_for_another(endpoint)
+    return is_at_risk and not catalog.surely_serves(endpoint, need.name)
+
+
 _RULES = (
-    _Rule("outside the subset", lambda e, case: not _is_in(e, case.need.subset), is_strict=True),
-    _Rule("another model", lambda e, case: not case.catalog.could_serve(e, case.need.name), is_strict=True),
+    _Rule(_OUTSIDE, lambda e, case: not _is_in(e, case.need.subset), is_strict=True),
+    _Rule(_ANOTHER_MODEL, lambda e, case: not case.catalog.could_serve(e, case.need.name), is_strict=True),
+    _Rule(ANSWERS_ANY, _could_answer_wrongly, is_strict=True),
+    _Rule(NOT_ALONE, lambda e, case: case.need.must_stay_whole and e.needs_prefiller, is_strict=True),
     _Rule("draining", lambda e, _: e.spec.drain, is_strict=True),
     _Rule("down", lambda e, _: e.health is Health.DOWN, is_strict=True),
     _Rule("its engine would refuse the request", lambda e, case: e.engine.kind in case.need.refusing_kinds),
@@ -78,6 +93,8 @@ class Eligible:
     """Those skipped only because their model list, which may be stale, lacks the name."""
     is_listed: bool
     """Whether the candidates list the name."""
+    is_confined: bool
+    """Whether the pool has an engine that must never get the request, not even in a retry."""
 
 
 class Eligibility:
@@ -98,7 +115,7 @@ class Eligibility:
         if self._throttled:
             resting = frozenset(each for each in self._throttled if each.standing.must_rest(now))
             full = frozenset(each for each in self._throttled if each.standing.is_full(each.open_requests))
-        key = name, need.subset, need.over_weight, need.refusing_kinds, fit, resting, full
+        key = name, need.subset, need[3:], fit, resting, full
         eligible = self._known.get(key)
         if eligible is None:
             need = need._replace(name=name, context_tokens=self._contexts[fit] if self._contexts else 0)
@@ -123,6 +140,7 @@ def _apply_rules(rules: tuple[_Rule, ...], case: _Case) -> Eligible:
         skipped,
         [each for each, reason in skipped.items() if reason == NOT_LISTED],
         any(case.catalog.lists(each, case.need.name) for each in left),
+        not {_OUTSIDE, _ANOTHER_MODEL, ANSWERS_ANY}.isdisjoint(skipped.values()),
     )
 
 

@@ -6,8 +6,8 @@ from enum import StrEnum
 
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.engines.adapter import EngineAdapter, EngineMetrics, EventFormat, Frame, ServedName
-from extproc.engines.choice import AdapterChoice
-from extproc.engines.vllm.kv_wire import Batch
+from extproc.engines.choice import AdapterChoice, checks_model
+from extproc.engines.kv_batch import Batch
 from extproc.fleet.audits import Audits
 from extproc.fleet.counters import EndpointCounters
 from extproc.fleet.ejection.standing import Standing
@@ -78,6 +78,16 @@ class Endpoint:
         """Whether it is a fault if no events come."""
         stated = self.spec.expect_events
         return self.engine.has_prefix_cache and (self.pool_expects_events if stated is None else stated)
+
+    @property
+    def checks_model(self) -> bool:
+        """Whether it is known to refuse a request for a model that it does not serve."""
+        return checks_model(self._choice.stated if self.names is None else self.engine.kind)
+
+    @property
+    def needs_prefiller(self) -> bool:
+        """SGLang fixes an engine's role at its start, and its decoders refuse a request that is not split."""
+        return self.spec.role == "decode" and self.engine.kind == "sglang"
 
     @property
     def open_requests(self) -> float:

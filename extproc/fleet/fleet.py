@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
@@ -46,6 +47,16 @@ def load_models(config: Config, loaded: Iterable[Model] = ()) -> dict[str, Model
             raise ConfigError(str(error)) from None
         models |= dict.fromkeys((entry.name, *entry.aliases), model)
     return models
+
+
+class Members(NamedTuple):
+    """The engines, as the shipped Envoy must know them."""
+
+    targets: list[str]
+    unchecked: frozenset[str]
+    """Envoy must not check these, since it would call their slow `/health`."""
+    takes_unpicked: frozenset[str]
+    """Envoy may send these a request for which we have picked no engine."""
 
 
 class Fleet:
@@ -101,12 +112,16 @@ class Fleet:
     def endpoint_at(self, target: str) -> Endpoint | None:
         return next((each for each in self.endpoints.values() if each.target == target), None)
 
-    def unchecked_targets(self) -> frozenset[str]:
-        """The engines that Envoy must not check, since it would call their slow `/health`."""
-        if self._proxy_health_path != HEALTH_PATH:
-            return frozenset()
-        endpoints = self.endpoints.values()
-        return frozenset(each.target for each in endpoints if each.engine.health_path != HEALTH_PATH)
+    def members(self) -> Members:
+        listed = [each for each in self.endpoints.values() if each.spec.target and each.spec.takes_clients]
+        is_checked = self._proxy_health_path == HEALTH_PATH
+        return Members(
+            sorted(each.target for each in listed),
+            frozenset(
+                each.target for each in listed if is_checked and each.engine.health_path != HEALTH_PATH
+            ),
+            frozenset(each.target for each in listed if not self.catalog.may_answer_for_another(each)),
+        )
 
     def set_switches(self, config: Config) -> None:
         if config.shadow != self.is_shadow:

@@ -1,5 +1,6 @@
 """A complete Envoy bootstrap for a router config. `docs/envoy.md` gives the reason for each setting."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import yaml
 
 from extproc import addresses
 from extproc.config.schema import Config, EndpointTlsConfig
-from extproc.engines.choice import HEALTH_PATH, proxy_health_path
+from extproc.engines.choice import HEALTH_PATH, checks_model, proxy_health_path
 from extproc.engines.connections import BEHIND_SIDECAR_PATH
 from extproc.proxy import additions, front_door, standby, transfer_guard
 from extproc.proxy.names import (
@@ -17,15 +18,18 @@ from extproc.proxy.names import (
     ENGINES_CLUSTER,
     EXT_PROC_SERVICE,
     FALLBACKS_METADATA,
+    GRACEFUL_CLOSE_FLAG,
     HOLD_MARGIN_SECONDS,
     HOLD_METADATA,
     LB_NAMESPACE,
     LIVE_LIST_KEY,
     RUNTIME_LAYER,
+    SCREENED_NAMESPACE,
     SERVED,
     SUBSET_NAMESPACE,
 )
-from extproc.routing.disaggregation.headers import HOST_HEADERS
+from extproc.routing.request import RETRIED_STATUSES_HEADER
+from extproc.routing.screening import Screening
 
 Node = dict[str, Any]
 
@@ -36,6 +40,9 @@ _FALLBACKS = 2
 _AT_START = "engines_at_start"
 _MAX_OPEN = 100_000
 _EXT_PROC_FILTER = "filters.http.ext_proc"
+_RETRIED_STATUSES = (404, 429, 503)
+_TAKES_UNPICKED = {"takes_unpicked": True}
+"""Marks the engines among which Envoy may balance by itself. Any other could answer for another model."""
 
 
 @dataclass(frozen=True)
@@ -91,10 +98,11 @@ def bootstrap(config: Config, options: EnvoyOptions) -> Node:
         },
         "layered_runtime": {
             "layers": [
+                {"name": "flags", "static_layer": {GRACEFUL_CLOSE_FLAG: True}},
                 {
                     "name": RUNTIME_LAYER,
                     "rtds_layer": {"name": RUNTIME_LAYER, "rtds_config": _from_router("0.01s")},
-                }
+                },
             ]
         },
         "overload_manager": {
@@ -116,10 +124,16 @@ def bootstrap(config: Config, options: EnvoyOptions) -> Node:
     return document
 
 
-def load_assignment(cluster: str, members: list[str], unchecked: frozenset[str] = frozenset()) -> Node:
+def load_assignment(
+    cluster: str, members: list[str], unchecked: Collection[str] = (), takes_unpicked: Collection[str] = ()
+) -> Node:
     no_check = {"health_check_config": {"disable_active_health_check": True}}
+    mark = {"metadata": {"filter_metadata": {LB_NAMESPACE: _TAKES_UNPICKED}}}
     endpoints = [
-        {"endpoint": {"address": _socket(member), **(no_check if member in unchecked else {})}}
+        {
+            "endpoint": {"address": _socket(member), **(no_check if member in unchecked else {})},
+            **(mark if member in takes_unpicked else {}),
+        }
         for member in members
     ]
     return {"cluster_name": cluster, "endpoints": [{"lb_endpoints": endpoints}]}
@@ -143,8 +157,13 @@ def _seconds(seconds: float) -> str:
 
 
 def _route(config: Config, cluster: str, **match: object) -> Node:
+    is_direct = config.disaggregation == "direct"
+    # As a header, the router can replace the list for a request whose transfer parameters are good only once.
+    statuses = {"key": RETRIED_STATUSES_HEADER, "value": ",".join(map(str, _RETRIED_STATUSES))}
+    by_header = {"request_headers_to_add": [{"header": statuses, "append_action": "ADD_IF_ABSENT"}]}
     return {
         "match": {"prefix": "/", **match},
+        **(by_header if is_direct else {}),
         "request_body_buffer_limit": int(config.max_body_bytes),
         "route": {
             "cluster": cluster,
@@ -152,7 +171,7 @@ def _route(config: Config, cluster: str, **match: object) -> Node:
             "retry_policy": {
                 # Envoy retries only where no engine can have started work on the request.
                 "retry_on": "connect-failure,reset-before-request,retriable-status-codes",
-                "retriable_status_codes": [404, 429, 503],
+                "retriable_status_codes": [] if is_direct else list(_RETRIED_STATUSES),
                 "num_retries": _FALLBACKS + 2,
                 "retry_host_predicate": [
                     _extension(
@@ -184,22 +203,22 @@ def _routes(config: Config, has_list: bool) -> list[Node]:
     if has_list:
         once_sent = {"default_value": {"numerator": 0}, "runtime_key": LIVE_LIST_KEY}
         to_engines = [_route(config, ENGINES_CLUSTER, runtime_fraction=once_sent), _route(config, _AT_START)]
-    refusals = map(_without_router, front_door.refusals(config.paths))
+    refusals = map(_without_router, front_door.refusing_routes(config.paths))
     unread = [*refusals, *map(_for_websockets, to_engines)]
-    if config.disaggregation:
+    if Screening(config).screens_transfers:
         for route in unread:
             route["typed_per_filter_config"] |= transfer_guard.turned_off()
     return [*unread, *to_engines]
 
 
 def _connection_manager(config: Config, options: EnvoyOptions, has_list: bool) -> Node:
-    routes = _routes(config, has_list)
+    routes, screening = _routes(config, has_list), Screening(config)
     strip_destination = _extension(
         "http.early_header_mutation.header_mutation",
         "http.early_header_mutation.header_mutation.v3.HeaderMutation",
-        mutations=[{"remove": name} for name in (DESTINATION, *(HOST_HEADERS if config.has_roles else ()))],
+        mutations=[{"remove": name} for name in (DESTINATION, *screening.headers)],
     )
-    guards = [transfer_guard.lua_filter(config.disaggregation == "direct")] if config.disaggregation else []
+    guards = [transfer_guard.lua_filter()] if screening.screens_transfers else []
     router = _extension("filters.http.router", "filters.http.router.v3.Router")
     return _extension(
         "filters.network.http_connection_manager",
@@ -210,6 +229,7 @@ def _connection_manager(config: Config, options: EnvoyOptions, has_list: bool) -
         preserve_external_request_id=True,
         request_headers_timeout="60s",
         stream_idle_timeout="86400s",
+        http_protocol_options={"accept_http_10": True, "default_host_for_http_10": "localhost"},
         **front_door.normalisation(config.paths),
         upgrade_configs=[{"upgrade_type": "websocket"}],
         early_header_mutation_extensions=[strip_destination],
@@ -244,8 +264,10 @@ def _ext_proc(config: Config) -> Node:
         },
         metadata_options={
             "forwarding_namespaces": {"untyped": [LB_NAMESPACE, SUBSET_NAMESPACE]},
-            "receiving_namespaces": {"untyped": [LB_NAMESPACE, DECISION_NAMESPACE]},
+            "receiving_namespaces": {"untyped": [LB_NAMESPACE, DECISION_NAMESPACE, SCREENED_NAMESPACE]},
         },
+        # The router limits the retries of a request that must not reach another engine.
+        mutation_rules={"allow_envoy": True},
     )
 
 
@@ -271,15 +293,16 @@ def _cluster(name: str, **values: object) -> Node:
     return {"name": name, "connect_timeout": "1s", **values, "circuit_breakers": {"thresholds": [limits]}}
 
 
-def _members(name: str, members: list[str]) -> Node:
+def _members(name: str, members: list[str], takes_unpicked: Collection[str] = ()) -> Node:
+    assignment = load_assignment(name, members, takes_unpicked=takes_unpicked)
     if all(addresses.is_ip(addresses.split(member)[0]) for member in members):
-        return {"type": "STATIC", "load_assignment": load_assignment(name, members)}
+        return {"type": "STATIC", "load_assignment": assignment}
     return {
         "type": "STRICT_DNS",
         "dns_lookup_family": "V4_PREFERRED",
         "dns_refresh_rate": "1s",
         "ignore_health_on_host_removal": True,
-        "load_assignment": load_assignment(name, members),
+        "load_assignment": assignment,
     }
 
 
@@ -323,7 +346,14 @@ def _pool_clusters(config: Config, listed: list[str]) -> list[Node]:
             # Metadata, unlike a header, can only come from the router.
             override_host_sources=[{"metadata": {"key": LB_NAMESPACE, "path": [{"key": DESTINATION}]}}],
             selected_host_key={"key": LB_NAMESPACE, "path": [{"key": SERVED}]},
-            fallback_policy=policy("least_request", "LeastRequest"),
+            fallback_policy=policy(
+                "subset",
+                "Subset",
+                subset_selectors=[{"keys": list(_TAKES_UNPICKED)}],
+                fallback_policy="DEFAULT_SUBSET",
+                default_subset=_TAKES_UNPICKED,
+                subset_lb_policy=policy("least_request", "LeastRequest"),
+            ),
         ),
         "typed_extension_protocol_options": _http_options(
             # vLLM closes a connection after 5 idle seconds; a request that races that would fail.
@@ -343,7 +373,12 @@ def _pool_clusters(config: Config, listed: list[str]) -> list[Node]:
         health_checks=[_health_check(2, "2s", http_health_check=_engine_check(health_path))],
         **engines,
     )
-    return [live, _cluster(_AT_START, **_members(_AT_START, listed), **engines)] if listed else [live]
+    # With no router to ask, only the config tells which engines refuse a request for another model.
+    kinds = {each.address: each.engine for each in config.endpoints}
+    safe = [
+        each for each in listed if len(config.models) == 1 or checks_model(kinds.get(each) or config.engine)
+    ]
+    return [live, _cluster(_AT_START, **_members(_AT_START, listed, safe), **engines)] if listed else [live]
 
 
 def _tls_to_engines(tls: EndpointTlsConfig) -> Node:

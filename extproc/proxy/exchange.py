@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from extproc.config.schema import Config
 from extproc.proxy import protocol
-from extproc.proxy.body_budget import BodyBudget
+from extproc.proxy.body_budget import SMALL_BODY_BYTES, BodyBudget, Claim
 from extproc.proxy.messages import BodyChunk, Headers, ProxyMessage
 from extproc.proxy.names import HOLD_MARGIN_SECONDS
 from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
@@ -51,7 +51,7 @@ class ExchangeContext(NamedTuple):
     other_headers: frozenset[str] = frozenset()
     is_shadow: Callable[[], bool] = lambda: False
     dropped_headers: tuple[str, ...] = ()
-    """Request headers that only we may set. A client's own are removed."""
+    """Request headers that only we may set. A client's own are removed. `other_headers` must have them."""
 
 
 class Exchange:
@@ -67,17 +67,22 @@ class Exchange:
         self._is_behind = is_behind
         self._route: Route | ShadowRoute | None = None
         self._is_audited = False
+        self._to_drop: tuple[str, ...] = ()
         self._phase = ""
         """The phase of the message that the destination answers."""
         self._chunks: list[bytes] = []
         """In full duplex, the part of the body that we have not sent back."""
-        self._received = self._reserved = 0
+        self._received = 0
+        self.claim = Claim()
         self._ends_with_trailers = False
         self._has_whole_request = False
         self._may_leave = proxy.lets_us_leave
         self._wants_to_leave = proxy.modes.response is None
         self.head = RequestHead(
-            fallbacks=proxy.fallbacks, hold_seconds=proxy.hold_seconds, trace_context=proxy.trace_context
+            fallbacks=proxy.fallbacks,
+            hold_seconds=proxy.hold_seconds,
+            trace_context=proxy.trace_context,
+            is_shipped_envoy=proxy.balances_alone,
         )
         self.is_over = False
         """Whether the stream must end with the last of the answers just given."""
@@ -86,6 +91,11 @@ class Exchange:
     def carries_bytes(self) -> bool:
         """Whether ending the stream now could lose part of a body."""
         return FULL_DUPLEX in self._modes
+
+    @property
+    def is_uploading(self) -> bool:
+        """Whether it has a claim for a body that is still coming."""
+        return bool(self.claim.size) and not self._phase
 
     @property
     def failure(self) -> Refused | None:
@@ -109,6 +119,17 @@ class Exchange:
             return self._on_request_trailers(now)
         return () if phase is None else (protocol.go_on(phase),)
 
+    def give_up_body(self, now: float) -> Answers | Incoming:
+        """The upload is slow, and another request has taken its claim."""
+        if self._modes.request == FULL_DUPLEX:
+            self._chunks = [b"".join(self._chunks)] if self._chunks else []
+            return self._to_route("request_headers", b"".join(self._chunks), now, is_unread=True)
+        # No answer is due, so we cannot pick. The shipped Envoy checks the body and balances by itself.
+        if not (self.head.is_shipped_envoy or self._is_shadow):
+            raise Refused(408, "slow_upload", "The request body came too slowly. Send it again.")
+        self.is_over = True
+        return (protocol.NOTHING,)
+
     def answer(self, route: Route | ShadowRoute | OwnAnswer) -> Answers:
         """Takes the outcome of routing the request that `receive` returned."""
         if isinstance(route, OwnAnswer):
@@ -121,8 +142,10 @@ class Exchange:
             if targets
             else protocol.go_on(self._phase)
         )
-        if self._dropped and not self._is_shadow:
-            answer += protocol.drop_headers(self._phase, self._dropped)
+        if self._to_drop:
+            answer += protocol.drop_headers(self._phase, self._to_drop)
+        if route.is_screened:
+            answer += protocol.SCREENED
         if route.rewrite:
             answer += self._rewrite(route.rewrite)
         answer += protocol.decision(route.summary)
@@ -165,8 +188,7 @@ class Exchange:
             self._release_body()
 
     def _release_body(self) -> None:
-        self._budget.release(self._reserved)
-        self._reserved = 0
+        self._budget.release(self.claim)
 
     def stay(self) -> None:
         """The response has begun before we could leave, so we must carry it."""
@@ -180,9 +202,14 @@ class Exchange:
             self._route.end(now)
 
     def _on_request_headers(self, headers: Headers, now: float) -> Answers | Incoming:
-        config, (request_mode, response_mode) = self._config, self._modes
+        config, request_mode = self._config, self._modes.request
         protocol.read_head(headers, self.head, self._other_headers)
+        self.head.has_body = not headers.end_of_stream
         self._check_size(self.head.content_length)
+        if self.head.others and not self._is_shadow:
+            self._to_drop = tuple(
+                name for name in self._dropped if self.head.others.pop(name, None) is not None
+            )
         # Reading a response in full duplex ties it to us, so there it takes an explicit `audit_share`.
         may_audit = not self.carries_bytes or "audit_share" in config.model_fields_set
         if may_audit and not (headers.end_of_stream or self._is_shadow):
@@ -194,9 +221,7 @@ class Exchange:
             self._has_whole_request = True
             return self._to_route("request_headers", b"", now)
         is_far_behind = self._is_behind and self._waited > 1.5 * config.patience_seconds
-        # In full duplex a body of unknown length comes in pieces, which we can count as they come.
-        guess = 1 if request_mode == FULL_DUPLEX else self._budget.unknown_length
-        if is_far_behind or not self._reserve(self.head.content_length or guess):
+        if is_far_behind or not self._expect_body(now):
             # In the buffered mode, leaving is the one sure way not to be sent the body.
             self._has_whole_request = request_mode != FULL_DUPLEX
             self._wants_to_leave |= self._has_whole_request
@@ -205,11 +230,18 @@ class Exchange:
             return ()
         # In shadow mode the destination header may be another picker's, so it stays.
         answer = protocol.go_on("request_headers") if self._is_shadow else protocol.AWAIT_BODY
-        if self._dropped and not self._is_shadow:
-            answer += protocol.drop_headers("request_headers", self._dropped)
         return (
-            answer + protocol.show_response(request_mode, NO_BODY) if response_mode == NO_BODY else answer,
+            answer + protocol.drop_headers("request_headers", self._to_drop) if self._to_drop else answer,
         )
+
+    def _expect_body(self, now: float) -> bool:
+        """A small body, or a piece of one, fits the stream's window. So it needs no claim until it comes."""
+        size = self.head.content_length or (
+            1 if self._modes.request == FULL_DUPLEX else self._budget.unknown_length
+        )
+        if size <= SMALL_BODY_BYTES:
+            return self._budget.make_room(size, now)
+        return self._claim(size, now, is_whole=False)
 
     def _on_request_body(self, chunk: BodyChunk, now: float) -> Answers | Incoming:
         body = chunk.body
@@ -219,14 +251,15 @@ class Exchange:
             if self._route:
                 return (protocol.go_on("request_body"),)
             self._has_whole_request = True
-            fits = len(body) <= self._reserved or self._reserve(len(body) - self._reserved)
+            fits = self._claim(len(body), now, is_whole=True)
             return self._to_route("request_body", body if fits else b"", now, is_unread=not fits)
         self._has_whole_request = chunk.end_of_stream
         if self._route:
             self._leave_if_done()
             return protocol.echo("request_body", body, chunk.end_of_stream)
         self._chunks.append(body)
-        fits = self._received <= self._reserved or self._reserve(self._received - self._reserved)
+        size = self._received if chunk.end_of_stream else max(self._received, self.claim.size)
+        fits = self._claim(size, now, chunk.end_of_stream)
         if fits and not chunk.end_of_stream:
             return ()
         self._chunks = [b"".join(self._chunks)]
@@ -267,7 +300,7 @@ class Exchange:
                 answer += protocol.decision_headers(route.summary)
             route.responded(protocol.read_status(message.response_headers), now)
             if route.reads_response and self._modes == (BUFFERED, NO_BODY):
-                answer += protocol.show_response(BUFFERED, STREAMED)
+                answer += protocol.SHOW_RESPONSE
         return (answer,)
 
     def _on_response_body(self, chunk: BodyChunk) -> Answers:
@@ -279,10 +312,8 @@ class Exchange:
             return protocol.echo("response_body", body, chunk.end_of_stream)
         return (protocol.go_on("response_body"),)
 
-    def _reserve(self, size: int) -> bool:
-        fits = self._reserved + size <= self._config.max_body_bytes and self._budget.reserve(size)
-        self._reserved += size if fits else 0
-        return fits
+    def _claim(self, size: int, now: float, is_whole: bool) -> bool:
+        return size <= self._config.max_body_bytes and self._budget.resize(self.claim, size, now, is_whole)
 
     def _check_size(self, size: int) -> None:
         if size > self._config.max_body_bytes and not self._is_shadow:

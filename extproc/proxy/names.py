@@ -11,6 +11,7 @@ TRACE_HEADERS = frozenset(("traceparent", "tracestate"))
 LB_NAMESPACE = "envoy.lb"
 SUBSET_NAMESPACE = "envoy.lb.subset_hint"
 DECISION_NAMESPACE = "prefixroute"
+SCREENED_NAMESPACE = "prefixroute.screened"
 
 FALLBACKS_METADATA = "x-prefixroute-fallbacks"
 """gRPC metadata in which a proxy says how many fallback endpoints it can use after the picked one."""
@@ -18,6 +19,8 @@ HOLD_METADATA = "x-prefixroute-hold-seconds"
 """gRPC metadata in which a proxy says how long it lets the router hold a request."""
 HOLD_MARGIN_SECONDS = 2
 """The router asks for this much more time than it may hold a request, to pick and answer in."""
+GRACEFUL_CLOSE_FLAG = "envoy.reloadable_features.ext_proc_graceful_grpc_close"
+"""Without it Envoy resets nearly every stream, and grpcio leaks memory for each."""
 ENGINES_CLUSTER = "engines"
 RUNTIME_LAYER = "prefixroute"
 LIVE_LIST_KEY = "prefixroute.live_list"

@@ -21,6 +21,7 @@ from extproc.proxy.names import (
     DESTINATION,
     LB_NAMESPACE,
     SCORES,
+    SCREENED_NAMESPACE,
     SERVED,
     SUBSET,
     SUBSET_NAMESPACE,
@@ -70,7 +71,7 @@ def read_head(headers: Headers, head: RequestHead, others: frozenset[str]) -> No
             head.content_length = int(length) if length.isdecimal() and len(length) < 20 else 0
         elif key == "content-encoding":
             head.compressed = _text(header).lower() not in ("", "identity")
-        elif key in others:
+        if key in others:
             head.others[key] = header.raw_value.decode(errors="replace") or header.value
 
 
@@ -190,6 +191,16 @@ def decision(summary: Summary) -> bytes:
     return _bytes(answer)
 
 
+def _screened() -> bytes:
+    answer = ProcessingResponse()
+    answer.dynamic_metadata.fields[SCREENED_NAMESPACE].struct_value.fields["body"].bool_value = True
+    return _bytes(answer)
+
+
+SCREENED = _screened()
+"""Tells the shipped Envoy's guard that it need not look at the body."""
+
+
 def decision_headers(summary: Summary) -> bytes:
     answer = ProcessingResponse()
     shown = ((name, value) for name, value in summary._asdict().items() if value is not None)
@@ -198,14 +209,16 @@ def decision_headers(summary: Summary) -> bytes:
     return _bytes(answer)
 
 
-@lru_cache
-def show_response(request_body_mode: int, response_body_mode: int) -> bytes:
-    """Asks for the response's headers, and its body in that mode. Envoy replaces the whole mode."""
+def _show_response() -> bytes:
     answer = ProcessingResponse()
     mode = answer.mode_override
-    mode.request_body_mode, mode.response_body_mode = request_body_mode, response_body_mode
+    mode.request_body_mode, mode.response_body_mode = BUFFERED, STREAMED
     mode.response_header_mode = mode.response_trailer_mode = int(ProcessingModeHeaderSendMode.SEND)
     return _bytes(answer)
+
+
+SHOW_RESPONSE = _show_response()
+"""Asks a proxy in the buffered mode for the response's body. Envoy replaces the whole mode."""
 
 
 def echo(phase: str, body: bytes, ends_stream: bool) -> Iterable[bytes]:

@@ -7,36 +7,39 @@ in. The router takes such fields out of each body that it reads, and a Lua filte
 import json
 from typing import Any
 
-from extproc.proxy.names import DECISION_NAMESPACE, DESTINATION, LB_NAMESPACE
+from extproc.proxy.names import SCREENED_NAMESPACE
+from extproc.routing.screening import LOCAL_PARAMS
 
 FILTER = "envoy.filters.http.lua"
 _MESSAGE = "A request may not set KV transfer parameters."
 _REFUSAL = {"error": {"message": _MESSAGE, "type": "invalid_request_error", "code": "transfer_parameters"}}
 
-# Inside a JSON string every quote is escaped, so a prompt cannot look like one of these keys. A NUL among
-# the first bytes marks UTF-16 or UTF-32, which engines read and these patterns do not.
+# Inside a JSON string every quote is escaped, so a prompt cannot look like one of these keys. The first
+# two patterns find UTF-16 and UTF-32, which engines read and the others do not. Transfer parameters pass
+# only if, without the local ones, they hold no string and so no host.
 _SCRIPT = r"""function envoy_on_request(request)
-  local metadata = request:streamInfo():dynamicMetadata()
-  if WAS_READ then return end
+  if request:streamInfo():dynamicMetadata():get("NAMESPACE") then return end
   local body = request:body()
   if not body then return end
   local text = body:getBytes(0, body:length())
   text = text:gsub("\\u00([5-7]%x)", function(code) return string.char(tonumber(code, 16)) end)
-  if text:sub(1, 4):find("\0", 1, true)
-    or text:find('_transfer_params"%s*:%s*{')
-    or text:find('"bootstrap_host"%s*:%s*["%[]') then
+  local refuse = text:find("^.?%z") or text:find("^[\254\255]")
+    or text:find('"bootstrap_host"%s*:%s*["%[]') or text:find('"kv_hints"%s*:%s*{')
+  for params in text:gmatch('_transfer_params"%s*:%s*{([^}]*)') do
+    for _, name in ipairs({LOCAL}) do params = params:gsub(name, "") end
+    refuse = refuse or params:find('"', 1, true)
+  end
+  if refuse then
     request:respond({[":status"] = "400", ["content-type"] = "application/json"}, [[REFUSAL]])
   end
 end
 """
 
 
-def lua_filter(is_direct: bool) -> dict[str, Any]:
-    """It goes after ext_proc. In direct mode the router picks for no body that it has not read."""
-    was_read = f'(metadata:get("{LB_NAMESPACE}") or {{}})["{DESTINATION}"]'
-    if not is_direct:
-        was_read += f' and (metadata:get("{DECISION_NAMESPACE}") or {{}}).reason ~= "overloaded"'
-    script = _SCRIPT.replace("WAS_READ", was_read).replace("REFUSAL", json.dumps(_REFUSAL))
+def lua_filter() -> dict[str, Any]:
+    """It goes after ext_proc."""
+    script = _SCRIPT.replace("NAMESPACE", SCREENED_NAMESPACE).replace("REFUSAL", json.dumps(_REFUSAL))
+    script = script.replace("LOCAL", ", ".join(f"'\"{name}\"'" for name in LOCAL_PARAMS))
     return {"name": FILTER, "typed_config": _typed("Lua", default_source_code={"inline_string": script})}
 
 

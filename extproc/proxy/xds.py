@@ -13,6 +13,7 @@ from envoy_data_plane.envoy.service.discovery.v3 import DiscoveryRequest, Discov
 from envoy_data_plane.envoy.service.runtime.v3 import Runtime
 from envoy_data_plane.google.protobuf import Any as AnyMessage
 
+from extproc.fleet.fleet import Members
 from extproc.logs import fields, log
 from extproc.proxy.bootstrap import load_assignment
 from extproc.proxy.names import ENGINES_CLUSTER, LIVE_LIST_KEY, RUNTIME_LAYER
@@ -26,8 +27,7 @@ _ACCEPT_SECONDS = 10
 class EndpointDiscovery:
     def __init__(self, complete: asyncio.Event) -> None:
         self._complete = complete
-        self._targets: list[str] = []
-        self._unchecked: frozenset[str] = frozenset()
+        self._members = Members([], frozenset(), frozenset())
         self._version = 0
         self._answer: asyncio.Task[bytes] | None = None
         self._proxies: set[_Proxy] = set()
@@ -39,10 +39,9 @@ class EndpointDiscovery:
             "envoy.service.discovery.v3.AggregatedDiscoveryService", {"StreamAggregatedResources": method}
         )
 
-    def set_targets(self, targets: list[str], unchecked: frozenset[str] = frozenset()) -> None:
-        """Envoy sends no health checks to those that are `unchecked`."""
-        if (sorted(targets), unchecked) != (self._targets, self._unchecked):
-            self._targets, self._unchecked = sorted(targets), unchecked
+    def set_members(self, members: Members) -> None:
+        if members != self._members:
+            self._members = members
             self._version += 1
             self._answer = None
             self._wake()
@@ -76,7 +75,7 @@ class EndpointDiscovery:
                     sent_version = self._version
                     if self._answer is None:
                         self._answer = asyncio.create_task(
-                            asyncio.to_thread(_endpoints, self._targets, self._unchecked, self._version)
+                            asyncio.to_thread(_endpoints, self._members, self._version)
                         )
                     await stream.write(await asyncio.shield(self._answer))
                 if _RUNTIME in proxy.wants and proxy.has_our_list and not is_switched:
@@ -122,8 +121,8 @@ def _response(type_url: str, resource: bytes, version: int) -> bytes:
     )
 
 
-def _endpoints(targets: list[str], unchecked: frozenset[str], version: int) -> bytes:
-    assignment = ClusterLoadAssignment.from_dict(load_assignment(ENGINES_CLUSTER, targets, unchecked))
+def _endpoints(members: Members, version: int) -> bytes:
+    assignment = ClusterLoadAssignment.from_dict(load_assignment(ENGINES_CLUSTER, *members))
     return _response(_ENDPOINTS, bytes(assignment), version)
 
 

@@ -4,13 +4,16 @@ import logging
 import re
 from contextlib import suppress
 
+import msgspec
 from python_multipart import FormParser
 from python_multipart.multipart import Field, parse_options_header
 
 from extproc.fleet.catalog import Catalog
+from extproc.routing.body import members
 
 _IN_JSON = re.compile(rb'"model"\s{0,8}:\s{0,8}"([^"\r]{1,256})')
 _SEARCHED_BYTES = 1 << 20
+_MODEL = frozenset(["model"])
 _FORM = "multipart/form-data"
 _MAX_PARTS = 256
 
@@ -41,10 +44,11 @@ def model_in_form(content_type: str, raw: bytes) -> str:
     return names[-1].decode(errors="replace") if names else ""
 
 
-def model_in_json(raw: bytes, catalog: Catalog) -> str:
-    """Looks only near both ends of the body, and only for names that the pool knows."""
-    for part in (raw[:_SEARCHED_BYTES], raw[max(_SEARCHED_BYTES, len(raw) - _SEARCHED_BYTES) :]):
-        for found in _IN_JSON.findall(part)[:16]:
-            if catalog.knows(name := found.decode(errors="replace")):
-                return str(name)
-    return ""
+def model_in_json(raw: bytes, catalog: Catalog, is_partial: bool) -> str:
+    """In the start of a body it can only guess, so there it looks only for names that the pool knows."""
+    if not is_partial:
+        with suppress(ValueError, KeyError, RecursionError):
+            return msgspec.json.decode((members(raw, _MODEL) or {})["model"], type=str)
+        return ""
+    guesses = (found.decode(errors="replace") for found in _IN_JSON.findall(raw, 0, _SEARCHED_BYTES)[:16])
+    return next(filter(catalog.knows, guesses), "")

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from extproc.config.schema import Config
 from extproc.fleet.audits import Prediction
-from extproc.fleet.eligibility import Eligible, Need
+from extproc.fleet.eligibility import ANSWERS_ANY, NOT_ALONE, ONLY_PREFILLS, Eligible, Need
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
@@ -14,7 +14,7 @@ from extproc.routing.adapter_spread import AdapterSpread
 from extproc.routing.insight.ledger import Ledger
 from extproc.routing.insight.observer import Recording
 from extproc.routing.prepare import Prepared
-from extproc.routing.request import Incoming, Refused, RequestHead
+from extproc.routing.request import MAX_RETRIES_HEADER, Incoming, Refused, RequestHead
 from extproc.routing.routed import Route, RouteContext
 from scorer import Candidates, Decision, Holder, Reason, Request, Unscorable, cached_tokens, score
 
@@ -65,7 +65,7 @@ class Picker:
             # A model list may be stale, so the base model's other engines may have the adapter too.
             targets += [each.target for each in unlisted[: head.fallbacks + 1 - len(targets)]]
             self._spread.consider(request.adapter, endpoint, unlisted, now)
-        headers = endpoint.engine.rank_headers(position)
+        headers = {**endpoint.engine.rank_headers(position), **self._retry_limit(head, prepared, targets)}
         if request and (session_id := tag_media(request, head)):
             headers = {**headers, **endpoint.engine.session_headers(session_id)}
         self._fleet.pick_checks.watch(endpoint, decision, now)
@@ -86,13 +86,27 @@ class Picker:
 
     def _cheapest(self, head: RequestHead, prepared: Prepared) -> Decision:
         now = time.monotonic()
-        candidates = self.eligible(head, prepared, now).candidates
+        eligible = self.eligible(head, prepared, now)
+        candidates = eligible.candidates
         if not candidates.holders:
-            raise no_endpoint()
+            raise self._refusal(prepared, eligible)
         if self._config.max_waiting is not None and not self._fleet.is_shadow:
             candidates = self._with_room(candidates, self._config.max_waiting, now)
         tokens = unscored_tokens(prepared)
         return self._decide(prepared.request, candidates, now, tokens, prepared.conversation)
+
+    def _refusal(self, prepared: Prepared, eligible: Eligible) -> Refused:
+        reasons = set(eligible.skipped.values()) - {ONLY_PREFILLS}
+        if reasons == {ANSWERS_ANY} and prepared.name and not self._fleet.catalog.knows(prepared.name):
+            return Refused(404, "model_not_found", "No endpoint serves this model.")
+        if NOT_ALONE in reasons:
+            return Refused(400, "unsplittable", "These engines cannot return a prompt's log-probabilities.")
+        return no_endpoint()
+
+    def _retry_limit(self, head: RequestHead, prepared: Prepared, targets: list[str]) -> dict[str, str]:
+        """Once Envoy has tried our list, it would go on to any engine."""
+        is_confined = self.eligible(head, prepared, time.monotonic()).is_confined
+        return {MAX_RETRIES_HEADER: str(len(targets) - 1)} if is_confined else {}
 
     def _with_room(self, candidates: Candidates, max_waiting: int, now: float) -> Candidates:
         def waiting(holder: Holder) -> int:
@@ -179,7 +193,15 @@ def need_of(head: RequestHead, prepared: Prepared) -> Need:
         context = max([prompt.length for prompt in request.prompts]) + (request.max_output_tokens or 1)
     else:
         context = unscored_tokens(prepared)
-    return Need(prepared.name, head.subset, context, prepared.over_weight, prepared.refusing_kinds)
+    return Need(
+        prepared.name,
+        head.subset,
+        context,
+        prepared.over_weight,
+        prepared.refusing_kinds,
+        bool(prepared.name) or prepared.is_model_unread,
+        prepared.must_stay_whole,
+    )
 
 
 def as_read_by(endpoint: Endpoint, prepared: Prepared, decision: Decision) -> Decision:

@@ -17,6 +17,7 @@ from extproc.fleet.counters import SCORED
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.logs import fields, log
+from extproc.routing.disaggregation.nixl import needs_whole_engine
 from extproc.routing.engine_tokenize import EngineTokenizer
 from extproc.routing.model_name import is_form, model_in_form, model_in_json
 from extproc.routing.reading import BodyReading
@@ -55,6 +56,9 @@ class Prepared:
     refusing_kinds: frozenset[EngineKind] = frozenset()
     """In a pool of several kinds of engine, those that would answer it with an error."""
     problem_by_kind: Mapping[EngineKind, Unscorable] = field(default_factory=dict)
+    is_model_unread: bool = False
+    """Whether the body may name a model that we have not seen."""
+    must_stay_whole: bool = False
     stays_whole: str | None = None
     """In a pool with roles, why it must not be split between two vLLM engines."""
 
@@ -123,13 +127,18 @@ class Preparer:
                 log.exception("a body could not be read", extra=fields(request_id=head.request_id))
         body = job.body
         if name is None:
-            name = body.model if body else model_in_json(raw, catalog)
+            name = body.model if body else model_in_json(raw, catalog, is_unread)
         size = max(len(raw), head.content_length)
         priority = body.fields.get("priority") if body else None
         prepared = Prepared(
             name, request, problem, size, 0, priority if type(priority) is int else None, body
         )
+        is_unread_form = problem and problem.reason in _UNPARSED and is_form(head.content_type) and not name
+        prepared.is_model_unread = bool(
+            is_unread or head.compressed or is_unread_form or (head.has_body and not raw)
+        )
         if body:
+            prepared.must_stay_whole = needs_whole_engine(body.fields)
             prepared.conversation = conversation_of(body.fields)
         elif problem and problem.reason in _UNPARSED and not is_unread:
             prepared.conversation = conversation_in(raw)

@@ -16,6 +16,7 @@ class RequestHead:
     session_id: str | None = None
     request_id: str | None = None
     content_length: int = 0
+    has_body: bool = False
     compressed: bool = False
     subset: frozenset[str] | None = None
     """The only addresses that the proxy allows."""
@@ -23,6 +24,8 @@ class RequestHead:
     """How many endpoints the proxy can retry on."""
     hold_seconds: float = 0.0
     """How long the proxy lets us hold the request."""
+    is_shipped_envoy: bool = False
+    """Whether the proxy has our bootstrap, with its `paths`, its guards and its own balancing."""
     others: dict[str, str] = field(default_factory=dict)
     """The headers that tell the tenant, the priority and the trace."""
     trace_context: dict[str, str] | None = None
@@ -45,6 +48,10 @@ class Incoming:
     """Many requests are waiting for the router."""
     is_unread: bool = False
     """The router has no memory or time for the body, so `body` is only its start, or empty."""
+
+    @property
+    def has_whole_body(self) -> bool:
+        return not self.is_unread and (bool(self.body) or not self.head.has_body)
 
 
 @dataclass(slots=True)
@@ -73,6 +80,10 @@ class OwnAnswer:
     """A JSON response with status 200 that the router gives in place of an engine."""
 
     body: bytes
+
+
+RETRIED_STATUSES_HEADER = "x-envoy-retriable-status-codes"
+MAX_RETRIES_HEADER = "x-envoy-max-retries"
 
 
 class Refused(Exception):

@@ -31,6 +31,8 @@ class RouteContext:
 class Route:
     """Where a request goes. It is booked there as load until it ends, and keeps none of its token ids."""
 
+    is_screened = False
+    """Whether we have checked the whole body for what no client may set."""
     failure: Refused | None = None
     """What the client must be told, if routing gives up on a request that it has already sent on."""
 

@@ -1,6 +1,6 @@
 """Tells a request's tenant and priority, for the queue."""
 
-from extproc.config.queue import QueueConfig
+from extproc.config.schema import Config
 from extproc.fleet.fleet import Fleet
 from extproc.routing.prepare import Prepared
 from extproc.routing.request import RequestHead
@@ -13,15 +13,19 @@ _MOST_PRIORITY = 100
 
 
 class Tenants:
-    def __init__(self, config: QueueConfig, fleet: Fleet) -> None:
-        self._config = config
+    def __init__(self, config: Config, fleet: Fleet) -> None:
+        self._config = config.queue
         self._fleet = fleet
-        self._tenant_headers = (config.tenant_header,) if config.tenant_header else _TENANT_HEADERS
+        named = config.queue.tenant_header
+        self._tenant_headers = (named,) if named else _TENANT_HEADERS
+        self._listed = None if named else frozenset(config.tenants)
         self.headers = frozenset((*self._tenant_headers, *_OBJECTIVE_HEADERS, fleet.engine.priority_header))
         """The headers that `RequestHead.others` must have."""
 
     def tenant_of(self, head: RequestHead) -> str:
-        return _first(head, self._tenant_headers)
+        """A client could make up a tenant for each request. So the config must name it, or its header."""
+        tenant = _first(head, self._tenant_headers)
+        return tenant if self._listed is None or tenant in self._listed else ""
 
     def priority_of(self, head: RequestHead, prepared: Prepared) -> int:
         """Higher goes first. A source that the config does not trust counts for nothing."""

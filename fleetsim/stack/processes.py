@@ -286,7 +286,7 @@ def plain_envoy(engines: Iterable[str]) -> dict[str, Any]:
     document = bootstrap(config, EnvoyOptions(f"127.0.0.1:{free_port()}"))
     resources = document["static_resources"]
     manager = resources["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
-    del manager["http_filters"][0]
+    del manager["http_filters"][:-1]
     cluster = next(each for each in resources["clusters"] if each["name"] == "engines_at_start")
     del cluster["load_balancing_policy"]
     del manager["route_config"]["virtual_hosts"][0]["routes"][:-1]

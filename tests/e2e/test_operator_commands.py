@@ -28,7 +28,12 @@ def pool():
         plain = stack.start_fakes(1, events_connect=shared, port=port, topic=f"kv@127.0.0.1:{port}@tiny")[0]
         mute = stack.start_fakes(1, events=False)[0]
         endpoints = [{"address": ranked.address, "events_listen": own, "ranks": 2}, plain, mute]
-        router = stack.start_router(endpoints, events_listen=shared, deadline_seconds=20)
+        router = stack.start_router(
+            endpoints,
+            events_listen=shared,
+            queue={"tenant_header": "x-llm-d-inference-fairness-id"},
+            deadline_seconds=20,
+        )
         envoy = stack.start_envoy(router)
         yield SimpleNamespace(
             ranked=ranked, plain=plain, mute=mute, router=router, envoy=envoy, folder=stack.folder

@@ -128,7 +128,7 @@ def test_after_the_longest_wait_a_request_is_sent_on(start):
 
 
 def test_a_quiet_tenant_passes_a_loud_ones_backlog(start):
-    pool = start()
+    pool = start(queue={"tenant_header": "x-llm-d-inference-fairness-id"})
     envoy = pool.envoys["buffered"]
     long_one = saturate(pool, envoy)
     finished = []

@@ -29,6 +29,7 @@ def pool():
             audit_share=1,
             response_headers=True,
             score_metadata=True,
+            paths=["inference", "/tokenize"],
             log_format="json",
             log_level="debug",
             deadline_seconds=20,

@@ -236,7 +236,7 @@ def ranked():
     def start(engines):
         return [engines.fake(**PAGE_16, ranks=3)], {}
 
-    with pool_of(start, engine="sglang") as pool:
+    with pool_of(start, engine="sglang", tenants=["bot"]) as pool:
         yield pool
 
 

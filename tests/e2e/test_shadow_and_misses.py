@@ -22,6 +22,7 @@ def pool():
             fakes,
             record=str(trace),
             tenants=["bot"],
+            queue={"tenant_header": "x-llm-d-inference-fairness-id"},
             deadline_seconds=20,
             max_body_bytes="1MiB",
             score_metadata=True,

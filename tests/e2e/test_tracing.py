@@ -22,7 +22,7 @@ def pool():
         with pytest.MonkeyPatch.context() as patch:
             for name, value in (collector.variables("grpc") | {"OTEL_BSP_SCHEDULE_DELAY": "50"}).items():
                 patch.setenv(name, value)
-            router = stack.start_router([fake], deadline_seconds=20)
+            router = stack.start_router([fake], tenants=list(MODES), deadline_seconds=20)
         example = re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1].replace("{value: 1}", "{value: 100}")
         path = stack.folder / "tracing.yaml"
         path.write_text(

@@ -11,12 +11,19 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from extproc.config.schema import Config
-from extproc.logs import fields, log
+from extproc.logs import at_most_every, fields, log
 from extproc.metrics import Metrics
 from extproc.proxy import protocol
+from extproc.proxy.body_budget import Claim
 from extproc.proxy.exchange import Answers, Exchange, ExchangeContext, Proxy
 from extproc.proxy.messages import ProxyMessage, parse_message
-from extproc.proxy.names import EXT_PROC_SERVICE, FALLBACKS_METADATA, HOLD_METADATA, TRACE_HEADERS
+from extproc.proxy.names import (
+    EXT_PROC_SERVICE,
+    FALLBACKS_METADATA,
+    GRACEFUL_CLOSE_FLAG,
+    HOLD_METADATA,
+    TRACE_HEADERS,
+)
 from extproc.proxy.protocol import BodyModes
 from extproc.proxy.server.backlog import Backlog
 from extproc.proxy.server.grpc_stream import MessageReader, Stream
@@ -27,6 +34,8 @@ from extproc.routing.route import Routing
 
 _METHOD = f"/{EXT_PROC_SERVICE}/Process"
 _MAX_FALLBACKS = 8
+# We see only some of the resets. Eight among the last 200 or so streams are more than leaving clients cause.
+_RESET_MEMORY, _MANY_RESETS = 0.995, 8
 # Envoy's own gRPC client sends this, and no other proxy does.
 _ENVOY_METADATA = "x-envoy-internal"
 
@@ -52,6 +61,7 @@ class Processor:
         self._metrics = metrics
         self._streams = streams
         self._backlog = backlog
+        self._resets = 0.0
         self._unstated = UnstatedModes()
         self._last_proxy: tuple[object, Proxy] | None = None
         # A unary handler may write too, and gRPC sends its result and the status in one write. With any gap
@@ -76,22 +86,29 @@ class Processor:
         waited = self._backlog.wait_of_new_stream(self._streams.is_deciding(), time.monotonic())
         is_behind = self._backlog.is_behind
         self._streams.opened(task)
+        self._resets *= _RESET_MEMORY
         reader = MessageReader(stream)
         exchange = None
         try:
-            while isinstance(raw := await reader.next(), bytes):
-                message = parse_message(raw)
-                if exchange is None:
-                    modes = protocol.read_modes(message) or await self._guess_modes(
-                        stream.peer(), reader, message
-                    )
-                    proxy = self._proxy_of(stream, modes, is_envoy)
-                    if proxy.balances_alone:
-                        self._backlog.note_wait(waited, time.monotonic())
-                    exchange = Exchange(self._context, proxy, waited, is_behind)
-                answers = exchange.receive(message, time.monotonic())
-                # The stream may stay open for hours, and the message may hold a large body.
-                del raw, message
+            while True:
+                if exchange and exchange.is_uploading and await _is_evicted(reader, exchange.claim):
+                    self._metrics.slow_uploads.inc()
+                    answers = exchange.give_up_body(time.monotonic())
+                elif isinstance(raw := await reader.next(), bytes):
+                    message = parse_message(raw)
+                    if exchange is None:
+                        modes = protocol.read_modes(message) or await self._guess_modes(
+                            stream.peer(), reader, message
+                        )
+                        proxy = self._proxy_of(stream, modes, is_envoy)
+                        if proxy.balances_alone:
+                            self._backlog.note_wait(waited, time.monotonic())
+                        exchange = Exchange(self._context, proxy, waited, is_behind)
+                    answers = exchange.receive(message, time.monotonic())
+                    # The stream may stay open for hours, and the message may hold a large body.
+                    del raw, message
+                else:
+                    break
                 if isinstance(answers, Incoming):
                     answers = exchange.answer(
                         await self._routing.route(answers, partial(_hold, stream, exchange))
@@ -109,6 +126,7 @@ class Processor:
             if exchange and exchange.failure and not task.uncancel():
                 return self._refusal(exchange.failure, exchange)
             if not self._streams.is_closing:
+                self._was_reset()
                 raise
             task.uncancel()
             # After an OK status Envoy carries on without us, and would hide the bytes that it had sent us.
@@ -130,6 +148,15 @@ class Processor:
             if exchange:
                 exchange.close(time.monotonic())
         return protocol.NOTHING
+
+    def _was_reset(self) -> None:
+        self._resets += 1
+        if self._resets > _MANY_RESETS and self._context.config.transport == "grpcio":
+            log.warning(
+                "the proxy resets its streams, and grpcio leaks memory for each; "
+                f"set Envoy's runtime flag {GRACEFUL_CLOSE_FLAG}, or use `transport: nghttp2`",
+                extra=at_most_every(3600),
+            )
 
     def _refusal(self, refused: Refused, exchange: Exchange | None) -> bytes:
         self._metrics.refused.labels(refused.code).inc()
@@ -168,6 +195,17 @@ def _describe_proxy(
             trace_context[key] = value
     lets_us_leave = is_envoy or modes.response is None
     return Proxy(modes, fallbacks, hold_seconds, trace_context, lets_us_leave, balances_alone)
+
+
+async def _is_evicted(reader: MessageReader, claim: Claim) -> bool:
+    """Waits for the next message, or until another request takes the claim."""
+    evicted: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
+    claim.on_evicted = partial(evicted.set_result, None)
+    try:
+        await asyncio.wait([reader.read_ahead(), evicted], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        claim.on_evicted = None
+    return evicted.done()
 
 
 async def _hold(stream: Stream, exchange: Exchange, seconds: float) -> None:

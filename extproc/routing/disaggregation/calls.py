@@ -9,10 +9,13 @@ from extproc.engines.calls import EngineError
 from extproc.fleet.endpoint import Endpoint, Health
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
-from extproc.routing.disaggregation.headers import PASSED_ON_HEADERS
 from extproc.routing.disaggregation.legs import PrefillLeg
 from extproc.routing.request import RequestHead
 
+PASSED_ON_HEADERS = frozenset(
+    ("x-api-key", "api-key", "anthropic-version", "anthropic-beta", "x-vllm-priority", "x-override-priority")
+)
+"""What a prefiller gets of the client's headers, beside `Authorization`, the ids and the trace context."""
 _MAX_OPEN_CALLS = 4096
 _LEAST_OPEN_BYTES = 128 << 20
 _LOOK_SECONDS = 0.25

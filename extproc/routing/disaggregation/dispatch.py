@@ -18,15 +18,22 @@ from extproc.fleet.fleet import Fleet
 from extproc.logs import fields, log
 from extproc.metrics import Metrics
 from extproc.routing.admission import Admission, AskForTime
+from extproc.routing.body import edited
 from extproc.routing.disaggregation import nixl, rooms
-from extproc.routing.disaggregation.body import ClientBody, without_transfer_fields
 from extproc.routing.disaggregation.calls import PrefillCalls
-from extproc.routing.disaggregation.headers import PREFILLER_HEADERS
 from extproc.routing.disaggregation.legs import PrefillLeg, SplitRoute
-from extproc.routing.disaggregation.picks import SplitPicker, needs_prefiller
+from extproc.routing.disaggregation.picks import SplitPicker
 from extproc.routing.prepare import Prepared
-from extproc.routing.request import Incoming, Refused, Rewrite
+from extproc.routing.request import (
+    MAX_RETRIES_HEADER,
+    RETRIED_STATUSES_HEADER,
+    Incoming,
+    Refused,
+    RequestHead,
+    Rewrite,
+)
 from extproc.routing.routed import Route
+from extproc.routing.screening import PREFILLER_HEADERS
 from extproc.routing.tenants import Tenants
 from scorer import Decision
 from scorer.prompts import api_of
@@ -76,21 +83,22 @@ class SplitAdmission(Admission):
     async def admit(
         self, incoming: Incoming, prepared: Prepared, decision: Decision, ask_for_time: AskForTime
     ) -> Route:
-        body = self._read(incoming)
+        if self._is_direct and not incoming.has_whole_body:
+            # It could name a host for the decoder to dial.
+            raise _overloaded()
+        body = incoming.body if self._is_direct else b""
         clock = _ProxyClock(ask_for_time, incoming.head.hold_seconds)
         route = await super().admit(
             incoming, prepared, decision, clock.ask if self._is_direct else ask_for_time
         )
-        if body.is_changed:
-            route.rewrite = Rewrite({}, body.data)
-        if prepared.stays_whole == "no_time" and not needs_prefiller(route.endpoint):
+        if prepared.stays_whole == "no_time" and not route.endpoint.needs_prefiller:
             self._warn(_NO_TIME)
         if not (isinstance(route, SplitRoute) and route.prefill):
             return route
         try:
             if not self._is_direct:
                 outcome = _name_prefiller(route, route.prefill)
-            elif needs_prefiller(route.endpoint):
+            elif route.endpoint.needs_prefiller:
                 outcome = await self._prefill_beside(incoming, route, route.prefill, body, clock)
             else:
                 outcome = await self._prefill_first(incoming, prepared, route, body, await clock.end())
@@ -100,32 +108,21 @@ class SplitAdmission(Admission):
         self._metrics.splits.labels(outcome).inc()
         return route
 
-    def _read(self, incoming: Incoming) -> ClientBody:
-        if incoming.is_unread or (incoming.head.content_length and not incoming.body):
-            if self._is_direct:
-                # It could name a host for the decoder to dial.
-                raise _overloaded()
-            return ClientBody(b"", None)
-        body = without_transfer_fields(incoming.body)
-        if body.is_changed:
-            self._metrics.removed_transfer_params.inc()
-        return body if self._is_direct or body.is_changed else ClientBody(b"", None)
-
     async def _prefill_first(
-        self, incoming: Incoming, prepared: Prepared, route: SplitRoute, body: ClientBody, must_end_at: float
+        self, incoming: Incoming, prepared: Prepared, route: SplitRoute, body: bytes, must_end_at: float
     ) -> str:
         head, failed = incoming.head, list[Endpoint]()
-        asked = nixl.prefill_body(body, api_of(head.path))
+        asked = edited(body, nixl.prefill_changes(body, api_of(head.path)))
         until = min(must_end_at, time.monotonic() + self._config.prefill_seconds)
-        outcome = "unsplittable" if body.fields is None else "prefill_failed"
-        while (leg := route.prefill) and body.fields is not None:
+        outcome = "unsplittable" if asked is None else "prefill_failed"
+        while (leg := route.prefill) and asked is not None:
             seconds = until - time.monotonic()
             if seconds <= 0 or not self._calls.has_room(len(asked)):
                 outcome = outcome if failed else "no_time" if seconds <= 0 else "overloaded"
                 break
             try:
-                spliced = body.spliced(
-                    nixl.decoder_fields(await self._calls.start(leg, head, asked, seconds))
+                spliced = edited(
+                    body, nixl.decoder_fields(await self._calls.start(leg, head, asked, seconds))
                 )
             except EngineError as error:
                 self._failed(leg, error, head.request_id)
@@ -137,33 +134,33 @@ class SplitAdmission(Admission):
                 continue
             leg.finish(200, time.monotonic())
             # Envoy would refuse a body that has outgrown its buffer.
-            if len(spliced) > self._config.max_body_bytes:
+            if spliced is None or len(spliced) > self._config.max_body_bytes:
                 outcome = "unsplittable"
                 break
-            route.rewrite = Rewrite({}, spliced)
+            route.rewrite = Rewrite(_only_once(head), spliced)
             return "split"
         if route.prefill:
             route.compute_alone(time.monotonic())
         return outcome
 
     async def _prefill_beside(
-        self, incoming: Incoming, route: SplitRoute, leg: PrefillLeg, body: ClientBody, clock: _ProxyClock
+        self, incoming: Incoming, route: SplitRoute, leg: PrefillLeg, body: bytes, clock: _ProxyClock
     ) -> str:
-        if body.fields is None:
-            raise Refused(400, "unreadable_body", "The request body is not a JSON object.")
         prefiller = leg.endpoint
         position, ranks = leg.rank_position, len(prefiller.ranks)
         calls = self._fleet.connections.calls_for("prefill")
         port = await self._ports.of(prefiller, calls, clock.ask if incoming.head.hold_seconds else None)
         room = rooms.room_fields(prefiller.target, port, position, ranks)
-        asked, spliced = rooms.prefill_body(body, room), body.spliced(room)
+        asked, spliced = edited(body, rooms.prefill_changes(room)), edited(body, room)
+        if asked is None or spliced is None:
+            raise Refused(400, "unreadable_body", "The request body is not a JSON object.")
         if len(spliced) > self._config.max_body_bytes:
             raise Refused(413, "body_too_large", "The request body leaves no room for transfer parameters.")
         if not self._calls.has_room(len(asked)):
             raise _overloaded()
         call = self._calls.start(leg, incoming.head, asked, self._config.prefill_seconds)
         call.add_done_callback(partial(self._ended_beside, route, leg, incoming.head.request_id))
-        route.rewrite = Rewrite({}, spliced)
+        route.rewrite = Rewrite(_only_once(incoming.head), spliced)
         route.stop_prefill = lambda seconds: call.get_loop().call_later(seconds, call.cancel)
         if stream_task := asyncio.current_task():
             route.interrupt = stream_task.cancel
@@ -198,9 +195,16 @@ class SplitAdmission(Admission):
 def _name_prefiller(route: SplitRoute, leg: PrefillLeg) -> str:
     route.is_through_sidecar = True
     leg.follow_by_reports(time.monotonic())
-    body = route.rewrite.body if route.rewrite else None
-    route.rewrite = Rewrite(dict.fromkeys(PREFILLER_HEADERS, leg.endpoint.target), body)
+    route.rewrite = Rewrite(dict.fromkeys(PREFILLER_HEADERS, leg.endpoint.target))
     return "split"
+
+
+def _only_once(head: RequestHead) -> dict[str, str]:
+    """A decoder that refuses a request frees its prefiller's blocks, which another prompt may then take.
+
+    The shipped Envoy still tries another decoder if it cannot connect. No response has the status 0.
+    """
+    return {RETRIED_STATUSES_HEADER: "0"} if head.is_shipped_envoy else {MAX_RETRIES_HEADER: "0"}
 
 
 def _overloaded() -> Refused:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from extproc.engines.calls import EngineError
-from extproc.routing.disaggregation.body import ClientBody
+from extproc.routing.body import Changes, members
 from scorer.prompts import Api
 
 FIELD = "kv_transfer_params"
@@ -46,16 +46,27 @@ def can_split(fields: Mapping[str, object]) -> bool:
     )
 
 
-def prefill_body(body: ClientBody, api: Api | None) -> bytes:
+def needs_whole_engine(fields: Mapping[str, object]) -> bool:
+    """Whether the answer holds what only the engine that computes the prompt can give."""
+    start = fields.get("logprob_start_len")
+    starts = start if isinstance(start, list) else [start]
+    return bool(
+        (fields.get("return_logprob") and any(each not in (None, -1) for each in starts))
+        or (fields.get("echo") and type(fields.get("logprobs")) is int)
+        or fields.get("return_hidden_states")
+    )
+
+
+def prefill_changes(body: bytes, api: Api | None) -> Changes:
     """Asks for one token, and for the prompt's blocks to be kept."""
     changes: dict[str, object] = {"stream": False, "stream_options": None, "min_tokens": None}
     if api is Api.RESPONSES:
         changes |= {"max_output_tokens": 1, "store": False}
     else:
         changes["max_tokens"] = 1
-        if "max_completion_tokens" in (body.fields or ()):
+        if "max_completion_tokens" in (members(body) or ()):
             changes["max_completion_tokens"] = 1
-    return body.rebuilt(changes | {FIELD: PREFILL_PARAMS})
+    return changes | {FIELD: PREFILL_PARAMS}
 
 
 def decoder_fields(answer: bytes) -> dict[str, object]:

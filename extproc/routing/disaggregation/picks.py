@@ -30,14 +30,9 @@ def generates(head: RequestHead) -> bool:
     return head.method == "POST" and api_of(head.path) not in (None, Api.EMBEDDINGS)
 
 
-def needs_prefiller(decoder: Endpoint) -> bool:
-    """SGLang fixes an engine's role at its start, and its decoders refuse a request that is not split."""
-    return decoder.spec.role == "decode" and decoder.engine.kind == "sglang"
-
-
 def can_pair(decoder: Endpoint, prefiller: Endpoint) -> bool:
     if prefiller.engine.kind == "sglang":
-        return prefiller.spec.role == "prefill" and needs_prefiller(decoder)
+        return prefiller.spec.role == "prefill" and decoder.needs_prefiller
     return decoder.engine.kind == prefiller.engine.kind == "vllm" and decoder is not prefiller
 
 
@@ -90,7 +85,7 @@ class SplitPicker(Picker):
         decoder = endpoint_of[legs.decode.holder]
         if legs.prefill and can_pair(decoder, endpoint_of[legs.prefill.holder]):
             return legs
-        if needs_prefiller(decoder):
+        if decoder.needs_prefiller:
             return replace(legs, prefill=self._other_prefiller(head, prepared, decoder, (), now))
         return replace(legs, prefill=None) if legs.prefill else legs
 
@@ -114,7 +109,7 @@ class SplitPicker(Picker):
             for target in self._targets(decode, position, head.fallbacks)
             if (fallback := self._fleet.endpoint_at(target)) and can_pair(fallback, prefiller)
         ]
-        headers = decoder.engine.rank_headers(position)
+        headers = {**decoder.engine.rank_headers(position), **self._retry_limit(head, prepared, targets)}
         if prepared.request and (session_id := tag_media(prepared.request, head)):
             head.session_id = session_id
             headers = {**headers, **decoder.engine.session_headers(session_id)}
@@ -158,7 +153,7 @@ class SplitPicker(Picker):
             for holder in (fit.candidates.holders if may_choose else ())
             if endpoint_of[holder].engine.kind == "vllm"
         ]
-        if needy := {holder for holder in decoders if needs_prefiller(endpoint_of[holder])}:
+        if needy := {holder for holder in decoders if endpoint_of[holder].needs_prefiller}:
             decoder = endpoint_of[next(iter(needy))]
             theirs = [each for each in at_a_pinch.candidates.holders if can_pair(decoder, endpoint_of[each])]
             prefillers += theirs

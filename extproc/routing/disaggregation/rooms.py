@@ -10,7 +10,7 @@ import msgspec
 from extproc import addresses
 from extproc.engines.calls import NO_SUCH_ROUTE, EngineCalls, EngineError
 from extproc.fleet.endpoint import Endpoint
-from extproc.routing.disaggregation.body import ClientBody
+from extproc.routing.body import Changes
 
 _DEFAULT_PORT = 8998
 _ASK_SECONDS = 10.0
@@ -31,11 +31,11 @@ def room_fields(prefiller: str, port: int, position: int | None, ranks: int) -> 
     return fields if position is None else fields | {"disagg_prefill_dp_rank": position}
 
 
-def prefill_body(body: ClientBody, room: dict[str, object]) -> bytes:
+def prefill_changes(room: dict[str, object]) -> Changes:
     """A rank that the client names is meant for the decoder. `/generate` reads ours only from the body."""
     dropped = dict.fromkeys(("stream_options", "data_parallel_rank", "background"))
     rank = room.get("disagg_prefill_dp_rank")
-    return body.rebuilt({"stream": False, **dropped, "routed_dp_rank": rank, **room})
+    return {"stream": False, **dropped, "routed_dp_rank": rank, **room}
 
 
 async def bootstrap_port(calls: EngineCalls, target: str) -> int:

@@ -42,6 +42,9 @@ class Ledger:
         best = decision.best_cached_tokens()
         self._span(incoming, prepared, prepared.outcome, {**details, "best_cached_tokens": best})
 
+    def screened(self) -> None:
+        self._metrics.removed_transfer_params.inc()
+
     def refused(self, incoming: Incoming, prepared: Prepared, code: str) -> None:
         self._span(incoming, prepared, code, {"request_id": incoming.head.request_id})
 

@@ -22,7 +22,7 @@ class ShadowRoute:
     targets: tuple[str, ...] = ()
     headers: Mapping[str, str] = MappingProxyType({})
     rewrite = scores = None
-    reads_response = False
+    reads_response = is_screened = False
 
     def __init__(self, summary: Summary, locator: Locator, number: int, recording: Recording | None) -> None:
         self.summary = summary

@@ -80,7 +80,7 @@ def parse_body(path: str, body: bytes) -> Body:
     if not body:
         raise Unscorable(Reason.NO_BODY, "the request has no body")
     try:
-        if len(body) > _COUNTED_BYTES and _has_too_many_values(body):
+        if has_too_many_values(body):
             return Body(api, msgspec.json.decode(body, type=_ModelOnly).model or None, {}, oversized=True)
         try:
             fields = _decode(body)
@@ -101,7 +101,13 @@ def parse_body(path: str, body: bytes) -> Body:
     return Body(api, model or None, fields)
 
 
-def _has_too_many_values(data: bytes) -> bool:
+def has_too_many_keys(data: bytes) -> bool:
+    return len(data) > _COUNTED_BYTES and data.count(b":") > _MAX_KEYS
+
+
+def has_too_many_values(data: bytes) -> bool:
     """Count the punctuation, without parsing. Punctuation inside strings counts too."""
+    if len(data) <= _COUNTED_BYTES:
+        return False
     containers = data.count(b"{") + data.count(b"[")
-    return containers > _MAX_CONTAINERS or data.count(b":") > _MAX_KEYS or data.count(b",") > _MAX_VALUES
+    return containers > _MAX_CONTAINERS or has_too_many_keys(data) or data.count(b",") > _MAX_VALUES

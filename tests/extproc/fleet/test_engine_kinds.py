@@ -42,7 +42,7 @@ async def test_only_an_endpoint_that_should_send_events_is_called_blind(bench, c
 async def test_envoy_is_told_not_to_check_an_sglang_at_its_slow_route(bench):
     sglang, vllm = await bench.fake(kind="sglang"), await bench.fake()
     await bench.start(sglang, vllm)
-    await until(lambda: bench.fleet.unchecked_targets() == {sglang.address})
+    await until(lambda: bench.fleet.members().unchecked == {sglang.address})
     await until(lambda: bench.endpoint(vllm).names and bench.endpoint(sglang).names)
     assert bench.fleet.engine.kind == "vllm"
 

@@ -30,7 +30,7 @@ SHIPPED, GATEWAY = Proxy(BodyModes(BUFFERED, NO_BODY)), Proxy(BodyModes(FULL_DUP
 
 
 def headers(length=LENGTH, ends=False):
-    pairs = {":path": "/v1/completions", "content-length": str(length)}
+    pairs = {":path": "/v1/completions", "content-length": str(length), "x-ours": "b", "x-other": "c"}
     listed = [{"key": key, "raw_value": value.encode()} for key, value in pairs.items()]
     return ProcessingRequest(request_headers={"headers": {"headers": listed}, "end_of_stream": ends})
 
@@ -73,10 +73,10 @@ class Rig:
         self.budget = BodyBudget(config.max_body_bytes)
         self.budget.used = taken
         metrics = Metrics(self.fleet, EndpointSet(config, self.fleet.sync), [], lambda: 0)
-        ledger = Ledger(metrics, Observer(self.fleet, None), Tenants(config.queue, self.fleet), None)
+        ledger = Ledger(metrics, Observer(self.fleet, None), Tenants(config, self.fleet), None)
         self.preparer, self.picker = Preparer(self.fleet), Picker(config, self.fleet, metrics, ledger)
         sampler = Sampler(settings.get("audit_share", 0))
-        context = ExchangeContext(config, sampler, self.budget, dropped_headers=dropped)
+        context = ExchangeContext(config, sampler, self.budget, frozenset(dropped), dropped_headers=dropped)
         self.exchange = Exchange(context, proxy, waited, is_behind=True)
         self.rewrite, self.sent = rewrite, []
 

@@ -1,23 +1,23 @@
 """`paths` and WebSockets, through real Envoy. The engine here answers every path, and notes what it saw."""
 
 import asyncio
+import json
 import socket
 import threading
 
 import aiohttp
 import pytest
 from aiohttp import web
-from click.testing import CliRunner
 
 from extproc import addresses
-from extproc.cli import main
 from extproc.config.file import load_config
 from extproc.errors import ConfigError
 from extproc.proxy.bootstrap import EnvoyOptions, bootstrap
-from extproc.proxy.front_door import INFERENCE_PATHS
+from extproc.routing.paths import INFERENCE_PATHS
 from fleetsim.stack import Stack, free_port
-from tests.e2e.clients import chat, send
+from tests.e2e.clients import chat, ext_proc_of, send
 from tests.tools import ROOT
+from tests.waiting import eventually
 
 UPGRADE = {
     "connection": "Upgrade",
@@ -71,7 +71,7 @@ def stack(engine):
 
 @pytest.fixture(scope="module")
 def router(stack, engine):
-    return stack.start_router([{"address": engine.address}], paths="inference")
+    return stack.start_router([{"address": engine.address}])
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def reached(engine, envoy, path, body=None, headers=None):
 @pytest.mark.parametrize(
     "path",
     [
-        *(path for path in INFERENCE_PATHS if "*" not in path),
+        *(path for path in INFERENCE_PATHS if "*" not in path and path != "/health"),
         "/v1/chat/completions?api-version=1&next=/../metrics",
         "/v1/completions/",
         "/v1/responses/resp_01ab/cancel",
@@ -154,9 +154,8 @@ def test_a_list_can_add_to_the_inference_apis(stack, router, engine):
     assert [reached(engine, envoy, path, chat())[0] for path in paths] == [200, 200, 200, 404]
 
 
-@pytest.mark.parametrize("paths", [None, "all"])
-def test_an_open_door_passes_every_path_as_it_was_written(stack, router, engine, paths):
-    assert reached(engine, envoy_with(stack, router, paths), "/a//../metrics") == (200, ["/a//../metrics"])
+def test_an_open_door_passes_every_path_as_it_was_written(stack, router, engine):
+    assert reached(engine, envoy_with(stack, router, "all"), "/a//../metrics") == (200, ["/a//../metrics"])
 
 
 async def test_a_websocket_carries_messages_both_ways(envoy):
@@ -183,12 +182,29 @@ def test_an_upgrade_that_the_engine_declines_opens_no_tunnel(engine, envoy):
     assert engine.seen == ["/v1/completions"]
 
 
-@pytest.mark.parametrize(
-    ("flags", "warns"), [([], True), (["--paths=all"], False), (["--paths=Inference"], False)]
-)
-def test_envoy_config_warns_only_while_the_key_is_absent(flags, warns):
-    done = CliRunner().invoke(main, ["envoy-config", "--model=tiny", "--endpoint=127.0.0.1:1", *flags])
-    assert (done.exit_code, "paths: inference" in done.stderr) == (0, warns)
+def test_behind_another_proxy_the_router_itself_refuses_other_paths(stack, router, engine):
+    def as_a_gateway(document):
+        manager, ext_proc = ext_proc_of(document)
+        del ext_proc["grpc_service"]["initial_metadata"]
+        routes = manager["route_config"]["virtual_hosts"][0]["routes"]
+        routes[:] = [each for each in routes if "direct_response" not in each]
+
+    gateway = stack.start_envoy(router, edit=as_a_gateway)
+    eventually(lambda: reached(engine, gateway, "/invocations", chat()) == (404, []))
+    for path in ("/sleep", "/team/v1/load_lora_adapter", "/v1/responses/render", "/sleep?/v1/models"):
+        assert reached(engine, gateway, path, chat()) == (404, [])
+    for path in ("/v1/completions", "/team/a/v1/completions?x=1"):
+        assert reached(engine, gateway, path, chat()) == (200, [path])
+
+
+def test_a_chat_may_come_as_http_1_0(envoy):
+    body = json.dumps(chat()).encode()
+    with socket.create_connection(addresses.split(envoy.address), 30) as connection:
+        connection.sendall(
+            b"POST /v1/chat/completions HTTP/1.0\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+        )
+        answer = connection.makefile("rb").read()
+    assert answer.split()[1] == b"200" and answer.endswith(b'"bytes": %d}' % len(body))
 
 
 @pytest.mark.parametrize(

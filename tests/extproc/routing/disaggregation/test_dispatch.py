@@ -41,7 +41,7 @@ class Pool:
         for endpoint in fleet.endpoints.values():
             endpoint.set_health(Health.UP)
         self.metrics = Metrics(fleet, EndpointSet(config, fleet.sync), [], lambda: 0)
-        tenants = Tenants(config.queue, fleet)
+        tenants = Tenants(config, fleet)
         self.picker = SplitPicker(
             config, fleet, self.metrics, Ledger(self.metrics, Observer(fleet, None), tenants, None)
         )

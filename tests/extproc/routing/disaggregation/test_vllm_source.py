@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from extproc.routing.disaggregation import nixl
-from extproc.routing.disaggregation.body import TRANSFER_FIELDS
+from extproc.routing.screening import TRANSFER_FIELDS
 
 VLLM = os.environ.get("PREFIXROUTE_TEST_VLLM")
 pytestmark = pytest.mark.skipif(not VLLM, reason="set PREFIXROUTE_TEST_VLLM to a vllm command")
