@@ -6,6 +6,19 @@ from scorer.prompts import Model, ModelSettings
 
 pytest_plugins = ["tests.transports", "tests.forks"]
 
+# These take longest, so they start first. The short files that follow fill the workers' gaps.
+FIRST = (
+    "tests/deploy/test_containers.py",
+    "tests/e2e/test_sick_engines.py",
+    "tests/kubernetes",
+    "tests/scorer/prompts/test_transformers.py",
+    "tests/e2e",
+    "tests/bench",
+    "tests/deploy",
+    "tests/fleetsim",
+    "tests/scorer/prompts",
+)
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -18,6 +31,10 @@ def pytest_addoption(parser):
         action="store_true",
         help="Run every test that starts a router on both transports, and start each process afresh.",
     )
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, FIRST), True].index(True))
 
 
 @pytest.fixture(scope="session")
