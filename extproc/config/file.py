@@ -43,7 +43,7 @@ class _BoundedLoader(yaml.SafeLoader):
 
     nodes = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         self.nodes += 1
         if self.nodes > _MAX_NODES:
             raise OverflowError
