@@ -1,6 +1,7 @@
 """One workload, simulated and then run through Envoy, the router and fake servers."""
 
 import asyncio
+import time
 from dataclasses import asdict
 
 import aiohttp
@@ -14,6 +15,7 @@ from fleetsim.simulate.workloads import WorkloadMaker
 from fleetsim.stack import MODEL, Stack
 
 FLEET = Deployment(endpoints=4, engine=EngineSettings(num_blocks=1024, prefill_rate=50_000, step_s=0.005))
+STALL_SECONDS = 0.02
 
 
 def shared_prefix():
@@ -26,11 +28,20 @@ def shared_prefix():
 
 
 async def cached_tokens(session, call):
-    await asyncio.sleep(call.at_s)
     prompt = call.ids[:-1].repeat(call.repeats[:-1]).tolist()
     body = {"model": MODEL, "prompt": prompt, "max_tokens": call.output_length}
     async with session.post("/v1/completions", json=body) as response:
         return (await response.json())["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+async def send_all(session, calls):
+    """A stall here delays the later calls, since catching up would send a burst that was not simulated."""
+    started, sent = time.monotonic(), []
+    for call in calls:
+        await asyncio.sleep(started + call.at_s - time.monotonic())
+        started = max(started, time.monotonic() - call.at_s - STALL_SECONDS)
+        sent.append(asyncio.create_task(cached_tokens(session, call)))
+    return await asyncio.gather(*sent)
 
 
 async def test_the_live_hit_rate_is_within_three_points_of_the_simulated_one():
@@ -41,7 +52,7 @@ async def test_the_live_hit_rate_is_within_three_points_of_the_simulated_one():
         fakes = stack.start_fakes(FLEET.endpoints, **asdict(FLEET.engine))
         envoy = stack.start_envoy(stack.start_router(fakes))
         async with aiohttp.ClientSession(envoy.url, raise_for_status=True) as session:
-            cached = await asyncio.gather(*(cached_tokens(session, call) for call in workload.calls))
+            cached = await send_all(session, workload.calls)
     live = sum(cached) / sum(call.prompt_length for call in workload.calls)
     print(f"hit rate: live {live:.1%}, simulated {simulated:.1%}")
     assert live == pytest.approx(simulated, abs=0.03)
