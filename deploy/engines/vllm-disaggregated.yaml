@@ -25,7 +25,7 @@ spec:
             - --enable-prompt-tokens-details
             # With `recompute`, a decoder computes a prompt whose prefiller has died.
             - >-
-              --kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_both",
+              --kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_producer",
               "kv_load_failure_policy": "recompute"}
             # Data-parallel rank r adds r to both ports, so they lie 300 apart.
             - >-
@@ -86,7 +86,7 @@ spec:
             - --enable-prompt-tokens-details
             # With `recompute`, a decoder computes a prompt whose prefiller has died.
             - >-
-              --kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_both",
+              --kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_consumer",
               "kv_load_failure_policy": "recompute"}
             # Data-parallel rank r adds r to both ports, so they lie 300 apart.
             - >-

@@ -14,7 +14,7 @@ from extproc.fleet.endpoint import Endpoint, Health
 from extproc.logs import fields, log
 from scorer.prompts import Model
 from scorer.prompts.mismatch import Mismatch, explain_mismatch
-from scorer.prompts.probes import ENGINE_PROBES
+from scorer.prompts.probes import ENGINE_PROBES, flag_probes
 
 _WATCH_SECONDS = 1.0
 _AT_ONCE = 16
@@ -76,8 +76,11 @@ class TokenizerCheck:
                 failure = str(error)
                 if error.status is None:
                     break
-        with suppress(EngineError):
+        with suppress(EngineError, OverflowError):
             ballot.version = await endpoint.engine.version(endpoint.target)
+            for name, query in flag_probes(ballot.version).items() if endpoint.engine.kind == "vllm" else ():
+                ids = await endpoint.engine.tokenize(endpoint.target, {"model": endpoint.base_name, **query})
+                ballot.answers[name] = _packed(ids)
         if unchecked := [name for name in model.probes() if name not in answers]:
             log.info(
                 f"the tokenizer is {'partly ' * bool(answers)}unchecked: {failure}",

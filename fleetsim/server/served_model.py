@@ -55,6 +55,9 @@ class ServedModel:
         self._model = load_model(settings.model, settings.tokenizer, settings.chat_template).for_engine(
             settings.kind
         )
+        if settings.version:
+            takes_ids = settings.enable_prompt_token_ids or settings.connector
+            self._model.adopt({"chat_ids": [1, 2, 3]} if takes_ids else {}, settings.version)
         self._loaded_adapters = dict.fromkeys(() if settings.adapters_on_demand else settings.adapters)
         # Every answer is a stretch of one fixed text, so an answer that is sent back gives the same tokens.
         script = {"prompt": " " + words(random.Random(0), _SCRIPT_WORDS), "add_special_tokens": False}

@@ -43,7 +43,9 @@ class FakeSettings:
     responses_store: bool = False
     """Keep Responses, as vLLM does with `VLLM_ENABLE_RESPONSES_API_STORE=1`."""
     enable_scale_out: bool = False
-    """Serve the `/render` routes, which otherwise answer 403."""
+    """Serve the `/render` routes and `/inference/v1/generate`, which otherwise answer 403."""
+    enable_prompt_token_ids: bool = False
+    """From 0.36 on, vLLM takes a chat's own ids only with this flag or a connector."""
     max_num_queued_reqs: int | None = None
     """Answer 503 when this many requests are already running or waiting."""
 

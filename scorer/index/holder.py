@@ -115,7 +115,7 @@ class Holder:
         self._note_shape()
 
     def offload_without_removals(self) -> list[GroupTier]:
-        """The offload tiers that have only ever grown. vLLM's LMCache connector sends no removals."""
+        """The offload tiers that have only ever grown. `LMCacheConnectorV1` sends no removals."""
         return [
             where
             for where, each in self.tiers.items()

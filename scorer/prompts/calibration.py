@@ -12,7 +12,7 @@ from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.renderer import Renderer
 from scorer.prompts.parts import encode_parts
-from scorer.prompts.probes import chat_sample, choose_probes, prints_date
+from scorer.prompts.probes import chat_sample, choose_probes, prints_date, traits_of
 from scorer.prompts.settings import EngineTraits, Json
 from scorer.prompts.tokenizer.encoder import Encoder
 from scorer.prompts.tokenizer.variants import Variants
@@ -63,10 +63,10 @@ class Calibration:
             if name in answers and list(answers[name]) != reading.probe_ids(probe)
         ]
 
-    def adopt(self, answers: Answers, release: tuple[int, int] | None) -> list[str]:
+    def adopt(self, answers: Answers, version: str | None) -> list[str]:
         """Keep the reading that agrees best, and return the probes that still differ. Callers take turns."""
         reading = self._best_variant(answers)
-        traits = replace(reading.renderer.traits, release=release or reading.renderer.traits.release)
+        traits = traits_of(reading.renderer.traits, answers, version)
         candidates = (
             replace(reading, renderer=reading.renderer.with_traits(each))
             for each in self._possible_traits(traits, answers, reading.encoder)

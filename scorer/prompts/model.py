@@ -24,7 +24,8 @@ from scorer.prompts.chat.renderer import Renderer
 from scorer.prompts.formats import harmony_ids
 from scorer.prompts.formats.choice import LOCAL_FORMATS, choose_format, load_format
 from scorer.prompts.parts import encode_parts
-from scorer.prompts.settings import Json, ModelError, ModelSettings, release_of
+from scorer.prompts.probes import traits_of
+from scorer.prompts.settings import Json, ModelError, ModelSettings
 from scorer.prompts.sglang import inputs as sglang_inputs
 from scorer.prompts.sglang.choice import choose_renderer
 from scorer.prompts.sglang.continuation import encode_continued
@@ -295,20 +296,18 @@ class Model:
         Returns the probes that still differ. Where the engine tokenizes, its answers to `ENGINE_PROBES` tell
         its prompt format and its special tokens.
         """
-        release = release_of(version)
         self.wait_until_ready()
         with self._adopting:
             if self._calibration is None:
                 if self.engine_kind == "sglang":
                     return []
                 renderer = engine.recognize(self._renderer, answers.get("plain", ()))
-                traits = replace(renderer.traits, release=release or renderer.traits.release)
-                self._renderer = renderer.with_traits(traits)
+                self._renderer = renderer.with_traits(traits_of(renderer.traits, answers, version))
                 self._engine_specials = engine.special_counts(answers) or self._engine_specials
                 return []
             if self.engine_kind == "sglang":
                 _adopt_tool_keys(self._calibration, answers)
-            differing = self._calibration.adopt(answers, release)
+            differing = self._calibration.adopt(answers, version)
             self.variant, self._renderer = (
                 self._calibration.reading.variant,
                 self._calibration.reading.renderer,
@@ -348,7 +347,8 @@ class Model:
 
     def _finish(self, prompt: Prompt, body: Body, options: Options, specials: tuple[int, int]) -> Prompt:
         if options.truncate_prompt_tokens is not None:
-            prompt = truncate(prompt, options, body.api is Api.EMBEDDINGS, self.max_model_len, specials)
+            pooling, release = body.api is Api.EMBEDDINGS, self._renderer.traits.release
+            prompt = truncate(prompt, options, pooling, self.max_model_len, specials, release)
         if not len(prompt.tokens) and not prompt.unknown_tokens:
             raise Unscorable(Reason.BAD_REQUEST, "the prompt is empty")
         return prompt

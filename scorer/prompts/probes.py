@@ -1,12 +1,14 @@
 """Prompts on which our ids are compared with an engine's /tokenize."""
 
 import datetime
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from msgspec import convert
 
 from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.chat.renderer import Renderer
-from scorer.prompts.settings import EngineTraits, Json
+from scorer.prompts.settings import EngineTraits, Json, release_of
 
 # Plain prose hides the differences between variants: digits, runs of white space, marks and case show them.
 _AWKWARD = (
@@ -63,6 +65,25 @@ ENGINE_PROBES: dict[str, Json] = {
 """Where the engine tokenizes, these tell what we must know to adjust its answers."""
 TOOL_CHATS = [*_CHATS["tools"], *reversed(_CHATS["plain"])]
 """From a chat with a system prompt, tools and a tool's result, down to a single question."""
+_CHAT_IDS = [1, 2, 3]
+
+
+def flag_probes(version: str | None) -> dict[str, Json]:
+    """What to POST to /tokenize to learn the flags that no route of this vLLM version shows.
+
+    From 0.36 on, a chat's own ids count only with `--enable-prompt-token-ids` or a transfer connector.
+    """
+    if (release_of(version) or (0, 0)) < (0, 36):
+        return {}
+    return {"chat_ids": {"messages": [_QUESTION], "kv_transfer_params": {"prompt_token_ids": _CHAT_IDS}}}
+
+
+def traits_of(known: EngineTraits, answers: Mapping[str, Sequence[int]], version: str | None) -> EngineTraits:
+    """Adds what an engine's version and its answers to the `flag_probes` tell."""
+    if (release := release_of(version)) is None:
+        return known
+    takes_chat_ids = not flag_probes(version) or list(answers.get("chat_ids", ())) == _CHAT_IDS
+    return replace(known, release=release, takes_chat_ids=takes_chat_ids)
 
 
 def choose_probes(renderer: Renderer, special_token: str) -> dict[str, Json]:

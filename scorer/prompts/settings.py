@@ -46,6 +46,8 @@ class EngineTraits:
     """The ways in which two servers of one kind with equal flags can still render a chat differently."""
 
     release: tuple[int, int] = (0, 33)
+    takes_chat_ids: bool = True
+    """Whether a chat's `kv_transfer_params.prompt_token_ids` stand in for its messages."""
     date: datetime.date | None = None
     """The date that the engines print in prompts, where it is not today's date on this machine."""
     instructions_in_system: bool = False

@@ -26,7 +26,6 @@ pytestmark = [
 ]
 _TRANSFER = {
     "kv_connector": "NixlConnector",
-    "kv_role": "kv_both",
     "kv_buffer_device": "cpu",
     "kv_load_failure_policy": "recompute",
 }
@@ -40,12 +39,16 @@ def pulled_tokens(engine):
 def test_a_real_decoder_pulls_the_prompt_and_outlives_its_prefiller():
     arguments = (
         f"{MODEL} --dtype float32 --enforce-eager --max-model-len 2048 --max-num-seqs 16 --block-size 32 "
-        f"--enable-prompt-tokens-details --kv-transfer-config {json.dumps(_TRANSFER, separators=(',', ':'))}"
+        f"--enable-prompt-tokens-details --kv-transfer-config "
     )
+    transfers = [
+        json.dumps(_TRANSFER | {"kv_role": role}, separators=(",", ":"))
+        for role in ("kv_producer", "kv_consumer")
+    ]
     with Stack() as stack, ExitStack() as servers:
         # A server dies with the thread that started it, so the threads stay until the end.
         threads = servers.enter_context(ThreadPoolExecutor(2))
-        starts = [running(stack, [arguments], _environment()) for _ in range(2)]
+        starts = [running(stack, [arguments + each], _environment()) for each in transfers]
         (prefiller,), (decoder,) = threads.map(servers.enter_context, starts)
         router = stack.start_router(
             [

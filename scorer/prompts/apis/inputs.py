@@ -54,7 +54,7 @@ def inputs_of(body: Body, renderer: Renderer, budget: Budget) -> tuple[Options, 
     if renderer.format == "harmony" and body.api is not Api.RESPONSES:
         chat.truncate_prompt_tokens = None  # vLLM's chat route ignores it for gpt-oss.
     must_render = chat.echo or (chat.return_prompt_text and renderer.traits.release >= (0, 35))
-    if chat.kv_transfer_params and not must_render:
+    if chat.kv_transfer_params and renderer.traits.takes_chat_ids and not must_render:
         ids = chat.kv_transfer_params.get("prompt_token_ids")
         if ids is not None and not any(map(count_media, chat.messages)):
             # vLLM takes these as they are.

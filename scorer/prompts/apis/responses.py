@@ -29,7 +29,7 @@ def responses_as_chat(fields: Json, renderer: Renderer, budget: Budget) -> Json:
     ):
         tools = with_added_tools(tools, [tool for item in additions for tool in item["tools"]], budget)
         items = [item for item in items if item.get("type") != "additional_tools"]
-    shown = list(functions(tools, release >= (0, 35), budget))
+    shown = list(functions(tools, release, budget))
     shared = {key: fields[key] for key in _SHARED if key in fields}
     if renderer.format == "harmony":
         if fields.get("previous_input_messages"):
@@ -45,7 +45,7 @@ def responses_as_chat(fields: Json, renderer: Renderer, budget: Budget) -> Json:
             budget.step()
             if release >= (0, 34) and item.get("role") == "assistant" and not item.get("content"):
                 item = {"role": "assistant", "content": ""}
-            _add_item(messages, item, referable, budget)
+            _add_item(messages, item, referable, release, budget)
     last = items[-1] if items else {}
     unfinished = last.get("status") in ("in_progress", "incomplete")
     continued = unfinished and last.get("type", "message") in ("message", "reasoning")
@@ -61,16 +61,18 @@ def responses_as_chat(fields: Json, renderer: Renderer, budget: Budget) -> Json:
     }
 
 
-def _add_item(messages: list[Message], item: Json, referable: frozenset[str], budget: Budget) -> None:
+def _add_item(
+    messages: list[Message], item: Json, referable: frozenset[str], release: tuple[int, int], budget: Budget
+) -> None:
     kind = item.get("type")
     if kind in _CALLS:
         if not messages or messages[-1].get("role") != "assistant":
             messages.append({"role": "assistant"})
-        messages[-1].setdefault("tool_calls", []).append(_tool_call(item))
+        messages[-1].setdefault("tool_calls", []).append(_tool_call(item, release))
     elif kind in ("function_call_output", "custom_tool_call_output"):
         messages.append({"role": "tool", "content": item.get("output"), "tool_call_id": item.get("call_id")})
     elif kind == "tool_search_output":
-        content = search_result(item["tools"], referable, budget)
+        content = search_result(item["tools"], referable, release, budget)
         messages.append({"role": "tool", "content": content, "tool_call_id": _call_id(item)})
     elif kind == "reasoning":
         if item.get("encrypted_content"):
@@ -101,7 +103,7 @@ def _first_text(content: str | list[Json] | None) -> str | None:
     return content
 
 
-def _tool_call(item: Json) -> Json:
+def _tool_call(item: Json, release: tuple[int, int]) -> Json:
     name = TOOL_SEARCH if item["type"] == "tool_search_call" else item["name"]
     if item["type"] == "tool_search_call":
         given = item.get("arguments") or {}
@@ -110,8 +112,11 @@ def _tool_call(item: Json) -> Json:
         arguments = json.dumps({"input": item.get("input") or ""}, ensure_ascii=False)
     else:
         arguments = item["arguments"]
-        if item.get("namespace"):
-            name = f"{item['namespace']}__{name}"
+    shows_namespace = item["type"] == "function_call" or (
+        item["type"] == "custom_tool_call" and release >= (0, 36)
+    )
+    if shows_namespace and item.get("namespace"):
+        name = f"{item['namespace']}__{name}"
     return {"id": _call_id(item), "function": {"name": name, "arguments": arguments}, "type": "function"}
 
 

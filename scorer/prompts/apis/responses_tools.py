@@ -8,12 +8,9 @@ from scorer.prompts.settings import Json
 
 TOOL_SEARCH = "tool_search"
 # vLLM describes a custom tool, and a tool search that brings no description, in these words.
-_CUSTOM_TOOL_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The freeform text payload for this tool."}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
+_INPUT = "The text payload for this tool."
+_INPUT_BEFORE_0_36 = "The freeform text payload for this tool."
+_GRAMMAR = "The `input` argument must match this {syntax} grammar:\n{definition}"
 _SEARCH_DESCRIPTION = "Search for tools that are not loaded yet and load the matching ones."
 _SEARCH_PARAMETERS = {
     "type": "object",
@@ -23,7 +20,7 @@ _SEARCH_PARAMETERS = {
 _SHOWN_FIELDS = ("name", "parameters", "type", "allowed_callers", "description", "output_schema")
 
 
-def functions(tools: list[Json], shows_search: bool, budget: Budget) -> Iterator[Json]:
+def functions(tools: list[Json], release: tuple[int, int], budget: Budget) -> Iterator[Json]:
     """Built-in tools, such as web search, never reach the prompt."""
     for tool in tools:
         budget.step()
@@ -31,19 +28,39 @@ def functions(tools: list[Json], shows_search: bool, budget: Budget) -> Iterator
         if kind == "function":
             yield tool
         elif kind == "custom":
-            described = {"name": tool["name"], "description": tool.get("description")}
-            yield described | {"parameters": _CUSTOM_TOOL_PARAMETERS}
+            yield _custom(tool, release)
         elif kind == "namespace":
             for inner in tool["tools"]:
-                if inner.get("type") == "function":
+                is_custom = inner.get("type") == "custom" and release >= (0, 36)
+                if is_custom or inner.get("type") == "function":
                     budget.build(len(tool["name"]) * 8)
-                    yield inner | {"name": f"{tool['name']}__{inner['name']}"}
-        elif kind == TOOL_SEARCH and shows_search and tool.get("execution") == "client":
+                    function = _custom(inner, release) if is_custom else inner
+                    yield function | {"name": f"{tool['name']}__{inner['name']}"}
+        elif kind == TOOL_SEARCH and release >= (0, 35) and tool.get("execution") == "client":
             yield {
                 "name": TOOL_SEARCH,
                 "description": tool.get("description") or _SEARCH_DESCRIPTION,
                 "parameters": tool.get("parameters") or _SEARCH_PARAMETERS,
             }
+
+
+def _custom(tool: Json, release: tuple[int, int]) -> Json:
+    """A custom tool is shown as a function of one string."""
+    text = {"type": "string", "description": _INPUT if release >= (0, 36) else _INPUT_BEFORE_0_36}
+    parameters = {
+        "type": "object",
+        "properties": {"input": text},
+        "required": ["input"],
+        "additionalProperties": False,
+    }
+    function = {"name": tool["name"], "description": tool.get("description"), "parameters": parameters}
+    if release >= (0, 36):
+        function["defer_loading"] = tool.get("defer_loading")
+        if (form := tool.get("format")) and form["type"] == "grammar":
+            function["description"] = "\n\n".join(
+                filter(None, (function["description"], _GRAMMAR.format_map(form)))
+            )
+    return function
 
 
 def with_added_tools(tools: list[Json], added: list[Json], budget: Budget) -> list[Json]:
@@ -60,12 +77,14 @@ def with_added_tools(tools: list[Json], added: list[Json], budget: Budget) -> li
     return list(merged.values())
 
 
-def search_result(tools: list[Json], referable: frozenset[str], budget: Budget) -> str | list[Json]:
+def search_result(
+    tools: list[Json], referable: frozenset[str], release: tuple[int, int], budget: Budget
+) -> str | list[Json]:
     """The content of a tool message that gives the tools which a search found.
 
     It holds only their names if all are `referable`, as the template then looks them up itself.
     """
-    found = list(functions(tools, False, budget))
+    found = list(functions([each for each in tools if each.get("type") != TOOL_SEARCH], release, budget))
     if found and all(function["name"] in referable for function in found):
         return [{"type": "tool_reference", "name": function["name"]} for function in found]
     lines = []

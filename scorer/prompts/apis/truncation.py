@@ -7,7 +7,12 @@ from scorer.request import Prompt
 
 
 def truncate(
-    prompt: Prompt, options: Options, pooling: bool, max_model_len: int | None, specials: tuple[int, int]
+    prompt: Prompt,
+    options: Options,
+    pooling: bool,
+    max_model_len: int | None,
+    specials: tuple[int, int],
+    release: tuple[int, int],
 ) -> Prompt:
     """`specials` counts the ids that the tokenizer put before and after the text."""
     keep = options.truncate_prompt_tokens
@@ -15,8 +20,9 @@ def truncate(
         keep = max_model_len and max_model_len - options.leaves_room_for_output
     if keep is None or prompt.length <= keep:
         return prompt
-    # With no side given, the tokenizer truncates and keeps its special tokens. Otherwise vLLM slices the ids.
-    before, after = (0, 0) if options.truncation_side or keep < sum(specials) else specials
+    # The special tokens stay, unless vLLM slices the ids: with a side, before 0.36 or in a prompt with media.
+    is_sliced = options.truncation_side and (release < (0, 36) or prompt.media)
+    before, after = (0, 0) if is_sliced or keep < sum(specials) else specials
     tokens = prompt.tokens
     if (options.truncation_side or ("right" if pooling else "left")) == "left":
         if prompt.unknown_tokens:

@@ -12,13 +12,14 @@ from scorer.prompts.tokenizer.variants import HfVariants, Variants
 
 LOCAL_FORMATS = ("hf", "harmony", "mistral", "deepseek_v32", "deepseek_v4")
 """A model of any other format is left to its engines."""
-# vLLM 0.35's `ModelConfig` sets these tokenizer modes.
+# vLLM 0.36's `ModelConfig` sets these tokenizer modes.
 _BY_ARCHITECTURE = {
     "Alpamayo2Super": "alpamayo2_super",
     "DeepseekV32ForCausalLM": "deepseek_v32",
     "DeepseekV4ForCausalLM": "deepseek_v4",
     "DeepseekV4ForConditionalGeneration": "deepseek_v4",
     "DeepseekV41ForCausalLM": "deepseek_v41",
+    "ErgoForCausalLM": "ergo",
     "HYV4VLForConditionalGeneration": "hy_v4",
     "InklingForCausalLM": "inkling",
     "InklingForConditionalGeneration": "inkling",
@@ -27,14 +28,15 @@ _BY_ARCHITECTURE = {
     "KimiK3ForConditionalGeneration": "kimi_k3",
     "KimiK31ForConditionalGeneration": "kimi_k3",
     "MoonshotKimiaForCausalLM": "kimi_audio",
+    "Qwen4MoeForConditionalGeneration": "qwen4",
 }
 # vLLM has a template of its own for these model types, and uses it if the model has none.
 _TYPES_WITH_FALLBACK = """
     blip-2 clip colpali deepseek_ocr deepseek_ocr2 deepseek_vl_v2 minicpm_ocr minicpmv minicpmv4_6 minicpmv4_7
-    openvla paligemma siglip2 unlimited-ocr unlimited_ocr
+    openvla paligemma unlimited-ocr unlimited_ocr
 """
 # For these, it uses its own in any case.
-_TYPES_WITH_OVERRIDE = ("shieldgemma2", "siglip")
+_TYPES_WITH_OVERRIDE = ("shieldgemma2", "siglip", "siglip2")
 
 
 def choose_format(settings: ModelSettings, files: ModelFiles) -> str:

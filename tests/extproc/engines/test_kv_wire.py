@@ -157,3 +157,14 @@ def test_damaged_bytes_give_a_batch_or_one_error(data):
 )
 def test_a_batch_says_when_an_unreadable_event_may_have_been_a_removal(event, is_lost):
     assert decode(STORE, event).lost_removal is is_lost
+
+
+def test_the_chunks_of_lmcaches_mp_connector_lose_their_credit_when_it_removes_them():
+    chunk = {"block_hashes": [b"c" * 32], "medium": "CPU"}
+    offloaded = [
+        STORE,
+        STORE | chunk | {"block_size": 32},
+        {"type": "BlockRemoved", "block_hashes": [11, 12]},
+    ]
+    assert cached(*offloaded) == 32
+    assert cached(*offloaded, {"type": "BlockRemoved", **chunk}) == 0

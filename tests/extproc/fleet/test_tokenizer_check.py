@@ -94,3 +94,20 @@ async def test_a_dated_prompt_is_probed_again_when_a_day_may_have_begun(bench, m
     endpoint.target, round_number[0] = later.address, 1
     await until(lambda: text(model, messages=[user("U")]).startswith(tomorrow))
     assert not endpoint.tokenizer_differs
+
+
+@pytest.mark.parametrize(
+    ("settings", "takes_ids"),
+    [
+        ({"version": "0.35.0"}, True),
+        ({"version": "0.36.0"}, False),
+        ({"version": "0.36.0", "enable_prompt_token_ids": True}, True),
+    ],
+)
+async def test_a_chats_own_ids_count_where_the_engines_take_them(bench, settings, takes_ids):
+    fake = await bench.fake(**settings)
+    await bench.start(fake)
+    model, ids = bench.fleet.models["tiny"], [70, 71, 72]
+    read = text(model, messages=[user("U")], kv_transfer_params={"prompt_token_ids": ids})
+    assert read == (model.decode(ids) if takes_ids else text(model, messages=[user("U")]))
+    assert not bench.endpoint(fake).tokenizer_differs

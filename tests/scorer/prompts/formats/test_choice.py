@@ -56,7 +56,15 @@ def test_a_folder_with_only_mistrals_tokenizer_uses_it(tmp_path):
     assert format_of(tmp_path) == "mistral"
 
 
-@pytest.mark.parametrize("architecture", ["KimiK3ForConditionalGeneration", "DeepseekV41ForCausalLM"])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "KimiK3ForConditionalGeneration",
+        "DeepseekV41ForCausalLM",
+        "Qwen4MoeForConditionalGeneration",
+        "ErgoForCausalLM",
+    ],
+)
 def test_a_format_that_only_vllm_has_turns_on_engine_mode_and_says_so(tmp_path, caplog, architecture):
     model = load(model_folder(tmp_path, {"architectures": [architecture]}, chat_template=CHATML))
     assert model.needs_engine(body(messages=[user("hi")]))
