@@ -90,9 +90,9 @@ async def _check_pair(config: Config, fleet: Fleet, prefiller: Endpoint, decoder
     if not (own and own.cached_tokens and (usage := reader.usage())):
         return skipped("pair", "it answered, but with no cached_tokens to prove the handshake")
     found = f"the decoder reported {usage.cached_tokens} of the prefiller's {own.cached_tokens} cached tokens"
-    fix = (
-        "put llm-d's sidecar in front of the decoder" if named else "start the decoder with the NixlConnector"
-    )
+    fix = "start the decoder with the NixlConnector, as a kv_consumer"
+    if named:
+        fix = "put llm-d's sidecar in front of the decoder"
     return judged("pair", usage.cached_tokens > 0, found, fix)
 
 

@@ -19,6 +19,7 @@ _BY_KIND: dict[EngineKind, type[VllmAdapter]] = {
 }
 _BY_OWNER: dict[str, type[VllmAdapter]] = {
     "vllm": VllmAdapter,
+    "vllm-frontend-rs": VllmAdapter,
     "sglang": SglangAdapter,
     "llamacpp": LlamaCppAdapter,
     "tensorrt_llm": TensorRtAdapter,

@@ -55,7 +55,13 @@ async def test_a_real_model_list_tells_the_kind_and_how_to_name_an_adapter():
 
 @pytest.mark.parametrize(
     ("owner", "stated", "kind"),
-    [(None, None, "vllm"), ("acme", None, "other"), ("acme", "sglang", "sglang"), ("sglang", "vllm", "vllm")],
+    [
+        (None, None, "vllm"),
+        ("vllm-frontend-rs", None, "vllm"),
+        ("acme", None, "other"),
+        ("acme", "sglang", "sglang"),
+        ("sglang", "vllm", "vllm"),
+    ],
 )
 def test_the_config_counts_for_more_than_the_owner(owner, stated, kind):
     choice = AdapterChoice(calls({}), stated)
