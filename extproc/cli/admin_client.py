@@ -16,7 +16,12 @@ from extproc.logs import printable
 if TYPE_CHECKING:
     from extproc.config.schema import Config
 
-_PATH_BY_FIELD = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "input": "/v1/responses"}
+_PATH_BY_FIELD = {
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "input": "/v1/responses",
+    "token_ids": "/inference/v1/generate",
+}
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,11 @@ from extproc.routing.adapter_spread import AdapterSpread
 from extproc.routing.insight.ledger import Ledger
 from extproc.routing.insight.observer import Recording
 from extproc.routing.prepare import Prepared
+from extproc.routing.reading import KINDS_WITHOUT
 from extproc.routing.request import MAX_RETRIES_HEADER, Incoming, Refused, RequestHead
 from extproc.routing.routed import Route, RouteContext
 from scorer import Candidates, Decision, Holder, Reason, Request, Unscorable, cached_tokens, score
+from scorer.prompts import api_of
 
 # The load of a request that has no token ids is estimated from the size of its body.
 _BYTES_PER_TOKEN = 4
@@ -198,7 +200,7 @@ def need_of(head: RequestHead, prepared: Prepared) -> Need:
         head.subset,
         context,
         prepared.over_weight,
-        prepared.refusing_kinds,
+        KINDS_WITHOUT.get(api_of(head.path), prepared.refusing_kinds),
         bool(prepared.name) or prepared.is_model_unread,
         prepared.must_stay_whole,
     )

@@ -6,11 +6,16 @@ from dataclasses import dataclass, field
 from extproc.config.schema import EngineKind
 from extproc.fleet.catalog import Catalog
 from scorer import Reason, Request, Unscorable
-from scorer.prompts import Body, parse_body
+from scorer.prompts import Api, Body, parse_body
 
 # An engine would answer such a request with an error.
 _REFUSALS = (Reason.BAD_REQUEST, Reason.UNKNOWN_PATH)
 _NO_ENDPOINTS: Mapping[EngineKind, int] = {"vllm": 0}
+KINDS_WITHOUT: Mapping[Api | None, frozenset[EngineKind]] = {
+    Api.GENERATE: frozenset({"vllm", "other"}),
+    Api.TOKENS: frozenset({"sglang", "other"}),
+}
+"""The kinds of engine that lack a route. This holds also where the body could not be read."""
 
 
 @dataclass(slots=True, eq=False)

@@ -129,6 +129,7 @@ class FakeVllm:
             "cached_tokens": sum(engine.cached_tokens for engine in engines),
             "computed_tokens": sum(engine.computed_tokens for engine in engines),
             "pulled_tokens": sum(engine.pulled_tokens for engine in engines),
+            "output_tokens": sum(engine.output_tokens for engine in engines),
             "open_transfers": self.connector.open_transfers,
             "running": sum(len(engine.running) for engine in engines),
             "waiting": sum(rank.waiting for rank in self._ranks),
@@ -165,7 +166,7 @@ class FakeVllm:
         return routes
 
     def _needs_key(self, path: str) -> bool:
-        return path.startswith("/v1")
+        return path.startswith(("/v1", "/inference"))
 
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -11,13 +11,14 @@ from aiohttp import web
 from fleetsim.engine.job import Job
 from fleetsim.server.faults import Faults
 from fleetsim.server.live_engine import LiveEngine
-from fleetsim.server.replies import REPLIES, Embedding, FakeReply, Json, Response, TokenCounts
+from fleetsim.server.replies import REPLIES, Embedding, FakeReply, Json, Response, TokenCounts, TokensReply
 from fleetsim.server.response_store import ResponseStore
 from fleetsim.server.served_model import RequestError, ServedModel, decode_body
 from fleetsim.server.settings import FakeSettings
 from fleetsim.server.transfer.connector import Connector, Handover
 
-GENERATION_PATHS = (*REPLIES, "/invocations", "/generate")
+_TOKENS_PATH = "/inference/v1/generate"
+GENERATION_PATHS = (*REPLIES, _TOKENS_PATH, "/invocations", "/generate")
 RANK = web.RequestKey("rank", int)
 
 
@@ -34,9 +35,13 @@ class _OpenRequest:
     """How many tokens each job has so far."""
     handover: Handover
 
+    @property
+    def gives_ids(self) -> bool:
+        return isinstance(self.reply, TokensReply)
+
 
 class Inference:
-    replies: ClassVar = REPLIES
+    replies: ClassVar = REPLIES | {_TOKENS_PATH: TokensReply}
 
     def __init__(
         self,
@@ -60,13 +65,15 @@ class Inference:
     def routes(self) -> list[web.RouteDef]:
         rendered = [path for path, reply in REPLIES.items() if reply is not Embedding]
         return [
-            *(web.post(path, self._generate) for path in (*REPLIES, "/invocations")),
+            *(web.post(path, self._generate) for path in (*self.replies, "/invocations")),
             *(web.post(f"{path}/render", self._render) for path in rendered),
             web.post("/tokenize", self._tokenize),
             *self.store.routes(),
         ]
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
+        if request.path == _TOKENS_PATH:
+            self._require_scale_out()
         body = decode_body(await request.read())
         request[RANK] = self._choose_rank(request, body)
         path = request.path if request.path in self.replies else _api_of(body)
@@ -163,12 +170,12 @@ class Inference:
         return b"".join(
             call.reply.token(index, text, position == _output_length(job) - 1)
             for index, (job, start, end) in enumerate(zip(call.jobs, sent, call.generated, strict=True))
-            for position, text in enumerate(self._model.texts(job, start, end), start)
+            for position, text in enumerate(self._model.texts(job, start, end, call.gives_ids), start)
         )
 
     def _texts(self, call: _OpenRequest) -> list[str]:
         return [
-            "".join(self._model.texts(job, 0, end))
+            "".join(self._model.texts(job, 0, end, call.gives_ids))
             for job, end in zip(call.jobs, call.generated, strict=True)
         ]
 
@@ -188,9 +195,12 @@ class Inference:
         limit = self._settings.context_length
         return web.json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
 
-    async def _render(self, request: web.Request) -> web.Response:
+    def _require_scale_out(self) -> None:
         if not self._settings.enable_scale_out:
             raise RequestError(403, "Scale-out endpoints need --enable-scale-out.", "PermissionDeniedError")
+
+    async def _render(self, request: web.Request) -> web.Response:
+        self._require_scale_out()
         path, body = request.path.removesuffix("/render"), decode_body(await request.read())
         common: Json = {
             "model": body.get("model"),

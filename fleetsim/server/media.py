@@ -35,3 +35,13 @@ def expand(prompt: Prompt, names: list[str]) -> tuple[TokenIds, tuple[JobItem, .
         items.append(JobItem(name, start, start + len(run)))
         pieces += run, item.following
     return np.concatenate(pieces), tuple(items)
+
+
+def placed_items(features: dict[str, Any]) -> tuple[JobItem, ...]:
+    """The items of a request whose ids are already expanded."""
+    items = [
+        JobItem(name, place["offset"], place["offset"] + place["length"])
+        for modality, names in features["mm_hashes"].items()
+        for name, place in zip(names, features["mm_placeholders"][modality], strict=True)
+    ]
+    return tuple(sorted(items, key=lambda item: item.start))

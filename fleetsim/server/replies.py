@@ -116,6 +116,19 @@ class ChatReply(CompletionReply):
         return {"delta": {"content": text}}
 
 
+class TokensReply(CompletionReply):
+    id_prefix = "generate-tokens-"
+
+    def _text(self, text: str) -> Json:
+        """Its texts are ids, each followed by a space."""
+        return {"token_ids": list(map(int, text.split()))}
+
+    _delta = _text
+
+    def _frame(self, kind: str, choices: list[Json]) -> Json:
+        return {"request_id": self.head["id"], "choices": choices}
+
+
 class Response(FakeReply):
     id_prefix = "resp_"
 

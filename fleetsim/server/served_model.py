@@ -12,7 +12,7 @@ import numpy as np
 
 from fleetsim.engine.block_cache import block_hashes
 from fleetsim.engine.job import Job, JobItem
-from fleetsim.server.media import expand, identifiers
+from fleetsim.server.media import expand, identifiers, placed_items
 from fleetsim.server.replies import Json
 from fleetsim.server.settings import FakeSettings
 from fleetsim.tiny_model import words, write_tiny_model
@@ -103,9 +103,10 @@ class ServedModel:
             ]
         return jobs
 
-    def texts(self, job: Job, start: int = 0, end: int | None = None) -> list[str]:
+    def texts(self, job: Job, start: int, end: int, as_ids: bool) -> list[str]:
         """The text of each output token in that range."""
-        return [self._texts[token] for token in job.tokens[job.prompt_length :][start:end].tolist()]
+        tokens = job.tokens[job.prompt_length :][start:end].tolist()
+        return [f"{token} " if as_ids else self._texts[token] for token in tokens]
 
     def _output_length(self, request: Request, prompt_length: int) -> int:
         if request.max_output_tokens is None:
@@ -113,6 +114,8 @@ class ServedModel:
         return max(1, request.max_output_tokens)
 
     def _expand(self, prompt: Prompt, body: Json) -> tuple[TokenIds, tuple[JobItem, ...]]:
+        if "token_ids" in body and body.get("features"):
+            return np.array(body["token_ids"], np.uint32), placed_items(body["features"])
         if prompt.media and len(names := list(identifiers(body))) == len(prompt.media):
             return expand(prompt, names)
         # Random tokens, which never hit the cache, stand in for those that the body does not determine.

@@ -16,6 +16,7 @@ from scorer.prompts import engine
 from scorer.prompts.apis.body import Api, Body
 from scorer.prompts.apis.inputs import Input, inputs_of, token_ids
 from scorer.prompts.apis.options import ChatRequest, Options
+from scorer.prompts.apis.tokens import TokensRequest
 from scorer.prompts.apis.truncation import truncate
 from scorer.prompts.budget import Budget
 from scorer.prompts.calibration import Calibration
@@ -232,7 +233,7 @@ class Model:
             has_media = isinstance(first, ChatRequest) and any(map(count_media, first.messages))
         except Exception:
             return False
-        return body.api is not Api.EMBEDDINGS and not has_media
+        return body.api not in (Api.EMBEDDINGS, Api.TOKENS) and not has_media
 
     def read_rendered(
         self, body: Body, prompts: Sequence[Sequence[int]], adapter: str | None = None
@@ -346,6 +347,8 @@ class Model:
         return Unscorable(Reason.ENGINE_TOKENIZE, "only an engine can tokenize for this model")
 
     def _finish(self, prompt: Prompt, body: Body, options: Options, specials: tuple[int, int]) -> Prompt:
+        if isinstance(options, TokensRequest):
+            prompt = options.with_media(prompt.tokens)
         if options.truncate_prompt_tokens is not None:
             pooling, release = body.api is Api.EMBEDDINGS, self._renderer.traits.release
             prompt = truncate(prompt, options, pooling, self.max_model_len, specials, release)

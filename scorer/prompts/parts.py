@@ -6,13 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from scorer.prompts.budget import Budget
-from scorer.prompts.chat.media import Media, Part
+from scorer.prompts.chat.media import MAX_MEDIA_ITEMS, Media, Part
 from scorer.prompts.tokenizer.encoder import CHARS_PER_TOKEN, Encoder
 from scorer.request import MediaItem, Prompt
 
 TOKENS_PER_MEDIA_ITEM = 500
 """A guess that only weighs on load. Models use from dozens to thousands."""
-_MAX_MEDIA_ITEMS = 64
 
 
 def encode_parts(
@@ -29,7 +28,7 @@ def encode_parts(
         return encoder.encode(text, add_special_tokens, salt, budget, known)
     items = [part for part in parts if isinstance(part, Media)]
     fingerprints = [item.fingerprint for item in items if item.fingerprint is not None]
-    follows_media = len(fingerprints) == len(items) <= _MAX_MEDIA_ITEMS
+    follows_media = len(fingerprints) == len(items) <= MAX_MEDIA_ITEMS
     # The ids before the first item, and then those after each item.
     runs = [[encoder.ids_before if add_special_tokens else b""]]
     unknown = 0

@@ -35,7 +35,7 @@ def read_metrics(text: bytes) -> EngineMetrics:
         if not name:
             labels = labels_of(label_text)
             is_inference = labels.get(b"method") == b"POST" and labels.get(b"handler", b"").startswith(
-                b"/v1/"
+                (b"/v1/", b"/inference/v1/")
             )
             if is_inference and (status := _STATUS_CLASSES.get(labels.get(b"status", b"")[:1])):
                 responses[status] += int(value)

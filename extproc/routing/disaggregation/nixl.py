@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from extproc.engines.calls import EngineError
-from extproc.routing.body import Changes, members
+from extproc.routing.body import Changes, edited, members
 from scorer.prompts import Api
 
 FIELD = "kv_transfer_params"
@@ -28,6 +28,8 @@ class _Offer(msgspec.Struct):
 
 def can_split(fields: Mapping[str, object]) -> bool:
     """Whether one pull can serve the request, and both engines would make the same prompt of it."""
+    if "token_ids" in fields and isinstance(sampling := fields.get("sampling_params"), dict):
+        fields = {**fields, **sampling}
     prompt = fields.get("prompt")
     has_several_prompts = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
     return not (
@@ -36,6 +38,7 @@ def can_split(fields: Mapping[str, object]) -> bool:
         or fields.get("use_beam_search")
         # The decoder needs the logits of the prompt itself for these.
         or fields.get("prompt_logprobs") is not None
+        or fields.get("prompt_logprob_token_ids") is not None
         or fields.get("echo")
         # Only the decoder has the earlier turns.
         or fields.get("previous_response_id")
@@ -62,6 +65,10 @@ def prefill_changes(body: bytes, api: Api | None) -> Changes:
     changes: dict[str, object] = {"stream": False, "stream_options": None, "min_tokens": None}
     if api is Api.RESPONSES:
         changes |= {"max_output_tokens": 1, "store": False}
+    elif api is Api.TOKENS:
+        given = bytes((members(body) or {}).get("sampling_params", b""))
+        sampling = edited(given, {"max_tokens": 1, "min_tokens": None})
+        changes["sampling_params"] = sampling and msgspec.Raw(sampling)
     else:
         changes["max_tokens"] = 1
         if "max_completion_tokens" in (members(body) or ()):

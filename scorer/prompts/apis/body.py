@@ -25,8 +25,11 @@ class Api(StrEnum):
     EMBEDDINGS = "embeddings"
     GENERATE = "generate"
     """SGLang's own route. It takes a text or token ids, and names no model."""
+    TOKENS = "tokens"
+    """vLLM's route for token ids in and out, which RL rollouts use."""
 
 
+_TOKENS_PATH = "/inference/v1/generate"
 _PATHS = {
     "/v1/chat/completions": Api.CHAT,
     "/v1/completions": Api.COMPLETIONS,
@@ -34,8 +37,9 @@ _PATHS = {
     "/v1/messages": Api.MESSAGES,
     "/v1/embeddings": Api.EMBEDDINGS,
     "/generate": Api.GENERATE,
+    _TOKENS_PATH: Api.TOKENS,
 }
-_OTHER_GENERATE = ("/v1/generate", "/api/generate")  # vLLM's and Ollama's take other bodies
+_OTHER_GENERATE = ("/v1/generate", "/api/generate")  # These take other bodies.
 
 
 @dataclass(slots=True)
@@ -68,6 +72,8 @@ def api_of(path: str) -> Api | None:
     if path in _PATHS:
         return _PATHS[path]
     path = path.partition("?")[0].rstrip("/")
+    if path.endswith(_TOKENS_PATH):
+        return Api.TOKENS
     if path.endswith("/generate") and not path.endswith(_OTHER_GENERATE):
         return Api.GENERATE
     return _PATHS.get(path[path.rfind("/v1/") :])

@@ -13,6 +13,7 @@ from scorer.prompts.apis.anthropic import messages_as_chat
 from scorer.prompts.apis.body import Api, Body
 from scorer.prompts.apis.options import ChatRequest, CompletionRequest, Options
 from scorer.prompts.apis.responses import responses_as_chat
+from scorer.prompts.apis.tokens import tokens_request
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.media import count_media
 from scorer.prompts.chat.renderer import Renderer
@@ -44,6 +45,8 @@ def inputs_of(body: Body, renderer: Renderer, budget: Budget) -> tuple[Options, 
             return _completion(fields)
         if body.api is Api.EMBEDDINGS:
             return _embedding(fields)
+        if body.api is Api.TOKENS:
+            return tokens_request(fields), (token_ids(fields["token_ids"]),)
         if body.api is Api.RESPONSES:
             fields = responses_as_chat(fields, renderer, budget)
         else:

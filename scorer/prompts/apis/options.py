@@ -36,6 +36,10 @@ class Options(Struct, kw_only=True):
     def echoes_logprobs(self) -> bool:
         return False
 
+    @property
+    def reads_cache(self) -> bool:
+        return self.prompt_logprobs is None and not self.echoes_logprobs
+
     def request(
         self, model: str, adapter: str | None, prompts: tuple[Prompt, ...], has_usage: bool
     ) -> Request:
@@ -47,7 +51,7 @@ class Options(Struct, kw_only=True):
             self.cache_salt,
             samples=self.n or 1,
             max_output_tokens=self.max_output_tokens,
-            reads_cache=self.prompt_logprobs is None and not self.echoes_logprobs,
+            reads_cache=self.reads_cache,
             reannounces=bool(self.vllm_xargs and self.vllm_xargs.get("kv_cache_report_mode") == "full"),
             reports_usage=has_usage and (streams_usage or not self.stream),
             session_id=(self.session_id or None) if isinstance(self.session_id, str) else None,

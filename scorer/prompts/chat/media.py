@@ -19,6 +19,8 @@ MODALITIES = {
 }
 STAND_INS = {"image": "\U0010fff0", "audio": "\U0010fff1", "video": "\U0010fff2", "embeds": "\U0010fff3"}
 """Private-use characters that take the place of a marker which only the engine knows."""
+MAX_MEDIA_ITEMS = 64
+"""In a prompt with more, the known ids end at the first."""
 # With a secret seed, a client cannot make an item that has the fingerprint of another client's item.
 _SEED = secrets.randbits(64)
 
@@ -59,10 +61,14 @@ def media_of(part: Json, chat: ChatRequest) -> Media:
     source = next((part[key] for key in MODALITIES if key in part), None) if uuid is None else uuid
     if isinstance(source, dict):
         source = source.get("url", source)
-    setup = json.dumps([modality, uuid is None, chat.mm_processor_kwargs, chat.media_io_kwargs])
-    digest = xxhash.xxh3_64(setup.encode(), _SEED)
+    setup = [modality, uuid is None, chat.mm_processor_kwargs, chat.media_io_kwargs]
+    return Media(fingerprint_of(setup, source))
+
+
+def fingerprint_of(setup: object, source: object) -> int:
+    digest = xxhash.xxh3_64(json.dumps(setup).encode(), _SEED)
     digest.update((source if isinstance(source, str) else json.dumps(source)).encode(errors="surrogatepass"))
-    return Media(digest.intdigest())
+    return digest.intdigest()
 
 
 def split_at_markers(

@@ -62,6 +62,8 @@ def inputs_of(
 ) -> tuple[SglangRequest, Sequence[Input]]:
     if body.oversized:
         raise Unscorable(Reason.TOO_LARGE, "the body holds too many JSON values")
+    if body.api is Api.TOKENS:
+        raise Unscorable(Reason.UNKNOWN_PATH, "only vLLM serves /inference/v1/generate")
     fields = body.fields
     if body.api is Api.COMPLETIONS:
         completion = convert({"max_tokens": 16} | fields, _CompletionFields, strict=False)
