@@ -37,7 +37,7 @@ def reference_python():
                 [sys.executable, "-m", "venv", environment, *(["--without-pip"] if uv else [])], check=True
             )
             install = [uv, "pip", "install", "-p", python] if uv else [python, "-m", "pip", "install"]
-            subprocess.run([*install, "-q", "--no-deps", "-r", lock], check=True)
+            subprocess.run([*install, "-q", "--no-deps", "--no-compile", "-r", lock], check=True)
             stamp.write_text(lock.read_text())
     return python
 
