@@ -242,13 +242,6 @@ def test_bad_values_are_refused_with_their_cause(change, message):
     assert done.returncode and message in done.stderr
 
 
-@pytest.mark.parametrize(("config", "warns"), [({}, True), ({"paths": "inference"}, False)])
-def test_the_notes_warn_while_every_path_is_open(config, warns):
-    values = LEAST | {"config": {"models": ["tiny"], **config}}
-    done = helm("install", "prefixroute", CHART, "--dry-run=client", values=values)
-    assert (done.returncode, "WARNING: config.paths" in done.stdout) == (0, warns), done.stderr
-
-
 def behind(provider, **values):
     least = LEAST | {"engines": {"selector": {"app": "vllm"}}, "gateway": {"provider": provider}}
     return render(least | (GKE_SUBNET if provider == "gke" else {}) | values)
@@ -283,6 +276,15 @@ def test_a_gateway_fails_closed_where_it_could_give_a_wrong_answer_alone(config,
     done = with_existing_pool(failureMode="FailOpen")
     assert bool(done.returncode) == bool(harm)
     assert not harm or (harm in done.stderr and "set gateway.failureMode: FailClose" in done.stderr)
+
+
+def test_clients_get_only_the_inference_apis_and_no_trust_unless_the_values_say_so(tmp_path):
+    for objects in (render(LEAST), behind("istio")):
+        config = router_config(objects, tmp_path)
+        assert (config.paths, config.trust_clients) == (["inference"], False)
+    stated = {"models": ["tiny"], "paths": "all", "trust_clients": True, "queue": {"tenant_header": "x-team"}}
+    config = router_config(behind("istio", config=stated), tmp_path)
+    assert (config.paths, config.trust_clients, config.queue.tenant_header) == (["all"], True, "x-team")
 
 
 def test_any_pool_may_be_told_to_fail_closed():

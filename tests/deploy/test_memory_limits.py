@@ -39,7 +39,8 @@ def test_the_routers_limit_holds_every_bound_of_its_config(settings, tmp_path):
     objects = render(LEAST | {"config": {"models": ["tiny"], **settings}})
     config = router_config(objects, tmp_path)
     # These are the largest figures in docs/sizing.md.
-    index, process, tables = 220 * config.max_index_blocks, 165e6, (64 + 32 + 128 + 64 + 64) * MIB
+    index, process = 220 * config.max_index_blocks, 165e6
+    tables = 40e6 + 200e6 + (16 + 64 + 32 + 128 + 128 + 64 + 4) * MIB
     models = len(config.models) * (700 + 64) * MIB
     bodies = 3 * max(64 * MIB, 2 * config.max_body_bytes) + 2 * config.queue.max_bytes
     needed = index + process + tables + models + bodies

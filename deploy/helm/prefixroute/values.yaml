@@ -21,8 +21,6 @@ imagePullSecrets: []
 config:
   models: []
   # - name: Qwen/Qwen3-32B
-  # In envoy mode, set this. Without it, clients reach every route of the engines.
-  # paths: inference
   # Split requests between pods with the label llm-d.ai/role: direct, or sidecar for llm-d's sidecar.
   # See docs/disaggregation.md.
   # disaggregation: direct

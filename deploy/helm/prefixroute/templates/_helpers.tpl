@@ -84,10 +84,7 @@ label, whatever the GatewayClass is called. Envoy Gateway has labels of its own.
 {{- if kindIs "slice" .Values.config.models }}{{ len .Values.config.models }}{{ else }}1{{ end -}}
 {{- end -}}
 
-{{- /*
-What a gateway would do wrong if it balanced this pool alone. Empty where failing open is safe.
-The second rule is the router's Config.may_answer_for_another_model.
-*/ -}}
+{{- /* What a gateway would do wrong if it balanced this pool alone. Empty where it may fail open. */ -}}
 {{- define "prefixroute.harmOfFailingOpen" -}}
 {{- if .Values.config.disaggregation -}}
 send clients to prefill pods, and let them name a prefiller
