@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from scorer import Prompt, Request
+from scorer import Candidates, Prompt, Request, Router
 from scorer.request import MediaItem
 
 
@@ -34,3 +34,17 @@ def test_a_request_counts_all_that_it_keeps_alive(kind):
     finally:
         tracemalloc.stop()
     assert 0.9 * held < request.kept_bytes < 3 * held
+
+
+def test_bookings_keep_no_more_than_their_bound_of_long_session_ids():
+    router = Router()
+    candidates = Candidates([router.add_holder("pod:1", "m")])
+    tracemalloc.start()
+    try:
+        for number in range(100):
+            request = Request("m", (Prompt(ids(100) + number),), session_id="😀".ljust(500_000))
+            router.release(router.book(router.decide(request, candidates, 0), 0))
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 32 << 20 < held < 70 << 20
