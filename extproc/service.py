@@ -1,6 +1,7 @@
 """`prefixroute serve`: puts the parts together, turns ready, and drains on SIGTERM."""
 
 import asyncio
+import ctypes
 import gc
 import resource
 import signal
@@ -65,6 +66,7 @@ def serve(config: Config, source: ConfigSource | None) -> None:
     # How long the event loop waits for the interpreter while a pool thread runs a template.
     sys.setswitchinterval(0.0002)
     tune_collector()
+    _tune_malloc()
     uvloop.run(_run(config, source, models))
 
 
@@ -74,6 +76,17 @@ def tune_collector() -> None:
     gc.freeze()
     # This is more objects than requests hold at a time, yet few enough to walk in about a millisecond.
     gc.set_threshold(2000, 2, 500)
+
+
+def _tune_malloc() -> None:
+    """Has large buffers go back to the system once they are freed.
+
+    By itself glibc raises both limits to fit the largest buffer so far, and then keeps tens of MB a thread.
+    """
+    mmap_threshold, trim_threshold = -3, -1  # These are mallopt's names for them.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, 1 << 20)
+        mallopt(trim_threshold, 8 << 20)
 
 
 async def _run(config: Config, source: ConfigSource | None, models: Mapping[str, Model]) -> None:

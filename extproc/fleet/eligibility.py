@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from cachetools import FIFOCache
+
 from extproc.config.schema import EngineKind
 from extproc.fleet.catalog import Catalog
 from extproc.fleet.endpoint import Endpoint, Health
@@ -15,7 +17,8 @@ NOT_LISTED = "does not list the model"
 ANSWERS_ANY = "it would answer for any model"
 NOT_ALONE = "it cannot serve this request alone"
 _OUTSIDE, _ANOTHER_MODEL = "outside the subset", "another model"
-_MAX_REMEMBERED = 4096
+_MAX_REMEMBERED_BYTES = 16 << 20
+_BYTES_AN_OUTCOME, _BYTES_A_HOLDER = 2000, 100
 _NONE: frozenset[Endpoint] = frozenset()
 
 
@@ -105,7 +108,8 @@ class Eligibility:
         self._rules = rules
         self._throttled = [each for each in catalog.endpoints if each.standing.is_throttled]
         self._contexts = sorted({each.context_tokens for each in catalog.endpoints})
-        self._known: dict[tuple[object, ...], Eligible] = {}
+        size = _BYTES_AN_OUTCOME + _BYTES_A_HOLDER * len(catalog.endpoint_of)
+        self._known: FIFOCache[tuple[object, ...], Eligible] = FIFOCache(1 + _MAX_REMEMBERED_BYTES // size)
 
     def of(self, need: Need, now: float = math.inf) -> Eligible:
         name = need.name if self._catalog.knows(need.name) else ""
@@ -116,15 +120,14 @@ class Eligibility:
             resting = frozenset(each for each in self._throttled if each.standing.must_rest(now))
             full = frozenset(each for each in self._throttled if each.standing.is_full(each.open_requests))
         key = name, need.subset, need[3:], fit, resting, full
-        eligible = self._known.get(key)
-        if eligible is None:
+        try:
+            return self._known[key]
+        except KeyError:
             need = need._replace(name=name, context_tokens=self._contexts[fit] if self._contexts else 0)
             eligible = _apply_rules(self._rules, _Case(need, resting, full, self._catalog))
-            if len(self._known) >= _MAX_REMEMBERED:
-                self._known.clear()
             if need.subset is None:
                 self._known[key] = eligible
-        return eligible
+            return eligible
 
 
 def _apply_rules(rules: tuple[_Rule, ...], case: _Case) -> Eligible:

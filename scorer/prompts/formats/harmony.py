@@ -32,7 +32,6 @@ _SIGNATURE_CACHE_BYTES = 8 << 20
 # These bound the time of one call into the library.
 _MAX_TOOL_CHARS = 200_000
 _MAX_WORD_CHARS = 2000
-_SIGNATURE_BYTES = 16 << 20
 # In JSON text, this finds punctuation after a letter or a digit that does not belong to an escape.
 _WORD_END = re.compile(r'[ ,.:"，。、](?<=[^\W_].)(?<!\\..)(?<!\\u00...)')
 
@@ -50,8 +49,7 @@ class HarmonyRenderer(Renderer):
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__(settings)
-        self._signatures = IdCache(ByteCache(_SIGNATURE_BYTES))
-        self._signatures.max_bytes = _SIGNATURE_CACHE_BYTES
+        self._signatures = IdCache(ByteCache(_SIGNATURE_CACHE_BYTES))
 
     def render(self, chat: ChatRequest, validated: bool, budget: Budget) -> list[Part]:
         messages, instructions = chat.messages, None
