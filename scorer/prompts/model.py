@@ -57,7 +57,7 @@ class Model:
         self.variant = variants.names[0] if variants else "engine"
         self.engine_kind = "sglang" if isinstance(renderer, SglangRenderer) else "vllm"
         self.server_flags: Mapping[str, Any] = {}
-        """SGLang's `reasoning_parser` and `enable_multimodal`, once an engine has told them."""
+        """What SGLang's /server_info says that bears on reading a request, once an engine has told it."""
         self._renderer = renderer
         self._variants = variants
         self._engine_specials = _NO_SPECIALS
@@ -328,6 +328,7 @@ class Model:
         options: Options
         if isinstance(self._renderer, SglangRenderer):
             options, inputs = sglang_inputs.inputs_of(body, self._renderer, self.server_flags, budget)
+            options.unnamed_keys = self.server_flags.get("unnamed_keys", ())
         elif body.api is Api.GENERATE:
             raise Unscorable(Reason.UNKNOWN_PATH, "only SGLang serves /generate")
         else:

@@ -105,6 +105,7 @@ class SglangAdapter(VllmAdapter):
         self.server_flags = {
             "reasoning_parser": info.reasoning_parser,
             "enable_multimodal": info.enable_multimodal,
+            "unnamed_keys": info.unnamed_keys,
         }
         try:
             return info.event_sources()

@@ -1,5 +1,6 @@
 """Reads the settings that SGLang shows at `/server_info`."""
 
+import re
 from typing import Annotated
 
 import msgspec
@@ -7,6 +8,9 @@ import msgspec
 from extproc import addresses
 from extproc.config.values import MAX_RANKS
 from extproc.engines.adapter import EventSource
+
+# The last release whose events do not name each key of the cache.
+_UNNAMED_UP_TO = {"salt": (0, 5, 17), "adapter": (0, 5, 20)}
 
 
 class _Descriptor(msgspec.Struct):
@@ -34,6 +38,12 @@ class ServerInfo(msgspec.Struct):
     kv_events_config: str | None = None
     """The flag as it was given. It names the sockets in a release that has no `kv_events`."""
     dp_size: int | None = None
+
+    @property
+    def unnamed_keys(self) -> tuple[str, ...]:
+        """A build from source calls itself 0.0.0, and counts as new."""
+        release = tuple(map(int, re.findall(r"\d{1,4}", self.version)[:3]))
+        return tuple(key for key, last in _UNNAMED_UP_TO.items() if (0, 1) < release <= last)
 
     def event_sources(self) -> dict[int, EventSource]:
         """Rank r adds r to both ports. It raises ValueError for a socket that we cannot use."""

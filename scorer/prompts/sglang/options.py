@@ -38,6 +38,8 @@ class SglangRequest(ChatRequest, kw_only=True):
     cache_limit: int | None = None
     """The most tokens that may come from the cache, since the client wants the logprobs of the rest."""
     has_extra_key: bool = False
+    unnamed_keys: tuple[str, ...] = ()
+    """Those of `salt` and `adapter` that this release's events leave out, so that no match finds them."""
     streams_usage: bool = False
     chat_body: Json | None = None
     """The same chat as a body for the chat route."""
@@ -47,12 +49,16 @@ class SglangRequest(ChatRequest, kw_only=True):
     ) -> Request:
         if self.cache_limit:
             prompts = tuple(_known_up_to(prompt, self.cache_limit) for prompt in prompts)
+        adapter = self._named_adapter(model, adapter) or self.adapter
+        for key, value in (("salt", self.cache_salt), ("adapter", adapter)):
+            if value and key in self.unnamed_keys:
+                raise Unscorable(Reason.SERVER_STATE, f"the events of this SGLang release name no {key}")
         # Events do not tell an `extra_key`, and the usage of a list is a sum. Neither can be audited.
         is_predictable = len(prompts) == 1 and not self.has_extra_key
         return Request(
             model,
             prompts,
-            self._named_adapter(model, adapter) or self.adapter,
+            adapter,
             self.cache_salt,
             samples=self.n or 1,
             max_output_tokens=self.max_tokens,

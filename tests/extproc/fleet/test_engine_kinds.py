@@ -4,7 +4,9 @@ import pytest
 
 from extproc.fleet import poller, ranks
 from fleetsim.stack import free_port
+from scorer import Unscorable
 from tests.blocks import ids
+from tests.scorer.prompts.small_models import body
 from tests.waiting import until
 
 
@@ -50,6 +52,23 @@ async def test_envoy_is_told_not_to_check_an_sglang_at_its_slow_route(bench):
 async def test_a_pool_that_finds_only_sglang_reads_priorities_its_way(bench):
     await bench.start(await bench.fake(kind="sglang"))
     await until(lambda: bench.fleet.engine.priority("7", 3) == 3)
+
+
+@pytest.mark.parametrize(
+    ("version", "unscored"),
+    [("0.5.17.post1", ["cache_salt", "lora_path"]), ("0.5.20", ["lora_path"]), ("0.5.23", [])],
+)
+async def test_a_key_that_an_old_sglangs_events_lack_is_not_scored(bench, version, unscored):
+    fake = await bench.fake(kind="sglang", version=version)
+    await bench.start(fake)
+    model, found = bench.endpoint(fake).reader, []
+    await until(lambda: model.server_flags)
+    for key in ("user", "cache_salt", "lora_path"):
+        try:
+            model.read(body("completions", prompt="high tide", **{key: "k"}))
+        except Unscorable:
+            found.append(key)
+    assert found == unscored
 
 
 async def test_unreached_ranks_get_sglangs_advice(bench):
