@@ -73,7 +73,7 @@ class Http2Call:
     async def read(self) -> bytes | None:
         """Returns None at the end of the stream."""
         messages = self._splitter.messages
-        if not (messages or self._has_all_input):
+        if not (messages or self._has_all_input or self._is_over):
             if self._unacknowledged >= WINDOW_BYTES // 2 and self._open_window():
                 self._wire.flush()
             self._reader = self._wire.loop.create_future()
@@ -113,7 +113,7 @@ class Http2Call:
 
     def closed(self, has_connection: bool = True) -> None:
         """The stream is gone, so its handler is cancelled."""
-        self._is_over = True
+        self._end()
         if has_connection:
             self._acknowledge()
         task, self._task = self._task, None
@@ -156,7 +156,7 @@ class Http2Call:
 
     def _finish(self, aborted: Aborted | None) -> None:
         """The peer then closes its side. Until it does, what it sends is dropped."""
-        self._is_over = True
+        self._end()
         self._acknowledge()
         status: tuple[tuple[bytes, bytes], ...] = _OK
         if aborted:
@@ -169,6 +169,12 @@ class Http2Call:
                 self._wire.http2.send_response(self._id, _RESPONSE + status, end_stream=True)
         except ngh2.StreamProtocolError:
             pass  # The peer has reset the stream later in the same read.
+
+    def _end(self) -> None:
+        """A read in another task must not outlive the call."""
+        self._is_over = True
+        if self._reader:
+            self._reader.cancel()
 
     def _open_window(self) -> bool:
         """Each update wakes the peer, so none is sent while the rest of the message has room.

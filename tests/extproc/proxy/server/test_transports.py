@@ -12,7 +12,7 @@ from extproc.config.schema import Config
 from extproc.errors import ConfigError
 from extproc.proxy.grpc_port import GrpcPort
 from extproc.proxy.server import transports
-from extproc.proxy.server.grpc_stream import read_message
+from extproc.proxy.server.grpc_stream import MessageReader, read_message
 from extproc.proxy.server.limits import PortLimits
 from tests.extproc.proxy.ports import serve
 
@@ -70,6 +70,24 @@ async def test_a_message_past_the_limit_or_an_unknown_method_ends_only_its_own_c
         )
         await kept.write(b"a")
         assert await kept.read() == b"a"
+
+
+async def test_a_read_ahead_ends_with_its_call_and_is_not_cancelled_on_grpcio(calls, transport):
+    """grpcio never frees what it had allocated for a cancelled read."""
+    reads = []
+
+    async def leave(_, stream):
+        reader = MessageReader(stream)
+        reads.append(reader.read_ahead())
+        await stream.write(b"last")
+        await asyncio.sleep(0)
+        reader.close()
+
+    async with calls(leave=leave) as (_, open_call):
+        call = open_call("leave")
+        assert (await call.read(), await call.code()) == (b"last", Code.OK)
+        (read,), _ = await asyncio.wait(reads, timeout=10)
+        assert read.cancelled() == (transport == "nghttp2")
 
 
 async def test_an_abort_gives_its_code_and_words_after_the_messages_before_it(calls):
