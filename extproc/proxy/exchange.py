@@ -221,7 +221,8 @@ class Exchange:
             self._has_whole_request = True
             return self._to_route("request_headers", b"", now)
         is_far_behind = self._is_behind and self._waited > 1.5 * config.patience_seconds
-        if is_far_behind or not self._expect_body(now):
+        # A direct pool refuses a request whose body it has not read, so there a late read is better.
+        if (is_far_behind and config.disaggregation != "direct") or not self._expect_body(now):
             # In the buffered mode, leaving is the one sure way not to be sent the body.
             self._has_whole_request = request_mode != FULL_DUPLEX
             self._wants_to_leave |= self._has_whole_request

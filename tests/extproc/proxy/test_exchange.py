@@ -134,6 +134,11 @@ CASES = {
         {"waited": 1},
         [(headers(), "(overloaded), request_headers pick, leave")],
     ),
+    "far behind, in a pool that needs each body": (
+        GATEWAY,
+        {"waited": 1, "disaggregation": "direct"},
+        [(headers(), ""), (body(), f"(scored), request_headers pick, {WHOLE} end, leave")],
+    ),
     "a proxy whose modes are unknown": (
         Proxy(BodyModes(BUFFERED, None)),
         {},
