@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -31,6 +33,17 @@ def pytest_addoption(parser):
         action="store_true",
         help="Run every test that starts a router on both transports, and start each process afresh.",
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Each worker imports every test, and the garbage collector would walk all that again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
