@@ -47,6 +47,7 @@ def decision(pool, request_id):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.both_transports
 def test_a_decision_is_a_span_in_envoys_trace(pool, mode):
     body = chat(mode + " confidential" * 30)
     send(pool.fake, body, headers={"x-data-parallel-rank": "1"})
