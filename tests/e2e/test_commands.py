@@ -31,9 +31,10 @@ def test_the_shipped_envoy_config_is_the_commands_output_and_valid():
 
 
 @pytest.mark.one_transport
-def test_envoy_config_warns_of_several_models(tmp_path):
+def test_envoy_config_takes_several_models_without_a_warning(tmp_path):
     (tmp_path / "c.yaml").write_text("models: [a, b]\nendpoints: [localhost:8000]\n")
-    assert "several models" in run("envoy-config", "--config", tmp_path / "c.yaml").stderr
+    done = run("envoy-config", "--config", tmp_path / "c.yaml")
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.one_transport

@@ -39,6 +39,7 @@ def warmed(pool, fake, **more):
 def as_llm_d(document):
     """The settings of llm-d's chart: full duplex both ways, one address in a header, no metadata."""
     manager, ext_proc = ext_proc_of(document)
+    manager["http_filters"] = [each for each in manager["http_filters"] if "lua" not in each["name"]]
     resources = document["static_resources"]
     resources["listeners"][0]["per_connection_buffer_limit_bytes"] = 32768
     for key in ("metadata_options", "allow_mode_override"):
@@ -140,10 +141,8 @@ def test_the_booking_follows_a_retry_down_the_fallback_list():
 
         def retry_on_401(document):
             for route in ext_proc_of(document)[0]["route_config"]["virtual_hosts"][0]["routes"]:
-                route["route"]["retry_policy"] |= {
-                    "retry_on": "retriable-status-codes",
-                    "retriable_status_codes": [401],
-                }
+                if policy := route.get("route", {}).get("retry_policy"):
+                    policy |= {"retry_on": "retriable-status-codes", "retriable_status_codes": [401]}
 
         envoy = stack.start_envoy(router, edit=retry_on_401)
         body = chat()

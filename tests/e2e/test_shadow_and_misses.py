@@ -194,7 +194,7 @@ def test_models_and_ejection_reload(pool):
 
     send(sick, {}, "/fake/fault?kind=status&status=500")
     eventually(lambda: send(envoy, body) and router.metric("endpoint_ejected"))
-    reload(router, ejection=False, queue=False)
+    reload(router, ejection=False, queue=router.settings["queue"] | {"enabled": False})
     eventually(lambda: send(envoy, body).endpoint == sick.address)
     assert "only at a restart" not in router.log()
     send(sick, {}, "/fake/fault?kind=none")
