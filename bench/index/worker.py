@@ -29,7 +29,7 @@ class PrefixrouteIndex:
 
         import scorer
         from extproc.engines.sglang.kv_wire import SglangEvents
-        from extproc.engines.vllm.frames import VllmEvents
+        from extproc.engines.vllm.kv_wire import VllmEvents
         from extproc.events.counters import EventCounters
         from extproc.events.sockets import EventSockets
         from extproc.events.stream import EventStream

@@ -21,6 +21,7 @@ from extproc.discovery.endpoint_set import EndpointSet
 from extproc.discovery.sources import open_sources
 from extproc.engines.adapter import Usage
 from extproc.engines.calls import EngineError
+from extproc.engines.kinds import DEFAULT_KIND
 from extproc.errors import ConfigError
 from extproc.events.replay import ReplaySilent, replay
 from extproc.fleet.endpoint import Endpoint
@@ -132,7 +133,7 @@ class _Examination:
         except EngineError as error:
             yield failed("model", str(error), engine.fixes.api_key)
             return
-        if engine.kind != "vllm":
+        if engine.kind != DEFAULT_KIND:
             yield passed("engine", f"{engine.kind}, checked at {engine.health_path}")
             yield await check_load(endpoint)
         model = endpoint.reader

@@ -21,8 +21,8 @@ async def check_load(endpoint: Endpoint) -> Verdict:
         return skipped("load", f"none in its metrics; {engine.fixes.no_load}")
     tokens = sum(report.kv_capacity_tokens or 0 for report in metrics.reports.values())
     found = f"reported, with a cache of {tokens} tokens" if tokens else "reported, but not its cache size"
-    if metrics.totals is None and engine.kind == "sglang":
-        found += f"; for audits and ejection in full duplex, {engine.fixes.no_load}"
+    if metrics.totals is None and engine.fixes.no_totals:
+        found += f"; {engine.fixes.no_totals}"
     return passed("load", found)
 
 

@@ -44,8 +44,7 @@ async def check_chat(endpoint: Endpoint, model: Model, preparer: Preparer, secon
         return skipped("chat", _NO_TOKENIZER)
     refusal = None
     for chat in TOOL_CHATS:
-        # With this choice, vLLM needs no tool parser, and still lists the tools. SGLang would drop them.
-        options = {"tool_choice": "none"} if "tools" in chat and endpoint.engine.kind != "sglang" else {}
+        options = endpoint.engine.tool_options if "tools" in chat else {}
         body = {"model": endpoint.base_name, "max_tokens": 1, **chat, **options}
         prepared = await preparer.prepare(RequestHead(_CHAT_PATH), json.dumps(body).encode(), seconds)
         request = as_read_by(endpoint, prepared.request)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from extproc.cli.layout import Answer, counted, paragraphs, percent, table, wrapped
+from extproc.engines.kinds import DEFAULT_KIND, KINDS
 
 _SHOWN_MODELS = 3
 
@@ -69,8 +70,8 @@ def _described(row: Answer) -> str:
     parts = [", ".join(models[:_SHOWN_MODELS]) or "no model is known"]
     if len(models) > _SHOWN_MODELS:
         parts[0] += f" and {len(models) - _SHOWN_MODELS} more"
-    if row.get("engine") == "sglang":
-        parts.append("SGLang")
+    if (kind := row.get("engine")) in KINDS and kind != DEFAULT_KIND:
+        parts.append(KINDS[kind].title)
     if row.get("role", "both") != "both":
         parts.append(f"role {row['role']}")
     if row.get("estimated"):

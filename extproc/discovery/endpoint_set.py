@@ -109,6 +109,7 @@ class EndpointSet:
         if started:
             # A slow name must not hold up the others; its answer counts in a later round.
             await asyncio.wait(started.values(), timeout=_RESOLVE_WAIT_SECONDS)
+        self._drop_taken(written)
         self._publish(self._specs())
         if self._pods is not None and names <= self._ips.keys() | self._failing:
             self.complete.set()
@@ -131,6 +132,18 @@ class EndpointSet:
         ips = {ip for ip in ips if ":" not in ip} or ips
         kept = [ip for ip in self._ips.get(name, ()) if ip in ips]
         self._ips[name] = kept + sorted(ips.difference(kept))
+
+    def _drop_taken(self, written: list[str]) -> None:
+        """A name that does not resolve loses an address that a pod, or a name that resolves, now has."""
+        if not self._failing:
+            return
+        taken = {pod.address for pod in self._pods or () if pod.ready}
+        for address in written:
+            if (host := addresses.split(address)[0]) in self._ips and host not in self._failing:
+                taken.update(self._targets(address))
+        for host, port in map(addresses.split, written):
+            if host in self._failing and host in self._ips:
+                self._ips[host] = [ip for ip in self._ips[host] if addresses.join(ip, port) not in taken]
 
     def _targets(self, address: str) -> list[str]:
         host, port = addresses.split(address)

@@ -1,1 +1,1 @@
-"""The adapters that hide an engine's routes, metrics and wire formats from the rest of the router."""
+"""Each kind of engine's routes, metrics, wire formats and handshake. No other package tests the kind."""

@@ -1,17 +1,25 @@
-"""What the router needs from a kind of engine. Only an adapter knows an engine's routes and formats."""
+"""What engines tell the router, in terms that are the same for every kind, and the readers of it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import msgspec
 
-from extproc.config.schema import EngineKind, Role
-from extproc.engines.kv_batch import Batch
+from extproc.engines.kv_batch import Batch, MalformedBatch, rank_of
 from scorer.load import EngineReport
-from scorer.prompts import Api
 
 Frame = bytes | memoryview
+
+_END_OF_REPLAY = (1 << 64) - 1
+# Inside a JSON string every quote is escaped, so generated text cannot look like this.
+_COUNT = re.compile(
+    rb'"((?:prompt|input|cached|completion|output|cache_read_input|cache_creation_input)_tokens)"'
+    rb"\s{0,8}:\s{0,8}(\d{1,12})\D"
+)
+# A count may be cut in two between chunks. This is longer than any match.
+_OVERLAP = 80
 
 
 class ServedName(msgspec.Struct, frozen=True):
@@ -102,106 +110,65 @@ class Fixes:
     no_offload_tokens: str
     no_load: str
     remote_ranks: str
+    no_totals: str | None = None
+    """It is None where no flag would add running totals to the reports of load."""
 
 
-class UsageReader(Protocol):
-    """Finds the usage in a response that comes in chunks."""
+class UsageReader:
+    """Reads a JSON or SSE response of any API, however it is cut into chunks, without keeping it."""
 
-    def feed(self, chunk: bytes) -> None: ...
+    def __init__(self, unstated_cached: int | None = None) -> None:
+        """`unstated_cached` is what it means if a usage has no count of cached tokens."""
+        self._unstated_cached = unstated_cached
+        self._tail = b""
+        self._counts: dict[bytes, int] = {}
+
+    def feed(self, chunk: bytes) -> None:
+        text = self._tail + chunk
+        if b'_tokens"' in text:
+            self._counts.update((name, int(count)) for name, count in _COUNT.findall(text))
+        self._tail = text[-_OVERLAP:]
 
     def usage(self) -> Usage | None:
         """Returns None if the engine left out either count."""
+        counts = self._counts
+        prompt = counts.get(b"prompt_tokens", counts.get(b"input_tokens"))
+        if prompt is None:
+            return None
+        if (read := counts.get(b"cache_read_input_tokens")) is not None:
+            return Usage(prompt + read + counts.get(b"cache_creation_input_tokens", 0), read)
+        cached = counts.get(b"cached_tokens", self._unstated_cached)
+        return None if cached is None else Usage(prompt, cached)
 
-    def output_tokens(self) -> int | None: ...
+    def output_tokens(self) -> int | None:
+        return self._counts.get(b"completion_tokens", self._counts.get(b"output_tokens"))
 
 
-class EventFormat(Protocol):
-    """How KV events travel over ZMQ."""
+class EventFormat:
+    """The ZMQ messages that carry KV events: topic, sequence number and payload. Kinds differ in the last."""
 
-    def read_frames(self, frames: Sequence[Frame]) -> tuple[int, Frame] | None:
-        """Returns a message's sequence number and payload, or None if it is malformed."""
+    def decode_batch(self, payload: bytes) -> Batch:
+        raise NotImplementedError
 
     def decode(self, payload: bytes) -> Batch | None:
         """Returns None if the payload is malformed."""
+        try:
+            return self.decode_batch(payload)
+        except MalformedBatch:
+            return None
 
-    def rank_of(self, payload: Frame) -> int:
-        """Returns the data-parallel rank that sent the payload, or -1 if it cannot be read."""
+    def read_frames(self, frames: Sequence[Frame]) -> tuple[int, Frame] | None:
+        """Returns a message's sequence number and payload, or None if it is malformed."""
+        # A replayed batch has no topic frame up to vLLM 0.25, so we count from the end.
+        if len(frames) < 2 or len(frames[-2]) != 8:
+            return None
+        return int.from_bytes(frames[-2]), frames[-1]
+
+    rank_of = staticmethod(rank_of)
 
     def replay_request(self, start: int) -> list[bytes]:
         """Returns the frames that ask for the batches from `start` on."""
+        return [b"", start.to_bytes(8)]
 
-    def ends_replay(self, sequence: int) -> bool: ...
-
-
-class EngineAdapter(Protocol):
-    """`target` is an engine's `ip:port`. A call that fails raises `EngineError`."""
-
-    kind: EngineKind
-    events: EventFormat
-    fixes: Fixes
-    priority_header: str
-    health_path: str
-    has_prefix_cache: bool
-    """It is False for a decoder that says that it has none. In any other engine, that would be a fault."""
-    server_flags: Mapping[str, object]
-    """The engine's settings that change token ids, as far as it shows them."""
-
-    def priority(self, header: str | None, in_body: int | None) -> int:
-        """Returns the priority that the engine would give a request, with higher going first."""
-
-    def request_name(self, name: ServedName) -> str:
-        """Returns what a request's `model` must be to reach that entry of the model list."""
-
-    def rank_headers(self, position: int | None) -> Mapping[str, str]:
-        """Returns the headers that send a request to that rank. None leaves the choice to the engine."""
-
-    def generate_on_rank(self, body: bytes, rank: int) -> bytes | None:
-        """Returns a body for `/generate` that names the rank, or None if the headers are enough."""
-
-    def usage_reader(self) -> UsageReader: ...
-
-    async def check_health(self, target: str) -> None: ...
-
-    async def names(self, target: str, seconds: float = 2) -> list[ServedName]: ...
-
-    async def event_sources(self, target: str) -> dict[int, EventSource]:
-        """Returns each rank's sockets, spelled as in the engine's own flags."""
-
-    async def metrics(self, target: str) -> EngineMetrics: ...
-
-    async def version(self, target: str) -> str: ...
-
-    async def tokenize(
-        self, target: str, query: Mapping[str, object] | bytes, seconds: float = 10
-    ) -> list[int]:
-        """Returns the ids for one of a model's probes or queries, which may already be encoded as JSON."""
-
-    async def render(self, target: str, api: Api, body: bytes, seconds: float) -> list[list[int]] | None:
-        """Returns the ids of each prompt in a client's body, or None if the engine has no route for that."""
-
-    async def chat_prompt(self, target: str, body: Mapping[str, object], seconds: float) -> ChatPrompt:
-        """Sends a chat of our own, to be answered as any client's would be."""
-
-    def caches_alone(self, role: Role) -> bool:
-        """Whether it computes and caches a one-token request that no other engine has a part in."""
-
-    async def send(
-        self, target: str, path: str, body: Mapping[str, object], seconds: float, position: int | None = None
-    ) -> Usage | None:
-        """Sends a request of our own to an engine that `caches_alone`, and returns its usage."""
-
-    async def probe(self, target: str, model: str | None, seconds: float, as_chat: bool = False) -> None:
-        """Has the engine compute one token."""
-
-    async def model_cards(
-        self, target: str, authorization: str | None, seconds: float
-    ) -> list[dict[str, object]]:
-        """Returns the model list as a client with that `Authorization` header would get it."""
-
-    async def check_stored(
-        self, target: str, response_id: str, authorization: str | None, seconds: float
-    ) -> None:
-        """Fails unless the engine has that stored response, and would show it to that client."""
-
-    def session_headers(self, session_id: str) -> Mapping[str, str]:
-        """Returns the headers that make the engine repeat `session_id` in the request's events."""
+    def ends_replay(self, sequence: int) -> bool:
+        return sequence == _END_OF_REPLAY

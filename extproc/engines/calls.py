@@ -1,19 +1,30 @@
 """JSON calls to an engine, with the router's API key and with errors that are safe to log."""
 
 import copy
+import io
 import json
+import math
+import ssl
 import time
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Self, TypeVar
 
+import aiohttp
 import msgspec
-
-from extproc.engines.http_client import BadAnswer, HttpClient
+from yarl import URL
 
 NO_SUCH_ROUTE = (401, 403, 404, 405, 501)
 """How a server refuses a route that it lacks or has turned off. Its API key may guard unknown routes."""
 TIMEOUT_SECONDS = 2.0
+MAX_ANSWER_BYTES = 32 << 20
+BEHIND_SIDECAR_PATH = "/ping"
+"""llm-d's sidecar answers `/health` itself, always with 200, but passes this on. Only a 5xx means down."""
 _MISSING_SECONDS = 10.0
+# vLLM closes a connection that has been idle for 5 s.
+_IDLE_SECONDS = 4.0
+_CONNECT_SHARE = 0.95
+"""Connecting times out a little before the call does, so that we know that nothing was sent."""
 
 _T = TypeVar("_T")
 
@@ -21,16 +32,74 @@ _T = TypeVar("_T")
 class EngineError(Exception):
     """A call failed. `status` is None if no answer came. The message holds nothing that the engine sent."""
 
-    def __init__(self, message: str, status: int | None = None, timed_out: bool = False) -> None:
+    def __init__(
+        self, message: str, status: int | None = None, timed_out: bool = False, was_sent: bool = True
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.timed_out = timed_out
+        self.was_sent = was_sent
+        """It is False if no connection was made, so that the engine cannot have seen the request."""
+
+
+class HttpClient:
+    """It keeps connections open, uses no proxy, follows no redirect and never sends a POST twice."""
+
+    def __init__(self, tls: ssl.SSLContext | None = None, server_name: str | None = None) -> None:
+        self._tls = tls
+        self._server_name = server_name
+
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        """aiohttp needs a running loop, so the first call opens it."""
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._tls or True),
+            headers={"accept-encoding": "identity"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def call(
+        self, target: str, path: str, headers: Mapping[str, str], body: bytes | None, seconds: float
+    ) -> tuple[int, bytes]:
+        """Sends a GET, or a POST of `body`. Returns the answer's status and body."""
+        limit = max(seconds, 0.001)  # To aiohttp, 0 means no limit.
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                URL(f"{'https' if self._tls else 'http'}://{target}{path}", encoded=True),
+                headers=headers,
+                data=None if body is None else io.BytesIO(body),
+                allow_redirects=False,
+                server_hostname=self._server_name,
+                timeout=aiohttp.ClientTimeout(limit, _CONNECT_SHARE * limit, ceil_threshold=math.inf),
+            ) as response:
+                answer = bytearray()
+                while part := await response.content.readany():
+                    answer += part
+                    if len(answer) > MAX_ANSWER_BYTES:
+                        raise EngineError(f"the answer of {path} was longer than 32 MiB")
+                return response.status, bytes(answer)
+        except TimeoutError as error:
+            was_sent = not isinstance(error, aiohttp.ConnectionTimeoutError)
+            raise EngineError(f"{path} did not answer within {seconds:g} s", None, True, was_sent) from None
+        except aiohttp.ClientConnectorError as error:
+            cause = getattr(error.__cause__, "strerror", None) or "connection closed"
+            raise EngineError(f"{path} cannot be reached ({cause})", was_sent=False) from None
+        except (aiohttp.ClientConnectionError, OSError):
+            raise EngineError(f"the connection closed before {path} answered") from None
+        except aiohttp.ClientError:
+            raise EngineError(f"the answer of {path} was cut short, or not HTTP") from None
 
 
 class EngineCalls:
-    def __init__(self, api_key: str | None, client: HttpClient | None = None) -> None:
+    def __init__(self, api_key: str | None, client: HttpClient, has_sidecar: bool = False) -> None:
         self._authorization = {"authorization": f"Bearer {api_key}"} if api_key else {}
-        self._client = client or HttpClient()
+        self._client = client
+        self._has_sidecar = has_sidecar
 
     def as_client(self, authorization: str | None) -> Self:
         """Returns calls that carry a client's `Authorization` header, or none, in place of the API key."""
@@ -38,9 +107,6 @@ class EngineCalls:
         is_one_line = authorization and authorization.isascii() and authorization.isprintable()
         calls._authorization = {"authorization": authorization} if authorization and is_one_line else {}
         return calls
-
-    def close(self) -> None:
-        self._client.close()
 
     async def call(
         self,
@@ -51,19 +117,18 @@ class EngineCalls:
         headers: Mapping[str, str] | None = None,
     ) -> bytes:
         """Sends a GET, or a POST of `body` as JSON. Any status but 200 raises `EngineError`."""
+        if self._has_sidecar and path == "/health":
+            status, _ = await self._client.call(
+                target, BEHIND_SIDECAR_PATH, self._authorization, None, seconds
+            )
+            if status >= 500:
+                raise EngineError(f"{BEHIND_SIDECAR_PATH} answered {status}", status)
         sent = {**self._authorization, **headers} if headers else self._authorization
         encoded = None
         if body is not None:
             sent = sent | {"content-type": "application/json"}
             encoded = body if isinstance(body, bytes) else json.dumps(body).encode()
-        try:
-            status, answer = await self._client.call(target, path, sent, encoded, seconds)
-        except TimeoutError:
-            raise EngineError(f"{path} did not answer within {seconds:g} s", timed_out=True) from None
-        except BadAnswer as error:
-            raise EngineError(f"the answer of {path} was {error}") from None
-        except OSError as error:
-            raise EngineError(f"{path} cannot be reached ({error.strerror or 'connection closed'})") from None
+        status, answer = await self._client.call(target, path, sent, encoded, seconds)
         if status != 200:
             raise EngineError(f"{path} answered {status}", status)
         return answer

@@ -1,17 +1,12 @@
 """How the router reaches each endpoint: with or without TLS, and straight or through llm-d's sidecar."""
 
 import ssl
-from collections.abc import Mapping
 
 from extproc.config.schema import Config, EndpointTlsConfig, Role
 from extproc.config.tls import MAX_PEM_MIB
-from extproc.engines.calls import TIMEOUT_SECONDS, EngineCalls, EngineError
-from extproc.engines.http_client import HttpClient
+from extproc.engines.calls import EngineCalls, HttpClient
 from extproc.errors import ConfigError
 from scorer.prompts.tokenizer.files import checked_file
-
-BEHIND_SIDECAR_PATH = "/ping"
-"""The sidecar answers `/health` itself, always with 200, but passes this on. Only a 5xx means down."""
 
 
 class Connections:
@@ -21,7 +16,7 @@ class Connections:
         self._plain = self._secure = HttpClient()
         if tls:
             self._secure = HttpClient(client_context(tls), tls.server_name)
-        self._to_decoders = (_SidecarCalls if has_sidecars else EngineCalls)(key, self._secure)
+        self._to_decoders = EngineCalls(key, self._secure, has_sidecars)
         # llm-d puts its sidecar, and so its TLS, in front of decoders only.
         is_secure = not has_sidecars if tls is None or tls.prefill is None else tls.prefill
         self._to_prefillers = EngineCalls(key, self._secure if is_secure else self._plain)
@@ -29,27 +24,9 @@ class Connections:
     def calls_for(self, role: Role) -> EngineCalls:
         return self._to_prefillers if role == "prefill" else self._to_decoders
 
-    def close(self) -> None:
-        self._plain.close()
-        self._secure.close()
-
-
-class _SidecarCalls(EngineCalls):
-    async def call(
-        self,
-        target: str,
-        path: str,
-        body: object = None,
-        seconds: float = TIMEOUT_SECONDS,
-        headers: Mapping[str, str] | None = None,
-    ) -> bytes:
-        if path == "/health":
-            try:
-                await super().call(target, BEHIND_SIDECAR_PATH, seconds=seconds)
-            except EngineError as error:
-                if error.status is None or error.status >= 500:
-                    raise
-        return await super().call(target, path, body, seconds, headers)
+    async def close(self) -> None:
+        await self._plain.close()
+        await self._secure.close()
 
 
 def client_context(tls: EndpointTlsConfig) -> ssl.SSLContext:

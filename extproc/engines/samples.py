@@ -28,12 +28,12 @@ class Series:
     def __init__(self, prefix: bytes, names: bytes) -> None:
         self._line = re.compile(rb"\n%b(%b)(?:\{([^\n]*)\})? (\S+)" % (prefix, names))
 
-    def samples(self, text: bytes) -> Iterator[tuple[bytes, Labels, float]]:
-        """Yields each sample's name, labels and value. It skips a value that cannot be a count."""
+    def samples(self, text: bytes) -> Iterator[tuple[bytes, bytes, float]]:
+        """Yields each sample's name, unparsed labels and value. It skips a value that cannot be a count."""
         for name, labels, value_text in self._line.findall(b"\n" + text):
             try:
                 value = float(value_text)
             except ValueError:
                 continue
             if 0 <= value < 2.0**63:
-                yield name, labels_of(labels), value
+                yield name, labels, value

@@ -1,12 +1,13 @@
 """All that belongs to one endpoint, so that closing it drops everything."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import StrEnum
 
 from extproc.discovery.endpoint_set import EndpointSpec
-from extproc.engines.adapter import EngineAdapter, EngineMetrics, EventFormat, Frame, ServedName
+from extproc.engines.adapter import EngineMetrics, EventFormat, ServedName
 from extproc.engines.choice import AdapterChoice, checks_model
+from extproc.engines.engine import Engine
 from extproc.engines.kv_batch import Batch
 from extproc.fleet.audits import Audits
 from extproc.fleet.counters import EndpointCounters
@@ -33,9 +34,9 @@ class Endpoint:
     ) -> None:
         self.spec = spec
         self._choice = choice
-        self.engine: EngineAdapter = choice.first()
+        self.engine: Engine = choice.first()
         """It is replaced when the model list shows another kind of engine, so do not keep it."""
-        self._next_engine: EngineAdapter | None = None
+        self._next_engine: Engine | None = None
         self.address = spec.address
         self.target = spec.target or spec.address
         self._router = wiring.router
@@ -86,8 +87,7 @@ class Endpoint:
 
     @property
     def needs_prefiller(self) -> bool:
-        """SGLang fixes an engine's role at its start, and its decoders refuse a request that is not split."""
-        return self.spec.role == "decode" and self.engine.kind == "sglang"
+        return self.spec.role == "decode" and self.engine.traits.has_fixed_roles
 
     @property
     def open_requests(self) -> float:
@@ -155,6 +155,11 @@ class Endpoint:
         log.info("the kind of engine is known", extra=fields(endpoint=self.address, engine=engine.kind))
         return True
 
+    async def learn_release(self, may_have_restarted: bool) -> None:
+        """The release decides which engines can pair."""
+        if await self.engine.learn_release(self.target, may_have_restarted):
+            self._changed()
+
     def set_names(self, names: list[ServedName] | None, model: Model | None) -> None:
         if (names, model) != (self.names, self.model):
             self.names, self.model = names, model
@@ -187,27 +192,11 @@ class Endpoint:
         self.rank_set.close()
 
 
-class _PresentFormat:
+class _PresentFormat(EventFormat):
     """The event format of an endpoint's present engine. Its sockets may be open before its kind is known."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
 
-    @property
-    def _format(self) -> EventFormat:
-        return self._endpoint.engine.events
-
-    def read_frames(self, frames: Sequence[Frame]) -> tuple[int, Frame] | None:
-        return self._format.read_frames(frames)
-
-    def decode(self, payload: bytes) -> Batch | None:
-        return self._format.decode(payload)
-
-    def rank_of(self, payload: Frame) -> int:
-        return self._format.rank_of(payload)
-
-    def replay_request(self, start: int) -> list[bytes]:
-        return self._format.replay_request(start)
-
-    def ends_replay(self, sequence: int) -> bool:
-        return self._format.ends_replay(sequence)
+    def decode_batch(self, payload: bytes) -> Batch:
+        return self._endpoint.engine.events.decode_batch(payload)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
-from extproc.engines.adapter import EngineAdapter
 from extproc.engines.choice import HEALTH_PATH, AdapterChoice, proxy_health_path
 from extproc.engines.connections import Connections
+from extproc.engines.engine import Engine
 from extproc.errors import ConfigError
 from extproc.events.sockets import EventSocket, EventSockets
 from extproc.fleet.catalog import Catalog
@@ -92,7 +92,7 @@ class Fleet:
         self.set_switches(config)
 
     @property
-    def engine(self) -> EngineAdapter:
+    def engine(self) -> Engine:
         """The adapter for what concerns no one endpoint. In a mixed pool it is that of the default kind."""
         return self.catalog.only_engine or self._default_engine
 
@@ -229,7 +229,7 @@ class Fleet:
             endpoint.close()
         for listener in self._listeners:
             listener.close()
-        self.connections.close()
+        await self.connections.close()
         # Lets cancelled replays close their sockets.
         await asyncio.sleep(0)
         self.sockets.close()

@@ -117,6 +117,7 @@ class Poller:
             is_new, self._is_other_engine = is_new or self._is_other_engine, False
             if is_new or self._sources_unanswered or endpoint.rank_set.wants_sources:
                 await self._learn_sources()
+            await endpoint.learn_release(is_new)
         self._tokenizer_unchecked |= is_new
         self._was_asked = True
         endpoint.set_health(Health.UP)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from extproc import addresses
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.engines.adapter import EventFormat, EventSource
-from extproc.engines.vllm.fixes import VLLM_FIXES
+from extproc.engines.vllm.engine import VLLM_FIXES
 from extproc.errors import ConfigError
 from extproc.events.counters import EventCounters
 from extproc.events.sockets import EventSocket, EventSockets

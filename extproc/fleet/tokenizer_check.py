@@ -14,7 +14,7 @@ from extproc.fleet.endpoint import Endpoint, Health
 from extproc.logs import fields, log
 from scorer.prompts import Model
 from scorer.prompts.mismatch import Mismatch, explain_mismatch
-from scorer.prompts.probes import ENGINE_PROBES, flag_probes
+from scorer.prompts.probes import ENGINE_PROBES
 
 _WATCH_SECONDS = 1.0
 _AT_ONCE = 16
@@ -78,7 +78,7 @@ class TokenizerCheck:
                     break
         with suppress(EngineError, OverflowError):
             ballot.version = await endpoint.engine.version(endpoint.target)
-            for name, query in flag_probes(ballot.version).items() if endpoint.engine.kind == "vllm" else ():
+            for name, query in endpoint.engine.flag_probes(ballot.version).items():
                 ids = await endpoint.engine.tokenize(endpoint.target, {"model": endpoint.base_name, **query})
                 ballot.answers[name] = _packed(ids)
         if unchecked := [name for name in model.probes() if name not in answers]:

@@ -9,8 +9,8 @@ import yaml
 
 from extproc import addresses
 from extproc.config.schema import Config, EndpointTlsConfig
+from extproc.engines.calls import BEHIND_SIDECAR_PATH
 from extproc.engines.choice import HEALTH_PATH, checks_model, proxy_health_path
-from extproc.engines.connections import BEHIND_SIDECAR_PATH
 from extproc.proxy import additions, front_door, standby, transfer_guard
 from extproc.proxy.names import (
     DECISION_NAMESPACE,

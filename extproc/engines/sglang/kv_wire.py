@@ -12,8 +12,8 @@ from typing import Any
 
 import msgspec
 
+from extproc.engines.adapter import EventFormat
 from extproc.engines.kv_batch import BAD_INPUT, MAX_BLOCK_SIZE, UINT64, Batch, id_packer, read_one_by_one
-from extproc.engines.vllm.frames import VllmEvents
 from scorer.events import GPU, Cleared, Removed, Stored
 from scorer.index.keys import TOKEN_BYTES
 
@@ -121,9 +121,7 @@ def decode_batch(payload: bytes) -> Batch:
     return batch
 
 
-class SglangEvents(VllmEvents):
-    """SGLang's frames and replay are vLLM's. Only the payload differs."""
-
+class SglangEvents(EventFormat):
     decode_batch = staticmethod(decode_batch)
 
 

@@ -11,7 +11,7 @@ import msgspec
 
 from extproc.config.values import MAX_RANKS
 from extproc.engines.adapter import EngineMetrics, RankWork, Totals
-from extproc.engines.samples import Labels, Series
+from extproc.engines.samples import Labels, Series, labels_of
 from scorer import EngineReport
 
 _OF_SCHEDULERS = (
@@ -82,7 +82,8 @@ def _read_text(text: bytes) -> tuple[dict[int, _Values], _Values, Counter[bytes]
     by_rank: defaultdict[int, _Values] = defaultdict(dict)
     sums: defaultdict[bytes, float] = defaultdict(float)
     responses: Counter[bytes] = Counter()
-    for name, labels, value in _SERIES.samples(text):
+    for name, label_text, value in _SERIES.samples(text):
+        labels = labels_of(label_text)
         if name == b"http_responses_total":
             if _is_inference(labels):
                 responses[labels.get(b"status_code", b"")] += int(value)

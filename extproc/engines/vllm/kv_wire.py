@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from extproc.engines.adapter import EventFormat
 from extproc.engines.kv_batch import BAD_INPUT, MAX_BLOCK_SIZE, UINT64, id_packer, read_one_by_one
 from extproc.engines.kv_batch import Batch as Batch
 from scorer.events import GPU, Attention, Cleared, MediaRange, Removed, Stored
@@ -141,6 +142,10 @@ def decode_batch(payload: bytes) -> Batch:
     if malformed:
         batch.count("malformed", malformed)
     return batch
+
+
+class VllmEvents(EventFormat):
+    decode_batch = staticmethod(decode_batch)
 
 
 def _read_any(payload: bytes) -> tuple[Batch, Sequence[Any]]:

@@ -1,11 +1,10 @@
 """Reads vLLM's `/metrics`."""
 
-import math
-import re
+import time
 
 from extproc.config.values import MAX_RANKS
 from extproc.engines.adapter import EngineMetrics, RankWork, Totals
-from extproc.engines.samples import Labels, labels_of
+from extproc.engines.samples import Labels, Series, labels_of
 from scorer import EngineReport
 
 _PER_RANK = (
@@ -13,26 +12,19 @@ _PER_RANK = (
     rb"|(?:prompt|generation)_tokens_total|request_success_total|inter_token_latency_seconds_(?:sum|count)"
 )
 _OTHERS = rb"cache_config_info|engine_sleep_state|admission_rejections_total|lora_requests_info"
-_LINE = re.compile(rb"\n(?:vllm:(%b|%b)|http_requests_total)(?:\{([^\n]*)\})? (\S+)" % (_PER_RANK, _OTHERS))
+_SERIES = Series(rb"(?:vllm:|(?=http_))", b"|".join((_PER_RANK, _OTHERS, b"http_requests_total")))
 _STATUS_CLASSES = {b"2": "2xx", b"3": "3xx", b"4": "4xx", b"5": "5xx"}
 
 
 def read_metrics(text: bytes) -> EngineMetrics:
-    """Picks out the few lines that we need. A full parser would take milliseconds at every scrape."""
     by_rank: dict[int, dict[bytes, float]] = {}
     responses = dict.fromkeys(_STATUS_CLASSES.values(), 0)
     cache: Labels = {}
     # Old label sets of this metric stay. Its value is a Unix time, so the greatest is the current one.
     adapters, adapters_at = b"", -1.0
     rejections, is_asleep = 0, False
-    for name, label_text, value_text in _LINE.findall(b"\n" + text):
-        try:
-            value = float(value_text)
-        except ValueError:
-            continue
-        if not 0 <= value < math.inf:
-            continue
-        if not name:
+    for name, label_text, value in _SERIES.samples(text):
+        if name == b"http_requests_total":
             labels = labels_of(label_text)
             is_inference = labels.get(b"method") == b"POST" and labels.get(b"handler", b"").startswith(
                 (b"/v1/", b"/inference/v1/")
@@ -55,8 +47,11 @@ def read_metrics(text: bytes) -> EngineMetrics:
     by_rank = {rank: values for rank, values in by_rank.items() if b"num_requests_running" in values}
     block_size = _number(cache, b"block_size")
     capacity = _number(cache, b"kv_cache_size_tokens") or _number(cache, b"num_gpu_blocks") * block_size
+    lora = labels_of(adapters)
+    # With several API servers, vLLM adds up their times, and the greatest sum is no longer the latest.
+    is_current = adapters_at < 1.5 * time.time()
     return EngineMetrics(
-        {rank: _report(values, capacity, labels_of(adapters)) for rank, values in by_rank.items()},
+        {rank: _report(values, capacity, lora, is_current) for rank, values in by_rank.items()},
         block_size or None,
         {rank: _work(values) for rank, values in by_rank.items() if b"prefix_cache_queries_total" in values},
         _totals(list(by_rank.values()), responses, rejections),
@@ -69,14 +64,15 @@ def _number(labels: Labels, name: bytes) -> int:
     return int(text) if text.isdigit() and len(text) <= 12 else 0
 
 
-def _report(values: dict[bytes, float], capacity: int, lora: Labels) -> EngineReport:
+def _report(values: dict[bytes, float], capacity: int, lora: Labels, is_current: bool) -> EngineReport:
     names = b",".join(lora.get(key, b"") for key in (b"running_lora_adapters", b"waiting_lora_adapters"))
+    adapters = frozenset(filter(None, names.decode(errors="replace").split(",")))
     return EngineReport(
         running=int(values[b"num_requests_running"]),
         waiting=int(values.get(b"num_requests_waiting", 0)),
         kv_use=min(values.get(b"kv_cache_usage_perc", values.get(b"gpu_cache_usage_perc", 0)), 1),
         kv_capacity_tokens=capacity or None,
-        adapters=frozenset(filter(None, names.decode(errors="replace").split(","))) if lora else None,
+        adapters=adapters if lora and is_current else None,
         max_adapters=_number(lora, b"max_lora") or None,
     )
 

@@ -8,7 +8,7 @@ from extproc.cli import doctor
 from extproc.cli.doctor_report import doctor_lines
 from extproc.config.schema import Config
 from extproc.engines.calls import EngineError
-from extproc.engines.vllm.adapter import VllmAdapter
+from extproc.engines.vllm.engine import VllmEngine
 from extproc.fleet.fleet import load_models
 from fleetsim.server import FakeSettings, FakeVllm
 from tests.scorer.prompts.small_models import CHATML, write_tokenizer
@@ -84,7 +84,7 @@ async def test_an_engine_that_does_not_tokenize_is_still_checked(folder, monkeyp
     async def absent(*_):
         raise EngineError("/tokenize answered 404", 404)
 
-    monkeypatch.setattr(VllmAdapter, "tokenize", absent)
+    monkeypatch.setattr(VllmEngine, "tokenize", absent)
     assert results(await examine(folder, CHATML, chat_template="Hello " + CHATML)) == ["skipped"] * 4 + [
         "FAIL"
     ]

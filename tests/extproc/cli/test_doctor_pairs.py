@@ -1,14 +1,14 @@
 """`doctor` on pools with roles, against fakes in this process."""
 
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack
 
 import pytest
 from aiohttp.test_utils import TestServer as Server
 
 from extproc.cli import doctor
 from extproc.config.schema import Config
-from extproc.engines.calls import EngineCalls, EngineError
-from extproc.engines.sglang.adapter import SglangAdapter
+from extproc.engines.calls import EngineCalls, EngineError, HttpClient
+from extproc.engines.sglang.engine import SglangEngine
 from extproc.fleet.fleet import load_models
 from fleetsim.server import FakeSettings, fake_server
 from fleetsim.server.transfer.sidecar import FakeSidecar
@@ -78,11 +78,12 @@ async def test_the_cache_of_an_sglang_prefiller_is_checked_where_it_can_answer_a
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 async def test_probes_name_a_room_although_the_engine_has_not_told_its_role(tiny_folder, role):
     settings = FakeSettings(tokenizer=str(tiny_folder), role=role, ranks=2, old_release=True, **SGLANG)
-    async with fake_server(settings) as server:
-        with closing(EngineCalls(None)) as calls:
-            adapter = SglangAdapter(calls)
-            for as_chat in (False, True):
-                await adapter.probe(server.address, "tiny", 30, as_chat)
-            assert not adapter.caches_alone(role)
-            with pytest.raises(EngineError, match="500" if role == "prefill" else "400"):
-                await calls.call(server.address, "/v1/completions", {"prompt": "1", "max_tokens": 1}, 30)
+    async with fake_server(settings) as server, AsyncExitStack() as stack:
+        stack.push_async_callback((client := HttpClient()).close)
+        calls = EngineCalls(None, client)
+        adapter = SglangEngine(calls)
+        for as_chat in (False, True):
+            await adapter.probe(server.address, "tiny", 30, as_chat)
+        assert not adapter.caches_alone(role)
+        with pytest.raises(EngineError, match="500" if role == "prefill" else "400"):
+            await calls.call(server.address, "/v1/completions", {"prompt": "1", "max_tokens": 1}, 30)

@@ -11,7 +11,7 @@ from extproc.cli.findings import CheckResult
 from extproc.cli.misses_report import misses_lines
 from extproc.cli.status_report import status_lines
 from extproc.cli.status_watch import recent_lines
-from extproc.engines.vllm.fixes import VLLM_FIXES
+from extproc.engines.vllm.engine import VLLM_FIXES
 
 LONG_ADDRESS = "vllm-decode-12.vllm-headless.inference-production.svc.cluster.local:8000"
 ODD_TEXT = "\x1b[2J[bold]a\nb\r\x9b\u202e\ud800"

@@ -8,9 +8,9 @@ import pytest
 from extproc.engines.adapter import EventSource, RankWork, ServedName
 from extproc.engines.calls import EngineCalls, EngineError
 from extproc.engines.choice import AdapterChoice
-from extproc.engines.other.llama_cpp import LlamaCppAdapter
-from extproc.engines.other.tensorrt_llm import TensorRtAdapter
-from extproc.engines.sglang.adapter import SglangAdapter
+from extproc.engines.others import LlamaCppEngine, TensorRtEngine
+from extproc.engines.sglang.engine import SglangEngine
+from extproc.engines.vllm.engine import VllmEngine
 from tests.recordings import SGLANG_FOLDER, records
 
 ANSWERS = records("answers", SGLANG_FOLDER)
@@ -35,7 +35,7 @@ def calls(routes):
 
 def sglang(without=(), **info):
     routes = ROUTES | ({"/server_info": json.dumps(info)} if info else {})
-    return SglangAdapter(calls({path: answer for path, answer in routes.items() if path not in without}))
+    return SglangEngine(calls({path: answer for path, answer in routes.items() if path not in without}))
 
 
 def usage_in(adapter, answer):
@@ -135,14 +135,40 @@ def test_the_rank_goes_into_a_generate_body_and_wins_over_the_clients():
     assert sglang().generate_on_rank(body.encode("utf-16"), 2) is None
 
 
+async def vllm_of(version):
+    engine = VllmEngine(calls({"/version": version and json.dumps({"version": version})}))
+    await engine.learn_release(TARGET, True)
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("version", "pairs"),
+    [("0.36.0", True), ("0.36.1", False), ("0.35.0", False), ("dev", True), (None, True)],
+)
+async def test_vllm_pairs_unless_the_versions_are_known_to_differ(version, pairs):
+    one, other = await vllm_of("0.36.0"), await vllm_of(version)
+    assert one.accepts(other) == other.accepts(one) == pairs
+    assert not other.accepts(sglang()) and not sglang().accepts(other)
+
+
+async def test_the_version_is_asked_again_after_a_restart():
+    routes = {"/version": '{"version": "0.35.0"}'}
+    engine = VllmEngine(calls(routes))
+    assert await engine.learn_release(TARGET, False)
+    routes["/version"] = '{"version": "0.36.0"}'
+    assert not await engine.learn_release(TARGET, False)
+    assert await engine.learn_release(TARGET, True)
+    assert engine.release == "0.36.0"
+
+
 async def test_the_load_of_llama_cpp():
     text = "llamacpp:n_decode_total 77\nllamacpp:requests_processing 2\nllamacpp:requests_deferred 3\n"
-    metrics = await LlamaCppAdapter(calls({"/metrics": text})).metrics(TARGET)
+    metrics = await LlamaCppEngine(calls({"/metrics": text})).metrics(TARGET)
     assert (metrics.reports[0].running, metrics.reports[0].waiting, metrics.progress) == (2, 3, 77)
 
 
 async def test_the_load_of_tensorrt_llm():
     values = {"num_requests_running": 2, "kv_cache_max_blocks": 100, "kv_cache_tokens_per_block": 32}
     text = "".join(f'trtllm_{name}{{model_name="m"}} {value}\n' for name, value in values.items())
-    (report,) = (await TensorRtAdapter(calls({"/prometheus/metrics": text})).metrics(TARGET)).reports.values()
+    (report,) = (await TensorRtEngine(calls({"/prometheus/metrics": text})).metrics(TARGET)).reports.values()
     assert (report.running, report.waiting, report.kv_capacity_tokens) == (2, 0, 3200)

@@ -31,7 +31,7 @@ async def check_health(tmp_path):
         try:
             return await connections.calls_for("decode").call(f"127.0.0.1:{server.port}", "/health", None, 30)
         finally:
-            connections.close()
+            await connections.close()
 
     yield check_health
     await server.close()

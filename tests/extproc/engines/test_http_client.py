@@ -5,7 +5,8 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from extproc.engines.http_client import MAX_ANSWER_BYTES, BadAnswer, HttpClient
+from extproc.engines.calls import MAX_ANSWER_BYTES, EngineError, HttpClient
+from fleetsim.stack import free_port
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
@@ -28,8 +29,8 @@ async def serving(*answers):
     client = HttpClient()
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
         target = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        yield (lambda seconds=30: client.call(target, "/", {}, None, seconds)), connections
-        client.close()
+        yield (lambda seconds=30, body=None: client.call(target, "/", {}, body, seconds)), connections
+        await client.close()
 
 
 @pytest.mark.parametrize(
@@ -52,16 +53,38 @@ async def test_a_connection_is_kept_and_one_that_closes_unanswered_is_replaced()
         assert len(connections) == 2
 
 
+async def test_a_post_whose_connection_is_cut_is_not_sent_again():
+    async with serving(OK, b"") as (call, connections):
+        await call()
+        with pytest.raises(EngineError) as caught:
+            await call(body=b"{}")
+        assert (caught.value.was_sent, len(connections)) == (True, 1)
+
+
+async def test_a_refused_connection_has_sent_nothing():
+    client = HttpClient()
+    with pytest.raises(EngineError, match="cannot be reached") as caught:
+        await client.call(f"127.0.0.1:{free_port()}", "/", {}, b"{}", 30)
+    await client.close()
+    assert not caught.value.was_sent
+
+
+async def test_no_redirect_is_followed_and_no_proxy_used(monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    async with serving(b"HTTP/1.1 307 Moved\r\nLocation: /b\r\nContent-Length: 0\r\n\r\n", OK) as (call, _):
+        assert await call() == (307, b"")
+
+
 @pytest.mark.parametrize("answer", [OK[:-1], OK[:20], b"\xff\0\0 not HTTP"])
 async def test_a_broken_answer_is_an_error(answer):
     async with serving(answer) as (call, _):
-        with pytest.raises(BadAnswer):
+        with pytest.raises(EngineError):
             await call()
 
 
 async def test_an_answer_has_a_bound():
-    async with serving(b"HTTP/1.0 200 OK\r\n\r\n" + bytes(MAX_ANSWER_BYTES)) as (call, _):
-        with pytest.raises(BadAnswer, match="longer"):
+    async with serving(b"HTTP/1.0 200 OK\r\n\r\n" + bytes(MAX_ANSWER_BYTES + 1)) as (call, _):
+        with pytest.raises(EngineError, match="longer"):
             await call()
 
 
@@ -69,6 +92,6 @@ async def test_an_answer_has_a_bound():
 async def test_a_call_that_was_given_up_leaves_no_answer_for_the_next(is_cancelled):
     async with serving(OK, None) as (call, connections):
         await call()
-        with pytest.raises(TimeoutError):
+        with pytest.raises(TimeoutError if is_cancelled else EngineError):
             await (asyncio.wait_for(call(), 0.05) if is_cancelled else call(0.05))
         assert (await call(), len(connections)) == ((200, b"ok"), 2)

@@ -1,3 +1,5 @@
+import time
+
 from extproc.engines.adapter import RankWork
 from extproc.engines.vllm.metrics import read_metrics
 from tests.recordings import FOLDER
@@ -25,6 +27,13 @@ def test_the_newest_adapter_series_counts():
     report = read_metrics(RUNNING + b"".join(series)).reports[0]
     assert (report.adapters, report.max_adapters) == ({"north", "south"}, 2)
     assert read_metrics(RUNNING).reports[0].adapters is None
+
+
+def test_times_that_several_api_servers_have_added_up_tell_no_adapters():
+    line = b'vllm:lora_requests_info{max_lora="2",running_lora_adapters="%b",waiting_lora_adapters=""} %d\n'
+    now = time.time()
+    report = read_metrics(RUNNING + line % (b"old", 2 * (now - 600)) + line % (b"new", now)).reports[0]
+    assert (report.adapters, report.max_adapters) == (None, 2)
 
 
 def test_an_engine_with_no_token_counters_has_no_totals():

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from extproc.engines.sglang.kv_wire import SglangEvents
-from extproc.engines.vllm.frames import VllmEvents
+from extproc.engines.vllm.kv_wire import VllmEvents
 from extproc.events.counters import EventCounters
 from extproc.events.stream import EventStream, ReplayEnd
 from fleetsim.server import FakeSettings

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from extproc.engines.vllm.usage import VllmUsageReader
+from extproc.engines.adapter import UsageReader
 from extproc.fleet.audits import Audits, Prediction
 from extproc.routing.sampler import Sampler
 
@@ -17,7 +17,7 @@ RESPONSES = {
 
 
 def usage_of(*chunks):
-    reader = VllmUsageReader()
+    reader = UsageReader()
     for chunk in chunks:
         reader.feed(chunk.encode())
     return reader.usage()

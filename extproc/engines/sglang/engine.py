@@ -3,31 +3,53 @@
 from collections.abc import Mapping
 
 from extproc.config.schema import Role
-from extproc.engines.adapter import EngineMetrics, EventSource, ServedName, Usage
+from extproc.engines.adapter import EngineMetrics, EventSource, Fixes, ServedName, Usage, UsageReader
 from extproc.engines.calls import NO_SUCH_ROUTE, EngineCalls, EngineError, OptionalRoute
-from extproc.engines.sglang.fixes import SGLANG_FIXES
+from extproc.engines.engine import Engine
+from extproc.engines.kinds import HEALTH_PATH
 from extproc.engines.sglang.kv_wire import SglangEvents
 from extproc.engines.sglang.metrics import read_metrics
 from extproc.engines.sglang.server_info import ServerInfo
-from extproc.engines.vllm.adapter import VllmAdapter
-from extproc.engines.vllm.usage import VllmUsageReader
-from scorer.prompts import Api
 from scorer.prompts.settings import release_of
 
-READY_PATH = "/ready"
 # SGLang's /health generates a token, and looks for the result only once a second.
 _HEALTH_SECONDS = 5.0
 # Prefillers and decoders refuse a request with no room, and up to 0.5.23 a data-parallel prefiller exits on
 # it. SGLang's own health check names this host, which is never dialled. Such a prompt is not cached.
 _NO_TRANSFER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}
+_EVENTS_FLAG = (
+    """--kv-events-config '{"publisher": "zmq", "endpoint": "tcp://*:5557", """
+    """"replay_endpoint": "tcp://*:5857"}'"""
+)
+
+SGLANG_FIXES = Fixes(
+    unreachable="start SGLang, with --host 0.0.0.0 and this --port",
+    api_key="set api_key or PREFIXROUTE_API_KEY to SGLang's --api-key",
+    model_name="start SGLang with --served-model-name as under `models:`, or add its name there",
+    no_events=(
+        f"start SGLang with {_EVENTS_FLAG} and without --disable-radix-cache; "
+        "if it has no /server_info, also set `events`; "
+        "if its endpoint is a plain host and port, set `events_listen`"
+    ),
+    no_replay='"replay_endpoint" in --kv-events-config heals lost events',
+    silent_replay=f"start SGLang with {_EVENTS_FLAG}, or correct `replay`",
+    no_cached_tokens="start SGLang with --enable-cache-report",
+    no_offload_tokens="SGLang's host tier announces its tokens; check which storage backend sends these",
+    no_load="start SGLang with --enable-metrics",
+    no_totals="for audits and ejection in full duplex, start SGLang with --enable-metrics",
+    remote_ranks=(
+        "give this endpoint an `events_listen`, and set endpoint to that host and port in SGLang's "
+        "--kv-events-config, so that each rank connects to the router"
+    ),
+)
 
 
-class _SglangUsageReader(VllmUsageReader):
+class _SglangUsageReader(UsageReader):
     """Some releases and APIs leave out a count of 0. So does a server without `--enable-cache-report`."""
 
-    def __init__(self, adapter: "SglangAdapter") -> None:
-        super().__init__(0 if adapter.reports_hits else None)
-        self._adapter = adapter
+    def __init__(self, engine: "SglangEngine") -> None:
+        super().__init__(0 if engine.reports_hits else None)
+        self._engine = engine
         self._needs_the_flag = False
 
     def feed(self, chunk: bytes) -> None:
@@ -38,21 +60,20 @@ class _SglangUsageReader(VllmUsageReader):
     def usage(self) -> Usage | None:
         usage = super().usage()
         if usage and self._needs_the_flag:
-            self._adapter.reports_hits = True
+            self._engine.reports_hits = True
         return usage
 
 
-class SglangAdapter(VllmAdapter):
-    """SGLang has most of vLLM's routes, so this states only where it differs."""
-
+class SglangEngine(Engine):
     kind = "sglang"
+    events = SglangEvents()
     fixes = SGLANG_FIXES
-    health_path = READY_PATH
+    tool_options: Mapping[str, object] = {}
+    """With a choice of `none`, SGLang would drop the tools."""
     _probe_fields = _NO_TRANSFER
 
     def __init__(self, calls: EngineCalls) -> None:
         super().__init__(calls)
-        self.events = SglangEvents()
         self._loads = OptionalRoute(calls, "/v1/loads?include=core")
         self._metrics = OptionalRoute(calls, "/metrics")
         self._info = ServerInfo()
@@ -77,24 +98,24 @@ class SglangAdapter(VllmAdapter):
         """SGLang serves higher numbers first by default, and does not read vLLM's header."""
         return (in_body or 0) * (-1 if self._info.schedule_low_priority_values_first else 1)
 
-    def usage_reader(self) -> VllmUsageReader:
+    def usage_reader(self) -> UsageReader:
         return _SglangUsageReader(self)
 
     async def check_health(self, target: str) -> None:
-        if self.health_path == READY_PATH:
+        if self.health_path == self.traits.health_path:
             try:
-                await self._calls.call(target, READY_PATH)
+                await self._calls.call(target, self.traits.health_path)
             except EngineError as error:
                 if error.status not in NO_SUCH_ROUTE:
                     raise
-                self.health_path = VllmAdapter.health_path
+                self.health_path = HEALTH_PATH
             else:
                 return
         try:
             await self._calls.call(target, self.health_path, seconds=_HEALTH_SECONDS)
         except EngineError as error:
             if error.status is None and not error.timed_out:
-                self.health_path = READY_PATH  # It may come back as a newer release.
+                self.health_path = self.traits.health_path  # It may come back as a newer release.
             raise
 
     async def event_sources(self, target: str) -> dict[int, EventSource]:
@@ -130,8 +151,8 @@ class SglangAdapter(VllmAdapter):
             return (release_of(self._info.version) or (0, 0)) >= (1, 0)
         return mode != "decode"
 
-    async def render(self, target: str, api: Api, body: bytes, seconds: float) -> list[list[int]] | None:
-        return None
+    def accepts(self, prefiller: Engine) -> bool:
+        return isinstance(prefiller, SglangEngine)
 
     def session_headers(self, session_id: str) -> Mapping[str, str]:
         return {}

@@ -1,0 +1,191 @@
+"""What the router asks of an engine.
+
+`Engine` has the routes of OpenAI's API, and those that the kinds share. Each kind derives from it alone, and
+adds what is its own. `target` is an engine's `ip:port`, and a call that fails raises `EngineError`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import ClassVar
+
+import msgspec
+
+from extproc.config.schema import Role
+from extproc.engines.adapter import (
+    ChatPrompt,
+    EngineMetrics,
+    EventFormat,
+    EventSource,
+    Fixes,
+    ServedName,
+    Usage,
+    UsageReader,
+)
+from extproc.engines.calls import EngineCalls, EngineError
+from extproc.engines.kinds import KINDS, EngineKind, Kind
+from scorer.prompts import Api
+from scorer.prompts.settings import Json
+
+_MAX_NAMES = 4096
+
+
+class _Names(msgspec.Struct):
+    data: list[ServedName]
+
+
+class _Cards(msgspec.Struct):
+    data: list[dict[str, object]]
+
+
+class _Version(msgspec.Struct):
+    version: str
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class _PromptUsage(msgspec.Struct):
+    prompt_tokens: int
+
+
+class _ChatAnswer(msgspec.Struct):
+    usage: _PromptUsage
+    prompt_token_ids: list[int] | None = None
+
+
+class Engine(ABC):
+    """Each endpoint has one of its own, which remembers what its engine has told."""
+
+    kind: ClassVar[EngineKind]
+    events: ClassVar[EventFormat]
+    fixes: ClassVar[Fixes]
+    priority_header = "x-vllm-priority"
+    tool_options: Mapping[str, object] = {"tool_choice": "none"}
+    """With these, a chat of our own has its tools in the prompt, also where the engine has no tool parser."""
+    _probe_fields: Mapping[str, object] = {}
+    """What this kind of engine needs in the body of a probe, whatever its role."""
+
+    def __init__(self, calls: EngineCalls) -> None:
+        self._calls = calls
+        self.traits: Kind = KINDS[self.kind]
+        self.health_path = self.traits.health_path
+        self.has_prefix_cache = True
+        """It is False for a decoder that says that it has none. In another engine, that is a fault."""
+        self.server_flags: Mapping[str, object] = {}
+        """The engine's settings that change token ids, as far as it shows them."""
+        self.release: str | None = None
+        """Its version, where that decides which engines it can pair with."""
+
+    def priority(self, header: str | None, in_body: int | None) -> int:
+        """Returns the request's priority, with higher going first. As in vLLM, the header beats the body."""
+        with suppress(ValueError):
+            return -int(header or "")
+        return -(in_body or 0)
+
+    def request_name(self, name: ServedName) -> str:
+        """Returns what a request's `model` must be to reach that entry of the model list."""
+        return name.id
+
+    def rank_headers(self, position: int | None) -> Mapping[str, str]:
+        """Returns the headers that send a request to that rank. None leaves the choice to the engine."""
+        return {} if position is None else {"x-data-parallel-rank": str(position)}
+
+    def generate_on_rank(self, body: bytes, rank: int) -> bytes | None:
+        """Returns a body for `/generate` that names the rank, or None if the headers are enough."""
+        return None
+
+    def session_headers(self, session_id: str) -> Mapping[str, str]:
+        """Returns the headers that make the engine repeat `session_id` in the request's events."""
+        return {"x-session-id": session_id}
+
+    def usage_reader(self) -> UsageReader:
+        return UsageReader()
+
+    def accepts(self, prefiller: "Engine") -> bool:
+        """Whether it can decode from that engine's KV cache."""
+        return False
+
+    def caches_alone(self, role: Role) -> bool:
+        """Whether it computes and caches a one-token request that no other engine has a part in."""
+        return True
+
+    def flag_probes(self, version: str) -> Mapping[str, Json]:
+        """Returns queries for `tokenize` whose answers show the engine's flags."""
+        return {}
+
+    @abstractmethod
+    async def metrics(self, target: str) -> EngineMetrics: ...
+
+    async def event_sources(self, target: str) -> dict[int, EventSource]:
+        """Returns each rank's sockets, spelled as in the engine's own flags."""
+        raise EngineError("it does not tell where its events are", 501)
+
+    async def render(self, target: str, api: Api, body: bytes, seconds: float) -> list[list[int]] | None:
+        """Returns the ids of each prompt in a client's body, or None if the engine has no route for that."""
+        return None
+
+    async def learn_release(self, target: str, may_have_restarted: bool) -> bool:
+        """Returns whether `release` has changed."""
+        return False
+
+    async def check_health(self, target: str) -> None:
+        await self._calls.call(target, self.health_path)
+
+    async def names(self, target: str, seconds: float = 2) -> list[ServedName]:
+        return (await self._calls.json(target, "/v1/models", _Names, seconds=seconds)).data[:_MAX_NAMES]
+
+    async def version(self, target: str) -> str:
+        return (await self._calls.json(target, "/version", _Version)).version[:100]
+
+    async def tokenize(
+        self, target: str, query: Mapping[str, object] | bytes, seconds: float = 10
+    ) -> list[int]:
+        """Returns the ids for one of a model's probes or queries, which may already be encoded as JSON."""
+        return (await self._calls.json(target, "/tokenize", _Tokens, query, seconds)).tokens
+
+    async def chat_prompt(self, target: str, body: Mapping[str, object], seconds: float) -> ChatPrompt:
+        """Sends a chat of our own, to be answered as any client's would be."""
+        asked = {**body, **self._probe_fields, "return_token_ids": True}
+        answer = await self._calls.json(target, "/v1/chat/completions", _ChatAnswer, asked, seconds)
+        return ChatPrompt(answer.usage.prompt_tokens, answer.prompt_token_ids)
+
+    async def send(
+        self, target: str, path: str, body: Mapping[str, object], seconds: float, position: int | None = None
+    ) -> Usage | None:
+        """Sends a request of our own to an engine that `caches_alone`, and returns its usage."""
+        reader = self.usage_reader()
+        reader.feed(await self._calls.call(target, path, body, seconds, self.rank_headers(position)))
+        return reader.usage()
+
+    async def probe(self, target: str, model: str | None, seconds: float, as_chat: bool = False) -> None:
+        """Has the engine compute one token."""
+        named = {**self._probe_fields, **({"model": model} if model else {})}
+        if as_chat:
+            chat = {**named, "messages": [{"role": "user", "content": "1"}], "max_tokens": 1}
+            await self._calls.call(target, "/v1/chat/completions", chat, seconds)
+            return
+        try:
+            await self._calls.call(
+                target, "/v1/completions", {**named, "prompt": "1", "max_tokens": 1}, seconds
+            )
+        except EngineError as error:
+            if error.status != 404:
+                raise
+            # A server for embeddings has no completions.
+            await self._calls.call(target, "/v1/embeddings", {**named, "input": "1"}, seconds)
+
+    async def model_cards(
+        self, target: str, authorization: str | None, seconds: float
+    ) -> list[dict[str, object]]:
+        """Returns the model list as a client with that `Authorization` header would get it."""
+        calls = self._calls.as_client(authorization)
+        return (await calls.json(target, "/v1/models", _Cards, seconds=seconds)).data[:_MAX_NAMES]
+
+    async def check_stored(
+        self, target: str, response_id: str, authorization: str | None, seconds: float
+    ) -> None:
+        """Fails unless the engine has that stored response, and would show it to that client."""
+        calls = self._calls.as_client(authorization)
+        await calls.call(target, f"/v1/responses/{response_id}", seconds=seconds)

@@ -1,1 +1,0 @@
-"""The adapters for engines that are neither vLLM nor SGLang."""
