@@ -285,7 +285,7 @@ def doctor(admin: str | None, as_json: bool, **options: Any) -> None:
     """
     config, _ = _load(**options)
     from extproc.cli.doctor import examine
-    from extproc.cli.doctor_report import doctor_json, doctor_lines
+    from extproc.cli.findings import doctor_json, doctor_lines
     from extproc.cli.layout import print_json, print_lines
 
     findings = examine(config, admin)

@@ -15,6 +15,8 @@ Invariants
 
 from collections.abc import Iterable, Sequence
 
+from cachetools import FIFOCache
+
 from scorer.index.segments import HeldSegments, Segments
 from scorer.index.shared_parts import MAX_BLOCKS_A_PART, Part, PartKeys, SharedParts
 
@@ -37,7 +39,7 @@ class SmallBlocks:
         """By position, a bit for each part."""
         self._has_lined_up = False
         self._shared = SharedParts()
-        self._open_runs: dict[int, list[int]] = {}
+        self._open_runs: FIFOCache[int, list[int]] = FIFOCache(_MAX_OPEN_RUNS)
         """By its last hash, the end of an event that no known hash has followed yet."""
 
     @property
@@ -60,8 +62,6 @@ class SmallBlocks:
 
     def keep_open_run(self, hashes: list[int]) -> None:
         self._open_runs[hashes[-1]] = hashes
-        if len(self._open_runs) > _MAX_OPEN_RUNS:
-            del self._open_runs[next(iter(self._open_runs))]
 
     def add(
         self, hashes: Sequence[int], placed: list[tuple[int, Part]], part_keys: PartKeys | None = None

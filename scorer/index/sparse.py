@@ -26,6 +26,8 @@ request's output shows that the range ended its prompt. Even then a hit counts o
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from cachetools import FIFOCache
+
 from scorer.events import Attention, Stored
 from scorer.index.keys import TOKEN_BYTES, event_keys
 from scorer.index.layout import Group, Layout
@@ -74,7 +76,7 @@ class SparsePlacer:
         self.unconfirmed = TierBlocks(segments, tier_blocks.slot)
         """The last blocks of the guesses at which a hit counts one block less."""
         self._keeps_checkpoints = False
-        self._guesses: dict[int, _Guess] = {}
+        self._guesses: FIFOCache[int | None, _Guess] = FIFOCache(_MAX_GUESSES)
         self._last_span: Span | None = None
         self._last_guess: _Guess | None = None
 
@@ -143,8 +145,6 @@ class SparsePlacer:
             else:
                 self._move(guess, 0)
         self._guesses[hashes[-1]] = guess
-        if len(self._guesses) > _MAX_GUESSES:
-            del self._guesses[next(iter(self._guesses))]
 
     def _locate(
         self, hashes: Sequence[int], span: Span, blocks: int, reusable_blocks: int | None

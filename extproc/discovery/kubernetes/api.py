@@ -9,10 +9,11 @@ import os
 import random
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
@@ -96,7 +97,7 @@ async def load_credentials() -> tuple[Configuration, str]:
 
 async def try_once(query: Query[Any]) -> None:
     """Raises what a list or a watch would."""
-    async with await _connect() as client:
+    async with await connect() as client:
         async with _get(client, query, _ANSWER_SECONDS, limit=1) as response:
             version = msgspec.json.decode(await response.read(), type=_Page).metadata.version
         async with _get(client, query, _ANSWER_SECONDS, watch="true", resourceVersion=version):
@@ -120,8 +121,7 @@ class Mirror(Generic[_O]):
         while True:
             listed_at = None
             try:
-                # Each try reads the credentials anew, as they may have been rotated.
-                async with await _connect() as client:
+                async with await connect() as client:
                     version = await self._list(client)
                     listed_at = time.monotonic()
                     while True:
@@ -190,28 +190,38 @@ class Mirror(Generic[_O]):
         return version
 
 
-async def _connect() -> ApiClient:
+async def connect() -> ApiClient:
+    """It reads the credentials anew, as they may have been rotated."""
     # A credential plugin is another program, and may hang.
     async with asyncio.timeout(3 * _ANSWER_SECONDS):
         return ApiClient((await load_credentials())[0])
 
 
+def _get(
+    client: ApiClient, query: Query[Any], seconds: float, **parameters: object
+) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    path = f"/{query.api}/namespaces/{quote(query.namespace, safe='')}/{query.plural}"
+    return request(client, "GET", path, {**query.selectors, **parameters}, seconds)
+
+
 @asynccontextmanager
-async def _get(
-    client: Any, query: Query[Any], seconds: float, **parameters: object
+async def request(
+    client: Any, method: str, path: str, query: Mapping[str, object], seconds: float, body: object = None
 ) -> AsyncIterator[aiohttp.ClientResponse]:
+    """PATCH is a server-side apply, which creates the object or replaces our fields of it."""
+    content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
     response = await client.call_api(
-        f"/{query.api}/namespaces/{{namespace}}/{query.plural}",
-        "GET",
-        path_params={"namespace": query.namespace},
-        query_params=[*query.selectors.items(), *parameters.items()],
-        header_params={"Accept": "application/json"},
+        path,
+        method,
+        query_params=list(query.items()),
+        header_params={"Accept": "application/json", "Content-Type": content_type},
+        body=body,
         auth_settings=["BearerToken"],
         _preload_content=False,
         _request_timeout=aiohttp.ClientTimeout(total=seconds, connect=_ANSWER_SECONDS),
     )
     async with response:
-        if response.status != 200:
+        if not 200 <= response.status < 300:
             try:
                 message = msgspec.json.decode(await response.read(), type=_Status).message
             except msgspec.MsgspecError:

@@ -23,7 +23,7 @@ from kubernetes_asyncio.client import ApiClient
 
 from extproc import addresses
 from extproc.config.schema import Config, LeaseConfig
-from extproc.discovery.kubernetes.api import ApiError, load_credentials
+from extproc.discovery.kubernetes.api import ApiError, connect, load_credentials, request
 from extproc.errors import ConfigError
 from extproc.logs import fields, log
 
@@ -101,8 +101,7 @@ class Election:
         is_failing = False
         while True:
             try:
-                # Each try reads the credentials anew, as they may have been rotated.
-                async with ApiClient((await load_credentials())[0]) as client:
+                async with await connect() as client:
                     while True:
                         await self._round(client)
                         is_failing = False
@@ -210,21 +209,7 @@ class _Objects:
         await _call(client, "PATCH", path, endpoint_slice, fieldManager="prefixroute", force="true", **query)
 
 
-async def _call(client: Any, method: str, path: str, body: Node | None = None, **query: str) -> Node:
-    """PATCH is a server-side apply, which creates the object or replaces our fields of it."""
-    content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
-    response = await client.call_api(
-        path,
-        method,
-        query_params=list(query.items()),
-        header_params={"Accept": "application/json", "Content-Type": content_type},
-        body=body,
-        auth_settings=["BearerToken"],
-        _preload_content=False,
-        _request_timeout=aiohttp.ClientTimeout(total=_LEASE_SECONDS),
-    )
-    async with response:
+async def _call(client: ApiClient, method: str, path: str, body: Node | None = None, **query: str) -> Node:
+    async with request(client, method, path, query, _LEASE_SECONDS, body) as response:
         answer: Node = await response.json()
-        if not response.ok:
-            raise ApiError(response.status, answer.get("message", ""))
         return answer

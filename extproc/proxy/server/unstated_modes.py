@@ -4,6 +4,8 @@ In full duplex the body follows the headers without waiting for our answer. So o
 answer back for a moment, see whether a body comes, and remember that for the connection.
 """
 
+from cachetools import FIFOCache
+
 from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, BodyModes
 
 BODY_WAIT_SECONDS = 0.1
@@ -13,8 +15,8 @@ _MAX_PEERS = 4096
 
 class UnstatedModes:
     def __init__(self) -> None:
-        self._duplex_peers: dict[str, None] = {}
-        self._vain_waits: dict[str, int] = {}
+        self._duplex_peers: FIFOCache[str, None] = FIFOCache(_MAX_PEERS)
+        self._vain_waits: FIFOCache[str, int] = FIFOCache(_MAX_PEERS)
 
     def is_sure(self, peer: str) -> bool:
         return peer in self._duplex_peers or self._vain_waits.get(peer, 0) >= _WAITS_BEFORE_SURE
@@ -24,9 +26,6 @@ class UnstatedModes:
             self._duplex_peers[peer] = None
         else:
             self._vain_waits[peer] = self._vain_waits.get(peer, 0) + 1
-        for peers in (self._duplex_peers, self._vain_waits):
-            if len(peers) > _MAX_PEERS:
-                del peers[next(iter(peers))]
 
     def of(self, peer: str, sends_headers: bool) -> BodyModes:
         if peer in self._duplex_peers:

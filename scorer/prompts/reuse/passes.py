@@ -2,7 +2,9 @@
 
 import marshal
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import count, takewhile
+from sys import getsizeof
 from typing import Any
 
 from jinja2 import Undefined, pass_context
@@ -10,8 +12,8 @@ from jinja2.runtime import Context, Macro
 from jinja2.sandbox import MAX_RANGE, safe_range
 from jinja2.utils import Namespace, missing
 
+from scorer.prompts.byte_cache import ByteCache
 from scorer.prompts.reuse import outcomes
-from scorer.prompts.reuse.stretches import CACHE, Stretch
 
 # No template or request can spell these names.
 PASSES = " passes"
@@ -22,6 +24,27 @@ POSITIONS = frozenset(
 """The attributes of `loop` that a resumed loop can have."""
 STRETCH_PASSES = 8
 _MAX_AHEAD_ITEMS = 64  # Each stretch keeps a copy of the items that it looked ahead to.
+
+
+@dataclass(slots=True)
+class Stretch:
+    text: str = ""
+    changes: bytes = b""
+    """What the passes wrote to each namespace."""
+    reach: int = 0
+    """How many of the list's items the passes depend on. One more than it had means that they saw its end."""
+    ahead: bytes = b""
+    """Those of these items that come after the stretch's own."""
+    link: object = field(default_factory=object)
+    """Stands for this stretch and all before it, in the key of the next."""
+
+    @property
+    def size(self) -> int:
+        return getsizeof(self.text) + len(self.changes) + len(self.ahead)
+
+
+CACHE = ByteCache[Stretch]()
+"""All templates of the process share it. A key is what came before the stretch, and its own items."""
 
 
 class CannotResume(Exception):

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from extproc.cli import doctor
-from extproc.cli.doctor_report import doctor_lines
+from extproc.cli.findings import doctor_lines
 from extproc.config.schema import Config
 from extproc.engines.calls import EngineError
 from extproc.engines.vllm.engine import VllmEngine

@@ -5,9 +5,8 @@ import re
 import pytest
 from rich.cells import cell_len
 
-from extproc.cli.doctor_report import doctor_lines
 from extproc.cli.explain_report import explanation_lines
-from extproc.cli.findings import CheckResult
+from extproc.cli.findings import CheckResult, doctor_lines
 from extproc.cli.misses_report import misses_lines
 from extproc.cli.status_report import status_lines
 from extproc.cli.status_watch import recent_lines
