@@ -1,6 +1,6 @@
 """Prefix-cache scores for vLLM requests, with no server. The names here are the whole public surface."""
 
-from scorer.bookings import Booking
+from scorer.booking import Booking
 from scorer.decision import Candidates, Decision
 from scorer.events import Attention, Cleared, Removed, Stored
 from scorer.index import Applied, BlockIndex

@@ -3,6 +3,8 @@
 Each booked prompt leaves a mark a little before its end, and a later prompt with the same tokens up to that
 mark is the next turn. Marks lie on a grid of eight lengths to each doubling, so a few hashes find one.
 
+A request with no token ids is told by a hash of its leading messages instead.
+
 An engine evicts what was used longest ago. So a conversation finds its blocks again only if the running
 requests, and all the conversations that paused after it did, fit in the cache together.
 """
@@ -12,9 +14,7 @@ from dataclasses import dataclass, field
 
 from cachetools import FIFOCache
 
-from scorer.index.holder import Holder
 from scorer.index.keys import prefix_name
-from scorer.load import Charge
 from scorer.request import Request
 
 _SHORTEST_TOKENS = 1024
@@ -23,7 +23,9 @@ _UNSETTLED_TOKENS = 32
 _GRID_BITS = 3
 # This finds a conversation whose prompt has grown to about 2.8 times its length in one turn.
 _MARKS_TRIED = 12
-_MAX_CONVERSATIONS = 16_384
+# A conversation has up to two names, and a third while a trace is recorded.
+_MAX_NAMES = 98_304
+_MAX_PAUSED = 16_384
 # A conversation that is silent for this long counts as one that did not return.
 _RETURN_SECONDS = 60.0
 # Its blocks are protected for this many usual pauses, and for at most this long.
@@ -42,7 +44,7 @@ class _Habits:
     returned_tokens: float = 0.0
     returns: float = 0.0
     pause_seconds: float = 0.0
-    protected: "deque[_Conversation]" = field(default_factory=deque)
+    protected: "deque[Turn]" = field(default_factory=deque)
     """In the order in which they paused."""
 
     def add(self, tokens: int, pause_s: float | None) -> None:
@@ -70,107 +72,111 @@ class _Habits:
 
 
 @dataclass(slots=True, eq=False)
-class _Conversation:
+class Residents:
+    """The conversations in one cache. A reset replaces it, so no total outlives the blocks."""
+
+    slot: int
+    model: str | None = None
+    protected_tokens: int = 0
+    is_lost: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
     """A conversation as of its latest turn."""
 
-    holder: Holder
-    resets: int
-    """`Holder.resets` when the turn was sent."""
-    habits: _Habits
-    shared_tokens: int
+    residents: Residents
+    prompt_tokens: int
+    habits: _Habits | None = None
+    """None if the prompt is unscored, or too short to be worth protecting."""
+    shared_tokens: int = 0
     """What was already cached at its first turn, such as a system prompt."""
-    own_tokens: int
     paused_at: float | None = None
+    own_tokens: int = 0
     is_protected: bool = False
     has_next_turn: bool = False
-
-    @property
-    def has_lost_blocks(self) -> bool:
-        return self.holder.is_removed or self.holder.resets != self.resets
 
 
 class Conversations:
     def __init__(self) -> None:
-        self._by_mark: FIFOCache[int, _Conversation] = FIFOCache(_MAX_CONVERSATIONS)
-        self._running: dict[Charge, _Conversation] = {}
-        self._paused: deque[_Conversation] = deque()
+        self.by_name: FIFOCache[int, object] = FIFOCache(_MAX_NAMES)
+        """The one table of conversations. The recorder keeps its sessions here too, under its own names."""
+        self._paused: deque[Turn] = deque()
         self._habits: dict[str | None, _Habits] = {}
-        self._protected_tokens: dict[Holder, int] = {}
 
-    def protected_tokens(self, holder: Holder, prefill_rate: float) -> float:
-        """The holder's cached tokens that no request uses now, and that are worth keeping."""
-        tokens = self._protected_tokens.get(holder)
-        habits = self._habits.get(holder.model)
-        return tokens * habits.weight(prefill_rate) if tokens and habits else 0.0
+    def last_turn(self, name: int) -> Turn | None:
+        """The last turn with these leading messages, unless its cache has been emptied since."""
+        turn = self.by_name.get(name)
+        return turn if isinstance(turn, Turn) and not turn.residents.is_lost else None
 
-    def open(self, charge: Charge, holder: Holder, request: Request, cached_tokens: int, now: float) -> None:
-        length = len(request.prompts[-1].tokens)
-        if length < _SHORTEST_TOKENS + _UNSETTLED_TOKENS:
+    def protected_tokens(self, residents: Residents, prefill_rate: float) -> float:
+        """The cached tokens that no request uses now, and that are worth keeping."""
+        habits = self._habits.get(residents.model) if residents.protected_tokens else None
+        return residents.protected_tokens * habits.weight(prefill_rate) if habits else 0.0
+
+    def open(
+        self, turn: Turn, request: Request | None, name: int | None, cached_tokens: int, now: float
+    ) -> None:
+        if name is not None:
+            self.by_name[name] = turn
+        length = len(request.prompts[-1].tokens) if request else 0
+        if not request or length < _SHORTEST_TOKENS + _UNSETTLED_TOKENS:
             return
         mark = _mark_before(length - _UNSETTLED_TOKENS + 1)
-        shared = cached_tokens
+        turn.shared_tokens = cached_tokens
         if earlier := self._take_earlier_turn(request, mark):
-            shared, earlier.has_next_turn = earlier.shared_tokens, True
+            turn.shared_tokens, earlier.has_next_turn = earlier.shared_tokens, True
             if earlier.paused_at is not None:
                 self._settle(earlier, now - earlier.paused_at)
-        if (habits := self._habits.get(holder.model)) is None:
-            habits = self._habits[holder.model] = _Habits()
-        conversation = _Conversation(holder, holder.resets, habits, shared, max(0, length - shared))
-        self._running[charge] = self._by_mark[prefix_name(request, mark)] = conversation
+        model = turn.residents.model
+        turn.habits = self._habits.get(model) or self._habits.setdefault(model, _Habits())
+        turn.own_tokens = max(0, length - turn.shared_tokens)
+        self.by_name[prefix_name(request, mark)] = turn
 
-    def move(self, charge: Charge, successor: Charge, holder: Holder) -> None:
-        if conversation := self._running.pop(charge, None):
-            conversation.holder, conversation.resets = holder, holder.resets
-            self._running[successor] = conversation
-
-    def end(self, charge: Charge, now: float) -> None:
-        conversation = self._running.pop(charge, None)
-        if conversation is None or conversation.has_next_turn or conversation.has_lost_blocks:
+    def end(self, turn: Turn, now: float) -> None:
+        if turn.habits is None or turn.has_next_turn or turn.residents.is_lost:
             return
-        holder = conversation.holder
-        conversation.paused_at, conversation.is_protected = now, True
-        self._protected_tokens[holder] = self._protected_tokens.get(holder, 0) + conversation.own_tokens
-        self._paused.append(conversation)
-        conversation.habits.protected.append(conversation)
-        if len(self._paused) > _MAX_CONVERSATIONS:
+        turn.paused_at, turn.is_protected = now, True
+        turn.residents.protected_tokens += turn.own_tokens
+        self._paused.append(turn)
+        turn.habits.protected.append(turn)
+        if len(self._paused) > _MAX_PAUSED:
             self._settle(self._paused.popleft(), None)
 
     def expire(self, now: float) -> None:
         for habits in self._habits.values():
             before = now - habits.protected_seconds
             while habits.protected and _paused_before(habits.protected[0], before):
-                self._unprotect(habits.protected.popleft())
+                _unprotect(habits.protected.popleft())
         while self._paused and _paused_before(self._paused[0], now - _RETURN_SECONDS):
             self._settle(self._paused.popleft(), None)
 
-    def reset(self, holder: Holder) -> None:
-        self._protected_tokens.pop(holder, None)
-
-    def _take_earlier_turn(self, request: Request, mark: int) -> _Conversation | None:
+    def _take_earlier_turn(self, request: Request, mark: int) -> Turn | None:
         for _ in range(_MARKS_TRIED):
             if mark < _SHORTEST_TOKENS:
                 break
-            if earlier := self._by_mark.pop(prefix_name(request, mark), None):
+            if isinstance(earlier := self.by_name.pop(prefix_name(request, mark), None), Turn):
                 return earlier
             mark = _mark_before(mark)
         return None
 
-    def _settle(self, conversation: _Conversation, pause_s: float | None) -> None:
+    def _settle(self, turn: Turn, pause_s: float | None) -> None:
         """Learns from a pause that has ended, or has gone on for too long."""
-        if conversation.paused_at is not None:
-            conversation.paused_at = None
-            conversation.habits.add(conversation.own_tokens, pause_s)
-            self._unprotect(conversation)
-
-    def _unprotect(self, conversation: _Conversation) -> None:
-        if conversation.is_protected and not conversation.has_lost_blocks:
-            self._protected_tokens[conversation.holder] -= conversation.own_tokens
-        conversation.is_protected = False
+        if turn.habits and turn.paused_at is not None:
+            turn.paused_at = None
+            turn.habits.add(turn.own_tokens, pause_s)
+            _unprotect(turn)
 
 
-def _paused_before(conversation: _Conversation, time: float) -> bool:
+def _unprotect(turn: Turn) -> None:
+    if turn.is_protected:
+        turn.residents.protected_tokens -= turn.own_tokens
+    turn.is_protected = False
+
+
+def _paused_before(turn: Turn, time: float) -> bool:
     """Also true of one whose pause is over."""
-    return conversation.paused_at is None or conversation.paused_at < time
+    return turn.paused_at is None or turn.paused_at < time
 
 
 def _mark_before(length: int) -> int:

@@ -1,10 +1,11 @@
 """A pick, and the holders among which it was made."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
+from scorer.cache_view import CacheView
 from scorer.index.holder import Holder
 from scorer.match import Column, Match
 from scorer.request import Request
@@ -13,14 +14,21 @@ from scorer.request import Request
 class Candidates:
     """The holders that a request may go to. Build it once and keep it until they change."""
 
-    def __init__(self, holders: Iterable[Holder]) -> None:
+    def __init__(
+        self,
+        holders: Iterable[Holder],
+        prefillers: "Mapping[Holder, Candidates] | None" = None,
+        must_split: Iterable[Holder] = (),
+    ) -> None:
+        """`prefillers` may compute a holder's prompts. Those that `must_split` cannot serve alone."""
+        self.prefillers = prefillers or {}
+        self.must_split = frozenset(must_split)
         self.holders = list(holders)
         self.slots = np.array([holder.slot for holder in self.holders], np.intp)
         self.mask = sum(1 << holder.slot for holder in self.holders)
 
 
-@dataclass(slots=True)
-class Decision:
+class Decision(NamedTuple):
     """A pick, with the figures behind it. It keeps the token ids alive, so drop it after `Router.book`."""
 
     request: Request | None
@@ -28,34 +36,36 @@ class Decision:
     position: int
     """The picked holder's place among the candidates."""
     prompt_tokens: int
-    matches: list[Match]
-    expected: Column
-    """Tokens that each candidate need not compute: confirmed, booked or estimated, weighted by tier."""
+    view: CacheView
     costs: Column
     prefix: int | None
     """A name for the longest prefix that any candidate is expected to hold."""
     adapter_costs: Column | None = None
     """The part of `costs` that is for loading the request's adapter, if it has one."""
-    estimated: Column | None = None
-    """Tokens that each candidate probably holds, because we sent them there. None if nothing is estimated."""
-    unestimated: Column | None = None
-    """What `expected` would be without `estimated`."""
     conversation: int | None = None
-    matches_by_kind: dict[int, list[Match]] | None = None
-    """For a request with several readings, `matches` by the mask of the holders that they are about."""
 
     @property
     def holder(self) -> Holder:
         return self.candidates.holders[self.position]
 
     @property
-    def confirmed_or_booked(self) -> Column:
-        return self.expected if self.unestimated is None else self.unestimated
+    def matches(self) -> list[Match]:
+        return self.view.matches
+
+    @property
+    def expected(self) -> Column:
+        """Tokens that each candidate need not compute: confirmed, booked or estimated, weighted by tier."""
+        return self.view.expected
+
+    @property
+    def new_tokens(self) -> float:
+        """What the picked holder must compute."""
+        return float(self.prompt_tokens - self.view.expected[self.position])
 
     @property
     def estimated_tokens(self) -> int:
         """On the picked holder."""
-        return 0 if self.estimated is None else int(self.estimated[self.position])
+        return 0 if self.view.estimated is None else int(self.view.estimated[self.position])
 
     def cached_tokens(self, holder: Holder) -> int:
         """From confirmed blocks, over all the prompts matched."""
@@ -78,13 +88,11 @@ class Decision:
 
     def as_read_by(self, holder: Holder) -> "Decision":
         """The same decision, with the request as that holder's engine reads it, and its matches last."""
-        if self.request is None or self.matches_by_kind is None:
+        if self.request is None or not self.request.readings or (self.matches and not self.view.masks):
             return self
         request = self.request.as_read_by(holder.slot)
-        kinds = sorted(self.matches_by_kind.items(), key=lambda kind: kind[0] >> holder.slot & 1)
-        return replace(
-            self,
+        return self._replace(
             request=request,
             prompt_tokens=request.prompt_tokens if request else self.prompt_tokens,
-            matches=[match for _, matches in kinds for match in matches],
+            view=self.view._replace(matches=self.view.matches_as_read_by(holder.slot), masks=()),
         )

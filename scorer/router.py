@@ -8,21 +8,23 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from scorer.adapters import Adapters
-from scorer.bookings import Booking, Bookings
-from scorer.conversations import Conversations
+from scorer import detached
+from scorer.adapters import adapter_cost
+from scorer.booked_blocks import BookedBlocks
+from scorer.booking import Booking, BookingState
+from scorer.cache_view import view_of
+from scorer.conversations import Conversations, Turn
 from scorer.decision import Candidates, Decision
-from scorer.detached import DetachedBookings
-from scorer.estimates.estimator import Estimator
+from scorer.estimates.sent import SentPrompts, marks_of
 from scorer.events import Event
 from scorer.index import Applied, BlockIndex
 from scorer.index.block_index import Watcher
 from scorer.index.holder import Holder
 from scorer.index.keys import prefix_name
-from scorer.load import Charge, EngineReport, Loads
-from scorer.match import Column, Match, slots_of
+from scorer.load import EngineReport, Loads
+from scorer.match import Column, Match
+from scorer.plan import Decide, Plan, SplitRule, costs_less, plan_for, settled
 from scorer.policy import costs
-from scorer.readings import expect_each
 from scorer.request import Request
 
 _EXPIRY_CHECK_SECONDS = 0.5
@@ -36,14 +38,13 @@ class Router:
     A method that is given a removed holder changes nothing.
     """
 
-    def __init__(self, index: BlockIndex | None = None) -> None:
+    def __init__(self, index: BlockIndex | None = None, splits: SplitRule = costs_less) -> None:
         self.index = index or BlockIndex()
         self.loads = Loads()
-        self._bookings = Bookings(self.index)
-        self._adapters = Adapters(self.loads)
-        self._detached = DetachedBookings(self.loads, self.release)
-        self._conversations = Conversations()
-        self._estimator = Estimator()
+        self.conversations = Conversations()
+        self._splits = splits
+        self._booked = BookedBlocks(self.index)
+        self._sent = SentPrompts()
         self._expired_at = self._reported_at = -math.inf
         self.index.watch(Watcher(self._open_holder, self._reset_holder, self._drop_holder))
 
@@ -66,15 +67,15 @@ class Router:
     def set_estimated(self, holder: Holder, is_estimated: bool) -> None:
         """For a holder that publishes no events: the prompts that we sent it count as probably cached."""
         if not holder.is_removed and is_estimated != self.is_estimated(holder):
-            self._estimator.set_estimated(holder, is_estimated)
+            self._sent.mask ^= 1 << holder.slot
             self.loads.set_estimated(holder.slot, is_estimated)
 
     def is_estimated(self, holder: Holder) -> bool:
-        return not holder.is_removed and bool(self._estimator.mask >> holder.slot & 1)
+        return not holder.is_removed and bool(self._sent.mask >> holder.slot & 1)
 
     def correct_estimates(self, holder: Holder, estimated_share: float, cached_share: float) -> None:
         """Takes an audit: the share of a prompt that we took to be cached, and the share that was."""
-        self._estimator.correct(holder, estimated_share, cached_share)
+        self._sent.correct(holder, estimated_share, cached_share)
 
     def running(self, holder: Holder) -> int:
         """Requests booked on the holder that have not ended."""
@@ -82,36 +83,40 @@ class Router:
 
     def apply(self, holder: Holder, events: Sequence[Event], now: float) -> Applied:
         """Applies one batch of a holder's events, and confirms the bookings that it announces."""
-        applied, progress = self._bookings.apply(holder, events)
+        applied, progress = self._booked.apply(holder, events)
         if len(progress) > 1:
             # They come in the order of secret hashes. The pace that we learn must not depend on that.
             progress.sort(key=lambda each: each[0].number)
-        for charge, tokens_left in progress:
+        for booking, tokens_left in progress:
             if tokens_left is None:
-                self.loads.dequeue(charge)
+                self.loads.dequeue(booking)
             else:
-                self.loads.prefilled(charge, tokens_left, now)
+                self.loads.prefilled(booking, tokens_left, now)
         return applied
 
     def report(self, holder: Holder, report: EngineReport, now: float) -> None:
         """Takes in the engine's own metrics, which also show the work that others sent."""
         self._reported_at = now
-        self._detached.match_report(holder, report, now)
+        if not holder.is_removed and (state := self.loads.holders[holder.slot]).open.detached:
+            excess = self.running(holder) - report.running - report.waiting
+            self._end_detached(detached.ended_by_report(state, excess, now))
         if not holder.is_removed:
-            protected = self._conversations.protected_tokens(
-                holder, self.loads.traffic(holder.slot).prefill_rate
-            )
+            state = self.loads.holders[holder.slot]
+            protected = self.conversations.protected_tokens(state.residents, state.traffic.prefill_rate)
             self.loads.report(holder.slot, report, now, protected)
-            self._estimator.report(holder, report)
+            if report.kv_capacity_tokens:
+                self._sent.set_size(holder, report.kv_capacity_tokens)
         self.expire(now)
 
     def expire(self, now: float) -> None:
         """Drops stale reports, and ends what is overdue. `decide` and `report` call it themselves."""
         if now >= self._expired_at + _EXPIRY_CHECK_SECONDS:
             self._expired_at = now
-            self._conversations.expire(now)
+            self.conversations.expire(now)
             self.loads.drop_stale_reports(now)
-            self._detached.expire(now)
+            for state in self.loads.holders:
+                if state.open.detached:
+                    self._end_detached(detached.ended_by_time(state, now))
 
     def last_report(self, holder: Holder, now: float) -> EngineReport | None:
         """The engine's last report, or None once it is stale."""
@@ -130,47 +135,55 @@ class Router:
         With no request it goes by load, and by where the last turn of the same `conversation` went.
         """
         self.expire(now)
-        slots, by_kind, more_tokens = candidates.slots, None, None
-        if request and request.readings:
-            by_kind, known, more_tokens = expect_each(request, len(self.index.holders), self._expect)
-            matches = [match for each in by_kind.values() for match in each]
-        else:
-            matches, known = self._expect(request)
-        expected = known = known[slots]
+        slots = candidates.slots
+        estimated = self._estimate(request, candidates, unscored_tokens, conversation)
+        view = view_of(request, slots, len(self.index.holders), self._booked.expect, estimated)
         prompt_tokens = request.prompt_tokens if request else unscored_tokens
-        if (estimated := self._estimate(request, candidates, prompt_tokens, conversation)) is not None:
-            expected = np.maximum(known, estimated)
 
-        warmest = expected.argmax()
-        longest = int(expected[warmest])
+        warmest = view.expected.argmax()
+        longest = int(view.expected[warmest])
         prefix = (prefix_name(request, longest) if longest else None) if request else conversation
-        prefix_requests = self._bookings.requests_on(prefix)
-        if prefix_requests and longest > sum([match.longest_tokens for match in matches]):
+        prefix_requests = self._booked.requests_on(prefix)
+        if prefix_requests and longest > sum([match.longest_tokens for match in view.matches]):
             # Requests that arrive together with a new prefix go to one engine, which then computes it once.
-            is_sent = estimated is not None and estimated[warmest]
+            is_sent = view.estimated is not None and view.estimated[warmest]
             if not is_sent or self.loads.queued_tokens[slots[warmest]] >= longest:
                 prefix_requests = 0
-        saved = expected if more_tokens is None else expected - more_tokens[slots]
-        cost = costs(self.loads, slots, prompt_tokens, saved, prefix_requests)
+        cost = costs(self.loads, slots, prompt_tokens, view.saved, prefix_requests)
         adapter_costs = None
-        if request and request.adapter is not None:
-            adapter_costs = self._adapters.costs(request.adapter, candidates.holders, now)
+        if request and (adapter := request.adapter) is not None:
+            adapter_costs = np.array([adapter_cost(self.loads, slot, adapter, now) for slot in slots], float)
             cost += adapter_costs
+        position = self.loads.cheapest(slots, cost)
         return Decision(
-            request,
-            candidates,
-            self.loads.cheapest(slots, cost),
-            prompt_tokens,
-            matches,
-            expected,
-            cost,
-            prefix,
-            adapter_costs,
-            estimated,
-            known,
-            conversation,
-            by_kind,
+            request, candidates, position, prompt_tokens, view, cost, prefix, adapter_costs, conversation
         )
+
+    def plan(self, decision: Decision, now: float) -> Plan:
+        """Adds a prefiller to a decision, if its candidates have any and splitting pays."""
+        if not decision.candidates.prefillers:
+            return Plan(decision)
+        return plan_for(decision, self._again(decision, now), self.loads, self._splits)
+
+    def settle(self, plan: Plan, lead: Decision, now: float) -> Plan:
+        """The plan to book, with `lead` in the place of its own."""
+        if not lead.candidates.prefillers and not plan.prefill:
+            return Plan(lead)
+        return settled(plan, lead, self._again(lead, now), self.loads, self._splits)
+
+    def book_plan(self, plan: Plan, now: float) -> tuple[Booking, Booking | None]:
+        """Books the decoder and any prefiller. Each is released, detached or moved on its own."""
+        # A conversation is remembered where it was booked last, and its next turn needs the decoder's cache.
+        prefill = self.book(plan.prefill, now) if plan.prefill else None
+        decode = self.book(plan.decode, now)
+        if prefill:
+            self.pulls(decode)
+        return decode, prefill
+
+    def pulls(self, booking: Booking) -> None:
+        """Notes that a decoder pulls this prompt, which is then no backlog there and shows no speed."""
+        if booking.is_open and not booking.holder.is_removed:
+            self.loads.dequeue(booking)
 
     def book(self, decision: Decision, now: float, holder: Holder | None = None) -> Booking:
         """Call it with no `await` after `decide`. `holder` is for a request that went elsewhere."""
@@ -180,17 +193,15 @@ class Router:
             expected = decision.cached_tokens(holder)
         decision = decision.as_read_by(holder)
         request = decision.request
-        charge = self._charge(holder, request, decision.prompt_tokens, expected, now)
-        booking = Booking(holder, charge, decision.prefix)
-        self._bookings.open(booking, request, decision.matches[-1] if decision.matches else None)
-        if holder.is_removed:
-            return booking
-        self._estimator.open(charge, holder, request, decision.conversation)
-        if request:
-            if request.adapter is not None:
-                self._adapters.open(charge, request.adapter)
-            self._conversations.open(charge, holder, request, expected, now)
-            self._check_for_events(booking, charge)
+        booking = Booking(
+            holder, decision.prompt_tokens, now, decision.prefix, request.adapter if request else None
+        )
+        self._open(booking, request, decision.matches[-1] if decision.matches else None, expected)
+        if not holder.is_removed:
+            if request and self._sent.remembers(holder):
+                booking.use = self._sent.use(holder, marks_of(request))
+            booking.turn = Turn(self.loads.holders[holder.slot].residents, booking.prompt_tokens)
+            self.conversations.open(booking.turn, request, decision.conversation, expected, now)
         return booking
 
     def move(self, booking: Booking, holder: Holder, now: float) -> Booking:
@@ -198,35 +209,38 @@ class Router:
 
         If the booking no longer has its token ids, the whole prompt counts as uncached on `holder`.
         """
-        if booking.charge is None:
+        if not booking.is_open:
             return booking
-        request, tokens = booking.request, booking.charge.prompt_tokens
+        request, turn, use = booking.request, booking.turn, booking.use
         match = self.index.match(request) if request else None
         cached = match.cached_tokens(holder) if request and match and request.reads_cache else 0
-        charge = self._charge(holder, request, tokens, cached, now)
-        if (adapter := self._adapters.end(booking.charge)) is not None and not holder.is_removed:
-            self._adapters.open(charge, adapter)
-        moved = Booking(holder, charge, booking.prefix)
-        self._conversations.move(booking.charge, charge, holder)
-        self._estimator.move(booking.charge, booking.holder, charge, holder)
-        self._bookings.hand_over(booking, moved)
+        moved = Booking(holder, booking.prompt_tokens, now, booking.prefix, booking.adapter)
+        if use:
+            self._sent.release(booking.holder, use, was_served=False)
+        booking.turn = booking.use = None
+        self._booked.hand_over(booking, moved)
         self.release(booking)
-        self._bookings.open(moved, request, match)
-        if request and not holder.is_removed:
-            self._check_for_events(moved, charge)
+        self._open(moved, request, match, cached)
+        if not holder.is_removed:
+            if use and self._sent.remembers(holder):
+                moved.use = self._sent.use(holder, use.marks)
+            if turn:
+                moved.turn, turn.residents = turn, self.loads.holders[holder.slot].residents
         return moved
 
     def release(self, booking: Booking) -> None:
         """Ends a booking. Harmless a second time, and after its holder is gone."""
-        if charge := booking.charge:
-            self._bookings.end(booking)
-            self._adapters.end(charge)
-            self._estimator.end(charge, booking.holder)
+        if not booking.is_open:
+            return
+        self._booked.end(booking)
+        if booking.use:
+            self._sent.release(booking.holder, booking.use, was_served=True)
+        if booking.turn:
             # `release` is not told the time, and the last that we were told is near enough.
-            self._conversations.end(charge, max(self._expired_at, self._reported_at))
-            self._detached.discard(booking)
-            if not booking.holder.is_removed:
-                self.loads.release(charge)
+            self.conversations.end(booking.turn, max(self._expired_at, self._reported_at))
+        booking.turn = booking.use = booking.on_end = None
+        if not booking.holder.is_removed:
+            self.loads.release(booking)
 
     def detach(self, booking: Booking, now: float, on_end: Callable[[bool], None] | None = None) -> None:
         """Takes the place of `release` for a request whose end the caller will not see.
@@ -236,60 +250,65 @@ class Router:
         """
         if booking.holder.is_removed:
             self.release(booking)
-        elif booking.is_open:
-            self._detached.add(booking, now, on_end)
+        elif booking.state in (BookingState.QUEUED, BookingState.PREFILLED):
+            booking.detached_at, booking.on_end = now, on_end
+            self.loads.holders[booking.holder.slot].open.detached[booking] = None
 
-    def _expect(self, request: Request | None) -> tuple[list[Match], Column]:
-        return self._bookings.expect(None if request and request.has_hidden_key else request)
+    def _again(self, decision: Decision, now: float) -> Decide:
+        request, tokens, conversation = decision.request, decision.prompt_tokens, decision.conversation
+        return lambda candidates: self.decide(request, candidates, now, tokens, conversation)
+
+    def _open(self, booking: Booking, request: Request | None, match: Match | None, cached: int) -> None:
+        holder = booking.holder
+        self._booked.open(booking, request, match)
+        if holder.is_removed:
+            return
+        unknown = request.prompts[-1].unknown_tokens if request else 0
+        expects_events = bool(request and holder.block_size) and not self._sent.mask >> holder.slot & 1
+        self.loads.add(booking, booking.prompt_tokens - cached, expects_events, unknown)
+        # A prompt whose blocks are all cached brings no event, so nothing must wait for one.
+        if request and not booking.is_unannounced:
+            if booking.queued_tokens <= holder.block_size:
+                self.loads.dequeue(booking)
+            else:
+                self.loads.unwatch(booking)
+
+    def _end_detached(self, ended: list[Booking]) -> None:
+        for booking in ended:
+            # A callback may have released a later booking, or removed the holder.
+            on_end, was_announced = booking.on_end, not booking.is_unannounced
+            self.release(booking)
+            if on_end:
+                on_end(was_announced)
 
     def _estimate(
         self, request: Request | None, candidates: Candidates, tokens: int, conversation: int | None
     ) -> Column | None:
-        """The tokens that each candidate probably holds, where events cannot tell."""
-        estimator, estimated = self._estimator, None
-        if request and estimator.mask & candidates.mask:
-            estimated = estimator.of_prompt(request, candidates.mask, len(self.index.holders))
-        elif not request and conversation is not None and self._bookings.requests_on(conversation) < _CROWD:
-            estimated = estimator.of_conversation(conversation, tokens, len(self.index.holders))
-        if request and (request.has_hidden_key or request.readings):
-            for mask, reading in request.by_mask(candidates.mask):
-                if reading.has_hidden_key:
-                    own, matched = slots_of(mask), self._bookings.expect(reading)[1]
-                    estimated = np.zeros_like(matched) if estimated is None else estimated
-                    estimated[own] = np.maximum(estimated[own], matched[own])
-        return None if estimated is None else estimated[candidates.slots]
+        """By slot, the tokens that each holder probably has, where events cannot tell."""
+        slots = len(self.index.holders)
+        if request:
+            is_estimated = self._sent.mask & candidates.mask
+            return self._sent.estimate(request, candidates.mask, slots) if is_estimated else None
+        turn = None if conversation is None else self.conversations.last_turn(conversation)
+        if turn is None or self._booked.requests_on(conversation) >= _CROWD:
+            return None
+        estimated = np.zeros(slots)
+        estimated[turn.residents.slot] = min(turn.prompt_tokens, tokens)
+        return estimated
 
     def _open_holder(self, holder: Holder) -> None:
         self.loads.open(holder.slot, holder.model)
 
     def _reset_holder(self, holder: Holder) -> None:
         """Every way to empty a cache ends here: `clear`, a `Cleared` event, a new model, and removal."""
-        self._estimator.forget(holder)
-        self._conversations.reset(holder)
-        self._adapters.reset(holder)
+        self._sent.forget(holder)
         self.loads.reset(holder.slot)
 
     def _drop_holder(self, holder: Holder) -> None:
-        self._estimator.set_estimated(holder, False)
-        self._detached.drop_holder(holder)
-        self._adapters.drop_holder(holder)
-        self._bookings.drop_holder(holder)
+        self._sent.mask &= ~(1 << holder.slot)
+        state = self.loads.holders[holder.slot]
+        state.residents.is_lost = True
+        for booking in list(state.open.detached):
+            self.release(booking)
+        self._booked.drop_holder(holder)
         self.loads.open(holder.slot)
-
-    def _check_for_events(self, booking: Booking, charge: Charge) -> None:
-        """A prompt whose blocks are all cached brings no event, so nothing must wait for one."""
-        if booking.is_unannounced:
-            return
-        if charge.queued_tokens <= booking.holder.block_size:
-            self.loads.dequeue(charge)
-        else:
-            self.loads.unwatch(charge)
-
-    def _charge(
-        self, holder: Holder, request: Request | None, tokens: int, cached: int, now: float
-    ) -> Charge:
-        if holder.is_removed:
-            return Charge(holder.slot, tokens, 0, now)
-        unknown = request.prompts[-1].unknown_tokens if request else 0
-        expects_events = bool(request and holder.block_size) and not self._estimator.mask >> holder.slot & 1
-        return self.loads.charge(holder.slot, tokens, tokens - cached, expects_events, now, unknown)

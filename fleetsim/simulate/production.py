@@ -6,14 +6,14 @@ from functools import partial
 
 from fleetsim.simulate.policy import MODEL, Arrival, Policy, Send
 from fleetsim.simulate.workload import Deployment
-from scorer.bookings import Booking
-from scorer.decision import Candidates, Decision
+from scorer.booking import Booking
+from scorer.decision import Candidates
 from scorer.events import Event
 from scorer.index.holder import Holder
 from scorer.load import EngineReport
+from scorer.plan import Plan, costs_less
 from scorer.queue import Exit, Queue, QueueLimits, Ticket
 from scorer.router import Router
-from scorer.split import Roles, Splitter, legs_of
 
 # The service's pace: each endpoint four times a second, and less often in a large fleet.
 SCRAPE_SECONDS = 0.25
@@ -26,19 +26,18 @@ class Production(Policy):
 
     reads_events = True
     limits = QueueLimits()
-    splitter = Splitter
+    splits = staticmethod(costs_less)
 
     def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
         super().__init__(deployment, rng, send)
         self.report_interval_s = max(SCRAPE_SECONDS, deployment.endpoints / SCRAPES_PER_SECOND)
-        self._router = Router()
+        self._router = Router(splits=self.splits)
         self._queue = Queue(self._router, self.limits)
         self._holders = [self._router.add_holder(str(number), MODEL) for number in range(self.ready)]
         for holder in self._holders[: deployment.silent]:
             self._router.set_estimated(holder, True)
         self._audited: dict[Arrival, tuple[Holder, int]] = {}
         """The holder that computes each audited prompt, and the tokens that we estimated there."""
-        self._splitter = self.splitter(self._router, self._queue)
         self._candidates_by_ready: dict[int, Candidates] = {}
         self._bookings: dict[Arrival, Booking] = {}
         self._prefill_bookings: dict[Arrival, Booking] = {}
@@ -47,8 +46,8 @@ class Production(Policy):
     def arrive(self, arrival: Arrival, now: float) -> None:
         self._now = now
         ticket = Ticket(self._candidates, partial(self._book, arrival), arrival.tenant)
-        decision = self._splitter.decide(arrival.request, self._candidates(), now, arrival.prompt_tokens)
-        if admitted := self._queue.admit(ticket, decision, now):
+        decision = self._router.decide(arrival.request, self._candidates(), now, arrival.prompt_tokens)
+        if admitted := self._queue.admit(ticket, self._router.plan(decision, now), now):
             self._book(arrival, Exit.ROOM, admitted)
 
     def prefilled(self, arrival: Arrival, now: float) -> None:
@@ -76,9 +75,11 @@ class Production(Policy):
 
     def _candidates(self) -> Candidates:
         if self.ready not in self._candidates_by_ready:
-            ready, decoders = self._holders[: self.ready], len(self._holders) - self.deployment.prefillers
-            roles = Roles(ready[:decoders], ready[decoders:], self.deployment.must_split)
-            self._candidates_by_ready[self.ready] = roles
+            ready, count = self._holders[: self.ready], len(self._holders) - self.deployment.prefillers
+            decoders = ready[:count]
+            prefillers = dict.fromkeys(decoders, Candidates(ready[count:])) if ready[count:] else None
+            must_split = decoders if self.deployment.must_split else ()
+            self._candidates_by_ready[self.ready] = Candidates(decoders, prefillers, must_split)
         return self._candidates_by_ready[self.ready]
 
     def _dispatch(self, now: float) -> None:
@@ -86,15 +87,14 @@ class Production(Policy):
         while self._queue.dispatch(now):
             pass
 
-    def _book(self, arrival: Arrival, reason: Exit, decision: Decision | None) -> None:
-        if decision is None:
+    def _book(self, arrival: Arrival, reason: Exit, plan: Plan | None) -> None:
+        if plan is None:
             self.send(arrival, None)
             return
-        legs = legs_of(decision)
-        computes = legs.prefill or legs.decode
+        computes = plan.prefill or plan.decode
         if self.deployment.sees_ends and computes.estimated_tokens and self.rng.random() < _AUDIT_SHARE:
             self._audited[arrival] = computes.holder, computes.estimated_tokens
-        decode, prefill = self._splitter.book(legs, self._now)
+        decode, prefill = self._router.book_plan(plan, self._now)
         if prefill:
             arrival.prefiller = int(prefill.holder.endpoint)
             self._follow(arrival, prefill, self._prefill_bookings)

@@ -8,12 +8,18 @@ requests are in use, and stay. The others are dropped, the longest unused first,
 more tokens than the cache holds.
 
 A prompt's marks are released from last to first, so a holder that has a mark has all those before it.
+
+A holder that has sent no event yet may never send one, so its prompts are remembered from the start. They
+earn credit only while the holder is in `mask`.
 """
 
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise, repeat
+from typing import NamedTuple
+
+import numpy as np
 
 from scorer.index.holder import Holder
 from scorer.index.keys import key_of, root_key
@@ -57,8 +63,19 @@ class _Cache:
     """The part of `size` that we fill. Output and other clients' prompts take the rest."""
 
 
+class Use(NamedTuple):
+    """An open request's marks in one cache."""
+
+    cache: _Cache
+    marks: Marks
+    known: int
+    """How many of them the cache had before."""
+
+
 class SentPrompts:
     def __init__(self) -> None:
+        self.mask = 0
+        """A bit for the slot of each holder whose cache is estimated."""
         self._caches: dict[int, _Cache] = {}
         """By slot."""
         self._holders_of: dict[int, int] = {}
@@ -67,7 +84,22 @@ class SentPrompts:
     def __len__(self) -> int:
         return len(self._holders_of)
 
-    def raise_expected(self, marks: Marks, mask: int, expected: Column) -> None:
+    def estimate(self, request: Request, mask: int, slots: int) -> Column:
+        """By slot, the tokens of the request that the estimated holders of `mask` were sent before."""
+        estimated = np.zeros(slots)
+        for holders, reading in request.by_mask(mask & self.mask):
+            if reading.reads_cache:
+                self._raise_expected(marks_of(reading), holders, estimated)
+        return estimated
+
+    def remembers(self, holder: Holder) -> bool:
+        """Also drops the memory of a holder whose events have begun."""
+        has_events = bool(holder.block_size) and not self.mask >> holder.slot & 1
+        if has_events:
+            self.forget(holder)
+        return not has_events
+
+    def _raise_expected(self, marks: Marks, mask: int, expected: Column) -> None:
         """Raises `expected`, in tokens by slot, to what each holder of `mask` was sent of the prompt."""
         held = self._holders_of
         count = 0
@@ -77,8 +109,8 @@ class SentPrompts:
             slots = slots_of(mask)
             expected[slots] = expected[slots].clip(_LENGTHS[count])
 
-    def use(self, holder: Holder, marks: Marks) -> int | None:
-        """Returns how many of the marks the holder had, or None if it has no room to remember them."""
+    def use(self, holder: Holder, marks: Marks) -> Use | None:
+        """Returns None if the holder has no room to remember them."""
         cache, held, bit = self._cache(holder), self._holders_of, 1 << holder.slot
         in_use, known = cache.in_use, 0
         if len(in_use) + len(marks) > _MAX_MARKS // len(self._caches):
@@ -91,11 +123,14 @@ class SentPrompts:
                 cache.tokens += step
                 held[mark] = held.get(mark, 0) | bit
         self._evict(holder)
-        return known
+        return Use(cache, marks, known)
 
-    def release(self, holder: Holder, marks: Marks, kept: int) -> None:
-        """Ends a `use`. Only the first `kept` marks stay, unless other requests use more of them."""
-        cache = self._caches[holder.slot]
+    def release(self, holder: Holder, use: Use, was_served: bool) -> None:
+        """A request that went elsewhere leaves only the marks that were there before it."""
+        cache, marks, known = use
+        if cache is not self._caches.get(holder.slot):
+            return
+        kept = len(marks) if was_served else known
         for at in reversed(range(len(marks))):
             if users := cache.in_use.pop(mark := marks[at]) - 1:
                 cache.in_use[mark] = users
@@ -107,8 +142,8 @@ class SentPrompts:
         self._evict(holder)
 
     def set_size(self, holder: Holder, tokens: int) -> None:
-        cache = self._cache(holder)
-        if cache.size != tokens:
+        cache = self._caches.get(holder.slot)
+        if cache and self.remembers(holder) and cache.size != tokens:
             cache.size = tokens
             self._evict(holder)
 

@@ -12,14 +12,14 @@ from collections.abc import Iterable
 from heapq import nsmallest
 from operator import attrgetter
 
-import numpy as np
-
+from scorer import placement
 from scorer.decision import Candidates, Decision
 from scorer.index.holder import Holder
 from scorer.match import slots_of
-from scorer.queue import placement
+from scorer.placement import Kind, OpenMasks
+from scorer.plan import Plan
 from scorer.queue.demand import Demand
-from scorer.queue.order import Held, Kind, Lane, OpenMasks, Order
+from scorer.queue.order import Held, Lane, Order
 from scorer.queue.ticket import Exit, QueueLimits, Ticket
 from scorer.router import Router
 
@@ -41,8 +41,6 @@ class Queue:
         self.limits = limits or QueueLimits()
         self.bytes = 0
         """The bodies of the held requests."""
-        self.decide = router.decide
-        """Scores a held request again. A `Splitter` puts its own here."""
         self._router = router
         self._loads = router.loads
         self._held: dict[Ticket, Held] = {}
@@ -51,7 +49,6 @@ class Queue:
         self._order = Order()
         self._demand = Demand()
         self._numbers = itertools.count()
-        self._held_by_slot = np.zeros(0)
         self._stuck_at: OpenMasks | None = None
         """With just these holders open, no lane can move."""
         self._next_look_at = -math.inf
@@ -61,7 +58,7 @@ class Queue:
 
     def held_for(self, holder: Holder) -> int:
         """The held requests that wait for the holder. One that waits for several is shared among them."""
-        return round(self._held_by_slot[holder.slot]) if holder.slot < len(self._held_by_slot) else 0
+        return round(self._loads.held[holder.slot])
 
     def saturation(self, holders: Iterable[Holder], now: float) -> float:
         """The share of the holders that have no room for an uncached request."""
@@ -70,14 +67,14 @@ class Queue:
         is_closed = [not open_mask >> holder.slot & 1 for holder in holders]
         return sum(is_closed) / len(is_closed) if is_closed else 0.0
 
-    def admit(self, ticket: Ticket, decision: Decision, now: float) -> Decision | None:
-        """Returns the decision to book at once, or None if the request will leave through `on_exit`.
+    def admit(self, ticket: Ticket, plan: Plan, now: float) -> Plan | None:
+        """Returns the plan to book at once, or None if the request will leave through `on_exit`.
 
         In that case `on_exit` may already have been called, for this request and for others.
         """
-        ticket.arrived_at = now
+        ticket.arrived_at, decision = now, plan.lead
         if self.limits.longest_wait_s <= 0 or not decision.prompt_tokens:
-            return decision
+            return self._router.settle(plan, decision, now)
         # Only the name's hash is kept, so a long name takes no memory.
         tenant = hash(ticket.tenant)
         is_favoured = self._demand.add(tenant, ticket.priority, _tokens_owed(decision), now)
@@ -85,13 +82,13 @@ class Queue:
         longest_wait_s = min(self.limits.longest_wait_s, ticket.longest_wait_s)
         closed = self._loads.saturated | self._loads.crowded
         if longest_wait_s <= 0 or not (self._held or closed >> decision.holder.slot & 1):
-            return decision
+            return self._router.settle(plan, decision, now)
 
         kind = placement.kind_of(decision, is_favoured)
         # Held requests that can move come first, if the caller has not dispatched them yet.
         is_behind = self._first_movable() is not None
         if not is_behind and (placed := self._place(decision, kind, 0.0)):
-            return placed
+            return self._router.settle(plan, placed, now)
         flow = self._order.join(ticket.priority, decision.holder.model or "", tenant)
         deadline = now + longest_wait_s, next(self._numbers)
         held = Held(
@@ -136,7 +133,10 @@ class Queue:
     def flush(self, now: float) -> None:
         """Sends every held request on, in the order in which they would have left."""
         while held := self._order.first(_ALL_OPEN):
-            self._exit(held, Exit.FLUSHED, self._score(held, now))
+            if plan := self._score(held, now):
+                self._send(held, Exit.FLUSHED, plan, plan.lead, now)
+            else:
+                self._turn_away(held, Exit.NO_ENDPOINT)
 
     def _open_masks(self) -> OpenMasks:
         loads = self._loads
@@ -150,11 +150,12 @@ class Queue:
         self._stuck_at = None if held else open_masks
         return held
 
-    def _score(self, held: Held, now: float, candidates: Candidates | None = None) -> Decision | None:
+    def _score(self, held: Held, now: float, candidates: Candidates | None = None) -> Plan | None:
         candidates = candidates or held.ticket.candidates()
         if candidates is None or not candidates.holders:
             return None
-        return self.decide(held.request, candidates, now, held.prompt_tokens, held.conversation)
+        decision = self._router.decide(held.request, candidates, now, held.prompt_tokens, held.conversation)
+        return self._router.plan(decision, now)
 
     def _place(
         self, decision: Decision, kind: Kind, waited_s: float, may_copy: bool = False
@@ -177,12 +178,13 @@ class Queue:
 
     def _retry(self, held: Held, now: float, may_copy: bool, candidates: Candidates | None = None) -> bool:
         """Scores a request again. It leaves, or is filed under the holders that it now waits for."""
-        if (decision := self._score(held, now, candidates)) is None:
-            self._exit(held, Exit.NO_ENDPOINT, None)
+        if (plan := self._score(held, now, candidates)) is None:
+            self._turn_away(held, Exit.NO_ENDPOINT)
             return True
+        decision = plan.lead
         kind = placement.kind_of(decision, held.is_favoured)
         if placed := self._place(decision, kind, now - held.ticket.arrived_at, may_copy):
-            self._exit(held, Exit.ROOM, placed)
+            self._send(held, Exit.ROOM, plan, placed, now)
             return True
         self._unfile(held)
         self._file(held, decision, now, was_tried=True)
@@ -218,17 +220,20 @@ class Queue:
 
     def _put_out(self, held: Held, if_sent: Exit, if_refused: Exit, now: float) -> None:
         if self.limits.refuses:
-            self._exit(held, if_refused, None)
-        elif decision := self._score(held, now):
+            self._turn_away(held, if_refused)
+        elif plan := self._score(held, now):
             must_give_way = not held.is_favoured and self._demand.is_contested(now)
-            self._exit(held, if_sent, placement.overflow(decision, self._loads, must_give_way))
+            self._send(held, if_sent, plan, placement.overflow(plan.lead, self._loads, must_give_way), now)
         else:
-            self._exit(held, Exit.NO_ENDPOINT, None)
+            self._turn_away(held, Exit.NO_ENDPOINT)
 
-    def _exit(self, held: Held, reason: Exit, decision: Decision | None) -> None:
-        self._remove(held, _tokens_owed(decision) if decision else 0)
-        is_stranded = decision is None and reason is Exit.FLUSHED
-        held.ticket.on_exit(Exit.NO_ENDPOINT if is_stranded else reason, decision)
+    def _send(self, held: Held, reason: Exit, plan: Plan, lead: Decision, now: float) -> None:
+        self._remove(held, _tokens_owed(lead))
+        held.ticket.on_exit(reason, self._router.settle(plan, lead, now))
+
+    def _turn_away(self, held: Held, reason: Exit) -> None:
+        self._remove(held, 0)
+        held.ticket.on_exit(reason, None)
 
     def _file(self, held: Held, decision: Decision, now: float, was_tried: bool) -> None:
         kind = placement.kind_of(decision, held.is_favoured)
@@ -238,7 +243,7 @@ class Queue:
             holders &= ~self._open_masks()[kind]
         else:
             self._stuck_at = None
-        prefill_s = placement.new_tokens(decision) / self._loads.traffic(decision.holder.slot).prefill_rate
+        prefill_s = decision.new_tokens / self._loads.traffic(decision.holder.slot).prefill_rate
         held.rank = held.ticket.arrived_at + _AGING * prefill_s, held.deadline[1]
         held.lane, held.candidates_mask, held.looked_at = Lane(holders, kind), decision.candidates.mask, now
         self._order.file(held)
@@ -258,10 +263,8 @@ class Queue:
         self.bytes -= held.ticket.body_bytes
 
     def _count(self, holders: int, requests: int) -> None:
-        if (more := holders.bit_length() - len(self._held_by_slot)) > 0:
-            self._held_by_slot = np.pad(self._held_by_slot, (0, more))
-        self._held_by_slot[slots_of(holders)] += requests / holders.bit_count()
+        self._loads.held[slots_of(holders)] += requests / holders.bit_count()
 
 
 def _tokens_owed(decision: Decision) -> float:
-    return max(_LEAST_TOKENS, placement.new_tokens(decision))
+    return max(_LEAST_TOKENS, decision.new_tokens)

@@ -8,29 +8,15 @@ so finding the next request for the holders that have room looks at one request 
 import itertools
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from enum import IntEnum
 from operator import attrgetter
 from typing import NamedTuple
 
+from scorer.placement import Kind, OpenMasks
 from scorer.queue.demand import MAX_TENANTS
 from scorer.queue.ticket import Ticket
 from scorer.request import Request
-
-
-class Kind(IntEnum):
-    """Sets which holders count as having room for a request."""
-
-    FAVOURED = 0
-    """It may use the room that is kept in reserve."""
-    USUAL = 1
-    COLD = 2
-    """It is mostly uncached, so it must also keep out of caches that are crowded with conversations."""
-
-
-OpenMasks = Sequence[int]
-"""For each `Kind`, a bit for every holder's slot that has room."""
 
 
 class Lane(NamedTuple):

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
-from scorer.decision import Candidates, Decision
+from scorer.decision import Candidates
+from scorer.plan import Plan
 
 
 class Exit(StrEnum):
@@ -36,8 +37,8 @@ class Ticket:
 
     candidates: Callable[[], Candidates | None]
     """Gives the holders that the request may go to now. They can change while it waits."""
-    on_exit: Callable[[Exit, Decision | None], None]
-    """Is called once if the request was held. It must book any decision before it returns."""
+    on_exit: Callable[[Exit, Plan | None], None]
+    """Is called once if the request was held. It must book any plan before it returns."""
     tenant: str = ""
     priority: int = 0
     """Higher goes first."""

@@ -2,11 +2,12 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from scorer import Candidates, Router
+from scorer import Booking, Candidates, Router
 from scorer.load import EngineReport, Loads
 from scorer.policy import costs
 from tests.blocks import MODEL, ids, request_of, stored
@@ -218,12 +219,18 @@ def test_a_busy_adapter_spreads_to_free_slots():
     assert len(picks) == 4
 
 
+def book(loads, slot, tokens, new_tokens):
+    booking = Booking(SimpleNamespace(slot=slot), tokens, 0)
+    loads.add(booking, new_tokens, True)
+    return booking
+
+
 def test_the_pick_that_the_docs_work_through():
     loads = Loads()
     for slot, (requests, queued, kv_use) in enumerate([(6, 2000, 0.5), (2, 0, 0.2), (4, 0, 0.3)]):
         loads.open(slot)
         for number in range(requests):
-            loads.charge(slot, 8000, 0 if number else queued, True, 0)
+            book(loads, slot, 8000, 0 if number else queued)
         loads.report(slot, EngineReport(requests, 0, kv_use), 0)
     cost = costs(loads, np.arange(3), 10_000, np.array([8000.0, 0, 4000]), prefix_requests=1)
     assert cost.tolist() == pytest.approx([62_160, 113_120, 91_840], abs=5)
@@ -234,8 +241,8 @@ def test_floats_and_arrays_give_the_same_costs_to_the_bit(monkeypatch):
     for slot in range(12):
         loads.open(slot)
         for _ in range(rng.randrange(9)):
-            charge = loads.charge(slot, rng.randrange(4000, 9000), rng.randrange(1000, 4000), True, 0)
-            loads.prefilled(charge, rng.randrange(1000), rng.random())
+            booking = book(loads, slot, rng.randrange(4000, 9000), rng.randrange(1000, 4000))
+            loads.prefilled(booking, rng.randrange(1000), rng.random())
         loads.report(slot, EngineReport(rng.randrange(20), rng.randrange(3), rng.random(), 100_000), 1)
     arguments = loads, np.arange(1, 12), 10_000, np.array([rng.random() * 9000 for _ in range(11)]), 3
     from_floats = costs(*arguments).tolist()

@@ -43,7 +43,7 @@ def test_estimates_follow_the_reading_too():
     for holder in holders:
         router.set_estimated(holder, True)
         router.release(router.book(decide(), 0, holder))
-    assert decide().estimated.tolist() == [384, 512, 512]
+    assert decide().view.estimated.tolist() == [384, 512, 512]
 
 
 def test_a_holder_whose_reading_is_unknown_gets_the_request_unscored():
@@ -63,4 +63,4 @@ def test_a_match_under_a_hidden_key_steers_the_request_but_is_only_an_estimate()
     for request, exact in ((hidden, [0, 0, 0]), (request_of(OURS, readings=((0b110, hidden),)), [64, 0, 0])):
         decision = router.decide(request, Candidates(holders), 0)
         assert (decision.holder, decision.estimated_tokens) == (holders[2], 384)
-        assert decision.confirmed_or_booked.tolist() == list(map(decision.cached_tokens, holders)) == exact
+        assert decision.view.known.tolist() == list(map(decision.cached_tokens, holders)) == exact

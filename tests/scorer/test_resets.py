@@ -152,8 +152,8 @@ def test_no_count_is_ever_negative_and_all_end_at_zero(seed):
     router, loads = use.router, use.router.loads
 
     def totals():
-        backlogs = [each.intake.backlog_tokens for each in loads._holders]
-        paused = router._conversations._protected_tokens.values()
+        backlogs = [each.intake.backlog_tokens for each in loads.holders]
+        paused = [each.residents.protected_tokens for each in loads.holders]
         columns = loads.running, loads.requests, loads.context_tokens, loads.queued_tokens, loads.cache_use
         return [*backlogs, *paused, *(number for column in columns for number in column)]
 

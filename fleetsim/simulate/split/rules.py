@@ -3,52 +3,38 @@
 from fleetsim.simulate.policy import Policy
 from fleetsim.simulate.production import Production
 from scorer.decision import Decision
-from scorer.queue.placement import new_tokens
-from scorer.split import SplitCosts, Splitter
-
-
-class _Always(Splitter):
-    def pays(self, decode: Decision, costs: SplitCosts) -> bool:
-        return True
-
-
-class _Never(Splitter):
-    def pays(self, decode: Decision, costs: SplitCosts) -> bool:
-        return False
-
-
-class _LlmDThreshold(Splitter):
-    """llm-d's shipped configs split from 16 uncached tokens. This is its README's 512, since 16 is nearly
-    the same as always."""
-
-    def pays(self, decode: Decision, costs: SplitCosts) -> bool:
-        return new_tokens(decode) >= 512
-
-
-class _DynamoConditional(Splitter):
-    """Dynamo's `--router-conditional-disagg`. Without that flag it always splits."""
-
-    def pays(self, decode: Decision, costs: SplitCosts) -> bool:
-        new = new_tokens(decode)
-        return new >= 2048 or new >= 0.7 * decode.prompt_tokens
+from scorer.split_costs import SplitCosts
 
 
 class AlwaysSplit(Production):
-    splitter = _Always
+    @staticmethod
+    def splits(decode: Decision, costs: SplitCosts) -> bool:
+        return True
 
 
 class NeverSplit(Production):
     """It leaves the prefill engines idle. For a fleet with no roles, simulate none."""
 
-    splitter = _Never
+    @staticmethod
+    def splits(decode: Decision, costs: SplitCosts) -> bool:
+        return False
 
 
 class LlmDSplit(Production):
-    splitter = _LlmDThreshold
+    """llm-d's shipped configs split from 16 uncached tokens. This is its README's 512, since 16 is nearly
+    the same as always."""
+
+    @staticmethod
+    def splits(decode: Decision, costs: SplitCosts) -> bool:
+        return decode.new_tokens >= 512
 
 
 class DynamoSplit(Production):
-    splitter = _DynamoConditional
+    """Dynamo's `--router-conditional-disagg`. Without that flag it always splits."""
+
+    @staticmethod
+    def splits(decode: Decision, costs: SplitCosts) -> bool:
+        return decode.new_tokens >= 2048 or decode.new_tokens >= 0.7 * decode.prompt_tokens
 
 
 SPLIT_POLICIES: dict[str, type[Policy]] = {

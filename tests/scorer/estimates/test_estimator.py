@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from fleetsim.engine.block_cache import BlockCache
-from scorer import Candidates, EngineReport, Router
-from scorer.estimates import estimator, sent
+from scorer import Candidates, EngineReport, Router, conversations
+from scorer.estimates import sent
 from tests.blocks import MODEL, hashes_of, ids, request_of, stored
 
 
@@ -34,7 +34,7 @@ class Eventless:
         return booking.holder
 
     def estimates(self, request):
-        return self.decide(request).estimated.tolist()
+        return self.decide(request).view.estimated.tolist()
 
 
 def test_each_chat_stays_where_it_began_and_the_index_stays_empty():
@@ -44,7 +44,7 @@ def test_each_chat_stays_where_it_began_and_the_index_stays_empty():
     for chat in reversed(range(24)):
         decision = pool.decide(request_of(ids(900, chat * 10_000)))
         assert (decision.holder, decision.estimated_tokens) == (homes[chat], 480)
-        assert decision.cached_tokens(decision.holder) == decision.confirmed_or_booked.max() == 0
+        assert decision.cached_tokens(decision.holder) == decision.view.known.max() == 0
     assert pool.router.index.blocks == 0
 
 
@@ -139,7 +139,7 @@ def test_the_next_holder_in_a_slot_inherits_nothing():
     pool.router.set_estimated(pool.holders[0], True)
     pool.router.release(booking)
     assert pool.estimates(request_of(ids(300))) == [0]
-    assert pool.decide(None, unscored_tokens=300, conversation=1).estimated is None
+    assert pool.decide(None, unscored_tokens=300, conversation=1).view.estimated is None
 
 
 @pytest.mark.parametrize("is_scored", [True, False])
@@ -149,7 +149,7 @@ def test_a_hot_prefix_still_spreads(is_scored):
     for number in range(80):
         request = request_of(ids(8000) + ids(100, 10_000 + 100 * number)) if is_scored else None
         booking = pool.send(request, unscored_tokens=8100, conversation=1)
-        pool.router.loads.dequeue(booking.charge)
+        pool.router.loads.dequeue(booking)
         picks[booking.holder] += 1
     assert min(picks[holder] for holder in pool.holders) >= 10
 
@@ -170,12 +170,13 @@ def test_an_unscored_turn_follows_its_conversation_whether_that_was_scored_or_no
 
 def test_both_memories_are_bounded(monkeypatch):
     monkeypatch.setattr(sent, "_MAX_MARKS", 200)
-    monkeypatch.setattr(estimator, "_MAX_CONVERSATIONS", 10)
+    monkeypatch.setattr(conversations, "_MAX_NAMES", 10)
     pool = Eventless(2)
     for number in range(100):
         (pool.serve if number % 2 else pool.send)(request_of(ids(300, number * 1000)), conversation=number)
-    assert 100 < len(pool.router._estimator._sent) <= 200
+    assert 100 < len(pool.router._sent) <= 200
     known = [
-        pool.decide(None, unscored_tokens=9, conversation=each).estimated is not None for each in range(100)
+        pool.decide(None, unscored_tokens=9, conversation=each).view.estimated is not None
+        for each in range(100)
     ]
     assert known == [False] * 90 + [True] * 10

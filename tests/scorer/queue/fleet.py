@@ -46,16 +46,16 @@ class HandFleet:
         """Returns the holder that the request went to at once, or None."""
         tokens = self.text(tokens) if isinstance(tokens, int) else tokens
 
-        def on_exit(reason, decision):
+        def on_exit(reason, plan):
             self.exits.append((name, reason.value))
-            if decision:
-                self.bookings[name] = self._book(decision, tokens)
+            if plan:
+                self.bookings[name] = self._book(plan.decode, tokens)
 
         ticket = self.tickets[name] = Ticket(lambda: Candidates(self.holders), on_exit, **details)
         decision = self.router.decide(request_of(tokens), Candidates(self.holders), self.now)
-        if decision := self.queue.admit(ticket, decision, self.now):
-            self.bookings[name] = self._book(decision, tokens)
-        return decision and decision.holder
+        if plan := self.queue.admit(ticket, self.router.plan(decision, self.now), self.now):
+            self.bookings[name] = self._book(plan.decode, tokens)
+        return plan and plan.decode.holder
 
     def prefill(self, holder):
         """The engine computes its oldest prompt and announces it."""
@@ -97,5 +97,5 @@ class HandFleet:
 
     def _book(self, decision, tokens):
         booking = self.router.book(decision, self.now)
-        self.prefilling[decision.holder].append((tokens, booking.charge.queued_tokens))
+        self.prefilling[decision.holder].append((tokens, booking.queued_tokens))
         return booking

@@ -288,10 +288,10 @@ def test_a_release_scores_one_request_however_many_are_held():
     for number in range(3000):
         ticket = Ticket(
             lambda: asked.append(1) or candidates,
-            lambda _, decision: fleet.router.book(decision, fleet.now),
+            lambda _, plan: fleet.router.book_plan(plan, fleet.now),
             tenant=str(number % 100),
         )
-        fleet.queue.admit(ticket, decision, fleet.now)
+        fleet.queue.admit(ticket, fleet.router.plan(decision, fleet.now), fleet.now)
     fleet.prefill(fleet.holders[0])
     assert len(fleet.queue) == 2999
     assert len(asked) <= 5

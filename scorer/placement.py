@@ -1,7 +1,8 @@
 """Which holders a scored request may take, when the one that it would pick has no room."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,6 @@ from numpy.typing import NDArray
 from scorer.decision import Decision
 from scorer.load import Loads
 from scorer.match import Column
-from scorer.queue.order import Kind, OpenMasks
 from scorer.saturation import backlog_limit
 
 Flags = NDArray[np.bool_]
@@ -31,14 +31,24 @@ _SHARE_FOR_LARGE = 1 / 3
 _SHARE_FOR_FAVOURED = 1 / 8
 
 
-def new_tokens(decision: Decision) -> float:
-    return float(decision.prompt_tokens - decision.expected[decision.position])
+class Kind(IntEnum):
+    """Sets which holders count as having room for a request."""
+
+    FAVOURED = 0
+    """It may use the room that is kept in reserve."""
+    USUAL = 1
+    COLD = 2
+    """It is mostly uncached, so it must also keep out of caches that are crowded with conversations."""
+
+
+OpenMasks = Sequence[int]
+"""For each `Kind`, a bit for every holder's slot that has room."""
 
 
 def kind_of(decision: Decision, is_favoured: bool) -> Kind:
     if is_favoured:
         return Kind.FAVOURED
-    return Kind.COLD if new_tokens(decision) > _COLD_SHARE * decision.prompt_tokens else Kind.USUAL
+    return Kind.COLD if decision.new_tokens > _COLD_SHARE * decision.prompt_tokens else Kind.USUAL
 
 
 def mask_of(decision: Decision, flags: Flags) -> int:
@@ -57,7 +67,7 @@ def cheapest(decision: Decision, flags: Flags) -> Decision:
     """The same decision, for the cheapest of the flagged candidates."""
     if flags[decision.position]:
         return decision
-    return replace(decision, position=int(np.where(flags, decision.costs, np.inf).argmin()))
+    return decision._replace(position=int(np.where(flags, decision.costs, np.inf).argmin()))
 
 
 def as_warm(decision: Decision, loads: Loads) -> Flags:
@@ -89,7 +99,7 @@ def overflow(decision: Decision, loads: Loads, must_give_way: bool) -> Decision:
     An engine serves its own queue in order of arrival. If such requests went everywhere, every later request
     would wait behind them, however small or favoured. So they are kept to the holders with the highest slots.
     """
-    slots, new = decision.candidates.slots, new_tokens(decision)
+    slots, new = decision.candidates.slots, decision.new_tokens
     count = len(slots)
     if must_give_way:
         count -= math.ceil(len(slots) * _SHARE_FOR_FAVOURED)

@@ -2,17 +2,21 @@ import pytest
 
 from scorer import Candidates
 from scorer.queue import Ticket
-from scorer.split import Roles, Splitter, legs_of
 from tests.blocks import request_of, stored
 from tests.scorer.queue.fleet import RATE, HandFleet
+
+
+def roles(decoders, prefillers, must_split=False):
+    return Candidates(
+        decoders, dict.fromkeys(decoders, Candidates(prefillers)), decoders if must_split else ()
+    )
 
 
 class SplitFleet(HandFleet):
     def __init__(self, decoders=1, prefillers=1, must_split=False):
         super().__init__(decoders + prefillers)
-        self.splitter = Splitter(self.router, self.queue)
         self.decoders, self.prefillers = self.holders[:decoders], self.holders[decoders:]
-        self.roles = Roles(self.decoders, self.prefillers, must_split)
+        self.roles = roles(self.decoders, self.prefillers, must_split)
         self.sent = []
 
     def cache(self, holder, tokens):
@@ -27,16 +31,19 @@ class SplitFleet(HandFleet):
         return bookings
 
     def decide(self, tokens):
-        return self.splitter.decide(request_of(tokens), self.roles, self.now)
+        return self.router.plan(
+            self.router.decide(tokens and request_of(tokens), self.roles, self.now), self.now
+        )
 
     def legs(self, tokens):
-        return legs_of(self.decide(tokens))
+        plan = self.decide(tokens)
+        return self.router.settle(plan, plan.lead, self.now)
 
     def offer(self, tokens):
         """The request's legs are in `sent` once it has passed the queue."""
-        ticket = Ticket(lambda: self.roles, lambda _, decision: self.sent.append(legs_of(decision)))
-        if decision := self.queue.admit(ticket, self.decide(tokens), self.now):
-            self.sent.append(legs_of(decision))
+        ticket = Ticket(lambda: self.roles, lambda _, plan: self.sent.append(plan))
+        if plan := self.queue.admit(ticket, self.decide(tokens), self.now):
+            self.sent.append(plan)
 
 
 def holders(legs):
@@ -71,13 +78,13 @@ def test_decoders_that_cannot_serve_alone_always_get_a_prefiller():
     fleet = SplitFleet(must_split=True)
     fleet.occupy(fleet.prefillers[0], fleet.text(60_000))
     assert holders(fleet.legs(fleet.text(3))) == tuple(fleet.holders)
-    assert holders(legs_of(fleet.splitter.decide(None, fleet.roles, fleet.now))) == tuple(fleet.holders)
+    assert holders(fleet.legs(None)) == tuple(fleet.holders)
 
 
 def test_without_prefillers_it_is_the_routers_own_decision():
     fleet = SplitFleet()
     fleet.decoding(fleet.decoders[0], 10)
-    for candidates in (Candidates(fleet.decoders), Roles(fleet.decoders, [])):
+    for candidates in (Candidates(fleet.decoders), roles(fleet.decoders, [])):
         fleet.roles = candidates
         legs = fleet.legs(fleet.text(8000))
         assert (holders(legs), legs.costs) == ((fleet.decoders[0], None), None)
@@ -85,7 +92,7 @@ def test_without_prefillers_it_is_the_routers_own_decision():
 
 def test_an_engine_of_both_roles_is_not_its_own_prefiller():
     fleet = SplitFleet(1, 0)
-    fleet.roles = Roles(fleet.holders, fleet.holders, must_split=True)
+    fleet.roles = roles(fleet.holders, fleet.holders, must_split=True)
     assert holders(fleet.legs(fleet.text(8000))) == (fleet.holders[0], None)
 
 
@@ -93,7 +100,7 @@ def test_each_leg_is_load_until_its_own_release_and_pulled_blocks_teach_no_speed
     fleet = SplitFleet(must_split=True)
     loads, (decoder, prefiller) = fleet.router.loads, fleet.holders
     tokens = fleet.text(8000)
-    decode, prefill = fleet.splitter.book(fleet.legs(tokens), fleet.now)
+    decode, prefill = fleet.router.book_plan(fleet.legs(tokens), fleet.now)
     assert (list(loads.requests), list(loads.queued_tokens)) == ([1, 1], [0, 8000])
     assert fleet.legs(tokens + fleet.text(16)).decode.expected[0] == 8000
     fleet.router.apply(prefiller, [stored(tokens)], fleet.now + 8000 / RATE)
@@ -129,6 +136,19 @@ def test_the_queue_holds_a_request_while_no_decoder_has_kv_room():
     fleet.router.release(bookings[1][0])
     fleet.wait(0.1)
     assert [holders(legs) for legs in fleet.sent] == [(fleet.decoders[1], fleet.prefillers[0])]
+
+
+def test_a_decoder_that_the_queue_moves_to_gets_a_prefiller_of_its_own():
+    fleet = SplitFleet(2, 2)
+    pairs = {
+        decoder: Candidates([prefiller])
+        for decoder, prefiller in zip(fleet.decoders, fleet.prefillers, strict=True)
+    }
+    fleet.roles = Candidates(fleet.decoders, pairs, fleet.decoders)
+    plan = fleet.decide(fleet.text(8000))._replace(is_led_by_prefill=False)
+    for position in (0, 1):
+        moved = fleet.router.settle(plan, plan.decode._replace(position=position), fleet.now)
+        assert holders(moved) == (fleet.decoders[position], fleet.prefillers[position])
 
 
 def test_requests_that_wait_for_a_prefiller_make_splitting_dearer():

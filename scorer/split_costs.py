@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from scorer.decision import Decision
 from scorer.load import Loads
-from scorer.queue.placement import new_tokens
 
 # A prefill stalls every request that decodes beside it. A second in the middle of an answer counts as this
 # much of a second before the first token, or as the share of the KV cache in use if that is more: a stalled
@@ -48,7 +47,7 @@ def compare(loads: Loads, decode: Decision, prefill: Decision, held: int, also_d
 
     prefiller_wait, compute = _own_time(loads, prefill)
     stalled = held + (_stalled(loads, prefiller) if also_decodes else 0)
-    transfer = _TRANSFER * new_tokens(decode) + _HANDOVER_SECONDS * loads.traffic(decoder).prefill_rate
+    transfer = _TRANSFER * decode.new_tokens + _HANDOVER_SECONDS * loads.traffic(decoder).prefill_rate
     # The decoder gives the first token, so its backlog counts too. It shrinks while the prefiller works.
     wait = max(prefiller_wait, wait - compute)
     return SplitCosts(local, WayCost(wait, compute, compute * stalled, transfer))
@@ -61,4 +60,4 @@ def _stalled(loads: Loads, slot: int) -> float:
 def _own_time(loads: Loads, decision: Decision) -> tuple[float, float]:
     slot = decision.holder.slot
     slowness = float(loads.slowness[slot])
-    return slowness * float(loads.queued_tokens[slot]), slowness * new_tokens(decision)
+    return slowness * float(loads.queued_tokens[slot]), slowness * decision.new_tokens

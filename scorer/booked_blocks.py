@@ -1,4 +1,4 @@
-"""The requests that this router has open, and the blocks that they are about to store.
+"""The blocks that open requests are about to store.
 
 Theory of operation
 
@@ -18,18 +18,17 @@ Invariants
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
+from scorer.booking import Booking
 from scorer.events import Event
 from scorer.index import Applied, BlockIndex
 from scorer.index.hints import SentRequests
 from scorer.index.holder import Holder
 from scorer.index.keys import chain, count_equal, key_at, key_of, root_key
 from scorer.index.tokens.cache import TOKENS_A_BLOCK, TokenCache
-from scorer.load import Charge
 from scorer.match import Column, Match, slots_of
 from scorer.media.learner import MediaLearner
 from scorer.request import Request, common_tokens
@@ -44,37 +43,11 @@ _MAX_ENDED = 256
 _MAX_KEPT_BYTES = 64 << 20
 
 
-@dataclass(slots=True, eq=False)
-class Booking:
-    """One request on one holder, from `Router.book` until `Router.release`."""
-
-    holder: Holder
-    charge: Charge | None
-    """What it adds to the holder's load. None once it has ended."""
-    prefix: int | None = None
-    """The `Decision.prefix` that it was booked with."""
-    request: Request | None = None
-    """Kept only while blocks are still to be announced, and while there is room."""
-    awaited_key: int | None = None
-    confirmed_tokens: int = 0
-    confirmed_key: int = 0
-    """The key before `awaited_key`."""
-
-    @property
-    def is_unannounced(self) -> bool:
-        """Whether the engine has yet to announce blocks of this prompt. Read it just before `release`."""
-        return self.awaited_key is not None
-
-    @property
-    def is_open(self) -> bool:
-        return self.charge is not None
+Progress = tuple[Booking, int | None]
+"""An open booking whose blocks were announced, and its tokens still to compute, if we can tell."""
 
 
-Progress = tuple[Charge, int | None]
-"""The charge of a booking whose blocks were announced, and its tokens still to compute, if we can tell."""
-
-
-class Bookings:
+class BookedBlocks:
     """Finds bookings by the block that they wait for."""
 
     def __init__(self, index: BlockIndex) -> None:
@@ -82,8 +55,6 @@ class Bookings:
         # A dict whose values are None serves as an ordered set.
         self._waiting: dict[int, dict[Booking, None]] = {}
         self._unannounced: defaultdict[Holder, dict[Booking, None]] = defaultdict(dict)
-        self._last_keys: dict[Booking, int] = {}
-        """On a holder that is not plain the hit can be longer than predicted, and skip the awaited block."""
         self._ended: dict[Booking, None] = {}
         self._kept: dict[Booking, int] = {}
         self._kept_bytes = 0
@@ -134,8 +105,8 @@ class Bookings:
             tokens_left = self._move_on(booking, applied.confirmed)
             # Another request that happens to go on with the same word says nothing of the engine's pace.
             is_slight = holder.token_cache and booking.confirmed_tokens - before < TOKENS_A_BLOCK
-            if booking.charge and not (is_slight and booking.is_unannounced):
-                progress.append((booking.charge, tokens_left))
+            if booking.is_open and not (is_slight and booking.is_unannounced):
+                progress.append((booking, tokens_left))
         return applied, progress
 
     def open(self, booking: Booking, request: Request | None, match: Match | None) -> None:
@@ -168,7 +139,7 @@ class Bookings:
         prompt = request.prompts[-1]
         if holder.is_plain and not holder.drops_block:
             self._wait_after(booking, request, self._index.match(request))
-        elif self._last_keys.get(booking) in confirmed and not prompt.unknown_tokens:
+        elif booking.last_key in confirmed and not prompt.unknown_tokens:
             self._forget(booking)
         else:
             # Such a holder computes more than a repeat could hit, so the match does not show its progress.
@@ -212,9 +183,7 @@ class Bookings:
         if key is None or start >= end:
             return
         if size and not booking.holder.is_plain:
-            self._last_keys[booking] = chain(
-                parent, tokens[start + lookahead : end + lookahead].tobytes(), size
-            )[-1]
+            booking.last_key = chain(parent, tokens[start + lookahead : end + lookahead].tobytes(), size)[-1]
         booking.request, booking.awaited_key = request, key
         self._waiting.setdefault(key, {})[booking] = None
         self._unannounced[booking.holder][booking] = None
@@ -231,7 +200,7 @@ class Bookings:
             self._requests_by_prefix[booking.prefix] = others
         self._stop_waiting(booking)
         self._media.end(booking)
-        booking.charge = None
+        booking.is_open = False
         if booking.request is None:
             self._forget(booking)
         else:
@@ -245,9 +214,8 @@ class Bookings:
             self._stop_waiting(booking)
             self._drop_request(booking)
             self._ended.pop(booking, None)
-            self._last_keys.pop(booking, None)
             del self._unannounced[booking.holder][booking]
-            booking.awaited_key = None
+            booking.awaited_key = booking.last_key = None
 
     def drop_holder(self, holder: Holder) -> None:
         for booking in list(self._unannounced[holder]):
@@ -266,7 +234,7 @@ class Bookings:
             return [
                 each
                 for each in self._unannounced[holder]
-                if each.awaited_key in keys or self._last_keys.get(each) in keys
+                if each.awaited_key in keys or each.last_key in keys
             ]
         awaited = self._waiting.keys() & applied.confirmed
         return [each for key in awaited for each in self._waiting[key] if each.holder is holder]

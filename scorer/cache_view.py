@@ -1,0 +1,62 @@
+"""The tokens of one request that each candidate is expected to hold: by events, bookings or sent prompts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from scorer.match import Column, Match, Slots, slots_of
+from scorer.request import Request
+
+Expect = Callable[[Request | None], tuple[list[Match], Column]]
+"""Gives the matches of a request's prompts, and by slot the tokens that are confirmed or booked."""
+
+
+class CacheView(NamedTuple):
+    """Each column has an entry for each candidate, in tokens that are weighted by tier."""
+
+    matches: list[Match]
+    known: Column
+    """Confirmed by events, or about to be computed for a booked request."""
+    estimated: Column | None
+    """Probably held, because we sent them there. None if nothing is estimated."""
+    expected: Column
+    """The greater of those two."""
+    saved: Column
+    """The same, less the tokens by which the candidate's own reading of the body is longer."""
+    masks: tuple[int, ...] = ()
+    """For a request with several readings, the holders that each match is about."""
+
+    def matches_as_read_by(self, slot: int) -> list[Match]:
+        """The same matches, with those of that holder's reading last."""
+        pairs = sorted(zip(self.masks, self.matches, strict=True), key=lambda pair: pair[0] >> slot & 1)
+        return [match for _, match in pairs]
+
+
+def view_of(
+    request: Request | None, slots: Slots, holders: int, expect: Expect, estimated: Column | None
+) -> CacheView:
+    """`estimated` is by slot. In a pool of several kinds of engine, each is matched on its own reading."""
+    masks, more_tokens = [], None
+    if request and request.readings:
+        matches, known, more_tokens = [], np.zeros(holders), np.zeros(holders)
+        for mask, reading in request.by_mask((1 << holders) - 1):
+            its_matches, its_known = expect(reading)
+            matches += [_only(match, mask) for match in its_matches]
+            masks += [mask] * len(its_matches)
+            own = slots_of(mask)
+            known[own], more_tokens[own] = its_known[own], reading.prompt_tokens - request.prompt_tokens
+    else:
+        matches, known = expect(request)
+    expected = known = known[slots]
+    if estimated is not None:
+        estimated = estimated[slots]
+        expected = np.maximum(known, estimated)
+    saved = expected if more_tokens is None else expected - more_tokens[slots]
+    return CacheView(matches, known, estimated, expected, saved, tuple(masks))
+
+
+def _only(match: Match, mask: int) -> Match:
+    levels = [replace(level, mask=level.mask & mask) for level in match.levels if level.mask & mask]
+    return Match(match.prompt_tokens, levels)
