@@ -48,7 +48,7 @@ _FULL_AT = {
     "stored blocks": 2 * _BLOCKS,
     "bytes of text": 2 * CACHE_BYTES,
     "bytes of rendered turns": CACHE_BYTES,
-    "conversations": 65_536,
+    "conversations": 98_304,
     "long conversations": 16_384,
 }
 """How much that is new must be sent to fill each table of docs/sizing.md."""

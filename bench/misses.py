@@ -10,9 +10,11 @@ import numpy as np
 from prometheus_client import Counter
 
 from bench.meter import ProcessMeter
-from extproc.routing.insight.recorder import Recorder
-from extproc.routing.insight.trace_file import TraceFile
+from extproc.observers.recorder import Recorder
+from extproc.observers.trace_file import TraceFile
+from extproc.pipeline.outcomes import Ending, Passed
 from scorer import Prompt, Request
+from scorer.conversations import Conversations
 from scorer.misses import MissCounter
 
 _PROMPT_TOKENS = 320
@@ -27,7 +29,7 @@ def main(prompts: int) -> None:
     rng, meter, readings = np.random.default_rng(0), ProcessMeter(os.getpid()), []
     with TemporaryDirectory() as folder:
         file = TraceFile(Path(folder, "trace.jsonl"), Counter("records", "Trace records.", ["result"]))
-        misses, recorder = MissCounter(), Recorder(file)
+        misses, recorder = MissCounter(), Recorder(file, Conversations())
         click.echo(f"{0:>9,} prompts: {meter.resident_bytes() / 1e6:.1f} MB")
         tokens = np.zeros(_PROMPT_TOKENS, np.uint32)
         for number in range(prompts):
@@ -39,7 +41,8 @@ def main(prompts: int) -> None:
                 tokens = rng.integers(0, 50_000, _PROMPT_TOKENS, np.uint32)
             request, tenant, now = Request("model", (Prompt(tokens),)), f"tenant-{number}", number / 1000
             miss = misses.add(request, 0, 0, 16, now, tenant, f"request-{number}")
-            recorder.end(recorder.begin(request, miss, 0, tenant, now), 10, now, True, True)
+            recorder.begin(0, request, miss, 0, tenant, now, 10, 1.0)
+            recorder.on_passed(Passed(0, Ending.SEEN, 200, now))
             if (number + 1) % (prompts // _READINGS) == 0:
                 readings.append(meter.resident_bytes())
                 click.echo(f"{number + 1:>9,} prompts: {readings[-1] / 1e6:.1f} MB")

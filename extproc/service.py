@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from importlib.metadata import version
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import uvloop
 
 from extproc import reload
 from extproc.admin.ports import admin_app, listen, metrics_app
+from extproc.assembly import Assembly
 from extproc.config.file import ConfigSource
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSet, EndpointSpec
@@ -26,30 +26,12 @@ from extproc.logs import fields, log
 from extproc.metrics import Metrics
 from extproc.proxy.body_budget import BodyBudget
 from extproc.proxy.bootstrap import NOTICE_SECONDS
-from extproc.proxy.exchange import ExchangeContext
 from extproc.proxy.grpc_port import GrpcPort
-from extproc.proxy.names import TRACE_HEADERS
 from extproc.proxy.server.backlog import Backlog
 from extproc.proxy.server.open_streams import OpenStreams
 from extproc.proxy.server.processor import Processor
 from extproc.proxy.server.transports import Handler
 from extproc.proxy.xds import EndpointDiscovery
-from extproc.routing.admission import Admission
-from extproc.routing.disaggregation.calls import PASSED_ON_HEADERS
-from extproc.routing.disaggregation.dispatch import SplitAdmission
-from extproc.routing.disaggregation.picks import SplitPicker
-from extproc.routing.insight.ledger import Ledger
-from extproc.routing.insight.observer import Observer
-from extproc.routing.insight.recorder import Recorder
-from extproc.routing.insight.shadow import Shadow
-from extproc.routing.insight.trace_file import TraceFile
-from extproc.routing.picker import Picker
-from extproc.routing.prepare import Preparer
-from extproc.routing.route import Routing
-from extproc.routing.sampler import Sampler
-from extproc.routing.screening import Screening
-from extproc.routing.spans import open_spans
-from extproc.routing.tenants import Tenants
 from scorer.prompts import Model
 from scorer.queue import QueueLimits
 
@@ -103,32 +85,9 @@ class _Service:
         budget = BodyBudget(config.max_body_bytes)
         self._backlog = Backlog(config)
         self._metrics = Metrics(self._fleet, self._endpoint_set, self._streams, lambda: budget.used)
-        self._preparer = Preparer(self._fleet, config.patience_seconds)
-        fleet, metrics = self._fleet, self._metrics
-        tenants = Tenants(config, fleet)
-        self._spans = open_spans()
-        self._trace = TraceFile(Path(config.record), metrics.trace_records) if config.record else None
-        ledger = Ledger(
-            metrics, Observer(fleet, Recorder(self._trace) if self._trace else None), tenants, self._spans
-        )
-        self._picker: Picker
-        self._admission: Admission
-        if config.disaggregation:
-            self._picker = SplitPicker(config, fleet, metrics, ledger)
-            self._admission = SplitAdmission(config, fleet, self._picker, tenants, metrics)
-        else:
-            self._picker = Picker(config, fleet, metrics, ledger)
-            self._admission = Admission(fleet.queue, self._picker, tenants, metrics)
-        shadow = Shadow(fleet, metrics, ledger, tenants)
-        routing = Routing(config, fleet, self._preparer, self._picker, self._admission, shadow, ledger)
-        dropped = Screening(config).headers
-        headers = tenants.headers | TRACE_HEADERS | frozenset(dropped)
-        if config.disaggregation == "direct":
-            headers |= PASSED_ON_HEADERS
-        context = ExchangeContext(
-            config, Sampler(config.audit_share), budget, headers, lambda: fleet.is_shadow, dropped
-        )
-        self._processor = Processor(context, routing, self._metrics, self._streams, self._backlog)
+        self._parts = parts = Assembly(config, self._fleet, self._metrics, budget)
+        handling = parts.watching if config.shadow else parts.steering
+        self._processor = Processor(config, handling, self._metrics, self._streams, self._backlog)
         self._election: Election | None = None
         self._is_ready = False
 
@@ -143,14 +102,12 @@ class _Service:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(fleet.close)
             stack.push_async_callback(self._backlog.close)
-            for part in (self._preparer, self._spans, self._trace):
-                if part:
-                    stack.callback(part.close)
+            stack.callback(self._parts.close)
             await self._endpoint_set.refresh()
             fleet.listen()
             apps = {
                 "metrics": metrics_app(self._metrics, lambda: self._is_ready),
-                "admin": admin_app(config, fleet, self._preparer, self._picker),
+                "admin": admin_app(config, fleet, self._parts.reader, self._parts.scheduler),
             }
             for key, app in apps.items():
                 stack.push_async_callback((await listen(app, key, getattr(config, key))).cleanup)
@@ -195,7 +152,10 @@ class _Service:
     def _reload(self, config: Config) -> None:
         self._endpoint_set.set_listed(config.endpoints)
         self._fleet.set_switches(config)
-        self._admission.set_limits(QueueLimits(longest_wait_s=0) if config.shadow else config.queue.limits())
+        self._processor.handling = self._parts.watching if config.shadow else self._parts.steering
+        self._parts.scheduler.set_limits(
+            QueueLimits(longest_wait_s=0) if config.shadow else config.queue.limits()
+        )
 
     def _set_endpoints(self, specs: list[EndpointSpec]) -> None:
         self._fleet.sync(specs)
@@ -224,14 +184,15 @@ class _Service:
         log.info("draining", extra=fields(open_streams=len(streams), grace_seconds=grace))
         until = loop.time() + grace
         self._is_ready = False
-        self._admission.stop_holding()
-        if self._trace:
-            self._trace.hand_over()
+        self._parts.scheduler.stop_holding()
+        if self._parts.trace:
+            self._parts.trace.hand_over()
         await port.set_ready(False)
         self._xds.close()
         # Proxies need a moment to see that, and until then they send us new requests.
         await asyncio.sleep(min(2 * NOTICE_SECONDS, grace))
-        while streams and loop.time() < until and not second_signal.is_set():
+        # In full duplex a call to a prefiller outlasts its request's stream.
+        while (streams or self._parts.prefill_calls) and loop.time() < until and not second_signal.is_set():
             await asyncio.sleep(0.05)
         stopped = asyncio.create_task(port.stop(1))
         await streams.close_all()

@@ -39,14 +39,19 @@ def view_of(
 ) -> CacheView:
     """`estimated` is by slot. In a pool of several kinds of engine, each is matched on its own reading."""
     masks, more_tokens = [], None
-    if request and request.readings:
+    if request and (request.readings or request.has_hidden_key):
         matches, known, more_tokens = [], np.zeros(holders), np.zeros(holders)
         for mask, reading in request.by_mask((1 << holders) - 1):
-            its_matches, its_known = expect(reading)
-            matches += [_only(match, mask) for match in its_matches]
-            masks += [mask] * len(its_matches)
-            own = slots_of(mask)
-            known[own], more_tokens[own] = its_known[own], reading.prompt_tokens - request.prompt_tokens
+            (its_matches, its_known), own = expect(reading), slots_of(mask)
+            more_tokens[own] = reading.prompt_tokens - request.prompt_tokens
+            if reading.has_hidden_key:
+                # The events do not show the key, so the blocks that match may be under another.
+                estimated = np.zeros(holders) if estimated is None else estimated
+                estimated[own] = np.maximum(estimated[own], its_known[own])
+            else:
+                matches += [_only(match, mask) for match in its_matches]
+                masks += [mask] * len(its_matches)
+                known[own] = its_known[own]
     else:
         matches, known = expect(request)
     expected = known = known[slots]

@@ -10,11 +10,11 @@ import uvloop
 
 from extproc.config.file import load_config
 from extproc.fleet.fleet import Members
+from extproc.pipeline.request import Summary
 from extproc.proxy import protocol
 from extproc.proxy.grpc_port import GrpcPort
 from extproc.proxy.names import EXT_PROC_SERVICE
 from extproc.proxy.xds import EndpointDiscovery
-from extproc.routing.request import Summary
 
 
 async def serve(config_path: Path) -> None:

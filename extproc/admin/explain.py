@@ -37,12 +37,12 @@ def explain(
         at = positions.get(holder)
         reading = request.as_read_by(holder.slot)
         is_estimate = router.is_estimated(holder) or (reading and reading.has_hidden_key)
-        estimated = decision.estimated if decision and is_estimate else None
+        estimated = decision.view.estimated if decision and is_estimate else None
         return {
             "rank": holder.rank,
             "cached_tokens": cached[holder] if holder.model == request.model else 0,
             "score": scores[holder],
-            "expected_tokens": int(decision.confirmed_or_booked[at]) if decision and at is not None else None,
+            "expected_tokens": int(decision.view.known[at]) if decision and at is not None else None,
             "estimated_tokens": int(estimated[at]) if estimated is not None and at is not None else None,
             "prompt_tokens": reading.prompt_tokens if reading else None,
             "in_flight": router.running(holder),
@@ -73,7 +73,7 @@ def _why(decision: Decision | None) -> str:
     if len(decision.costs) == 1:
         return "it is the only endpoint that can take this request"
     expected, most = int(decision.expected[decision.position]), int(decision.expected.max())
-    if decision.estimated_tokens > decision.confirmed_or_booked[decision.position] and expected == most:
+    if decision.estimated_tokens > decision.view.known[decision.position] and expected == most:
         return f"it probably holds {most} of {decision.prompt_tokens} tokens, since we sent them there"
     if expected < most:
         return f"another endpoint holds {most - expected} more tokens, but its load costs more than they save"

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
@@ -11,6 +12,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.registry import Collector
 
+import scorer
 from extproc import addresses
 from extproc.admin import explain
 from extproc.admin.explain_split import add_split
@@ -19,11 +21,11 @@ from extproc.config.schema import Config
 from extproc.errors import cannot_listen
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
-from extproc.routing.disaggregation.picks import SplitPicker
-from extproc.routing.picker import Picker
-from extproc.routing.prepare import Prepared, Preparer
-from extproc.routing.request import Refused, RequestHead
-from scorer import Reason, Request, Unscorable
+from extproc.pipeline.constraints import need_of
+from extproc.pipeline.read import Reader
+from extproc.pipeline.request import Refused, Request
+from extproc.pipeline.schedule import Scheduler
+from scorer import Reason, Unscorable
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 # No client waits for an explanation, so it may take longer than `deadline_seconds`.
@@ -81,7 +83,7 @@ def _error(status: int, reason: str, message: str) -> web.Response:
     return _json({"error": {"reason": reason, "message": message}}, status)
 
 
-def admin_app(config: Config, fleet: Fleet, preparer: Preparer, picker: Picker) -> web.Application:
+def admin_app(config: Config, fleet: Fleet, reader: Reader, scheduler: Scheduler) -> web.Application:
     expected = f"Bearer {config.admin_token.get_secret_value()}".encode() if config.admin_token else None
 
     @web.middleware
@@ -96,30 +98,28 @@ def admin_app(config: Config, fleet: Fleet, preparer: Preparer, picker: Picker) 
         except web.HTTPRequestEntityTooLarge:
             return _error(413, "body_too_large", "the body is larger than max_body_bytes")
 
-    async def prepare(request: web.Request, body: bytes) -> tuple[Prepared, Request]:
-        compressed = request.headers.get("content-encoding", "identity") != "identity"
-        head = RequestHead("/" + request.match_info["path"], compressed=compressed)
-        prepared = await preparer.prepare(head, body, _EXPLAIN_SECONDS)
-        if prepared.request is None:
-            raise prepared.problem or AssertionError
-        return prepared, prepared.request
+    async def read(request: web.Request, body: bytes) -> tuple[Request, scorer.Request]:
+        headers = {"content-encoding": request.headers.get("content-encoding", "")}
+        asked = await reader.read_at_leisure(
+            "/" + request.match_info["path"], body, _EXPLAIN_SECONDS, headers
+        )
+        if asked.tokens is None:
+            raise asked.problem or AssertionError
+        return asked, asked.tokens
 
     async def explain_one(request: web.Request) -> web.Response:
-        prepared, scored = await prepare(request, await request.read())
-        head = RequestHead("/" + request.match_info["path"], hold_seconds=config.hold_seconds)
-        try:
-            decision = picker.decide(head, prepared)
-        except Refused:
-            decision = None
-        now, legs = time.monotonic(), None
-        if decision and isinstance(picker, SplitPicker):
-            legs = picker.legs(head, prepared, decision, now)
-            decision = legs.decode
-        skipped = picker.eligible(head, prepared, now).skipped
+        asked, scored = await read(request, await request.read())
+        now, need, plan = time.monotonic(), need_of(asked, None), None
+        with suppress(Refused):
+            plan, need = scheduler.preview(asked, need, now)
+            plan = fleet.router.settle(plan, plan.lead, now)
+        skipped = scheduler.eligible(asked, need, now).skipped
         with_tokens = request.query.get("tokens", "").lower() in ("true", "1")
-        answer = explain.explain(fleet, scored, decision, skipped, config.score, with_tokens)
-        if legs:
-            add_split(answer, legs, prepared.stays_whole)
+        answer = explain.explain(
+            fleet, scored, plan.decode if plan else None, skipped, config.score, with_tokens
+        )
+        if plan and config.disaggregation:
+            add_split(answer, plan, scheduler.stays_whole(asked))
         return _json(answer)
 
     async def compare_two(request: web.Request) -> web.Response:
@@ -127,7 +127,7 @@ def admin_app(config: Config, fleet: Fleet, preparer: Preparer, picker: Picker) 
             bodies = msgspec.json.decode(await request.read(), type=tuple[msgspec.Raw, msgspec.Raw])
         except (msgspec.MsgspecError, RecursionError):
             raise Unscorable(Reason.BAD_JSON, "send a JSON list of two request bodies") from None
-        first, second = [(await prepare(request, bytes(body)))[1] for body in bodies]
+        first, second = [(await read(request, bytes(body)))[1] for body in bodies]
         return _json(explain.compare(fleet, first, second))
 
     async def status(_: web.Request) -> web.Response:

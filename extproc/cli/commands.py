@@ -158,8 +158,8 @@ def check_config(**options: Any) -> None:
     from extproc.config.tls import check_dates, read_tls
     from extproc.engines.connections import client_context
     from extproc.fleet.fleet import load_models
+    from extproc.observers.trace_file import check_writable
     from extproc.proxy.server.transports import check_transport
-    from extproc.routing.insight.trace_file import check_writable
 
     check_transport(config)
     for warning in [*check_event_ports(config), *_role_warnings(config)]:

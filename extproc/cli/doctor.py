@@ -28,8 +28,7 @@ from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet, load_models
 from extproc.fleet.ranks import Rank
 from extproc.logs import log
-from extproc.routing.prepare import Preparer
-from extproc.routing.request import RequestHead
+from extproc.pipeline.read import Reader
 from scorer import Candidates, Request, cached_tokens
 from scorer.prompts import Model
 from scorer.prompts.settings import Json
@@ -71,13 +70,13 @@ async def _examine(
         config = without_own_listeners(config)
     fleet = Fleet(config, models)
     endpoint_set = EndpointSet(config, fleet.sync)
-    preparer = Preparer(fleet)
+    reader = Reader(config, fleet)
     tasks = []
     at_once = asyncio.Semaphore(_AT_ONCE)
 
     async def findings(endpoint: Endpoint) -> list[CheckResult]:
         async with at_once:
-            checks = _Examination(fleet, preparer, endpoint, router, may_listen).checks()
+            checks = _Examination(fleet, reader, endpoint, router, may_listen).checks()
             return [CheckResult(endpoint.address, *verdict) async for verdict in checks]
 
     try:
@@ -106,7 +105,7 @@ async def _examine(
     finally:
         for task in tasks:
             task.cancel()
-        preparer.close()
+        reader.close()
         await fleet.close()
 
 
@@ -115,7 +114,7 @@ class _Examination:
     """The checks of one endpoint. It stops at a failure that the later checks depend on."""
 
     fleet: Fleet
-    preparer: Preparer
+    reader: Reader
     endpoint: Endpoint
     router: RunningRouter | None
     may_listen: bool
@@ -147,7 +146,7 @@ class _Examination:
             return
         for verdict in check_probes(endpoint, model):
             yield verdict
-        yield await check_chat(endpoint, model, self.preparer, _PROBE_SECONDS)
+        yield await check_chat(endpoint, model, self.reader, _PROBE_SECONDS)
         for number, rank in list(endpoint.ranks.items()):
             suffix = f" (rank {number})" if len(endpoint.ranks) > 1 else ""
             async for verdict in self._check_rank(rank, model):
@@ -239,11 +238,9 @@ class _Examination:
         while True:
             prompt = nonce + " the" * words
             body = {"model": self.endpoint.base_name, "prompt": prompt, "max_tokens": 1, "temperature": 0}
-            prepared = await self.preparer.prepare(
-                RequestHead(path), json.dumps(body).encode(), _PROBE_SECONDS
-            )
-            if (request := as_read_by(self.endpoint, prepared.request)) is None:
-                raise EngineError(f"the probe cannot be tokenized: {prepared.problem}")
+            read = await self.reader.read_at_leisure(path, json.dumps(body).encode(), _PROBE_SECONDS)
+            if (request := as_read_by(self.endpoint, read.tokens)) is None:
+                raise EngineError(f"the probe cannot be tokenized: {read.problem}")
             missing = wanted - request.prompt_tokens
             if missing <= 0 or words > wanted:
                 return path, body, request

@@ -13,10 +13,10 @@ from extproc.config.schema import Config
 from extproc.engines.calls import EngineError
 from extproc.fleet.endpoint import Endpoint, Health
 from extproc.fleet.fleet import Fleet
-from extproc.routing.body import Changes, edited
-from extproc.routing.disaggregation import nixl, rooms
-from extproc.routing.disaggregation.picks import can_pair
-from extproc.routing.screening import PREFILLER_HEADERS
+from extproc.pipeline.body import Changes, edited
+from extproc.pipeline.dispatch import nixl, rooms
+from extproc.pipeline.pairing import can_pair
+from extproc.pipeline.screening import PREFILLER_HEADERS
 from scorer.prompts import Api
 
 _PATH = "/v1/completions"
@@ -49,7 +49,7 @@ async def check_pairs(config: Config, fleet: Fleet) -> list[CheckResult]:
             for other in endpoints
             for prefiller, decoder in ((endpoint, other), (other, endpoint))
             if prefiller.spec.role != "decode" and decoder.spec.role != "prefill"
-            if prefiller.model is decoder.model and can_pair(decoder, prefiller)
+            if prefiller.model is decoder.model and prefiller is not decoder and can_pair(decoder, prefiller)
         ]
         if possible:
             pairs.append(possible[number % len(possible)])

@@ -7,8 +7,7 @@ from extproc.cli.findings import Verdict, failed, passed, skipped
 from extproc.engines.calls import EngineError
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.tokenizer_check import mismatches
-from extproc.routing.prepare import Preparer
-from extproc.routing.request import RequestHead
+from extproc.pipeline.read import Reader
 from scorer import Request
 from scorer.prompts import Model
 from scorer.prompts.mismatch import explain_mismatch
@@ -38,7 +37,7 @@ def check_probes(endpoint: Endpoint, model: Model) -> Iterator[Verdict]:
             yield skipped(check, "the engine did not tokenize the probe")
 
 
-async def check_chat(endpoint: Endpoint, model: Model, preparer: Preparer, seconds: float) -> Verdict:
+async def check_chat(endpoint: Endpoint, model: Model, reader: Reader, seconds: float) -> Verdict:
     """Sends the fullest chat that the engine takes, and compares the prompt that it reports with ours."""
     if model.settings.tokenize == "none":
         return skipped("chat", _NO_TOKENIZER)
@@ -46,8 +45,8 @@ async def check_chat(endpoint: Endpoint, model: Model, preparer: Preparer, secon
     for chat in TOOL_CHATS:
         options = endpoint.engine.tool_options if "tools" in chat else {}
         body = {"model": endpoint.base_name, "max_tokens": 1, **chat, **options}
-        prepared = await preparer.prepare(RequestHead(_CHAT_PATH), json.dumps(body).encode(), seconds)
-        request = as_read_by(endpoint, prepared.request)
+        read = await reader.read_at_leisure(_CHAT_PATH, json.dumps(body).encode(), seconds)
+        request = as_read_by(endpoint, read.tokens)
         try:
             count, ids = await endpoint.engine.chat_prompt(endpoint.target, body, seconds)
         except EngineError as error:
@@ -58,7 +57,7 @@ async def check_chat(endpoint: Endpoint, model: Model, preparer: Preparer, secon
                 break
             continue
         if request is None:
-            problem = f"the engine takes a chat that we cannot score: {prepared.problem}"
+            problem = f"the engine takes a chat that we cannot score: {read.problem}"
             return failed(
                 "chat", problem, "set `chat_template` or `tokenizer_mode`; else set `tokenize: engine`"
             )

@@ -38,6 +38,8 @@ class Catalog:
         # An engine that checks no name would answer vLLM's name for an adapter with its base model.
         has_bare_adapter = any(name == adapter for name, (_, adapter) in self._meanings.items() if adapter)
         self._has_several_models = not self._has_one_model or len(served) > 1 or has_bare_adapter
+        self.needs_picks = any(map(self.may_answer_for_another, self.endpoints))
+        """Whether some engine must get only requests whose model we have read."""
         self.has_weights = len({endpoint.spec.weight for endpoint in self.endpoints}) > 1
         self.endpoint_of = {holder: endpoint for endpoint in self.endpoints for holder in endpoint.holders}
         engines = {each.engine.kind: each.engine for each in self.endpoints if each.names is not None}

@@ -21,6 +21,7 @@ class BodyBudget:
     """The last quarter is kept for small bodies. A slow upload loses its claim when another needs it."""
 
     def __init__(self, max_body_bytes: int) -> None:
+        self.max_body_bytes = int(max_body_bytes)
         self._limit = max(_LEAST_BYTES, 2 * max_body_bytes)
         self.unknown_length = max_body_bytes // 16
         """What a buffered body with no `Content-Length` counts for, until it has come."""
@@ -42,7 +43,7 @@ class BodyBudget:
 
     def resize(self, claim: Claim, size: int, now: float, is_whole: bool) -> bool:
         """Leaves the claim as it is if there is no room."""
-        if size > claim.size and not self.make_room(size, now, claim.size):
+        if size > self.max_body_bytes or (size > claim.size and not self.make_room(size, now, claim.size)):
             return False
         self.used += size - claim.size
         claim.size = size

@@ -11,6 +11,8 @@ from extproc import addresses
 from extproc.config.schema import Config, EndpointTlsConfig
 from extproc.engines.calls import BEHIND_SIDECAR_PATH
 from extproc.engines.choice import HEALTH_PATH, checks_model, proxy_health_path
+from extproc.pipeline.request import RETRIED_STATUSES_HEADER
+from extproc.pipeline.screening import Screening
 from extproc.proxy import additions, front_door, standby, transfer_guard
 from extproc.proxy.names import (
     DECISION_NAMESPACE,
@@ -28,8 +30,6 @@ from extproc.proxy.names import (
     SERVED,
     SUBSET_NAMESPACE,
 )
-from extproc.routing.request import RETRIED_STATUSES_HEADER
-from extproc.routing.screening import Screening
 
 Node = dict[str, Any]
 

@@ -8,7 +8,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from extproc.routing.paths import NOT_SERVED, Conditions, refusals
+from extproc.pipeline.paths import NOT_SERVED, Conditions, refusals
 
 
 def normalisation(paths: Sequence[str]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from envoy_data_plane.envoy.extensions.filters.http.ext_proc.v3 import (
 )
 from google.protobuf.struct_pb2 import Value
 
+from extproc.pipeline.request import Caller, Head, Summary
 from extproc.proxy.messages import Header, Headers, ProcessingResponse, ProxyMessage
 from extproc.proxy.names import (
     DECISION_NAMESPACE,
@@ -26,7 +27,6 @@ from extproc.proxy.names import (
     SUBSET,
     SUBSET_NAMESPACE,
 )
-from extproc.routing.request import RequestHead, Summary
 
 NO_BODY = int(ProcessingModeBodySendMode.NONE)
 STREAMED = int(ProcessingModeBodySendMode.STREAMED)
@@ -36,6 +36,7 @@ FULL_DUPLEX = int(ProcessingModeBodySendMode.FULL_DUPLEX_STREAMED)
 # Some Envoy builds refuse a streamed piece above 64 KiB.
 _PIECE_BYTES = 62_000
 _RETRY_AFTER_SECONDS = 5
+HEAD_HEADERS = frozenset((":path", ":method", "content-length"))
 
 
 class BodyModes(NamedTuple):
@@ -51,28 +52,20 @@ def read_modes(first: ProxyMessage) -> BodyModes | None:
     return BodyModes(stated.request_body_mode, stated.response_body_mode)
 
 
-def read_head(headers: Headers, head: RequestHead, others: frozenset[str]) -> None:
-    for header in headers.headers.headers:
-        key = header.key
-        if key == ":path":
-            head.path = _text(header)
-        elif key == ":method":
-            head.method = _text(header)
-        elif key == "content-type":
-            head.content_type = _text(header)
-        elif key == "authorization":
-            head.authorization = _text(header)
-        elif key == "x-session-id":
-            head.session_id = _text(header)
-        elif key == "x-request-id":
-            head.request_id = _text(header)
-        elif key == "content-length":
-            length = _text(header)
-            head.content_length = int(length) if length.isdecimal() and len(length) < 20 else 0
-        elif key == "content-encoding":
-            head.compressed = _text(header).lower() not in ("", "identity")
-        if key in others:
-            head.others[key] = header.raw_value.decode(errors="replace") or header.value
+def read_head(headers: Headers, wanted: frozenset[str], caller: Caller) -> Head:
+    """`wanted` must have `HEAD_HEADERS`."""
+    found = {
+        key: header.raw_value.decode(errors="replace") or header.value
+        for header in headers.headers.headers
+        if (key := header.key) in wanted
+    }
+    path, method, length = (
+        found.pop(":path", ""),
+        found.pop(":method", "POST"),
+        found.pop("content-length", ""),
+    )
+    size = int(length) if length.isdecimal() and len(length) < 20 else 0
+    return Head(path, found, method, size, not headers.end_of_stream, caller)
 
 
 def read_status(headers: Headers) -> int:
@@ -150,7 +143,7 @@ AWAIT_BODY = drop_headers("request_headers", (DESTINATION,))
 
 
 def rewrite(phase: str, headers: Mapping[str, str], buffered_body: bytes | None) -> bytes:
-    """Goes after `destination`, for the changes that differ from one request to the next."""
+    """Goes after `destination`."""
     answer = ProcessingResponse()
     response = getattr(answer, phase).response
     _set_headers(response.header_mutation, headers)
@@ -160,9 +153,9 @@ def rewrite(phase: str, headers: Mapping[str, str], buffered_body: bytes | None)
 
 
 @lru_cache(maxsize=8192)
-def destination(phase: str, targets: str, headers: tuple[tuple[str, str], ...] = ()) -> bytes:
+def destination(phase: str, targets: str) -> bytes:
     answer = ProcessingResponse()
-    _set_headers(getattr(answer, phase).response.header_mutation, {DESTINATION: targets, **dict(headers)})
+    _set_headers(getattr(answer, phase).response.header_mutation, {DESTINATION: targets})
     answer.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields[DESTINATION].string_value = targets
     return _bytes(answer)
 

@@ -7,8 +7,8 @@ in. The router takes such fields out of each body that it reads, and a Lua filte
 import json
 from typing import Any
 
+from extproc.pipeline.screening import LOCAL_PARAMS
 from extproc.proxy.names import SCREENED_NAMESPACE
-from extproc.routing.screening import LOCAL_PARAMS
 
 FILTER = "envoy.filters.http.lua"
 _MESSAGE = "A request may not set KV transfer parameters."

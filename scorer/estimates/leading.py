@@ -23,7 +23,6 @@ _PROMPT_CHARS = 1024
 _MAX_SKIMMED_BYTES = 4 << 20
 
 # It checks that the body is JSON, but builds none of its values.
-_skim_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _skim_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
@@ -42,14 +41,13 @@ def conversation_of(fields: Mapping[str, Any]) -> int | None:
     return hash((start, *settings, *[_sample(fields[name]) for name in _PREAMBLES if name in fields]))
 
 
-def conversation_in(body: bytes) -> int | None:
+def conversation_in(members: Mapping[str, msgspec.Raw]) -> int | None:
     """The same for a body that we had no time to parse."""
-    if len(body) > _MAX_SKIMMED_BYTES:
+    names = members.keys() & {*_LISTS, *_TEXTS, *_SETTINGS, *_PREAMBLES}
+    if sum(len(members[name]) for name in names) > _MAX_SKIMMED_BYTES:
         return None
     try:
-        values = _skim_object(body)
-        names = values.keys() & {*_LISTS, *_TEXTS, *_SETTINGS, *_PREAMBLES}
-        return conversation_of({name: _leading(values[name]) for name in names})
+        return conversation_of({name: _leading(members[name]) for name in names})
     except (msgspec.MsgspecError, ValueError, RecursionError):
         return None
 

@@ -58,7 +58,7 @@ class Queue:
 
     def held_for(self, holder: Holder) -> int:
         """The held requests that wait for the holder. One that waits for several is shared among them."""
-        return round(self._loads.held[holder.slot])
+        return round(float(self._loads.held[holder.slot]))
 
     def saturation(self, holders: Iterable[Holder], now: float) -> float:
         """The share of the holders that have no room for an uncached request."""

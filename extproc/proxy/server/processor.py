@@ -13,9 +13,10 @@ from google.protobuf.message import DecodeError
 from extproc.config.schema import Config
 from extproc.logs import at_most_every, fields, log
 from extproc.metrics import Metrics
+from extproc.pipeline.request import Caller, Refused
 from extproc.proxy import protocol
 from extproc.proxy.body_budget import Claim
-from extproc.proxy.exchange import Answers, Exchange, ExchangeContext, Proxy
+from extproc.proxy.exchange import Answers, Exchange, Handling, Proxy, State
 from extproc.proxy.messages import ProxyMessage, parse_message
 from extproc.proxy.names import (
     EXT_PROC_SERVICE,
@@ -29,8 +30,6 @@ from extproc.proxy.server.backlog import Backlog
 from extproc.proxy.server.grpc_stream import MessageReader, Stream
 from extproc.proxy.server.open_streams import OpenStreams
 from extproc.proxy.server.unstated_modes import BODY_WAIT_SECONDS, UnstatedModes
-from extproc.routing.request import Incoming, Refused
-from extproc.routing.route import Routing
 
 _METHOD = f"/{EXT_PROC_SERVICE}/Process"
 _MAX_FALLBACKS = 8
@@ -50,14 +49,15 @@ class Processor:
 
     def __init__(
         self,
-        context: ExchangeContext,
-        routing: Routing,
+        config: Config,
+        handling: Handling,
         metrics: Metrics,
         streams: OpenStreams,
         backlog: Backlog,
     ) -> None:
-        self._context = context
-        self._routing = routing
+        self._config = config
+        self.handling = handling
+        """For the streams that open from now on."""
         self._metrics = metrics
         self._streams = streams
         self._backlog = backlog
@@ -101,20 +101,20 @@ class Processor:
                             stream.peer(), reader, message
                         )
                         proxy = self._proxy_of(stream, modes, is_envoy)
-                        if proxy.balances_alone:
+                        if proxy.caller.is_shipped_envoy:
                             self._backlog.note_wait(waited, time.monotonic())
-                        exchange = Exchange(self._context, proxy, waited, is_behind)
+                        exchange = Exchange(self.handling, proxy, waited, is_behind)
                     answers = exchange.receive(message, time.monotonic())
                     # The stream may stay open for hours, and the message may hold a large body.
                     del raw, message
                 else:
                     break
-                if isinstance(answers, Incoming):
+                if exchange.state is State.ROUTING:
                     answers = exchange.answer(
-                        await self._routing.route(answers, partial(_hold, stream, exchange))
+                        await exchange.handling.route(exchange.take_upload(), _Grant(stream, exchange))
                     )
                     self._streams.decided(task)
-                if type(answers) is tuple and len(answers) == 1 and not exchange.is_over:
+                if type(answers) is tuple and len(answers) == 1 and exchange.state is not State.OVER:
                     await stream.write(answers[0])
                 elif last := await _send(stream, reader, exchange, answers):
                     return last
@@ -123,8 +123,8 @@ class Processor:
         except Refused as refused:
             return self._refusal(refused, exchange)
         except asyncio.CancelledError:
-            if exchange and exchange.failure and not task.uncancel():
-                return self._refusal(exchange.failure, exchange)
+            if exchange and exchange.follower and exchange.follower.failure and not task.uncancel():
+                return self._refusal(exchange.follower.failure, exchange)
             if not self._streams.is_closing:
                 self._was_reset()
                 raise
@@ -151,7 +151,7 @@ class Processor:
 
     def _was_reset(self) -> None:
         self._resets += 1
-        if self._resets > _MANY_RESETS and self._context.config.transport == "grpcio":
+        if self._resets > _MANY_RESETS and self._config.transport == "grpcio":
             log.warning(
                 "the proxy resets its streams, and grpcio leaks memory for each; "
                 f"set Envoy's runtime flag {GRACEFUL_CLOSE_FLAG}, or use `transport: nghttp2`",
@@ -173,7 +173,7 @@ class Processor:
         """Unless it traces them, a proxy opens all its streams alike. So the last description often fits."""
         stated = stream.invocation_metadata(), modes, is_envoy
         if self._last_proxy is None or self._last_proxy[0] != stated:
-            self._last_proxy = stated, _describe_proxy(self._context.config, *stated)
+            self._last_proxy = stated, _describe_proxy(self._config, *stated)
         return self._last_proxy[1]
 
 
@@ -182,19 +182,19 @@ def _describe_proxy(
 ) -> Proxy:
     """A proxy gets a fallback list, and has requests held, only if it or the config says that it can."""
     fallbacks, hold_seconds = config.fallbacks, config.queue.proxy_hold_seconds or 0.0
-    trace_context, balances_alone = {}, False
+    trace_context, is_shipped_envoy = {}, False
     for key, value in metadata:
         if key == FALLBACKS_METADATA and value.isdecimal():
             fallbacks = fallbacks or min(int(value[:2]), _MAX_FALLBACKS)
             # Only the shipped config sends this.
-            balances_alone = True
+            is_shipped_envoy = True
         elif key == HOLD_METADATA:
             with suppress(ValueError):
                 hold_seconds = max(0.0, float(value))
         elif key in TRACE_HEADERS:
             trace_context[key] = value
     lets_us_leave = is_envoy or modes.response is None
-    return Proxy(modes, fallbacks, hold_seconds, trace_context, lets_us_leave, balances_alone)
+    return Proxy(modes, Caller(fallbacks, hold_seconds, trace_context, is_shipped_envoy), lets_us_leave)
 
 
 async def _is_evicted(reader: MessageReader, claim: Claim) -> bool:
@@ -208,9 +208,19 @@ async def _is_evicted(reader: MessageReader, claim: Claim) -> bool:
     return evicted.done()
 
 
-async def _hold(stream: Stream, exchange: Exchange, seconds: float) -> None:
-    for answer in exchange.hold(seconds):
-        await stream.write(answer)
+class _Grant:
+    """Envoy grants more time only once for a message, so the queue and a prefill share one grant."""
+
+    def __init__(self, stream: Stream, exchange: Exchange) -> None:
+        self._stream, self._exchange = stream, exchange
+        self._ends_at: float | None = None
+
+    async def __call__(self) -> float:
+        if self._ends_at is None:
+            self._ends_at = time.monotonic() + self._exchange.head.caller.hold_seconds
+            for answer in self._exchange.hold():
+                await self._stream.write(answer)
+        return self._ends_at
 
 
 async def _send(stream: Stream, reader: MessageReader, exchange: Exchange, answers: Answers) -> bytes | None:
@@ -218,14 +228,14 @@ async def _send(stream: Stream, reader: MessageReader, exchange: Exchange, answe
     last = None
     for answer in answers:
         if last:
-            if exchange.is_over:
+            if exchange.state is State.OVER:
                 reader.read_ahead()
             await stream.write(last)
         last = answer
     # An engine may answer before it has the whole body, as it does with a 401.
-    if exchange.is_over and reader.has_message:
+    if exchange.state is State.OVER and reader.has_message:
         exchange.stay()
-    if exchange.is_over:
+    if exchange.state is State.OVER:
         return last
     if last:
         await stream.write(last)

@@ -5,7 +5,7 @@ import pytest
 
 from extproc.engines.adapter import UsageReader
 from extproc.fleet.audits import Audits, Prediction
-from extproc.routing.sampler import Sampler
+from extproc.proxy.sampler import Sampler
 
 DECOY = json.dumps({"content": '"cached_tokens": 7, "prompt_tokens": 7,'})
 RESPONSES = {

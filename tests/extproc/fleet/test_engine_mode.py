@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from extproc.routing.engine_tokenize import EngineTokenizer
+from extproc.pipeline.engine_tokenize import EngineTokenizer
 from scorer import Reason, Unscorable
 from scorer.prompts import Model
 from tests.scorer.prompts.small_models import body, load, user, write_tokenizer

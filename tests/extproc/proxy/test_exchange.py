@@ -2,26 +2,18 @@
 
 import gc
 import json
+import time
 import weakref
 
 import pytest
 
-from extproc.config.schema import Config
-from extproc.discovery.endpoint_set import EndpointSet, EndpointSpec
-from extproc.fleet.endpoint import Health
-from extproc.fleet.fleet import Fleet
-from extproc.metrics import Metrics
-from extproc.proxy.body_budget import BodyBudget
-from extproc.proxy.exchange import Exchange, ExchangeContext, Proxy
+from extproc.discovery.endpoint_set import EndpointSpec
+from extproc.pipeline.request import Caller, Refused
+from extproc.proxy.exchange import Exchange, Proxy, State
 from extproc.proxy.messages import ProcessingRequest, ProcessingResponse
 from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
-from extproc.routing.insight.ledger import Ledger
-from extproc.routing.insight.observer import Observer
-from extproc.routing.picker import Picker
-from extproc.routing.prepare import Preparer
-from extproc.routing.request import Incoming, Refused, Rewrite
-from extproc.routing.sampler import Sampler
-from extproc.routing.tenants import Tenants
+from extproc.proxy.sampler import Sampler
+from tests.extproc import rig as router_rig
 from tests.waiting import until
 
 BODY = json.dumps({"prompt": "the river " * 40}).encode()
@@ -63,37 +55,38 @@ def describe(raw):
     return " ".join(words)
 
 
-class Rig:
+class Rig(router_rig.Rig):
     def __init__(self, model, proxy, waited=0.0, taken=0, rewrite=None, dropped=(), **settings):
-        config = Config.model_validate({"models": "tiny", "endpoints": [], **settings})
-        self.fleet = Fleet(config, {"tiny": model})
-        # An endpoint with no target is never polled or subscribed to.
-        self.fleet.sync([EndpointSpec("engine:1", None)])
-        self.fleet.endpoints["engine:1"].set_health(Health.UP)
-        self.budget = BodyBudget(config.max_body_bytes)
+        super().__init__(model, [EndpointSpec("engine:1", None)], **settings)
         self.budget.used = taken
-        metrics = Metrics(self.fleet, EndpointSet(config, self.fleet.sync), [], lambda: 0)
-        ledger = Ledger(metrics, Observer(self.fleet, None), Tenants(config, self.fleet), None)
-        self.preparer, self.picker = Preparer(self.fleet), Picker(config, self.fleet, metrics, ledger)
-        sampler = Sampler(settings.get("audit_share", 0))
-        context = ExchangeContext(config, sampler, self.budget, frozenset(dropped), dropped_headers=dropped)
-        self.exchange = Exchange(context, proxy, waited, is_behind=True)
-        self.rewrite, self.sent = rewrite, []
+        handling = self.parts.steering._replace(
+            sampler=Sampler(settings.get("audit_share", 0)),
+            headers=self.parts.steering.headers | frozenset(dropped),
+            dropped_headers=dropped,
+        )
+        self.exchange = Exchange(handling, proxy, waited, is_behind=True)
+        self.rewrite, self.sent = rewrite or {}, []
+        read = self.parts.reader.read
+
+        async def watched_read(upload):
+            request = await read(upload)
+            self.request = request.tokens and weakref.ref(request.tokens.prompts[0].tokens)
+            return request
+
+        self.parts.reader.read = watched_read
 
     async def feed(self, message):
-        answers = self.exchange.receive(message, 0.0)
+        answers = self.exchange.receive(message, time.monotonic())
         words = []
-        if isinstance(answers, Incoming):
-            prepared = await self.preparer.prepare(answers.head, answers.body, 20, 0, answers.is_unread)
-            self.request = prepared.request and weakref.ref(prepared.request.prompts[0].tokens)
-            route = self.picker.book(answers, prepared, self.picker.decide(answers.head, prepared))
-            route.rewrite = self.rewrite
-            answers, words = self.exchange.answer(route), [f"({route.summary.reason})"]
+        if self.exchange.state is State.ROUTING:
+            answer = await self.exchange.handling.route(self.exchange.take_upload(), None)
+            answers = self.exchange.answer(answer._replace(**self.rewrite))
+            words = [f"({answer.follower.summary.reason})"]
         answers = list(answers)
         self.sent += map(ProcessingResponse.FromString, answers)
         words += map(describe, answers)
         self.exchange.sent()
-        return ", ".join(words + ["leave"] * self.exchange.is_over)
+        return ", ".join(words + ["leave"] * (self.exchange.state is State.OVER))
 
 
 @pytest.fixture
@@ -101,8 +94,7 @@ async def make_rig(tiny_model):
     rigs = []
     yield lambda *more, **settings: rigs.append(Rig(tiny_model, *more, **settings)) or rigs[-1]
     for rig in rigs:
-        rig.preparer.close()
-        await rig.fleet.close()
+        await rig.close()
 
 
 WHOLE = f"request_body {LENGTH} bytes"
@@ -131,13 +123,13 @@ CASES = {
     "buffered, past the budget": (SHIPPED, FULL, [(headers(), "(overloaded), request_headers pick, leave")]),
     "buffered, far behind": (
         SHIPPED,
-        {"waited": 1},
+        {"waited": 30},
         [(headers(), "(overloaded), request_headers pick, leave")],
     ),
     "far behind, in a pool that needs each body": (
         GATEWAY,
-        {"waited": 1, "disaggregation": "direct"},
-        [(headers(), ""), (body(), f"(scored), request_headers pick, {WHOLE} end, leave")],
+        {"waited": 30, "disaggregation": "direct"},
+        [(headers(), ""), (body(), f"(overloaded), request_headers pick, {WHOLE} end, leave")],
     ),
     "a proxy whose modes are unknown": (
         Proxy(BodyModes(BUFFERED, None)),
@@ -217,7 +209,7 @@ async def test_the_answers(make_rig, proxy, settings, steps):
     rig.exchange.close(0.0)
     assert rig.budget.used == settings.get("taken", 0)
     # A request that we have left stays booked until the engine's signals end it.
-    assert rig.fleet.endpoints["engine:1"].open_requests == rig.exchange.is_over
+    assert rig.fleet.endpoints["engine:1"].open_requests == (rig.exchange.state is State.OVER)
 
 
 @pytest.mark.parametrize("proxy", [SHIPPED, GATEWAY])
@@ -234,7 +226,7 @@ async def test_a_body_past_the_limit_is_refused(make_rig, proxy, messages):
 )
 async def test_a_route_may_change_the_headers_and_the_body(make_rig, proxy, rest):
     new = bytes(70_000)
-    rig = make_rig(proxy, rewrite=Rewrite({"x-ours": "a"}, new), dropped=("x-ours", "x-other"))
+    rig = make_rig(proxy, rewrite={"headers": {"x-ours": "a"}, "body": new}, dropped=("x-ours", "x-other"))
     for message in (headers(), *rest):
         await rig.feed(message)
     parts = [getattr(each, each.WhichOneof("response")) for each in rig.sent]
@@ -244,11 +236,11 @@ async def test_a_route_may_change_the_headers_and_the_body(make_rig, proxy, rest
     assert (set_headers["x-ours"], set_headers["content-length"]) == (b"a", b"70000")
     assert {"x-ours", "x-other"} <= set(first.remove_headers)
     bodies = (part.body_mutation.body or part.body_mutation.streamed_response.body for part in parts)
-    assert (b"".join(bodies), rig.rewrite.body) == (new, None)
+    assert b"".join(bodies) == new
 
 
 async def test_an_open_request_does_not_keep_its_token_ids(make_rig):
-    rig = make_rig(Proxy(SHIPPED.modes, fallbacks=2))
+    rig = make_rig(Proxy(SHIPPED.modes, Caller(fallbacks=2)))
     for message in (headers(), body(json.dumps({"prompt": list(range(9))}).encode())):
         await rig.feed(message)
     # They are kept for a moment, until the request's misses are counted.

@@ -12,8 +12,8 @@ from aiohttp import web
 from extproc import addresses
 from extproc.config.file import load_config
 from extproc.errors import ConfigError
+from extproc.pipeline.paths import INFERENCE_PATHS
 from extproc.proxy.bootstrap import EnvoyOptions, bootstrap
-from extproc.routing.paths import INFERENCE_PATHS
 from fleetsim.stack import Stack, free_port
 from tests.e2e.clients import chat, ext_proc_of, send
 from tests.tools import ROOT

@@ -8,9 +8,9 @@ from envoy_data_plane.envoy.service.ext_proc import v3 as ext_proc
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from extproc.pipeline.request import Summary
 from extproc.proxy import messages, protocol
 from extproc.proxy.names import DESTINATION
-from extproc.routing.request import Summary
 
 SCALARS = {
     "bool": st.booleans(),
@@ -58,9 +58,9 @@ def test_round_trip(name, data):
 
 
 def test_joined_parts_are_one_answer():
-    joined = protocol.destination(
-        "request_body", "a:1", (("x-data-parallel-rank", "2"),)
-    ) + protocol.decision(Summary("a:1", 32, "scored"))
+    joined = protocol.destination("request_body", "a:1")
+    joined += protocol.rewrite("request_body", {"x-data-parallel-rank": "2"}, None)
+    joined += protocol.decision(Summary("a:1", 32, "scored"))
     answer = messages.ProcessingResponse.FromString(joined + protocol.scores("a:1", {"a:1": 0.5}))
     headers = answer.request_body.response.header_mutation.set_headers
     assert [(each.header.key, each.header.raw_value) for each in headers] == [

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from extproc.pipeline.body import members
 from scorer.estimates.leading import conversation_in, conversation_of
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 500}
@@ -23,7 +24,7 @@ TURNS = {
 
 def name_of(fields):
     name = conversation_of(fields)
-    assert name == conversation_in(json.dumps(fields, indent=1).encode())
+    assert name == conversation_in(members(json.dumps(fields, indent=1).encode()))
     return name
 
 
@@ -63,4 +64,4 @@ def test_other_conversations_salts_and_models_have_other_names():
     ids=range(9),
 )
 def test_a_body_with_no_readable_prompt_has_no_name(body):
-    assert conversation_in(body) is None
+    assert conversation_in(members(body) or {}) is None

@@ -1,0 +1,107 @@
+"""Counts requests, tokens and outcomes for the metrics, the shares of weights and the log."""
+
+import logging
+import time
+
+from extproc.fleet.fleet import Fleet
+from extproc.logs import at_most_every, fields, log
+from extproc.metrics import Metrics
+from extproc.pipeline.outcomes import (
+    Ended,
+    Ending,
+    LeftQueue,
+    Moved,
+    Planned,
+    Previewed,
+    Responded,
+    Sent,
+    Split,
+)
+from extproc.pipeline.request import Request
+from scorer import Decision
+
+_NO_TIME = (
+    "the proxy gives no time for a prefill, so nothing is split; "
+    "run `envoy-config` again, or for a gateway set queue.proxy_hold_seconds"
+)
+
+
+class Counters:
+    def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
+        self._fleet = fleet
+        self._metrics = metrics
+
+    def on_planned(self, planned: Planned) -> None:
+        request, outcome, held_seconds, (leg, decision), computes = planned
+        self._decided(request, outcome, held_seconds, decision)
+        requests = leg.endpoint.counters.requests
+        requests[outcome] = requests.get(outcome, 0) + 1
+        if request.edits:
+            self._metrics.removed_transfer_params.inc()
+        if leg.prompt_tokens and self._fleet.catalog.has_weights:
+            self._fleet.shares.count(leg.holder, leg.endpoint.spec.weight)
+        _count_tokens(computes)
+
+    def on_previewed(self, previewed: Previewed) -> None:
+        self._decided(previewed.request, previewed.outcome, 0.0, previewed.decision)
+
+    def on_left_queue(self, left: LeftQueue) -> None:
+        self._metrics.queue_exits.labels(left.reason).inc()
+        self._metrics.queue_wait_seconds.observe(left.seconds)
+
+    def on_split(self, split: Split) -> None:
+        self._metrics.splits.labels(split.outcome).inc()
+        if split.prefill_seconds is not None:
+            self._metrics.prefill_seconds.observe(split.prefill_seconds)
+        if split.outcome == "no_time":
+            log.warning(_NO_TIME, extra=at_most_every(10))
+
+    def on_moved(self, moved: Moved) -> None:
+        self._metrics.moved.inc(moved.after is not None)
+
+    def on_responded(self, responded: Responded) -> None:
+        if 200 <= responded.status < 600:
+            responded.leg.endpoint.counters.responses[f"{responded.status // 100}xx"] += 1
+
+    def on_ended(self, ended: Ended) -> None:
+        if ended.leg.role == "prefill":
+            unanswered = "unseen" if ended.ending is Ending.DETACHED else "cancelled"
+            result = "ok" if ended.status == 200 else "failed" if ended.status else unanswered
+            prefills = ended.leg.endpoint.counters.prefills
+            prefills[result] = prefills.get(result, 0) + 1
+
+    def _decided(self, request: Request, outcome: str, held_seconds: float, decision: Decision) -> None:
+        """Counts what belongs to the router, wherever the request then goes."""
+        self._metrics.decision_seconds.observe(time.monotonic() - request.arrived_at - held_seconds)
+        if decision.request:
+            self._metrics.tokenize_seconds(decision.request.model).observe(request.read_seconds)
+        else:
+            self._metrics.unscored.labels(outcome).inc()
+        if log.isEnabledFor(logging.DEBUG):
+            log.debug("routed", extra=fields(**details_of(self._fleet, request, decision), reason=outcome))
+
+
+def details_of(fleet: Fleet, request: Request, decision: Decision) -> dict[str, str | int | None]:
+    """A decision, as the log and the spans show it."""
+    endpoint = fleet.catalog.endpoint_of[decision.holder]
+    return {
+        "request_id": request.head.request_id,
+        "endpoint": endpoint.address,
+        "rank": endpoint.rank_shown(decision.holder),
+        "prompt_tokens": decision.prompt_tokens if decision.request else None,
+        "cached_tokens": decision.cached_tokens(decision.holder),
+    }
+
+
+def _count_tokens(computes: Sent) -> None:
+    leg, decision = computes
+    counters, known = leg.endpoint.counters, decision.view.known
+    if decision.view.estimated is not None:
+        counters.estimated_tokens["sent" if decision.request else "conversation"] += decision.estimated_tokens
+    if decision.request:
+        cached, best_cached = leg.cached_tokens, decision.best_cached_tokens()
+        expected, best = (
+            max(cached, int(known[decision.position])),
+            max(best_cached, int(known[known.argmax()])),
+        )
+        counters.add_scored(leg.prompt_tokens, cached, best_cached, expected, best, requests=0)

@@ -1,0 +1,1 @@
+"""The steps of a request, with no transport. Start at `route.py`."""

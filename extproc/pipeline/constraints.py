@@ -1,0 +1,76 @@
+"""What a request asks of an endpoint: its model, its context, the proxy's subset and any stored response."""
+
+import asyncio
+import time
+
+from extproc.engines.calls import EngineError
+from extproc.fleet.eligibility import Need
+from extproc.fleet.endpoint import Endpoint, Health
+from extproc.fleet.fleet import Fleet
+from extproc.pipeline.reading import KINDS_WITHOUT, REFUSALS
+from extproc.pipeline.request import Request
+
+_SECONDS = 0.3
+_MAX_OPEN_CALLS = 4096
+
+
+def need_of(request: Request, subset: frozenset[str] | None) -> Need:
+    if tokens := request.tokens:
+        context = max([prompt.length for prompt in tokens.prompts]) + (tokens.max_output_tokens or 1)
+    else:
+        context = request.unscored_tokens
+    refusing = [kind for kind, problem in request.problem_by_kind.items() if problem.reason in REFUSALS]
+    return Need(
+        request.name,
+        subset,
+        context,
+        refusing_kinds=KINDS_WITHOUT.get(request.api) or frozenset(refusing),
+        may_name_model=bool(request.name) or request.is_model_unread,
+        must_stay_whole=request.must_stay_whole,
+    )
+
+
+class StoredResponses:
+    """We ask the engines and keep no table, so every replica gives the same answer, also after a restart."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._open_calls = 0
+
+    async def pinned(self, need: Need, response_id: str, authorization: str | None) -> Need:
+        """Narrows the need to the engine that has the stored response, if that may take the request."""
+        if endpoint := await self._find(response_id, authorization):
+            only = frozenset([endpoint.target])
+            is_allowed = need.subset is None or not need.subset.isdisjoint(
+                [endpoint.target, endpoint.address]
+            )
+            if is_allowed and self._fleet.eligibility.of(Need("", only), time.monotonic()).candidates.holders:
+                return need._replace(subset=only)
+        return need
+
+    async def _find(self, response_id: str, authorization: str | None) -> Endpoint | None:
+        """Returns None if no engine says in time that it has the response."""
+        endpoints = [each for each in self._fleet.endpoints.values() if each.health is not Health.DOWN]
+        if len(endpoints) < 2 or self._open_calls + len(endpoints) > _MAX_OPEN_CALLS:
+            return None
+
+        async def ask(endpoint: Endpoint) -> Endpoint | None:
+            try:
+                await endpoint.engine.check_stored(endpoint.target, response_id, authorization, _SECONDS)
+            except EngineError:
+                return None
+            return endpoint
+
+        calls = [asyncio.create_task(ask(each)) for each in endpoints]
+        self._open_calls += len(calls)
+        try:
+            for call in asyncio.as_completed(calls):
+                if found := await call:
+                    return found
+            return None
+        finally:
+            # The other calls run on to their end, since cancelling one would close its connection.
+            asyncio.gather(*calls).add_done_callback(lambda _: self._ended(len(calls)))
+
+    def _ended(self, calls: int) -> None:
+        self._open_calls -= calls

@@ -1,0 +1,87 @@
+"""vLLM's NIXL handshake: the prefiller answers first, and its answer tells the decoder where to pull from."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from extproc.engines.calls import EngineError
+from extproc.pipeline.body import Changes, edited, members
+from scorer.prompts import Api
+
+FIELD = "kv_transfer_params"
+PREFILL_PARAMS = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    **dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")),
+}
+# A million tokens have about half a megabyte of block ids.
+_MAX_PARAMS_BYTES = 4 << 20
+
+
+class _PrefillAnswer(msgspec.Struct):
+    kv_transfer_params: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _Offer(msgspec.Struct):
+    do_remote_prefill: bool
+
+
+def can_split(fields: Mapping[str, object]) -> bool:
+    """Whether one pull can serve the request, and both engines would make the same prompt of it."""
+    if "token_ids" in fields and isinstance(sampling := fields.get("sampling_params"), dict):
+        fields = {**fields, **sampling}
+    prompt = fields.get("prompt")
+    has_several_prompts = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
+    return not (
+        has_several_prompts
+        or fields.get("n") not in (None, 1)
+        or fields.get("use_beam_search")
+        # The decoder needs the logits of the prompt itself for these.
+        or fields.get("prompt_logprobs") is not None
+        or fields.get("prompt_logprob_token_ids") is not None
+        or fields.get("echo")
+        # Only the decoder has the earlier turns.
+        or fields.get("previous_response_id")
+        or fields.get("background")
+        # How much these cut off depends on the output's limit, which differs between the legs.
+        or fields.get("truncate_prompt_tokens") == -1
+        or fields.get("truncation") == "auto"
+    )
+
+
+def needs_whole_engine(fields: Mapping[str, object]) -> bool:
+    """Whether the answer holds what only the engine that computes the prompt can give."""
+    start = fields.get("logprob_start_len")
+    starts = start if isinstance(start, list) else [start]
+    return bool(
+        (fields.get("return_logprob") and any(each not in (None, -1) for each in starts))
+        or (fields.get("echo") and type(fields.get("logprobs")) is int)
+        or fields.get("return_hidden_states")
+    )
+
+
+def prefill_changes(body: bytes, api: Api | None) -> Changes:
+    """Asks for one token, and for the prompt's blocks to be kept."""
+    changes: dict[str, object] = {"stream": False, "stream_options": None, "min_tokens": None}
+    if api is Api.RESPONSES:
+        changes |= {"max_output_tokens": 1, "store": False}
+    elif api is Api.TOKENS:
+        given = bytes((members(body) or {}).get("sampling_params", b""))
+        sampling = edited(given, {"max_tokens": 1, "min_tokens": None})
+        changes["sampling_params"] = sampling and msgspec.Raw(sampling)
+    else:
+        changes["max_tokens"] = 1
+        if "max_completion_tokens" in (members(body) or ()):
+            changes["max_completion_tokens"] = 1
+    return changes | {FIELD: PREFILL_PARAMS}
+
+
+def decoder_fields(answer: bytes) -> dict[str, object]:
+    """Each release adds parameters, so the prefiller's are copied whole."""
+    try:
+        params = msgspec.json.decode(answer, type=_PrefillAnswer).kv_transfer_params
+        if len(params) <= _MAX_PARAMS_BYTES and msgspec.json.decode(params, type=_Offer).do_remote_prefill:
+            return {FIELD: params}
+    except (msgspec.MsgspecError, ValueError, RecursionError):
+        pass
+    raise EngineError(f"the answer has no usable {FIELD}; start the engine with the NixlConnector", 200)

@@ -1,0 +1,59 @@
+"""In a pool with roles: which engines may compute a prompt for which decoder."""
+
+from dataclasses import replace
+
+from cachetools import FIFOCache
+
+from extproc.fleet.catalog import Catalog
+from extproc.fleet.eligibility import FOR_OPTIONAL_PREFILLS, FOR_PREFILLS, Eligibility, Eligible, Need
+from extproc.fleet.endpoint import Endpoint
+from scorer import Candidates, Holder
+
+NO_PREFILLER = "no prefiller for its decoder"
+_MAX_REMEMBERED = 256
+
+
+def can_pair(decoder: Endpoint, prefiller: Endpoint) -> bool:
+    if prefiller.engine.kind == "sglang":
+        return prefiller.spec.role == "prefill" and decoder.needs_prefiller
+    return decoder.engine.kind == prefiller.engine.kind == "vllm"
+
+
+class Pairing:
+    """It holds for one state of the fleet."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        self._fit = Eligibility(catalog, FOR_OPTIONAL_PREFILLS)
+        self._at_a_pinch = Eligibility(catalog, FOR_PREFILLS)
+        self._known: FIFOCache[tuple[object, ...], Eligible] = FIFOCache(_MAX_REMEMBERED)
+
+    def with_prefillers(self, decoders: Eligible, need: Need, may_choose: bool, now: float) -> Eligible:
+        """Without `may_choose`, only the decoders that cannot serve alone get prefillers."""
+        need = need._replace(over_weight=frozenset())
+        fit, at_a_pinch = self._fit.of(need, now), self._at_a_pinch.of(need, now)
+        key = decoders.candidates, fit.candidates, at_a_pinch.candidates, may_choose
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = self._paired(decoders, fit, at_a_pinch, may_choose)
+        return known
+
+    def _paired(self, decoders: Eligible, fit: Eligible, at_a_pinch: Eligible, may_choose: bool) -> Eligible:
+        """A decoder that can serve alone takes only a `fit` prefiller. Any other takes what there is."""
+        endpoint_of, skipped = self.catalog.endpoint_of, dict(decoders.skipped)
+        alike: dict[tuple[Holder, ...], Candidates] = {}
+        prefillers: dict[Holder, Candidates] = {}
+        for holder in decoders.candidates.holders:
+            decoder = endpoint_of[holder]
+            offered = at_a_pinch if decoder.needs_prefiller else fit if may_choose else None
+            holders = offered.candidates.holders if offered else ()
+            theirs = tuple(each for each in holders if can_pair(decoder, endpoint_of[each]))
+            if theirs or not decoder.needs_prefiller:
+                prefillers[holder] = alike.get(theirs) or alike.setdefault(theirs, Candidates(theirs))
+            else:
+                skipped[decoder] = NO_PREFILLER
+        used = {endpoint_of[holder] for theirs in alike for holder in theirs}
+        skipped |= {
+            each: why for each, why in fit.skipped.items() if each.spec.role == "prefill" and each not in used
+        }
+        needy = (holder for holder in prefillers if endpoint_of[holder].needs_prefiller)
+        return replace(decoders, candidates=Candidates(prefillers, prefillers, needy), skipped=skipped)

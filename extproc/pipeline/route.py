@@ -1,0 +1,70 @@
+"""The steps of one request. `route` steers it, and `shadow` only watches."""
+
+import random
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from extproc.fleet.fleet import Fleet
+from extproc.pipeline.constraints import StoredResponses, need_of
+from extproc.pipeline.dispatch.plain import Dispatcher
+from extproc.pipeline.outcomes import NotPlanned, Observers
+from extproc.pipeline.own_answers import health, list_models
+from extproc.pipeline.paths import PathCheck
+from extproc.pipeline.read import Reader
+from extproc.pipeline.request import Answer, AskForTime, Follower, OwnAnswer, Refused, Request, Upload
+from extproc.pipeline.schedule import Scheduler, Waiting
+from scorer import Decision
+
+
+class Pipeline(NamedTuple):
+    fleet: Fleet
+    paths: PathCheck
+    reader: Reader
+    stored: StoredResponses
+    scheduler: Scheduler
+    dispatcher: Dispatcher
+    observers: Observers
+    watch: Callable[[Request, Decision | None], Follower]
+    """Follows a request that we do not steer, given what we would have picked."""
+
+    async def route(self, upload: Upload, ask_for_time: AskForTime) -> Answer | OwnAnswer:
+        """Raises `Refused` if no endpoint may take the request. The caller must end the answer's follower."""
+        head, path = upload.head, upload.head.path.partition("?")[0]
+        if not head.caller.is_shipped_envoy:
+            self.paths.check(head.path)
+        if path == "/health":
+            return health(self.fleet, time.monotonic())
+        if path == "/v1/models" and head.method == "GET":
+            listed = await list_models(self.fleet, upload, time.monotonic())
+            if isinstance(listed, OwnAnswer):
+                return listed
+            upload = listed
+
+        request = await self.reader.read(upload)
+        need = need_of(request, upload.subset)
+        del upload
+        if request.stored_id:
+            need = await self.stored.pinned(need, request.stored_id, head.authorization)
+        try:
+            self.dispatcher.check(request)
+            booked = self.scheduler.place(request, need)
+            if isinstance(booked, Waiting):
+                # A held request keeps its token ids, and its body only if that is still needed.
+                request = request._replace(
+                    body=None, raw=request.raw if self.dispatcher.edits(request) else b""
+                )
+                booked = await self.scheduler.wait(booked, ask_for_time)
+            return await self.dispatcher.send(request, booked, ask_for_time)
+        except Refused as refused:
+            self.observers.emit(NotPlanned(request, refused.code))
+            raise
+
+    async def shadow(self, upload: Upload, _: AskForTime) -> Answer:
+        request = await self.reader.read(upload)
+        decision = self.scheduler.would_pick(request, need_of(request, upload.subset), time.monotonic())
+        follower, catalog = self.watch(request, decision), self.fleet.catalog
+        if decision and upload.head.caller.is_shipped_envoy and catalog.needs_picks:
+            # Envoy does not balance among engines that could answer for another model, so we do it for it.
+            return Answer(follower, (catalog.endpoint_of[random.choice(decision.candidates.holders)].target,))
+        return Answer(follower)

@@ -1,0 +1,317 @@
+"""Picks among the eligible endpoints, holds the request while its engine has no room, and books it."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Literal, NamedTuple
+
+from extproc.config.schema import Config
+from extproc.fleet.audits import Prediction
+from extproc.fleet.eligibility import ANSWERS_ANY, NOT_ALONE, ONLY_PREFILLS, Eligible, Need
+from extproc.fleet.endpoint import Endpoint
+from extproc.fleet.fleet import Fleet
+from extproc.pipeline.adapter_spread import AdapterSpread
+from extproc.pipeline.flight import Flight
+from extproc.pipeline.outcomes import LeftQueue, Leg, Observers, Planned, Sent, Split
+from extproc.pipeline.pairing import Pairing
+from extproc.pipeline.request import AskForTime, Refused, Request, no_endpoint
+from scorer import Candidates, Decision, Holder, cached_tokens, score
+from scorer.plan import Plan
+from scorer.prompts import Api
+from scorer.queue import Exit, QueueLimits, Ticket
+
+_DISPATCH_SECONDS = 0.005
+_HASHED_TOKENS = 64
+
+
+class Booked(NamedTuple):
+    flight: Flight
+    need: Need
+    targets: tuple[str, ...]
+    is_confined: bool
+    """Whether a retry past `targets` could reach an engine that must not get the request."""
+    scores: Mapping[str, float] | None
+
+
+class Waiting(NamedTuple):
+    ticket: Ticket
+    outcome: asyncio.Future[Booked | Refused]
+
+
+class Scheduler:
+    def __init__(self, config: Config, fleet: Fleet, observers: Observers, spread: AdapterSpread) -> None:
+        self._config = config
+        self._fleet = fleet
+        self._router, self._queue = fleet.router, fleet.queue
+        self._observers = observers
+        self._spread = spread
+        self._pairing = Pairing(fleet.catalog)
+        self._numbers = itertools.count()
+        self._is_stopping = False
+        self._timer: asyncio.Handle | None = None
+
+    def eligible(self, request: Request, need: Need, now: float) -> Eligible:
+        fleet = self._fleet
+        eligible = fleet.eligibility.of(need, now)
+        if eligible.unlisted and request.tokens and request.tokens.adapter:
+            eligible = self._spread.widened(request.tokens.adapter, eligible, request.head.caller, now)
+        if not self._has_two_phases(request):
+            return eligible
+        if self._pairing.catalog is not fleet.catalog:
+            self._pairing = Pairing(fleet.catalog)
+        return self._pairing.with_prefillers(eligible, need, self.stays_whole(request) is None, now)
+
+    def stays_whole(self, request: Request) -> str | None:
+        """Why the request must not be split where its decoder could serve alone."""
+        if not request.can_split:
+            return "unsplittable"
+        has_time = self._config.disaggregation != "direct" or request.head.caller.hold_seconds
+        return None if has_time else "no_time"
+
+    def would_pick(self, request: Request, need: Need, now: float) -> Decision | None:
+        """For a request that we only watch, so no limit, weight or prefiller of ours applies."""
+        self._fleet.sockets.turns.catch_up()
+        candidates = self._fleet.eligibility.of(need, now).candidates
+        return self._decide(request, candidates, now) if candidates.holders else None
+
+    def preview(self, request: Request, need: Need, now: float) -> tuple[Plan, Need]:
+        """Finds the cheapest plan, and books nothing. The need may have gained endpoints to avoid."""
+        self._fleet.sockets.turns.catch_up()
+        decision, catalog = self._cheapest(request, need, now), self._fleet.catalog
+        if catalog.has_weights and (
+            over := self._fleet.shares.over_their_share(decision, catalog.endpoint_of)
+        ):
+            with suppress(Refused):
+                within_shares = need._replace(over_weight=over)
+                decision, need = self._cheapest(request, within_shares, now), within_shares
+        return self._router.plan(decision, now), need
+
+    def place(self, request: Request, need: Need) -> Booked | Waiting:
+        """While the fleet has room, the request is booked at once."""
+        now = time.monotonic()
+        plan, need = self.preview(request, need, now)
+        outcome: asyncio.Future[Booked | Refused] = asyncio.get_running_loop().create_future()
+        held = request._replace(raw=b"", body=None)
+        ticket = Ticket(
+            lambda: self.eligible(held, need, time.monotonic()).candidates,
+            partial(self._left, held, need, outcome, now),
+            request.tenant,
+            request.priority,
+            request.size,
+            # The proxy is still sending an unread body, and we have no memory to keep it in.
+            0 if request.is_unread else request.head.caller.hold_seconds,
+        )
+        if admitted := self._queue.admit(ticket, plan, now):
+            return self._book(request, need, admitted, 0.0)
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_DISPATCH_SECONDS, self._dispatch)
+        return Waiting(ticket, outcome)
+
+    async def wait(self, waiting: Waiting, ask_for_time: AskForTime) -> Booked:
+        ticket, outcome = waiting
+        try:
+            if not outcome.done():
+                await ask_for_time()
+            result = await asyncio.shield(outcome)
+        except BaseException:
+            # The client has left. Its request may have been booked in that same moment.
+            self._queue.drop(ticket)
+            if not outcome.done():
+                self._observers.emit(LeftQueue("left", time.monotonic() - ticket.arrived_at))
+            elif isinstance(booked := outcome.result(), Booked):
+                booked.flight.cancel(time.monotonic())
+            raise
+        if isinstance(result, Refused):
+            raise result
+        return result
+
+    def replace_prefiller(self, request: Request, booked: Booked, failed: Collection[Endpoint]) -> None:
+        """Books the next best prefiller, or with none left the decoder alone."""
+        now, flight, endpoint_of = time.monotonic(), booked.flight, self._fleet.catalog.endpoint_of
+        theirs = self.eligible(request, booked.need, now).candidates.prefillers.get(flight.leg.holder)
+        tried = {flight.leg.endpoint, *failed}
+        if holders := [each for each in (theirs.holders if theirs else ()) if endpoint_of[each] not in tried]:
+            decision = self._decide(request, Candidates(holders), now)
+            sent = self._sent(request, flight.leg.number, "prefill", decision, now)
+            flight.pull_from(sent.leg, self._router.book(decision, now))
+            self._observers.emit(sent)
+        else:
+            flight.compute_alone(now)
+
+    def set_limits(self, limits: QueueLimits) -> None:
+        """A longest wait of 0 sends every held request on, in order, and holds no more."""
+        if not self._is_stopping:
+            self._queue.limits = limits
+            if not limits.longest_wait_s:
+                self._queue.flush(time.monotonic())
+
+    def stop_holding(self) -> None:
+        self.set_limits(QueueLimits(longest_wait_s=0))
+        self._is_stopping = True
+
+    def _has_two_phases(self, request: Request) -> bool:
+        generates = request.head.method == "POST" and request.api not in (None, Api.EMBEDDINGS)
+        return generates and self._config.disaggregation is not None
+
+    def _decide(self, request: Request, candidates: Candidates, now: float) -> Decision:
+        return self._router.decide(
+            request.tokens, candidates, now, request.unscored_tokens, request.conversation
+        )
+
+    def _cheapest(self, request: Request, need: Need, now: float) -> Decision:
+        eligible = self.eligible(request, need, now)
+        candidates = eligible.candidates
+        if not candidates.holders:
+            raise self._refusal(request, eligible)
+        if self._config.max_waiting is not None:
+            candidates = self._with_room(candidates, self._config.max_waiting, now)
+        return self._decide(request, candidates, now)
+
+    def _refusal(self, request: Request, eligible: Eligible) -> Refused:
+        reasons = set(eligible.skipped.values()) - {ONLY_PREFILLS}
+        if reasons == {ANSWERS_ANY} and request.name and not self._fleet.catalog.knows(request.name):
+            return Refused(404, "model_not_found", "No endpoint serves this model.")
+        if NOT_ALONE in reasons:
+            return Refused(400, "unsplittable", "These engines cannot return a prompt's log-probabilities.")
+        return no_endpoint()
+
+    def _with_room(self, candidates: Candidates, max_waiting: int, now: float) -> Candidates:
+        def waiting(holder: Holder) -> int:
+            report = self._router.last_report(holder, now)
+            return (report.waiting if report else 0) + self._queue.held_for(holder)
+
+        with_room = [holder for holder in candidates.holders if waiting(holder) <= max_waiting]
+        if not with_room:
+            raise Refused(429, "overloaded", "Every endpoint's queue is full. Try again shortly.")
+        is_all = len(with_room) == len(candidates.holders)
+        return candidates if is_all else Candidates(with_room, candidates.prefillers, candidates.must_split)
+
+    def _dispatch(self) -> None:
+        loop, has_more = asyncio.get_running_loop(), False
+        try:
+            has_more = self._queue.dispatch(time.monotonic())
+        finally:
+            pause = 0 if has_more else _DISPATCH_SECONDS
+            self._timer = loop.call_later(pause, self._dispatch) if len(self._queue) else None
+
+    def _left(
+        self,
+        request: Request,
+        need: Need,
+        outcome: asyncio.Future[Booked | Refused],
+        held_at: float,
+        reason: Exit,
+        plan: Plan | None,
+    ) -> None:
+        seconds = time.monotonic() - held_at
+        self._observers.emit(LeftQueue(reason, seconds))
+        if plan:
+            outcome.set_result(self._book(request, need, plan, seconds))
+        elif reason is Exit.NO_ENDPOINT:
+            outcome.set_result(no_endpoint())
+        else:
+            outcome.set_result(Refused(429, "overloaded", "The engines are saturated. Try again shortly."))
+
+    def _book(self, request: Request, need: Need, plan: Plan, held_seconds: float) -> Booked:
+        now, number, emit = time.monotonic(), next(self._numbers), self._observers.emit
+        scores = self._scores(plan.decode) if self._config.score_metadata else None
+        eligible = self._fleet.eligibility.of(need, now)
+        targets = self._targets(request, plan, eligible)
+        serves = self._sent(request, number, "decode" if plan.prefill else "whole", plan.decode, now)
+        computes = self._sent(request, number, "prefill", plan.prefill, now) if plan.prefill else serves
+        leg, decision = serves
+        booking, prefill_booking = self._router.book_plan(plan, now)
+        outcome = request.outcome_on(leg.endpoint.engine.kind, decision.request is not None)
+        flight = Flight(self._fleet, self._observers, leg, booking, outcome, decision.matches)
+        emit(serves)
+        if prefill_booking:
+            flight.pull_from(computes.leg, prefill_booking)
+            emit(computes)
+        elif self._has_two_phases(request):
+            emit(Split(self.stays_whole(request) or ("local" if plan.costs else "no_prefiller")))
+        emit(Planned(request, outcome, held_seconds, serves, computes))
+        return Booked(flight, need, targets, eligible.is_confined, scores)
+
+    def _sent(
+        self,
+        request: Request,
+        number: int,
+        role: Literal["whole", "prefill", "decode"],
+        decision: Decision,
+        now: float,
+    ) -> Sent:
+        holder, head = decision.holder, request.head
+        endpoint, decision = self._fleet.catalog.endpoint_of[holder], decision.as_read_by(holder)
+        tokens = decision.request
+        ids = tokens.prompts[-1].tokens if tokens else None
+        leg = Leg(
+            number=number,
+            role=role,
+            endpoint=endpoint,
+            holder=holder,
+            sent_at=now,
+            open_before=endpoint.open_requests,
+            api=request.api,
+            method=head.method,
+            authorization=hash(head.authorization),
+            request_id=head.request_id,
+            conversation=request.conversation,
+            adapter=tokens.adapter if tokens else None,
+            prompt=None if ids is None else hash((len(ids), ids[-_HASHED_TOKENS:].tobytes())),
+            prompt_tokens=decision.prompt_tokens,
+            cached_tokens=decision.cached_tokens(holder),
+            expected_tokens=int(decision.expected[decision.position]),
+            prediction=self._predict(decision) if request.is_audited and role != "decode" else None,
+        )
+        return Sent(leg, decision)
+
+    def _targets(self, request: Request, plan: Plan, eligible: Eligible) -> tuple[str, ...]:
+        """A retry carries the rank header and any prefiller along, so a fallback must suit both."""
+        decision, endpoint_of, most = (
+            plan.decode,
+            self._fleet.catalog.endpoint_of,
+            request.head.caller.fallbacks + 1,
+        )
+        picked, prefillers = endpoint_of[decision.holder], decision.candidates.prefillers
+        position, targets = picked.rank_position(decision.holder), [picked.target]
+        for holder in decision.runners_up() if most > 1 else ():
+            endpoint = endpoint_of[holder]
+            can_pull = not plan.prefill or prefillers.get(holder) is prefillers.get(decision.holder)
+            has_rank = not position or endpoint.rank_position(holder) == position
+            if endpoint.target not in targets and can_pull and has_rank and endpoint not in eligible.unlisted:
+                targets.append(endpoint.target)
+                if len(targets) == most:
+                    break
+        if decision.request and decision.request.adapter and not plan.prefill:
+            # A model list may be stale, so the base model's other engines may have the adapter too.
+            targets += [each.target for each in eligible.unlisted if each is not picked][
+                : most - len(targets)
+            ]
+        return tuple(targets)
+
+    def _scores(self, decision: Decision) -> dict[str, float] | None:
+        """Gives each target the best score of its ranks."""
+        if decision.request is None:
+            return None
+        endpoint_of, candidates = self._fleet.catalog.endpoint_of, decision.candidates
+        by_target: dict[str, float] = {}
+        for mask, reading in decision.request.by_mask(candidates.mask):
+            alike = [holder for holder in candidates.holders if mask >> holder.slot & 1]
+            for holder, value in score(self._router.index, reading, alike, self._config.score).items():
+                target = endpoint_of[holder].target
+                by_target[target] = max(value, by_target.get(target, 0.0))
+        return by_target
+
+    def _predict(self, decision: Decision) -> Prediction | None:
+        """Says what the engine's usage should be, where we can know."""
+        request, holder = decision.request, decision.holder
+        if not request or not request.reports_usage or any(each.unknown_tokens for each in request.prompts):
+            return None
+        if self._router.is_estimated(holder):
+            return Prediction(request.prompt_tokens, decision.estimated_tokens, 0, is_estimate=True)
+        cached = cached_tokens(self._router.index, request, [holder])[holder]
+        booked = int(decision.expected[decision.position])
+        media = tuple(each.fingerprint for each in request.prompts[-1].media)
+        return Prediction(request.prompt_tokens, cached, max(cached, booked), media)

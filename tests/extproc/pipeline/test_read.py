@@ -1,0 +1,70 @@
+"""Reading a body for a pool of two kinds of engine, and keeping unscored chats together."""
+
+import json
+import time
+
+import pytest
+
+from extproc.config.schema import Config
+from extproc.discovery.endpoint_set import EndpointSpec
+from extproc.fleet.endpoint import Health
+from extproc.fleet.fleet import Fleet
+from extproc.pipeline.constraints import need_of
+from extproc.pipeline.read import Reader
+from extproc.pipeline.request import Head, Upload
+
+CHAT = "/v1/chat/completions"
+FIRST_TURN = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "the river " * 40}]
+NEXT_TURN = [*FIRST_TURN, {"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
+
+
+@pytest.fixture
+async def prepare(tiny_model):
+    config = Config.model_validate({"models": "tiny", "endpoints": [], "deadline_seconds": 40})
+    fleet = Fleet(config, {"tiny": tiny_model})
+    fleet.sync([EndpointSpec(f"{kind}:1", None, engine=kind) for kind in ("vllm", "sglang")])
+    for endpoint in fleet.endpoints.values():
+        endpoint.set_health(Health.UP)
+    reader = Reader(config, fleet)
+
+    async def prepare(path, body, waited=0.0):
+        return await reader.read(
+            Upload(Head(path), json.dumps(body).encode(), time.monotonic(), None, waited)
+        )
+
+    prepare.slots = {
+        name.split(":")[0]: next(iter(each.holders)).slot for name, each in fleet.endpoints.items()
+    }
+    yield prepare
+    reader.close()
+    await fleet.close()
+
+
+async def test_each_kind_of_engine_gets_its_own_tokens(prepare):
+    parts = [{"type": "text", "text": "the river"}, {"type": "text", "text": "the bank"}]
+    prepared = await prepare(CHAT, {"messages": [{"role": "user", "content": parts}]})
+    vllm, sglang = (
+        prepared.tokens.as_read_by(prepare.slots[kind]).prompts[0].tokens.tolist()
+        for kind in ("vllm", "sglang")
+    )
+    assert vllm != sglang and not need_of(prepared, None).refusing_kinds
+
+
+async def test_a_route_of_one_kind_is_kept_from_the_other(prepare):
+    prepared = await prepare("/generate", {"text": "the river " * 40})
+    assert prepared.tokens and "vllm" in need_of(prepared, None).refusing_kinds
+
+
+async def test_an_overloaded_router_still_tells_the_conversation(prepare):
+    scored = await prepare(CHAT, {"messages": FIRST_TURN})
+    later, salted, other = [
+        await prepare(CHAT, body, waited=11)
+        for body in (
+            {"messages": NEXT_TURN},
+            {"messages": NEXT_TURN, "cache_salt": "a"},
+            {"messages": [FIRST_TURN[0], {"role": "user", "content": "the bank"}]},
+        )
+    ]
+    assert (scored.problem, later.problem.reason) == (None, "overloaded")
+    assert later.conversation == scored.conversation is not None
+    assert len({later.conversation, salted.conversation, other.conversation}) == 3
