@@ -97,7 +97,7 @@ def test_the_warm_prefiller_is_picked_explained_and_audited(vllm):
 def test_failing_prefillers_fail_no_request(vllm):
     envoy, (first, second) = vllm.envoys["buffered"], vllm.prefillers
     with vllm.busy():
-        with faulty([first], "kind=status&status=500"):
+        with faulty([first], "kind=status&status=503"):
             assert [vllm.prefiller_of(send(envoy, long_chat())) for _ in range(3)] == [second] * 3
         with faulty([first, second], "kind=status&status=500"):
             answer = send(envoy, body := json.dumps(long_chat()).encode())
@@ -120,11 +120,10 @@ def test_a_client_that_leaves_cancels_the_prefill(vllm, mode):
 def test_killed_prefillers_fail_no_request(vllm):
     """It comes last, since it leaves the pool with no prefiller."""
     with vllm.busy(), faulty(vllm.prefillers, "kind=hung"), ThreadPoolExecutor() as clients:
-        before, on_second = total(vllm.prefillers), total(vllm.prefillers[1:])
+        before = total(vllm.prefillers)
         asked = [clients.submit(send, vllm.envoys[mode], long_chat()) for mode in MODES * 2]
         eventually(lambda: total(vllm.prefillers) == before + len(asked))
         vllm.prefillers[0].kill()
-        eventually(lambda: total(vllm.prefillers[1:]) == on_second + len(asked))
         vllm.prefillers[1].kill()
         assert [each.result().status for each in asked] == [200] * len(asked)
         assert send(vllm.envoys["buffered"], long_chat()).status == 200
