@@ -155,7 +155,7 @@ def test_transfer_parameters_reach_one_decoder_once(start, kind):
     engines = prefiller, *decoders = [StubEngine(owned_by=kind) for _ in range(3)]
     prefiller.role, decoders[0].role, decoders[1].role = "prefill", "decode", "decode"
     prefiller.answer = {"kv_transfer_params": {"do_remote_prefill": True, "remote_block_ids": [1]}}
-    pool = start(*engines, disaggregation="direct", ejection=False, queue=False)
+    pool = start(*engines, disaggregation="direct", ejection=False, queue=False, deadline_seconds=20)
 
     def as_a_gateway(document):
         _, ext_proc = ext_proc_of(document)
@@ -164,16 +164,12 @@ def test_transfer_parameters_reach_one_decoder_once(start, kind):
     gateway = pool.stack.start_envoy(pool.router, edit=as_a_gateway)
     eventually(lambda: send(gateway, path="/health").body == b'{"status": "ok"}')
     with ExitStack() as open_requests:
-
-        def open_one():
-            open_requests.enter_context(closing(begin(pool.envoy, chat("a"), headers={"x-stall": "1"})))
-
         # With so many requests on the decoders, a long prompt is worth a split.
         for decoder in decoders:
             open_requests.callback(decoder.goes_on.set)
         for _ in range(32):
-            open_one()
-        eventually(lambda: sum(len(each.seen) for each in decoders) >= 32 or open_one())
+            open_requests.enter_context(closing(begin(pool.envoy, chat("a"), headers={"x-stall": "1"})))
+        eventually(lambda: sum(len(each.seen) for each in decoders) == 32)
         decoders[0].status = decoders[1].status = 503
         for envoy in (*pool.envoys.values(), gateway):
             status, _, first, second = pool.ask(chat(text(2000)), envoy=envoy)
