@@ -15,7 +15,7 @@ from envoy_data_plane.google.protobuf import Any as AnyMessage
 
 from extproc.fleet.fleet import Members
 from extproc.logs import fields, log
-from extproc.proxy.bootstrap import load_assignment
+from extproc.proxy.bootstrap.clusters import load_assignment
 from extproc.proxy.names import ENGINES_CLUSTER, LIVE_LIST_KEY, RUNTIME_LAYER
 from extproc.proxy.server.grpc_stream import Stream, read_message
 

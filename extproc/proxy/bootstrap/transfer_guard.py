@@ -5,12 +5,16 @@ in. The router takes such fields out of each body that it reads, and a Lua filte
 """
 
 import json
-from typing import Any
 
 from extproc.pipeline.screening import LOCAL_PARAMS
+from extproc.proxy.bootstrap.nodes import (
+    Node,
+    extension,
+    typed,
+)
 from extproc.proxy.names import SCREENED_NAMESPACE
 
-FILTER = "envoy.filters.http.lua"
+_FILTER = "filters.http.lua"
 _MESSAGE = "A request may not set KV transfer parameters."
 _REFUSAL = {"error": {"message": _MESSAGE, "type": "invalid_request_error", "code": "transfer_parameters"}}
 
@@ -36,17 +40,13 @@ end
 """
 
 
-def lua_filter() -> dict[str, Any]:
+def lua_filter() -> Node:
     """It goes after ext_proc."""
     script = _SCRIPT.replace("NAMESPACE", SCREENED_NAMESPACE).replace("REFUSAL", json.dumps(_REFUSAL))
     script = script.replace("LOCAL", ", ".join(f"'\"{name}\"'" for name in LOCAL_PARAMS))
-    return {"name": FILTER, "typed_config": _typed("Lua", default_source_code={"inline_string": script})}
+    return extension(_FILTER, f"{_FILTER}.v3.Lua", default_source_code={"inline_string": script})
 
 
-def turned_off() -> dict[str, Any]:
+def turned_off() -> Node:
     """For a route's `typed_per_filter_config`."""
-    return {FILTER: _typed("LuaPerRoute", disabled=True)}
-
-
-def _typed(message: str, **values: object) -> dict[str, Any]:
-    return {"@type": f"type.googleapis.com/envoy.extensions.filters.http.lua.v3.{message}", **values}
+    return {f"envoy.{_FILTER}": typed(f"{_FILTER}.v3.LuaPerRoute", disabled=True)}

@@ -7,12 +7,15 @@ import yaml
 
 from extproc import addresses
 from extproc.errors import ConfigError
-
-Node = dict[str, Any]
+from extproc.proxy.bootstrap.clusters import load_assignment
+from extproc.proxy.bootstrap.nodes import (
+    Node,
+    http_listener,
+    router_filter,
+)
 
 _KINDS = {"http_filters": list, "clusters": list, "transport_socket": dict, "tracing": dict}
 _STATS_PATH = "/stats/prometheus"
-_EXTENSIONS = "type.googleapis.com/envoy.extensions"
 
 
 def add_from_file(document: Node, path: Path) -> None:
@@ -31,39 +34,14 @@ def add_from_file(document: Node, path: Path) -> None:
 
 def add_stats_listener(document: Node, listen: str, admin: str) -> None:
     """Passes on one path of the admin port, whose other paths can stop Envoy."""
-    manager = {
-        "@type": f"{_EXTENSIONS}.filters.network.http_connection_manager.v3.HttpConnectionManager",
-        "stat_prefix": "stats",
-        "route_config": {
-            "virtual_hosts": [
-                {
-                    "name": "stats",
-                    "domains": ["*"],
-                    "routes": [{"match": {"path": _STATS_PATH}, "route": {"cluster": "envoy_admin"}}],
-                }
-            ]
-        },
-        "http_filters": [
-            {
-                "name": "envoy.filters.http.router",
-                "typed_config": {"@type": f"{_EXTENSIONS}.filters.http.router.v3.Router"},
-            }
-        ],
-    }
-    filters = [{"name": "envoy.filters.network.http_connection_manager", "typed_config": manager}]
-    members = [{"lb_endpoints": [{"endpoint": {"address": _socket(addresses.reachable(admin))}}]}]
+    route = {"match": {"path": _STATS_PATH}, "route": {"cluster": "envoy_admin"}}
+    routes = {"virtual_hosts": [{"name": "stats", "domains": ["*"], "routes": [route]}]}
     resources = document["static_resources"]
     resources["listeners"].append(
-        {"name": "stats", "address": _socket(listen), "filter_chains": [{"filters": filters}]}
+        http_listener("stats", listen, route_config=routes, http_filters=[router_filter()])
     )
-    resources["clusters"].append(
-        {"name": "envoy_admin", "load_assignment": {"cluster_name": "envoy_admin", "endpoints": members}}
-    )
-
-
-def _socket(address: str) -> Node:
-    host, port = addresses.split(address)
-    return {"socket_address": {"address": host, "port_value": port}}
+    members = load_assignment("envoy_admin", [addresses.reachable(admin)])
+    resources["clusters"].append({"name": "envoy_admin", "load_assignment": members})
 
 
 class _Loader(yaml.SafeLoader):
