@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import secrets
+import sys
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing, suppress
@@ -228,7 +229,7 @@ class _Examination:
 
     async def _probe(self, model: Model) -> tuple[str, Json, Request]:
         """Makes a prompt of a few blocks that no engine has seen."""
-        block_size, lengths = None, [model.max_model_len or self.endpoint.context_tokens]
+        block_size, lengths = None, [min(model.max_model_len or sys.maxsize, self.endpoint.context_tokens)]
         with suppress(EngineError):
             metrics = await self.endpoint.engine.metrics(self.endpoint.target)
             block_size = metrics.block_size

@@ -10,11 +10,12 @@ import msgspec
 from extproc import addresses
 from extproc.cli.findings import CheckResult, Verdict, failed, judged, passed, skipped
 from extproc.config.schema import Config
+from extproc.engines.body import Changes, edited
 from extproc.engines.calls import EngineError
+from extproc.engines.sglang import rooms
+from extproc.engines.vllm import nixl
 from extproc.fleet.endpoint import Endpoint, Health
 from extproc.fleet.fleet import Fleet
-from extproc.pipeline.body import Changes, edited
-from extproc.pipeline.dispatch import nixl, rooms
 from extproc.pipeline.pairing import can_pair
 from extproc.pipeline.screening import PREFILLER_HEADERS
 from scorer.prompts import Api

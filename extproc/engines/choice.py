@@ -1,5 +1,7 @@
 """Finds out which kind of engine an endpoint is."""
 
+from collections.abc import Mapping
+
 from extproc.config.schema import Config
 from extproc.engines.adapter import ServedName
 from extproc.engines.calls import EngineCalls
@@ -9,6 +11,7 @@ from extproc.engines.kinds import HEALTH_PATH as HEALTH_PATH
 from extproc.engines.others import LlamaCppEngine, TensorRtEngine, UnknownEngine
 from extproc.engines.sglang.engine import SglangEngine
 from extproc.engines.vllm.engine import VllmEngine
+from scorer.prompts import Api
 
 _BY_KIND: dict[EngineKind, type[Engine]] = {
     "vllm": VllmEngine,
@@ -22,6 +25,11 @@ _BY_OWNER: dict[str, type[Engine]] = {
     "llamacpp": LlamaCppEngine,
     "tensorrt_llm": TensorRtEngine,
 }
+KINDS_WITHOUT: Mapping[Api | None, frozenset[EngineKind]] = {
+    Api.GENERATE: frozenset({"vllm", "other"}),
+    Api.TOKENS: frozenset({"sglang", "other"}),
+}
+"""The kinds of engine that lack a route. This holds also where the body could not be read."""
 
 
 def proxy_health_path(config: Config) -> str:

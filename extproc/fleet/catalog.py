@@ -1,12 +1,21 @@
 """What each model name stands for, and which endpoints list it. It is rebuilt whenever the fleet changes."""
 
+import sys
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from extproc.config.schema import EngineKind
 from extproc.engines.adapter import ServedName
 from extproc.fleet.endpoint import Endpoint
 from scorer import Reason, Unscorable
 from scorer.prompts import Model
+
+
+class Readers(NamedTuple):
+    """The engines of a model that make the same token ids of a body."""
+
+    kind: EngineKind
+    max_model_len: int | None = None
 
 
 class Catalog:
@@ -45,14 +54,17 @@ class Catalog:
         engines = {each.engine.kind: each.engine for each in self.endpoints if each.names is not None}
         self.only_engine = next(iter(engines.values())) if len(engines) == 1 else None
         """One endpoint's adapter, if all that have answered are of one kind."""
-        self._kinds: dict[Model | None, dict[EngineKind, int]] = {}
-        for holder, endpoint in self.endpoint_of.items():
-            kinds = self._kinds.setdefault(endpoint.model, {})
-            kinds[endpoint.engine.kind] = kinds.get(endpoint.engine.kind, 0) | 1 << holder.slot
+        self._readers: dict[tuple[Model | None, bool], dict[Readers, int]] = {}
+        for holder, endpoint in sorted(self.endpoint_of.items(), key=lambda each: each[1].context_tokens):
+            length = endpoint.context_tokens if endpoint.context_tokens < sys.maxsize else None
+            for by_length in (False, True):
+                masks = self._readers.setdefault((endpoint.model, by_length), {})
+                readers = Readers(endpoint.engine.kind, length if by_length else None)
+                masks[readers] = masks.get(readers, 0) | 1 << holder.slot
 
-    def kinds_of(self, model: Model) -> Mapping[EngineKind, int]:
-        """For each kind of engine that serves the model, a bit mask of its holders' slots."""
-        return self._kinds.get(model, {})
+    def readers_of(self, model: Model, by_length: bool) -> Mapping[Readers, int]:
+        """Gives each group a bit mask of its holders' slots. The group with the shortest context is first."""
+        return self._readers.get((model, by_length), {})
 
     def knows(self, name: str | None) -> bool:
         return name in self._meanings or name in self._listed_by

@@ -4,10 +4,11 @@ import asyncio
 import time
 
 from extproc.engines.calls import EngineError
+from extproc.engines.choice import KINDS_WITHOUT
 from extproc.fleet.eligibility import Need
 from extproc.fleet.endpoint import Endpoint, Health
 from extproc.fleet.fleet import Fleet
-from extproc.pipeline.reading import KINDS_WITHOUT, REFUSALS
+from extproc.pipeline.reading import REFUSALS
 from extproc.pipeline.request import Request
 
 _SECONDS = 0.3

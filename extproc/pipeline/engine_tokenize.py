@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from extproc.config.schema import EngineKind
 from extproc.engines.calls import EngineError
 from extproc.fleet.eligibility import Need
 from extproc.fleet.endpoint import Endpoint
@@ -34,13 +33,12 @@ class EngineTokenizer:
         self._turn = 0
         self._render_off_until: WeakKeyDictionary[Endpoint, dict[Api, float]] = WeakKeyDictionary()
 
-    async def read(self, body: Body, kind: EngineKind | None = None) -> Request:
-        """With a `kind`, only engines of that kind are asked."""
+    async def read(self, body: Body, mask: int = -1) -> Request:
+        """Only an engine with a holder whose slot is in `mask` is asked."""
         catalog = self._fleet.catalog
         base, adapter = catalog.meaning(body.model)
-        holders = self._fleet.eligibility.of(Need(body.model)).candidates.holders
-        if kind:
-            holders = [holder for holder in holders if catalog.endpoint_of[holder].engine.kind == kind]
+        eligible = self._fleet.eligibility.of(Need(body.model)).candidates.holders
+        holders = [holder for holder in eligible if mask >> holder.slot & 1]
         if not holders:
             raise Unscorable(Reason.ENGINE_TOKENIZE, "no endpoint is there to tokenize")
         self._turn += 1

@@ -14,9 +14,10 @@ _MAX_REMEMBERED = 256
 
 
 def can_pair(decoder: Endpoint, prefiller: Endpoint) -> bool:
-    if prefiller.engine.kind == "sglang":
-        return prefiller.spec.role == "prefill" and decoder.needs_prefiller
-    return decoder.engine.kind == prefiller.engine.kind == "vllm"
+    has_roles = prefiller.spec.role == "prefill" and decoder.needs_prefiller
+    return decoder.engine.accepts(prefiller.engine) and (
+        has_roles or not decoder.engine.traits.has_fixed_roles
+    )
 
 
 class Pairing:

@@ -16,10 +16,10 @@ from dataclasses import dataclass
 
 import scorer
 from extproc.config.schema import Config
+from extproc.engines.vllm.nixl import can_split, needs_whole_engine
 from extproc.fleet.eligibility import Need
 from extproc.fleet.fleet import Fleet
 from extproc.logs import at_most_every, log
-from extproc.pipeline.dispatch.nixl import can_split, needs_whole_engine
 from extproc.pipeline.engine_tokenize import EngineTokenizer
 from extproc.pipeline.model_name import is_form, model_in_form, model_in_start
 from extproc.pipeline.overload import overload
@@ -137,7 +137,7 @@ class Reader:
                 else _text(values.get("model")) or model_in_start(b"" if is_whole else raw, job.catalog)
             )
         # After the deadline a thread may still be adding to the job.
-        has_kinds = len(job.by_kind) > 1 and not (problem and problem.reason is Reason.DEADLINE)
+        has_kinds = len(job.by_readers) > 1 and not (problem and problem.reason is Reason.DEADLINE)
         is_split = bool(self._config.disaggregation and body and body.fields)
         return Request(
             head=head,
@@ -177,11 +177,13 @@ class Reader:
             if not job.is_done_here:
                 await asyncio.get_running_loop().run_in_executor(self._pool, _read_in_pool, job, deadline)
             job.is_started = True
-            for kind in job.ask_engines:
+            for readers in job.ask_engines:
                 try:
-                    job.by_kind[kind] = await self._engines.read(job.parsed(), kind)
+                    job.by_readers[readers] = await self._engines.read(
+                        job.body_for(readers), job.masks[readers]
+                    )
                 except Unscorable as error:
-                    job.failed(kind, error)
+                    job.failed(readers, error)
 
     @contextmanager
     def _in_line(self, job: _Job, waited: float, patience: float) -> Iterator[None]:

@@ -2,31 +2,27 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import NamedTuple
 
 import msgspec
 
 from extproc.config.schema import EngineKind
-from extproc.fleet.catalog import Catalog
-from extproc.pipeline.body import Changes, members
+from extproc.engines.body import Changes, members
+from extproc.engines.kinds import DEFAULT_KIND
+from extproc.fleet.catalog import Catalog, Readers
 from extproc.pipeline.request import Refused
 from extproc.pipeline.screening import Screening
 from scorer import Reason, Request, Unscorable
 from scorer.estimates.leading import conversation_in, conversation_of
-from scorer.prompts import Api, Body, parse_body
+from scorer.prompts import Body, parse_body
 
 # An engine would answer such a request with an error.
 REFUSALS = (Reason.BAD_REQUEST, Reason.UNKNOWN_PATH)
 _SKIMMED = frozenset(("model", "priority", "previous_response_id"))
 _MAX_SKIMMED_BYTES = 4096
-_NO_ENDPOINTS: Mapping[EngineKind, int] = {"vllm": 0}
-KINDS_WITHOUT: Mapping[Api | None, frozenset[EngineKind]] = {
-    Api.GENERATE: frozenset({"vllm", "other"}),
-    Api.TOKENS: frozenset({"sglang", "other"}),
-}
-"""The kinds of engine that lack a route. This holds also where the body could not be read."""
+_NO_ENDPOINTS = {Readers(DEFAULT_KIND): 0}
 
 
 class Skim(NamedTuple):
@@ -68,10 +64,10 @@ class BodyReading:
     screening: Screening
     body: Body | None = None
     skimmed: Skim | None = None
-    ask_engines: list[EngineKind] = field(default_factory=list)
-    """The kinds whose token ids only an engine can give."""
-    by_kind: dict[EngineKind, Request | Unscorable] = field(default_factory=dict)
-    _masks: Mapping[EngineKind, int] = field(default_factory=dict)
+    ask_engines: list[Readers] = field(default_factory=list)
+    """Those whose token ids only an engine can give."""
+    by_readers: dict[Readers, Request | Unscorable] = field(default_factory=dict)
+    masks: Mapping[Readers, int] = field(default_factory=dict)
 
     def parsed(self) -> Body:
         if self.body is None:
@@ -83,43 +79,50 @@ class BodyReading:
             self.body = body
         return self.body
 
+    def body_for(self, readers: Readers) -> Body:
+        return (
+            replace(self.parsed(), max_model_len=readers.max_model_len)
+            if readers.max_model_len
+            else self.parsed()
+        )
+
     @property
     def is_done_here(self) -> bool:
         """Whether all that is left is for engines to do."""
-        return 0 < len(self._masks) == len(self.by_kind) + len(self.ask_engines)
+        return 0 < len(self.masks) == len(self.by_readers) + len(self.ask_engines)
 
     def read(self, keep_going: Callable[[], bool], in_pool: bool) -> None:
         """A body that brings its own template is left for the pool."""
         body = self.parsed()
         base, adapter = self.catalog.meaning(body.model)
-        self._masks = self.catalog.kinds_of(base) or _NO_ENDPOINTS
-        for kind in self._masks:
-            if kind in self.by_kind or kind in self.ask_engines:
+        self.masks = self.catalog.readers_of(base, body.cuts_to_context) or _NO_ENDPOINTS
+        for readers in self.masks:
+            if readers in self.by_readers or readers in self.ask_engines:
                 continue
-            model = base.for_engine(kind)
+            model = base.for_engine(readers.kind)
             if model.needs_engine(body):
-                self.ask_engines.append(kind)
+                self.ask_engines.append(readers)
             elif in_pool or not body.brings_template:
                 try:
-                    self.by_kind[kind] = model.read(body, adapter, keep_going)
+                    self.by_readers[readers] = model.read(self.body_for(readers), adapter, keep_going)
                 except Unscorable as error:
-                    self.failed(kind, error)
+                    self.failed(readers, error)
 
-    def failed(self, kind: EngineKind, error: Unscorable) -> None:
+    def failed(self, readers: Readers, error: Unscorable) -> None:
         if error.reason is Reason.DEADLINE:
             raise error
         # A copy has no traceback, which would keep the body alive until the collector runs.
-        self.by_kind[kind] = Unscorable(error.reason, str(error))
+        self.by_readers[readers] = Unscorable(error.reason, str(error))
 
     def request(self) -> Request:
-        """One kind's request, with the others as its `readings`. Raises `Unscorable` if no kind has one."""
-        for kind, request in self.by_kind.items():
+        """One group's request, with the others as its `readings`. Raises `Unscorable` if no group has one."""
+        for readers, request in self.by_readers.items():
             if isinstance(request, Request):
-                if len(self.by_kind) > 1:
+                if len(self.by_readers) > 1:
                     request.readings = tuple(
-                        (self._masks[other], each if isinstance(each, Request) else None)
-                        for other, each in self.by_kind.items()
-                        if other != kind
+                        (self.masks[other], each if isinstance(each, Request) else None)
+                        for other, each in self.by_readers.items()
+                        if other != readers
                     )
                 return request
         problems = self.problems().values()
@@ -127,4 +130,6 @@ class BodyReading:
         raise Unscorable(problem.reason, str(problem))
 
     def problems(self) -> dict[EngineKind, Unscorable]:
-        return {kind: each for kind, each in self.by_kind.items() if isinstance(each, Unscorable)}
+        return {
+            readers.kind: each for readers, each in self.by_readers.items() if isinstance(each, Unscorable)
+        }

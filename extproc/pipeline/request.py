@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 import scorer
 from extproc.config.schema import EngineKind
+from extproc.engines.body import Changes
 from extproc.fleet.counters import SCORED
-from extproc.pipeline.body import Changes
 from scorer.prompts import Api, Body
 
 RETRIED_STATUSES_HEADER = "x-envoy-retriable-status-codes"

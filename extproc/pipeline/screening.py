@@ -9,7 +9,7 @@ import re
 from msgspec import Raw
 
 from extproc.config.schema import Config
-from extproc.pipeline.body import Changes, Members, edited, is_object, members
+from extproc.engines.body import Changes, Members, edited, is_object, members
 from extproc.pipeline.request import Refused
 from scorer.prompts.apis.body import has_too_many_keys
 

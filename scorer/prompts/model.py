@@ -53,7 +53,7 @@ class Model:
         self.settings = settings
         """Its `tokenize` is `engine` also where `load` found that only an engine can render the prompts."""
         self.max_model_len = settings.max_model_len
-        """What `truncate_prompt_tokens: -1` means. While it is None, such prompts are left whole."""
+        """What `truncate_prompt_tokens: -1` means. It is used where the body has none of its own."""
         self.variant = variants.names[0] if variants else "engine"
         self.engine_kind = "sglang" if isinstance(renderer, SglangRenderer) else "vllm"
         self.server_flags: Mapping[str, Any] = {}
@@ -352,7 +352,8 @@ class Model:
             prompt = options.with_media(prompt.tokens)
         if options.truncate_prompt_tokens is not None:
             pooling, release = body.api is Api.EMBEDDINGS, self._renderer.traits.release
-            prompt = truncate(prompt, options, pooling, self.max_model_len, specials, release)
+            length = self.settings.max_model_len or body.max_model_len or self.max_model_len
+            prompt = truncate(prompt, options, pooling, length, specials, release)
         if not len(prompt.tokens) and not prompt.unknown_tokens:
             raise Unscorable(Reason.BAD_REQUEST, "the prompt is empty")
         return prompt

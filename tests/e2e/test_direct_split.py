@@ -75,6 +75,18 @@ def test_the_decoder_computes_only_what_was_not_transferred(vllm, mode):
         assert pulled > 1900
 
 
+def test_a_decoder_passes_over_a_warm_prefiller_of_another_release(stack):
+    decoder, same = stack.start_fakes(2, connector="nixl", version="0.36.0", **ENGINE)
+    (older,) = stack.start_fakes(1, connector="nixl", version="0.35.0", **ENGINE)
+    pool, body = start_pool(stack, decoder, [older, same], disaggregation="direct"), long_chat()
+    eventually(lambda: older.stats()["subscribed"])
+    send(older, body)
+    eventually(lambda: predicted(pool.router, older, body) > 1900)
+    with pool.busy():
+        answer = send(pool.envoys["buffered"], body)
+        assert (answer.status, pool.prefiller_of(answer)) == (200, same)
+
+
 def test_the_warm_prefiller_is_picked_explained_and_audited(vllm):
     router, body, warm = vllm.router, long_chat(), vllm.prefillers[1]
     eventually(lambda: warm.stats()["subscribed"])

@@ -3,12 +3,14 @@
 import asyncio
 from functools import partial
 from urllib.parse import quote
+from weakref import WeakKeyDictionary
 
-from extproc.engines.calls import EngineError
+from extproc.engines.calls import EngineCalls, EngineError
+from extproc.engines.sglang import rooms
 from extproc.fleet.endpoint import Endpoint, Health
 from extproc.fleet.fleet import Fleet
 from extproc.pipeline.outcomes import Leg
-from extproc.pipeline.request import Head, Request
+from extproc.pipeline.request import AskForTime, Head, Request
 
 PASSED_ON_HEADERS = frozenset(
     (
@@ -26,6 +28,8 @@ PASSED_ON_HEADERS = frozenset(
 _MAX_OPEN_CALLS = 4096
 _LEAST_OPEN_BYTES = 128 << 20
 _LOOK_SECONDS = 0.25
+# The proxy gives us half a second beyond the deadline for tokenizing.
+_WAIT_SECONDS = 0.3
 
 
 class PrefillCalls:
@@ -82,9 +86,37 @@ class PrefillCalls:
         self._bytes -= body_bytes
 
 
+class BootstrapPorts:
+    """Asks each prefiller for its port once, and again after it has failed."""
+
+    def __init__(self) -> None:
+        self._asked: WeakKeyDictionary[Endpoint, asyncio.Task[int | None]] = WeakKeyDictionary()
+
+    async def of(self, prefiller: Endpoint, calls: EngineCalls, ask_for_time: AskForTime | None) -> int:
+        """`ask_for_time` is None if the proxy gives none."""
+        task = self._asked.get(prefiller)
+        if task is None or (task.done() and task.result() is None):
+            task = self._asked[prefiller] = asyncio.create_task(_ask(calls, prefiller.target))
+        if not task.done():
+            if ask_for_time:
+                await ask_for_time()
+            await asyncio.wait([task], timeout=rooms.ASK_SECONDS if ask_for_time else _WAIT_SECONDS)
+        return (task.result() if task.done() else None) or rooms.DEFAULT_PORT
+
+    def forget(self, prefiller: Endpoint) -> None:
+        self._asked.pop(prefiller, None)
+
+
+async def _ask(calls: EngineCalls, target: str) -> int | None:
+    try:
+        return await rooms.bootstrap_port(calls, target)
+    except EngineError:
+        return None
+
+
 def _has_stopped(endpoint: Endpoint) -> bool:
-    """A silent or ejected engine may still answer, and an SGLang request has no other hope."""
-    if endpoint.engine.kind == "sglang":
+    """A silent or ejected engine may still answer, and a decoder with a fixed role has no other hope."""
+    if endpoint.engine.traits.has_fixed_roles:
         return endpoint.health is Health.DOWN
     return endpoint.health is not Health.UP or endpoint.standing.ejection is not None
 

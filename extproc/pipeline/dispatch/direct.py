@@ -10,13 +10,14 @@ import time
 from functools import partial
 
 from extproc.config.schema import Config
+from extproc.engines.body import Changes, edited
 from extproc.engines.calls import EngineError
+from extproc.engines.sglang import rooms
+from extproc.engines.vllm import nixl
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.logs import at_most_every, log
-from extproc.pipeline.body import Changes, edited
-from extproc.pipeline.dispatch import nixl, rooms
-from extproc.pipeline.dispatch.calls import PrefillCalls
+from extproc.pipeline.dispatch.calls import BootstrapPorts, PrefillCalls
 from extproc.pipeline.dispatch.plain import answer
 from extproc.pipeline.flight import Flight
 from extproc.pipeline.outcomes import Ending, Leg, Observers, Split
@@ -46,7 +47,7 @@ class DirectDispatcher:
         self._scheduler = scheduler
         self._calls = calls
         self._emit = observers.emit
-        self._ports = rooms.BootstrapPorts()
+        self._ports = BootstrapPorts()
 
     def check(self, request: Request) -> None:
         if request.refusal:

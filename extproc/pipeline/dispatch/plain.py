@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from extproc.config.schema import Config
-from extproc.pipeline.body import Changes, edited
+from extproc.engines.body import Changes, edited
 from extproc.pipeline.outcomes import Observers, Split
 from extproc.pipeline.request import MAX_RETRIES_HEADER, NO_HEADERS, Answer, AskForTime, Request
 from extproc.pipeline.schedule import Booked

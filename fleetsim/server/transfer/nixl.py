@@ -53,6 +53,7 @@ class FakeNixl(Connector):
         params, job = handover.body.get("kv_transfer_params") or {}, handover.jobs[0]
         if params.get("do_remote_prefill"):
             path = f"/pull/{params.get('remote_engine_id')}/{params.get('remote_request_id')}"
+            path += f"?version={self._settings.version or ''}"
             try:
                 await self._fetch(params.get("remote_host"), params.get("remote_port"), path, job)
             except TransferFailed:
@@ -98,4 +99,6 @@ class FakeNixl(Connector):
         request_id = request.match_info["request_id"]
         if request_id not in self._kept:
             raise web.HTTPNotFound
+        if len({request.query.get("version"), self._settings.version} - {None, ""}) > 1:
+            raise web.HTTPConflict  # The real handshake compares a hash that covers vLLM's version.
         return web.Response(body=msgspec.json.encode(kv_of(self._free(request_id))))

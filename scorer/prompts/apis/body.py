@@ -51,6 +51,17 @@ class Body:
     """Reading a body never changes these, so it can be read again."""
     oversized: bool = False
     """True if the body has too many values to parse. Its model is still known, so it is routed by load."""
+    max_model_len: int | None = None
+    """That of the engines for which it is read. It counts only if the body `cuts_to_context`."""
+
+    @property
+    def cuts_to_context(self) -> bool:
+        """Whether it may ask the engine to shorten a prompt to the engine's own `max_model_len`."""
+        fields = self.fields
+        return (
+            fields.get("truncate_prompt_tokens") in (-1, "-1")
+            or fields.get("truncation", "disabled") != "disabled"
+        )
 
     @property
     def brings_template(self) -> bool:

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extproc.config.schema import Config
+from extproc.engines.body import edited, members
 from extproc.engines.calls import EngineError
-from extproc.pipeline.body import edited, members
-from extproc.pipeline.dispatch import nixl
+from extproc.engines.vllm import nixl
 from extproc.pipeline.request import Refused
 from extproc.pipeline.screening import TRANSFER_FIELDS, Screening
 from scorer.prompts import Api

@@ -7,6 +7,7 @@ import pytest
 
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
+from extproc.engines.adapter import ServedName
 from extproc.fleet.endpoint import Health
 from extproc.fleet.fleet import Fleet
 from extproc.pipeline.constraints import need_of
@@ -38,6 +39,23 @@ async def prepare(tiny_model):
     yield prepare
     reader.close()
     await fleet.close()
+
+
+@pytest.mark.parametrize("lengths", [(64, 32), (32, 64)])
+async def test_each_engine_truncates_to_its_own_context(tiny_model, lengths):
+    config = Config.model_validate({"models": "tiny", "endpoints": [], "deadline_seconds": 40})
+    fleet = Fleet(config, {"tiny": tiny_model})
+    fleet.sync([EndpointSpec(f"engine-{length}:1", None) for length in lengths])
+    for endpoint, length in zip(fleet.endpoints.values(), lengths, strict=True):
+        endpoint.set_names([ServedName("tiny", max_model_len=length)], tiny_model)
+    reader, ids = Reader(config, fleet), list(range(10, 110))
+    body = json.dumps({"prompt": ids, "max_tokens": 1, "truncate_prompt_tokens": -1}).encode()
+    request = await reader.read(Upload(Head("/v1/completions"), body, time.monotonic(), None, 0.0))
+    read = [request.tokens.as_read_by(each.holders[0].slot) for each in fleet.endpoints.values()]
+    reader.close()
+    await fleet.close()
+    assert [each.prompts[0].tokens.tolist() for each in read] == [ids[1 - length :] for length in lengths]
+    assert need_of(request, None).context_tokens == 32
 
 
 async def test_each_kind_of_engine_gets_its_own_tokens(prepare):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from extproc.pipeline.dispatch import nixl
+from extproc.engines.vllm import nixl
 from extproc.pipeline.screening import TRANSFER_FIELDS
 
 VLLM = os.environ.get("PREFIXROUTE_TEST_VLLM")

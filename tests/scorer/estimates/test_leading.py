@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from extproc.pipeline.body import members
+from extproc.engines.body import members
 from scorer.estimates.leading import conversation_in, conversation_of
 
 SYSTEM = {"role": "system", "content": "Be brief. " * 500}

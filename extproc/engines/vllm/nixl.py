@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import msgspec
 
+from extproc.engines.body import Changes, edited, members
 from extproc.engines.calls import EngineError
-from extproc.pipeline.body import Changes, edited, members
 from scorer.prompts import Api
 
 FIELD = "kv_transfer_params"
