@@ -33,7 +33,10 @@ class StubEngine(ThreadingHTTPServer):
         self.role = "both"
         self.seen = []
         self.goes_on = threading.Event()
-        """A request with the header `x-stall` waits for this."""
+        """A request with the header `x-stall` waits for this. With `stalls`, so does every other."""
+        self.stalls = False
+        self.crashes_on, self.crashes = None, 0
+        """A body with these bytes gets no answer, and its connection is closed."""
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -67,7 +70,11 @@ class _Handler(BaseHTTPRequestHandler):
         body = self._read_body()
         if "x-forwarded-for" in self.headers:
             self.server.seen.append(Seen(self.path, {k.lower(): v for k, v in self.headers.items()}, body))
-        if "x-stall" in self.headers:
+        if self.server.crashes_on and self.server.crashes_on in body:
+            self.server.crashes += 1
+            self.close_connection = True
+            return
+        if "x-stall" in self.headers or (self.server.stalls and "tokenize" not in self.path):
             self.server.goes_on.wait()
         self._send(404 if "tokenize" in self.path else self.server.status, self.server.answer)
 

@@ -23,14 +23,17 @@ class Rig:
             {"models": "tiny", "endpoints": [], "deadline_seconds": 60, **settings}
         )
         self.fleet = fleet = Fleet(self.config, {"tiny": model})
-        fleet.sync(specs)
-        self.endpoints = list(fleet.endpoints.values())
-        for endpoint in self.endpoints:
-            endpoint.set_health(Health.UP)
+        self.sync(specs)
         self.budget = BodyBudget(self.config.max_body_bytes)
         self.metrics = Metrics(fleet, EndpointSet(self.config, fleet.sync), [], lambda: 0)
         self.parts = Assembly(self.config, fleet, self.metrics, self.budget)
         self.grants = 0
+
+    def sync(self, specs):
+        self.fleet.sync(specs)
+        self.endpoints = list(self.fleet.endpoints.values())
+        for endpoint in self.endpoints:
+            endpoint.set_health(Health.UP)
 
     async def close(self):
         self.parts.close()

@@ -239,6 +239,18 @@ async def test_a_route_may_change_the_headers_and_the_body(make_rig, proxy, rest
     assert b"".join(bodies) == new
 
 
+@pytest.mark.parametrize("proxy", [SHIPPED, GATEWAY])
+@pytest.mark.parametrize("length", [0, 1_500_000])
+async def test_bodies_that_wait_for_a_prefiller_or_in_the_queue_leave_the_budget(make_rig, proxy, length):
+    rig, data = make_rig(proxy, disaggregation="direct"), bytes(length or 8000)
+    for _ in range(50):
+        exchange = Exchange(rig.parts.steering, proxy)
+        for message in (headers(length), body(data)):
+            exchange.receive(message, 0.0)
+        assert (exchange.take_upload().is_unread, rig.budget.used) == (False, len(data))
+        exchange.hold()
+
+
 async def test_an_open_request_does_not_keep_its_token_ids(make_rig):
     rig = make_rig(Proxy(SHIPPED.modes, Caller(fallbacks=2)))
     for message in (headers(), body(json.dumps({"prompt": list(range(9))}).encode())):

@@ -1,0 +1,140 @@
+"""`route()` with no proxy and no engine."""
+
+import asyncio
+import json
+import random
+import time
+from collections import Counter
+
+import pytest
+
+from extproc.discovery.endpoint_set import EndpointSpec
+from extproc.pipeline.request import Refused
+from scorer import EngineReport
+from scorer.prompts import Model, ModelSettings
+from scorer.queue import QueueLimits
+from tests.extproc.rig import Rig
+
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture
+async def make_rig(tiny_model):
+    rigs = []
+    yield lambda specs, model=tiny_model, **settings: rigs.append(Rig(model, specs, **settings)) or rigs[-1]
+    for rig in rigs:
+        await rig.close()
+
+
+@pytest.fixture(scope="module")
+def unscored():
+    return Model.load(ModelSettings(name="tiny", tokenize="none"))
+
+
+def chat(*texts):
+    roles = ("user", "assistant") * len(texts)
+    return {
+        "model": "tiny",
+        "messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)],
+    }
+
+
+def engines(count, **first):
+    return [EndpointSpec(f"engine:{n + 1}", None, **({} if n else first)) for n in range(count)]
+
+
+async def test_a_weight_holds_for_requests_with_no_token_ids(make_rig, unscored):
+    rig, picks = make_rig(engines(3, weight=0.1), unscored), Counter()
+    for number in range(900):
+        answer = await rig.route(chat(f"question {number}"), CHAT)
+        picks[answer.targets[0]] += 1
+        answer.follower.end(time.monotonic())
+    assert 35 <= picks["engine:1"] <= 55
+
+
+async def test_an_unscored_conversation_stays_on_the_engine_that_served_its_retry(make_rig, unscored):
+    rig, opening = make_rig(engines(3), unscored), "the river " * 200
+    first = await rig.route(chat(opening), CHAT)
+    assert first.follower.served_by(served := first.targets[2], time.monotonic())
+    first.follower.end(time.monotonic())
+    assert (await rig.route(chat(opening, "Yes.", "Why?"), CHAT)).targets[0] == served
+
+
+async def test_a_body_of_millions_of_values_is_edited_without_being_parsed(make_rig, monkeypatch):
+    rig = make_rig(engines(1))
+    monkeypatch.setattr(json, "loads", None)
+    kept = b'{"model":"tiny","tools":[' + b"[]," * 1_000_000 + b"[]]"
+    answer = await rig.route(kept + b',"bootstrap_host":"a"}', CHAT)
+    assert (answer.follower.summary.reason, answer.body) == ("too_large", kept + b"}")
+
+
+@pytest.mark.parametrize(("prefiller_ranks", "named"), [(1, {None, "0"}), (4, {"0", "1", "2", "3"})])
+async def test_a_sidecar_gets_only_a_rank_that_the_prefiller_has_too(make_rig, prefiller_ranks, named):
+    prefiller = EndpointSpec("prefiller:1", None, role="prefill", ranks=prefiller_ranks, engine="sglang")
+    decoder = EndpointSpec("decoder:1", None, role="decode", ranks=4, engine="sglang")
+    rig = make_rig([prefiller, decoder], disaggregation="sidecar")
+    answers = [await rig.route({"model": "tiny", "prompt": [token] * 99}) for token in range(8)]
+    assert {each.headers["x-prefiller-host-port"] for each in answers} == {"prefiller:1"}
+    assert {each.headers.get("x-data-parallel-rank") for each in answers} == named
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_whatever_happens_every_request_leaves_and_every_count_ends_at_zero(make_rig, seed):
+    rng = random.Random(seed)
+    specs = [EndpointSpec(f"engine:{n + 1}", None, role="prefill" if n == 3 else "decode") for n in range(4)]
+    rig = make_rig(specs, disaggregation="sidecar")
+    fleet, router, loads = rig.fleet, rig.fleet.router, rig.fleet.router.loads
+    routing, answers, most_held = [], [], 0
+
+    async def route():
+        prompt = [rng.randrange(4)] * rng.randrange(1, 3000) + [rng.randrange(99)] * rng.randrange(3000)
+        try:
+            answers.append(
+                await rig.route({"model": "tiny", "prompt": prompt} if rng.random() < 0.9 else b"{")
+            )
+        except Refused as refused:
+            assert refused.status in (429, 503)
+
+    def any_holder():
+        return rng.choice(list(fleet.catalog.endpoint_of))
+
+    def report():
+        holder, is_full = any_holder(), rng.random() < 0.7
+        router.set_estimated(holder, True)
+        router.report(holder, EngineReport(router.running(holder), 0, float(is_full), 9000), time.monotonic())
+
+    def end():
+        follower = answers.pop(rng.randrange(len(answers))).follower
+        if rng.random() < 0.2:
+            follower.served_by(rng.choice(specs).address, time.monotonic())
+        if rng.random() < 0.8:
+            follower.responded(rng.choice([200, 200, 400, 500, 503]), time.monotonic())
+        follower.end(time.monotonic(), is_detached=rng.random() < 0.2)
+
+    def replace_an_endpoint():
+        fleet.sync([each for each in specs if each is not specs[seed % 4]])
+        rig.sync(specs)
+
+    usual = [lambda: routing.append(asyncio.create_task(route())), report, lambda: answers and end()]
+    rare = [
+        lambda: router.clear(any_holder()),
+        lambda: routing and rng.choice(routing).cancel(),
+        lambda: rig.parts.scheduler.set_limits(QueueLimits(rng.choice([0, 60, 60]), 8, refuses=seed > 3)),
+        replace_an_endpoint,
+    ]
+    for _ in range(400):
+        rng.choice(usual[:1] * 4 + usual * 8 + rare)()
+        await asyncio.sleep(0)
+        most_held = max(most_held, len(fleet.queue))
+        assert min(loads.running.min(), loads.table.min(), loads.held.round(6).min(), fleet.queue.bytes) >= 0
+
+    rig.parts.scheduler.stop_holding()
+    outcomes = await asyncio.gather(*routing, return_exceptions=True)
+    assert all(each is None or isinstance(each, asyncio.CancelledError) for each in outcomes)
+    while answers:
+        end()
+    router.expire(time.monotonic() + 3600)
+    assert most_held and (len(fleet.queue), fleet.queue.bytes) == (0, 0)
+    assert not any(
+        each.any() for each in (loads.running, loads.requests, loads.queued_tokens, loads.held.round(6))
+    )
