@@ -1,7 +1,7 @@
 """What an engine is set up with, what it is asked to do, and what a step gives back."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from fleetsim.engine.block_cache import Block
 from scorer.events import Event
@@ -10,14 +10,22 @@ from scorer.request import TokenIds
 
 @dataclass(frozen=True, slots=True)
 class EngineSettings:
-    """A step takes `step_s`, plus its tokens at `prefill_rate`, plus `context_s` for each token that its
-    decoding jobs attend to. The default times are those of a 32B model on two H100s, roughly."""
+    """The defaults are Qwen3-32B on two H100s, fitted to NVIDIA's runs of vLLM on an idle engine. There a
+    prompt of n tokens takes 7.5 + 0.0532 n + 9.27e-7 n² ms, and a decode step 13.73 ms + 44.2 ns for each
+    token of context."""
 
     block_size: int = 16
-    num_blocks: int = 4096
-    prefill_rate: float = 15_000
-    step_s: float = 0.015
-    context_s: float = 40e-9
+    num_blocks: int = 301_808 // 16
+    prefill_rate: float = 18_797
+    """Tokens a second at the start of a prompt."""
+    doubling_position: float = 28_695
+    """A prompt's token attends to all before it. One at this position costs twice as much as the first."""
+    step_s: float = 0.01373
+    """The shortest step, which is mostly the time to read the weights."""
+    overlap: float = 0.454
+    """The share of `step_s` in which the step's tokens are already being computed."""
+    context_s: float = 44.2e-9
+    """What a step takes for each token that its decoding jobs attend to."""
     max_step_tokens: int = 8192
     max_running: int = 256
     window: int = 0
@@ -28,6 +36,52 @@ class EngineSettings:
     """Compute the last block of every hit again, as vLLM does with EAGLE and a KV connector."""
     transfer_rate: float = 100_000
     """Tokens a second that it pulls from prefillers, one job at a time. That model's KV over 200 Gbit/s."""
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.block_size * self.num_blocks
+
+    def with_cache(self, tokens: int | None = None, block_size: int | None = None) -> Self:
+        """What is not given stays as it is."""
+        size = block_size or self.block_size
+        return replace(self, block_size=size, num_blocks=(tokens or self.cache_tokens) // size)
+
+    def faster(self, times: float) -> Self:
+        """Every step takes 1 / `times` as long. The link to prefillers keeps its speed."""
+        return replace(
+            self,
+            prefill_rate=self.prefill_rate * times,
+            step_s=self.step_s / times,
+            context_s=self.context_s / times,
+        )
+
+    def step_seconds(self, tokens: int, positions: float = 0, context: float = 0) -> float:
+        """`positions` is the sum of the positions of the prompt tokens among the step's `tokens`."""
+        compute_s = max(0, tokens / self.prefill_rate - self.overlap * self.step_s)
+        attention_s = positions / self.doubling_position / self.prefill_rate + context * self.context_s
+        return self.step_s + compute_s + attention_s
+
+    def seconds_alone(self, prompt_tokens: int, output_tokens: int = 1) -> float:
+        """How long an uncached request takes on an idle engine."""
+        seconds = (output_tokens - 1) * self.step_seconds(1, context=prompt_tokens + output_tokens / 2 - 1)
+        for start in range(0, prompt_tokens, self.max_step_tokens):
+            chunk = min(self.max_step_tokens, prompt_tokens - start)
+            seconds += self.step_seconds(chunk, chunk * (start + chunk / 2))
+        return seconds
+
+
+GPUS = {
+    "h100": EngineSettings(),
+    # Fitted to NVIDIA's tables of kernel times for the same model on two H200s.
+    "h200": EngineSettings(
+        num_blocks=700_000 // 16,
+        prefill_rate=20_000,
+        doubling_position=30_303,
+        step_s=0.0128,
+        overlap=0.633,
+        context_s=31.2e-9,
+    ),
+}
 
 
 class JobItem(NamedTuple):

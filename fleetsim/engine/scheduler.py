@@ -11,7 +11,7 @@ blocks are announced when the transfer has ended, and it then computes only the 
 
 import itertools
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import deque
 from heapq import heappop, heappush
 
@@ -38,6 +38,7 @@ class Engine:
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, None] = {}
         self.prompt_tokens = self.cached_tokens = self.output_tokens = self.preemptions = 0
+        self.finished_requests = 0
         self.computed_tokens = self.pulled_tokens = 0
         """Tokens that it prefilled, also again after a preemption, and tokens that it pulled instead."""
         self._pulling: dict[Job, float] = {}
@@ -48,6 +49,7 @@ class Engine:
         self._prefilling: list[Job] = []
         self._decoding = 0
         self._origins = 0  # Summed over decoding jobs, to give their context in O(1).
+        self._positions = 0.0  # Summed over the prompt tokens of the step that is being planned.
         self._block_edges: list[tuple[int, int, Job]] = []
         self._ends: list[tuple[int, int, Job]] = []
         self._turns = itertools.count()
@@ -61,12 +63,23 @@ class Engine:
         return 1 - self.cache.free / self.cache.capacity
 
     @property
+    def num_pulling(self) -> int:
+        return len(self._pulling)
+
+    @property
     def num_waiting(self) -> int:
-        return len(self.waiting) + len(self._pulling)
+        return len(self.waiting) + self.num_pulling
 
     @property
     def longest_job(self) -> int:
         return self.cache.capacity * self.settings.block_size
+
+    def steps_at(self, now: float) -> int:
+        """How many steps have ended, also in the middle of a run of decode steps."""
+        return self._steps + bisect_right(range(1, self._run_steps), now, key=self._time_after)
+
+    def output_tokens_at(self, now: float) -> int:
+        return self.output_tokens + (self.steps_at(now) - self._steps) * self._decoding
 
     def generated(self, job: Job) -> int:
         return job.generated if job.turn < 0 else self._steps - job.origin + 1 - job.prompt_length
@@ -83,6 +96,8 @@ class Engine:
     def abort(self, job: Job, now: float) -> None:
         """Does nothing to a job that has finished."""
         if job in self.running:
+            if job.turn >= 0:
+                self.output_tokens += self.steps_at(now) - self._steps
             self._stop(job)
         elif job in self.waiting:
             self.waiting.remove(job)
@@ -123,6 +138,7 @@ class Engine:
             if job.turn == turn:
                 self._stop(job, job.keeps_blocks)
                 step.finished.append(job)
+                self.finished_requests += 1
         self._schedule(self.due)
         if self._pulled:
             step.pulled, self._pulled = self._pulled, []
@@ -131,6 +147,7 @@ class Engine:
     def _schedule(self, now: float) -> None:
         settings = self.settings
         preemptions = self.preemptions
+        self._positions = 0
         self._cross_block_edges()
         if self._pulling:
             self._end_pulls(now)
@@ -149,9 +166,7 @@ class Engine:
         context = self._decoding * self._steps - self._origins
         step_tokens = room - budget + self._decoding
         self._run_start = now
-        self._first_step_s = (
-            settings.step_s + step_tokens / settings.prefill_rate + context * settings.context_s
-        )
+        self._first_step_s = settings.step_seconds(step_tokens, self._positions, context)
         self._growth_s = self._decoding * settings.context_s
         self._run_steps = 1
         if self._decoding and not (self._prefilling or self._events or preemptions < self.preemptions):
@@ -225,6 +240,7 @@ class Engine:
         chunk = min(budget, job.prompt_length + job.generated - job.computed)
         if not self._extend(job, job.computed + chunk):
             return 0
+        self._positions += chunk * (job.computed + chunk / 2)
         job.computed += chunk
         self.computed_tokens += chunk
         return chunk

@@ -38,8 +38,8 @@ def main(**options: Any) -> None:
     """Serve a fake vLLM or SGLang, and print its addresses once it is up. A port of 0 takes a free one.
 
     With no --tokenizer it uses the tiny model. Steps are near-instant by default; for the pace of a GPU add
-    --prefill-rate 15000 --step-s 0.015. For SGLang with its default page of one token, add --kind sglang
-    --block-size 1 --num-blocks 65536.
+    --prefill-rate 18800 --step-s 0.014 --context-s 44e-9. For SGLang with its default page of one token, add
+    --kind sglang --block-size 1 --num-blocks 65536.
     """
     try:
         uvloop.run(_serve(FakeSettings(**options)))

@@ -24,7 +24,7 @@ _COUNTERS: dict[str, Callable[[LiveEngine], float]] = {
     "prefix_cache_hits": lambda rank: rank.engine.cached_tokens,
     "prompt_tokens": lambda rank: rank.engine.prompt_tokens,
     "prompt_tokens_cached": lambda rank: rank.engine.cached_tokens,
-    "generation_tokens": lambda rank: rank.engine.output_tokens,
+    "generation_tokens": lambda rank: rank.output_tokens,
     "num_preemptions": lambda rank: rank.engine.preemptions,
 }
 _FINISH_REASONS = ("stop", "length", "abort", "error", "repetition")
@@ -67,14 +67,19 @@ class MetricsCollector(Collector):
         finished = CounterMetricFamily("vllm:request_success", "finished", labels=[*names, "finished_reason"])
         sleep = GaugeMetricFamily("vllm:engine_sleep_state", "sleep state", labels=[*names, "sleep_state"])
         ttft = HistogramMetricFamily("vllm:time_to_first_token_seconds", "TTFT", labels=names)
+        steps = HistogramMetricFamily("vllm:iteration_tokens_total", "tokens a step", labels=names)
+        waiting = GaugeMetricFamily("vllm:num_requests_waiting_by_reason", "why", labels=[*names, "reason"])
         for labels, rank in ranks:
+            steps.add_metric(labels, [("+Inf", rank.steps)], rank.engine.computed_tokens + rank.output_tokens)
+            waiting.add_metric([*labels, "capacity"], len(rank.engine.waiting))
+            waiting.add_metric([*labels, "deferred"], rank.engine.num_pulling + rank.slots.waiting)
             buckets = zip(map(floatToGoString, TTFT_BUCKETS_S), accumulate(rank.ttft_counts), strict=True)
             ttft.add_metric(labels, list(buckets), rank.ttft_sum_s)
             for reason in _FINISH_REASONS:
                 finished.add_metric([*labels, reason], rank.finished[reason])
             for state, level in _SLEEP_LEVELS.items():
                 sleep.add_metric([*labels, state], self._faults.sleep_level == level)
-        yield from (finished, sleep, ttft)
+        yield from (finished, sleep, ttft, steps, waiting)
 
     def _http_metrics(self) -> Iterator[Metric]:
         responses = CounterMetricFamily("http_requests", "responses", labels=["handler", "method", "status"])

@@ -43,6 +43,14 @@ class LiveEngine:
     def waiting(self) -> int:
         return self.engine.num_waiting + self.slots.waiting
 
+    @property
+    def steps(self) -> int:
+        return self.engine.steps_at(self._now())
+
+    @property
+    def output_tokens(self) -> int:
+        return self.engine.output_tokens_at(self._now())
+
     async def generate(self, jobs: Sequence[Job], stream: bool) -> AsyncGenerator[list[int]]:
         """Run the jobs, and yield how many tokens each has so far. Closing the generator aborts them."""
         await self._stepping.wait()

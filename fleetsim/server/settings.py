@@ -1,8 +1,8 @@
 """Everything that can be set on a fake engine. Each field is also a flag of `python -m fleetsim.server`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
-from fleetsim.engine.job import EngineSettings
+from fleetsim.engine.job import GPUS, EngineSettings
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -61,10 +61,11 @@ class FakeSettings:
     """Compute the last block of every hit again, as vLLM does with EAGLE and a KV connector."""
     max_running: int = 256
     max_step_tokens: int = 8192
-    # A step takes step_s + its tokens / prefill_rate + context_s x the tokens that it attends to.
-    # These defaults are near-instant. A GPU has about 15,000, 0.015 and 40e-9.
+    # The next five are as in `EngineSettings`, whose defaults are a GPU's. These are near-instant.
     prefill_rate: float = 1e8
+    doubling_position: float = GPUS["h100"].doubling_position
     step_s: float = 1e-5
+    overlap: float = 0.0
     context_s: float = 0.0
 
     connector: str | None = None
@@ -101,7 +102,7 @@ class FakeSettings:
 
     def __post_init__(self) -> None:
         sizes = "ranks", "block_size", "max_running", "output_tokens", "replay_batches"
-        for name in (*sizes, "prefill_rate", "transfer_rate"):
+        for name in (*sizes, "prefill_rate", "doubling_position", "transfer_rate"):
             if getattr(self, name) <= 0:
                 raise ValueError(f"{name} is {getattr(self, name)}: it must be above 0")
         if self.kind not in ("vllm", "sglang"):
@@ -134,17 +135,4 @@ class FakeSettings:
 
     @property
     def engine(self) -> EngineSettings:
-        return EngineSettings(
-            block_size=self.block_size,
-            num_blocks=self.num_blocks,
-            prefill_rate=self.prefill_rate,
-            step_s=self.step_s,
-            context_s=self.context_s,
-            max_step_tokens=self.max_step_tokens,
-            max_running=self.max_running,
-            drops_last_block=self.drops_last_block,
-            window=self.window,
-            window_block_size=self.window_block_size,
-            window_blocks=self.window_blocks,
-            transfer_rate=self.transfer_rate,
-        )
+        return EngineSettings(**{each.name: getattr(self, each.name) for each in fields(EngineSettings)})

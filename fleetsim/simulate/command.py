@@ -33,9 +33,18 @@ _BEST = "best"
 @click.command()
 @click.argument("trace")
 @click.option("--endpoints", type=click.IntRange(1, 4096), default=8, show_default=True)
-@click.option("--cache-tokens", type=_COUNT, help="Of each engine.  [default: 1000000; built-in: 307328]")
 @click.option(
-    "--prefill-rate", type=_POSITIVE, default=15_000, show_default=True, help="Tokens a second, each engine."
+    "--gpu",
+    type=click.Choice(("h100", "h200"), case_sensitive=False),
+    default="h100",
+    show_default=True,
+    help="Each engine is Qwen3-32B on two of these.",
+)
+@click.option("--cache-tokens", type=_COUNT, help="Of each engine.  [default: h100 301808, h200 700000]")
+@click.option(
+    "--prefill-rate",
+    type=_POSITIVE,
+    help="Tokens a second at the start of a prompt, each engine.  [default: h100 18797, h200 20000]",
 )
 @click.option("--block-size", type=_COUNT, help="Coarser is faster.  [default: by the trace]")
 @click.option("--replicas", type=click.IntRange(1, 64), default=1, show_default=True, help="Of the router.")
@@ -221,8 +230,9 @@ def _check_plot(path: Path) -> None:
 def _workload(
     trace: str,
     endpoints: int,
+    gpu: str,
     cache_tokens: int | None,
-    prefill_rate: float,
+    prefill_rate: float | None,
     block_size: int | None,
     replicas: int,
     standby: bool,
@@ -233,7 +243,7 @@ def _workload(
     tokenizer: str | None,
     seed: int,
 ) -> "Workload":
-    from fleetsim.engine.job import EngineSettings
+    from fleetsim.engine.job import GPUS
     from fleetsim.simulate.traces import BadTrace, read_trace
     from fleetsim.simulate.workload import Deployment, Workload
     from fleetsim.simulate.workloads import REQUESTS, WORKLOADS, built_in
@@ -250,14 +260,13 @@ def _workload(
             raise click.ClickException(str(error)) from None
         for note in read.notes:
             click.echo(note, err=True)
-        engine = EngineSettings(read.block_size, 1_000_000 // read.block_size)
+        engine = GPUS[gpu].with_cache(block_size=read.block_size)
         workload = Workload(read.first_calls(requests), Deployment(engine=engine))
 
-    engine = workload.deployment.engine
-    size = block_size or engine.block_size
-    blocks = (cache_tokens or engine.block_size * engine.num_blocks) // size
+    size = block_size or workload.deployment.engine.block_size
+    engine = GPUS[gpu].with_cache(cache_tokens, size)
     # The engine reserves a block, and refuses a request that could never fit.
-    calls = [call for call in workload.calls if call.longest_turn <= (blocks - 1) * size]
+    calls = [call for call in workload.calls if call.longest_turn <= (engine.num_blocks - 1) * size]
     if len(calls) < len(workload.calls):
         needed = max(call.longest_turn for call in workload.calls) + 2 * size
         fix = f"do not fit in an engine. With --cache-tokens {needed} all would."
@@ -265,9 +274,7 @@ def _workload(
             raise click.ClickException(f"The requests {fix}")
         left_out = workload.requests - Workload(calls, workload.deployment).requests
         click.echo(f"Leaving out {left_out:,} requests that, or whose conversations, {fix}", err=True)
-    engine = replace(
-        engine, block_size=size, num_blocks=blocks, prefill_rate=prefill_rate, transfer_rate=transfer_rate
-    )
+    engine = replace(engine, prefill_rate=prefill_rate or engine.prefill_rate, transfer_rate=transfer_rate)
     deployment = replace(
         workload.deployment,
         endpoints=endpoints,

@@ -6,6 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fleetsim.engine.job import EngineSettings
+
+# A good request, as NVIDIA's study of routing rules on H100s defines it.
+_GOOD_TPOT_S = 0.252
+_GOOD_SLOWDOWN = 3.46625
+
 
 @dataclass(slots=True)
 class Timing:
@@ -41,9 +47,16 @@ class Outcome:
     ttft_p50_s: float
     ttft_p90_s: float
     ttft_p99_s: float
+    ttft_max_s: float
+    """The longest wait for a first token."""
     e2e_mean_s: float
+    goodput: float
+    """Good requests a second, over the time in which requests came. A good one takes at most 252 ms for each
+    output token, and at most 3.47 times as long in all as it would uncached on an idle engine."""
+    goodput_tokens: float
+    """The prompt tokens of the good requests, a second."""
     output_tokens_per_s: float
-    """From the start of the trace to the end of its last answer."""
+    """From the end of any warm-up to the end of the last answer."""
     refused: int
     """Requests that the policy turned away. They count in none of the times."""
     tenants: dict[str, TenantOutcome]
@@ -54,8 +67,12 @@ class Outcome:
     """The share of the requests that went to a prefiller."""
 
 
-def summarize(timings: Sequence[Timing]) -> Outcome:
+def summarize(timings: Sequence[Timing], engine: EngineSettings, warm_up_s: float = 0.0) -> Outcome:
+    timings = [each for each in timings if each.arrived_at >= warm_up_s]
     served = [each for each in timings if each.first_token_at is not None]
+    good = [each for each in served if _is_good(each, engine)]
+    serving_s = max(each.ended_at for each in served) - warm_up_s
+    arriving_s = timings[-1].arrived_at - warm_up_s or serving_s
     ttfts = _ttfts(served)
     p50, p90, p99 = np.percentile(ttfts, (50, 90, 99)).tolist()
     by_tenant = defaultdict(list)
@@ -68,13 +85,22 @@ def summarize(timings: Sequence[Timing]) -> Outcome:
         ttft_p50_s=p50,
         ttft_p90_s=p90,
         ttft_p99_s=p99,
+        ttft_max_s=max(ttfts),
         e2e_mean_s=float(np.mean([each.ended_at - each.arrived_at for each in served])),
-        output_tokens_per_s=sum(each.output_tokens for each in served) / max(t.ended_at for t in served),
+        goodput=len(good) / arriving_s,
+        goodput_tokens=sum(each.prompt_tokens for each in good) / arriving_s,
+        output_tokens_per_s=sum(each.output_tokens for each in served) / serving_s,
         refused=len(timings) - len(served),
         tenants={name: _of_tenant(own) for name, own in sorted(by_tenant.items())},
         tpot_mean_s=float(np.mean(_tpots(served) or [0.0])),
         split_share=sum(each.is_split for each in served) / len(served),
     )
+
+
+def _is_good(timing: Timing, engine: EngineSettings) -> bool:
+    longest_s = _GOOD_SLOWDOWN * engine.seconds_alone(timing.prompt_tokens, timing.output_tokens)
+    is_steady = all(tpot <= _GOOD_TPOT_S for tpot in _tpots([timing]))
+    return is_steady and timing.ended_at - timing.arrived_at <= longest_s
 
 
 def _ttfts(timings: Sequence[Timing]) -> list[float]:

@@ -4,12 +4,12 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import Any, TypeVar
 
 from fleetsim.engine.block_cache import BlockCache
-from fleetsim.engine.job import EngineSettings, Job
+from fleetsim.engine.job import Job
 from fleetsim.engine.scheduler import Engine
 from fleetsim.simulate.outcome import Outcome, Timing, summarize
 from fleetsim.simulate.policy import MODEL, Arrival, Policy
@@ -65,15 +65,6 @@ def pooled_hit_rate(workload: Workload) -> float:
     return cached / total
 
 
-def _half_speed(settings: EngineSettings) -> EngineSettings:
-    return replace(
-        settings,
-        prefill_rate=settings.prefill_rate / 2,
-        step_s=settings.step_s * 2,
-        context_s=settings.context_s * 2,
-    )
-
-
 class Simulation:
     def __init__(
         self,
@@ -85,7 +76,7 @@ class Simulation:
     ) -> None:
         deployment = self._deployment = workload.deployment
         self.engines = [
-            Engine(_half_speed(deployment.engine) if number < deployment.slow else deployment.engine)
+            Engine(deployment.engine.faster(0.5 if number < deployment.slow else 1))
             for number in range(deployment.endpoints)
         ]
         self.timings: list[Timing] = []
@@ -97,6 +88,7 @@ class Simulation:
         ]
         self._active_routers = self._routers[:1] if deployment.standby else self._routers
         self._on_answer = on_answer
+        self._warm_up_s = workload.warm_up_s / speed
         self._at_router: dict[Arrival, _SimulatedRequest] = {}
         self._at_engine: dict[Job, _SimulatedRequest] = {}
         self._agenda: list[tuple[float, int, Callable[[Any], None], object]] = []
@@ -120,7 +112,7 @@ class Simulation:
         while agenda:
             self._now, _, act, subject = heappop(agenda)
             act(subject)
-        return summarize(self.timings)
+        return summarize(self.timings, self._deployment.engine, self._warm_up_s)
 
     def _at(self, time: float, act: Callable[[_Subject], None], subject: _Subject) -> None:
         heappush(self._agenda, (time, next(self._order), act, subject))
@@ -139,7 +131,7 @@ class Simulation:
             arrival.request = Request(MODEL, (prompt,), call.adapter, call.salt)
             arrival.blocks = job.hashes[: call.prompt_length // deployment.engine.block_size]
         router = rng.choice(self._active_routers) if rng.random() >= deployment.unrouted else None
-        self.timings.append(Timing(call.tenant, self._now))
+        self.timings.append(Timing(call.tenant, self._now, prompt_tokens=call.prompt_length))
         self._at_router[arrival] = _SimulatedRequest(job, arrival, router, self.timings[-1], later_turns)
         if router is None:
             self._send(arrival, 0)
@@ -205,7 +197,7 @@ class Simulation:
 
     def _answered(self, request: _SimulatedRequest) -> None:
         job, timing = request.job, request.timing
-        timing.prompt_tokens, timing.output_tokens = job.prompt_length, len(job.tokens) - job.prompt_length
+        timing.output_tokens = len(job.tokens) - job.prompt_length
         timing.cached_tokens = request.arrival.cached_tokens = (request.prefill_job or job).cached_tokens or 0
         timing.is_split = request.prefill_job is not None
         if request.router:

@@ -84,6 +84,8 @@ class Workload:
     calls: Sequence[Call]
     """The first request of each conversation, in order of time."""
     deployment: Deployment
+    warm_up_s: float = 0.0
+    """Requests that come before this time are served, but count in no figure."""
 
     def turns(self) -> Iterator[tuple[float, Call]]:
         """Every request, with the time at which it would come if answers took no time."""

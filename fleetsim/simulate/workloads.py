@@ -10,12 +10,8 @@ from fleetsim.engine.job import EngineSettings
 from fleetsim.simulate.workload import Call, Deployment, Piece, Workload
 
 REQUESTS = 6000
-_BLOCK_SIZE = 128
-# llm-d's benchmark fleet: 8 engines of 307,328 KV tokens.
-FLEET = Deployment(
-    endpoints=8, engine=EngineSettings(block_size=_BLOCK_SIZE, num_blocks=307_328 // _BLOCK_SIZE)
-)
-# Its stages, as (requests a second, seconds). The first warms the caches up.
+FLEET = Deployment(endpoints=8, engine=EngineSettings().with_cache(block_size=128))
+# The stages of llm-d's benchmark, as (requests a second, seconds). The first warms the caches up.
 _RAMP_STAGES = (
     *((15, 50), (3, 20), (10, 20), (15, 20), (20, 38), (22, 34), (25, 30), (30, 25), (35, 21)),
     *((40, 38), (43, 36), (46, 33), (49, 30), (52, 29), (55, 27), (57, 26), (60, 25)),

@@ -19,7 +19,7 @@ _GAUGES = {
 _TOKENS_BY_MODE: dict[str, Callable[[LiveEngine], int]] = {
     "prefill_compute": lambda rank: rank.engine.computed_tokens,
     "prefill_cache": lambda rank: rank.engine.cached_tokens,
-    "decode": lambda rank: rank.engine.output_tokens,
+    "decode": lambda rank: rank.output_tokens,
 }
 _SERVER_COUNTERS: dict[str, Callable[[LiveEngine], int]] = {
     "prompt_tokens": lambda rank: rank.engine.prompt_tokens,
