@@ -2,6 +2,7 @@ import base64
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -133,8 +134,11 @@ def test_a_crowded_engine_preempts_finishes_everything_and_announces_what_it_hol
     assert all(bool(engine.cache.find([h])) == (count > 0) for h, count in copies.items())
 
 
+FLAT = EngineSettings(prefill_rate=1000, doubling_position=math.inf, overlap=0, context_s=0)
+
+
 def test_first_token_waits_for_uncached_and_queued_tokens():
-    engine = Engine(EngineSettings(prefill_rate=1000, step_s=0, context_s=0, max_step_tokens=500))
+    engine = Engine(replace(FLAT, step_s=0, max_step_tokens=500))
     jobs = [make_job(engine, [token] * 1000, [0]) for token in (1, 2, 1)]
     steps = run(engine, zip((0, 0, 10), jobs, strict=True))
     assert [time for time, step in steps if step.started] == pytest.approx([1, 2, 10.008])
@@ -142,7 +146,7 @@ def test_first_token_waits_for_uncached_and_queued_tokens():
 
 def test_decoding_slows_with_the_batch():
     def duration(batch):
-        engine = Engine(EngineSettings(prefill_rate=1000, step_s=0.01, context_s=0))
+        engine = Engine(replace(FLAT, step_s=0.01))
         return run(engine, [(0, make_job(engine, [1], [0] * 1000)) for _ in range(batch)])[-1][0]
 
     assert duration(1) == pytest.approx(11)
@@ -186,7 +190,7 @@ def test_a_decode_leg_pulls_what_it_lacks_and_announces_it_when_the_transfer_has
     assert engine.finish_step().pulled == [leg]
     (time, step), _ = run(engine, [])
     assert (step.started, [each.hashes for each in step.events]) == ([leg], [leg.hashes[2:8]])
-    assert time == pytest.approx(11.015, abs=0.001)
+    assert time == pytest.approx(11 + engine.settings.step_s, abs=0.001)
     assert (leg.cached_tokens, leg.pulled_tokens, engine.computed_tokens) == (32, 100, 33 + 1)
 
 

@@ -1,5 +1,6 @@
 """The policies in virtual time, on short workloads. bench/routing_table.py runs the full ones."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -83,7 +84,7 @@ def test_times_count_from_arrival_at_the_router_and_a_turn_waits_for_the_answer_
     calls[2].later_turns = [Call.of(5, [(7, 100)], (99, 2))]
     simulation = Simulation(Workload(calls, replace(FLEET, endpoints=1)), POLICIES["dynamo-queue"])
     outcome = simulation.run()
-    assert outcome.ttft_p99_s == pytest.approx(3 * 30_000 / 15_000, rel=0.05)
+    assert outcome.ttft_p99_s == pytest.approx(3 * FLEET.engine.seconds_alone(30_000), rel=0.05)
     assert simulation.timings[3].arrived_at == simulation.timings[2].ended_at + 5
 
 
@@ -100,8 +101,9 @@ def test_the_queue_cuts_the_mean_ttft_of_an_overloaded_fleet_and_costs_no_throug
 
 
 def test_a_quiet_tenant_stays_fast_beside_a_flood():
-    ours, plain = (small_fleet("quiet-tenant", policy, 1) for policy in ("default", "no-queue"))
-    idle = small_fleet("quiet-tenant", "default", 0.01)
+    engine = replace(FLEET.engine, prefill_rate=15_000, doubling_position=math.inf, step_s=0.015, overlap=0)
+    ours, plain = (small_fleet("quiet-tenant", name, 1, engine=engine) for name in ("default", "no-queue"))
+    idle = small_fleet("quiet-tenant", "default", 0.01, engine=engine)
     assert ours.tenants["quiet"].ttft_p50_s < 3 * idle.tenants["quiet"].ttft_p50_s
     assert plain.tenants["quiet"].ttft_p50_s > 10
 
