@@ -4,6 +4,7 @@ The source is ai-dynamo/dynamo at d9e92375, `notes/learned-routing/campaign/repo
 are cut from Mooncake's traces. Use `dataclasses.replace` on a `Cut` for another window, speed or fleet.
 """
 
+import random
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
@@ -42,8 +43,10 @@ _read = lru_cache(read_trace)
 
 
 @lru_cache(maxsize=4)
-def workload(cut: Cut, traces: Path) -> Workload:
-    """`traces` is the folder that has the cut's file."""
+def workload(cut: Cut, traces: Path, seed: int = 0) -> Workload:
+    """`traces` is the folder that has the cut's file. The order of requests with equal timestamps means
+    nothing, so NVIDIA shuffled it. Seed 0 keeps the file's order, and the others shuffle it."""
+    rng = random.Random(seed)
     trace = _read(traces / cut.file)
     inside = [
         call
@@ -53,6 +56,8 @@ def workload(cut: Cut, traces: Path) -> Workload:
     calls = []
     for at_s, group in groupby(inside, lambda call: call.at_s - cut.start_s):
         together = list(group)
+        if seed:
+            rng.shuffle(together)
         gap_s = cut.spread_s / len(together)
         calls += [replace(call, at_s=at_s + place * gap_s) for place, call in enumerate(together)]
     calls.sort(key=lambda call: call.at_s)
@@ -61,4 +66,4 @@ def workload(cut: Cut, traces: Path) -> Workload:
 
 
 def run(cut: Cut, traces: Path, policy: str = "default", seed: int = 0) -> Outcome:
-    return simulate(workload(cut, traces), POLICIES[policy], cut.speed, seed)
+    return simulate(workload(cut, traces, seed), POLICIES[policy], cut.speed, seed)

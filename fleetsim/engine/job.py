@@ -23,7 +23,8 @@ class EngineSettings:
     step_s: float = 0.01373
     """The shortest step, which is mostly the time to read the weights."""
     overlap: float = 0.454
-    """The share of `step_s` in which the step's tokens are already being computed."""
+    """The share of `step_s` in which prompt tokens are already being computed. A decoding job's token
+    always adds its time, since it also has to be sampled and handed out."""
     context_s: float = 44.2e-9
     """What a step takes for each token that its decoding jobs attend to."""
     max_step_tokens: int = 8192
@@ -55,18 +56,18 @@ class EngineSettings:
             context_s=self.context_s / times,
         )
 
-    def step_seconds(self, tokens: int, positions: float = 0, context: float = 0) -> float:
-        """`positions` is the sum of the positions of the prompt tokens among the step's `tokens`."""
-        compute_s = max(0, tokens / self.prefill_rate - self.overlap * self.step_s)
-        attention_s = positions / self.doubling_position / self.prefill_rate + context * self.context_s
-        return self.step_s + compute_s + attention_s
+    def step_seconds(self, prompt_tokens: int, positions: float, decoding: int, context: float) -> float:
+        """`positions` is the sum of the prompt tokens' positions, and `context` of the decoding jobs'."""
+        prompt_s = max(0, prompt_tokens / self.prefill_rate - self.overlap * self.step_s)
+        other_tokens = positions / self.doubling_position + decoding
+        return self.step_s + prompt_s + other_tokens / self.prefill_rate + context * self.context_s
 
     def seconds_alone(self, prompt_tokens: int, output_tokens: int = 1) -> float:
         """How long an uncached request takes on an idle engine."""
-        seconds = (output_tokens - 1) * self.step_seconds(1, context=prompt_tokens + output_tokens / 2 - 1)
+        seconds = (output_tokens - 1) * self.step_seconds(0, 0, 1, prompt_tokens + output_tokens / 2 - 1)
         for start in range(0, prompt_tokens, self.max_step_tokens):
             chunk = min(self.max_step_tokens, prompt_tokens - start)
-            seconds += self.step_seconds(chunk, chunk * (start + chunk / 2))
+            seconds += self.step_seconds(chunk, chunk * (start + chunk / 2), 0, 0)
         return seconds
 
 

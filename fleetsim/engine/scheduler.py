@@ -164,9 +164,8 @@ class Engine:
             return
 
         context = self._decoding * self._steps - self._origins
-        step_tokens = room - budget + self._decoding
         self._run_start = now
-        self._first_step_s = settings.step_seconds(step_tokens, self._positions, context)
+        self._first_step_s = settings.step_seconds(room - budget, self._positions, self._decoding, context)
         self._growth_s = self._decoding * settings.context_s
         self._run_steps = 1
         if self._decoding and not (self._prefilling or self._events or preemptions < self.preemptions):

@@ -56,7 +56,7 @@ class Outcome:
     goodput_tokens: float
     """The prompt tokens of the good requests, a second."""
     output_tokens_per_s: float
-    """From the end of any warm-up to the end of the last answer."""
+    """From the start of the trace to the end of its last answer."""
     refused: int
     """Requests that the policy turned away. They count in none of the times."""
     tenants: dict[str, TenantOutcome]
@@ -68,10 +68,9 @@ class Outcome:
 
 
 def summarize(timings: Sequence[Timing], engine: EngineSettings, warm_up_s: float = 0.0) -> Outcome:
-    timings = [each for each in timings if each.arrived_at >= warm_up_s]
     served = [each for each in timings if each.first_token_at is not None]
-    good = [each for each in served if _is_good(each, engine)]
-    serving_s = max(each.ended_at for each in served) - warm_up_s
+    good = [each for each in served if each.arrived_at >= warm_up_s and _is_good(each, engine)]
+    serving_s = max(each.ended_at for each in served)
     arriving_s = timings[-1].arrived_at - warm_up_s or serving_s
     ttfts = _ttfts(served)
     p50, p90, p99 = np.percentile(ttfts, (50, 90, 99)).tolist()

@@ -85,7 +85,7 @@ class Workload:
     """The first request of each conversation, in order of time."""
     deployment: Deployment
     warm_up_s: float = 0.0
-    """Requests that come before this time are served, but count in no figure."""
+    """Goodput leaves out the requests that come before this time."""
 
     def turns(self) -> Iterator[tuple[float, Call]]:
         """Every request, with the time at which it would come if answers took no time."""
