@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from fleetsim.simulate.outcome import Outcome
+    from fleetsim.simulate.outcome import Outcome, Timing
     from fleetsim.simulate.workload import Workload
 
 _COUNT = click.IntRange(1)
@@ -86,12 +86,18 @@ _BEST = "best"
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Draw mean TTFT at 0.5 to 1.5 times the rate, or the sweep, into this PNG, SVG or PDF.",
 )
+@click.option(
+    "--timings",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Write each request's times into this file, as a JSON line for each policy.",
+)
 def simulate(
     trace: str,
     rate: float | None,
     policies: tuple[str, ...],
     as_json: bool,
     plot: Path | None,
+    timings: Path | None,
     admin: str | None,
     config: Path | None,
     sweep: bool,
@@ -115,8 +121,10 @@ def simulate(
     from fleetsim.simulate.sweep import draw_sweep, sweep_lines, sweep_rows, variations
 
     divides = prefillers == _BEST
-    if divides and (sweep or plot):
-        raise click.UsageError("--prefillers best goes with neither --sweep nor --plot; give a number")
+    if divides and (sweep or plot or timings):
+        raise click.UsageError("--prefillers best goes with no --sweep, --plot or --timings; give a number")
+    if timings:
+        _check_timings(timings, Path(trace), config)
     if plot:
         _check_plot(plot)
     if admin or config:
@@ -146,14 +154,12 @@ def simulate(
         click.echo(f"Simulating {len(trials)} runs of {workload.requests:,} requests.", err=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("Simulating", total=len(trials) * workload.requests)
-        outcomes = compare(workload, trials, lambda answers: progress.update(bar, completed=answers))
+        results = compare(workload, trials, lambda answers: progress.update(bar, completed=answers))
         ceiling = pooled_hit_rate(workload)
 
-    at_rate = {
-        trial.policy: outcome
-        for trial, outcome in outcomes.items()
-        if (trial.speed, trial.deployment) == (speed, base)
-    }
+    outcomes = {trial: outcome for trial, (outcome, _) in results.items()}
+    as_asked = [trial for trial in trials if (trial.speed, trial.deployment) == (speed, base)]
+    at_rate = {trial.policy: outcomes[trial] for trial in as_asked}
     rows = sweep_rows(outcomes, base) if sweep else division_rows(outcomes) if divides else []
     if as_json:
         summary = {"requests": workload.requests, "rate": own_rate * speed, "pooled_hit_rate": ceiling}
@@ -165,6 +171,8 @@ def simulate(
         click.echo("\n".join(sweep_lines(rows) if sweep else division_lines(rows, base.endpoints)))
     else:
         _print_table(at_rate, workload, own_rate * speed, ceiling)
+    if timings:
+        _write_timings(timings, {trial.policy: results[trial][1] for trial in as_asked})
     if plot and sweep:
         draw_sweep(plot, rows)
     elif plot:
@@ -216,6 +224,34 @@ def _from_router(config: Path | None, admin: str | None) -> dict[str, int]:
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
     click.echo("\n".join([f"From the router: {flags or 'nothing'}", *notes]), err=True)
     return settings
+
+
+def _check_timings(path: Path, *inputs: Path | None) -> None:
+    if not path.parent.is_dir():
+        raise click.UsageError(f"--timings: there is no folder {path.parent}")
+    if path.exists() and any(each and each.exists() and path.samefile(each) for each in inputs):
+        raise click.UsageError(f"--timings would overwrite {path}, which is an input; name another file")
+
+
+def _write_timings(path: Path, by_policy: dict[str, list["Timing"]]) -> None:
+    lines = (
+        {
+            "policy": policy,
+            "arrived_s": each.arrived_at,
+            "first_token_s": each.first_token_at,
+            "ended_s": each.ended_at,
+            "prompt_tokens": each.prompt_tokens,
+            "cached_tokens": each.cached_tokens,
+            "output_tokens": each.output_tokens,
+        }
+        for policy, timings in by_policy.items()
+        for each in timings
+    )
+    try:
+        with path.open("w") as file:
+            file.writelines(json.dumps(line) + "\n" for line in lines)
+    except OSError as error:
+        raise click.ClickException(f"--timings: {path} cannot be written: {error.strerror}") from None
 
 
 def _check_plot(path: Path) -> None:
@@ -296,12 +332,14 @@ def _print_table(outcomes: dict[str, "Outcome"], workload: "Workload", rate: flo
     click.echo(
         f"Simulated: {workload.requests:,} requests, {rate:.3g} a second, on {engines} engines{roles}."
     )
-    names = ["hit rate", "TTFT mean", "p50", "p90", "p99", "end to end", "tokens/s"]
+    names = ["hit rate", "TTFT mean", "p50", "p90", "p99", "longest", "end to end", "tokens/s"]
+    names += ["good/s", "good tokens/s"]
     names += ["TPOT", "split"] if prefillers else []
     table = Table("policy", *(Column(name, justify="right") for name in names), box=None, pad_edge=False)
     for name, each in outcomes.items():
-        times = (each.ttft_mean_s, each.ttft_p50_s, each.ttft_p90_s, each.ttft_p99_s, each.e2e_mean_s)
-        cells = [f"{each.hit_rate:.1%}", *map(_seconds, times), f"{each.output_tokens_per_s:,.0f}"]
+        times = (each.ttft_mean_s, each.ttft_p50_s, each.ttft_p90_s, each.ttft_p99_s, each.ttft_max_s)
+        cells = [f"{each.hit_rate:.1%}", *map(_seconds, (*times, each.e2e_mean_s))]
+        cells += [f"{each.output_tokens_per_s:,.0f}", f"{each.goodput:.2f}", f"{each.goodput_tokens:,.0f}"]
         cells += [f"{each.tpot_mean_s * 1000:.1f} ms", f"{each.split_share:.0%}"] if prefillers else []
         table.add_row(name, *cells)
     table.add_row("one pooled cache", f"{ceiling:.1%}")

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.sharedctypes import Synchronized
 
-from fleetsim.simulate.outcome import Outcome
+from fleetsim.simulate.outcome import Outcome, Timing
 from fleetsim.simulate.rivals import POLICIES
-from fleetsim.simulate.simulation import simulate
+from fleetsim.simulate.simulation import Simulation
 from fleetsim.simulate.split.rules import SPLIT_POLICIES
 from fleetsim.simulate.workload import Deployment, Workload
 
@@ -32,7 +32,7 @@ _answers: "Synchronized[int]"
 
 def compare(
     workload: Workload, trials: Sequence[Trial], on_progress: Callable[[int], None] = lambda answers: None
-) -> dict[Trial, Outcome]:
+) -> dict[Trial, tuple[Outcome, list[Timing]]]:
     """`on_progress` is told how many requests have been answered, over all trials."""
     context = multiprocessing.get_context("spawn")
     answers = context.Value("q", 0)
@@ -51,11 +51,11 @@ def _start_worker(workload: Workload, answers: "Synchronized[int]") -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent process ends its workers.
 
 
-def _run(trial: Trial) -> Outcome:
+def _run(trial: Trial) -> tuple[Outcome, list[Timing]]:
     workload = replace(_workload, deployment=trial.deployment or _workload.deployment)
-    return simulate(
-        workload, (POLICIES | SPLIT_POLICIES)[trial.policy], trial.speed, trial.seed, _count_answer
-    )
+    policy = (POLICIES | SPLIT_POLICIES)[trial.policy]
+    simulation = Simulation(workload, policy, trial.speed, trial.seed, _count_answer)
+    return simulation.run(), simulation.timings
 
 
 def _count_answer() -> None:

@@ -8,7 +8,8 @@ import math
 import random
 from collections import Counter, deque
 from collections.abc import Container, Sequence
-from itertools import takewhile
+from heapq import heappop, heappush
+from itertools import count, takewhile
 
 from fleetsim.simulate.policy import Arrival, Policy, Send
 from fleetsim.simulate.production import Production, WithoutQueue
@@ -46,10 +47,13 @@ class LowestCost(Policy):
         """One cost for each ready endpoint."""
         raise NotImplementedError
 
-    def pick(self, arrival: Arrival) -> int:
+    def cached(self, arrival: Arrival) -> list[int]:
         # An engine always computes the last token, so it cannot reuse the block that ends a prompt.
         reusable = arrival.blocks[: (arrival.prompt_tokens - 1) // self.block_size]
-        cached = [_leading(reusable, held) * self.block_size for held in self._announced[: self.ready]]
+        return [_leading(reusable, held) * self.block_size for held in self._announced[: self.ready]]
+
+    def pick(self, arrival: Arrival) -> int:
+        cached = self.cached(arrival)
         costs = self.costs(arrival, cached)
         lowest = min(costs)
         endpoint = self.rng.choice([number for number, cost in enumerate(costs) if cost == lowest])
@@ -137,17 +141,23 @@ class Sticky(LowestCost):
 
 
 class DynamoRule(LowestCost):
-    """Prefill, plus the KV tokens of the prompts in flight. A block that they share counts once."""
+    """Prefill, plus the KV tokens of the prompts in flight and of this one. A shared block counts once."""
 
     reads_events = True
+    prefill_load_scale = 1
+    overlap_score_credit = 1
 
     def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
         super().__init__(deployment, rng, send)
         self._in_use: list[Counter[int]] = [Counter() for _ in range(self.ready)]
 
     def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
-        prefill = self.prefill(arrival, cached)
-        return [cost + len(self._in_use[number]) * self.block_size for number, cost in enumerate(prefill)]
+        prefill = self.prefill(arrival, [self.overlap_score_credit * hit for hit in cached])
+        blocks = [len(used) + len(arrival.blocks) - _leading(arrival.blocks, used) for used in self._in_use]
+        return [
+            self.prefill_load_scale * max(0, tokens) + blocks[number] * self.block_size
+            for number, tokens in enumerate(prefill)
+        ]
 
     def pick(self, arrival: Arrival) -> int:
         endpoint = super().pick(arrival)
@@ -157,6 +167,13 @@ class DynamoRule(LowestCost):
     def ended(self, arrival: Arrival, now: float) -> None:
         super().ended(arrival, now)
         _take_out(self._in_use[arrival.endpoint], arrival.blocks)
+
+
+class DynamoTuned(DynamoRule):
+    """Dynamo's rule with the settings that did best for it on coding agents."""
+
+    prefill_load_scale = 32
+    overlap_score_credit = 2
 
 
 class LMetric(LowestCost):
@@ -169,21 +186,37 @@ class LMetric(LowestCost):
         return [cost * (self.running[number] + 1) for number, cost in enumerate(prefill)]
 
 
-class SGLang(LowestCost):
-    """SGLang's `cache_aware`. It matches prompts against what it has routed, and reads no events."""
+class TwoTier(LowestCost):
+    """Dynamo's two tiers: the best match if it is long enough and the load is even, else the least load."""
+
+    reads_events = True
+    balance_abs_threshold = 32
+    balance_rel_threshold = 1.1
+    cache_threshold = 0.5
+
+    def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
+        running, best = self.running[: self.ready], max(cached)
+        most, least = max(running), min(running)
+        is_uneven = most - least > self.balance_abs_threshold and most > self.balance_rel_threshold * least
+        if is_uneven or best <= self.cache_threshold * arrival.prompt_tokens:
+            return running
+        return [load if hit == best else math.inf for load, hit in zip(running, cached, strict=True)]
+
+
+class SGLang(TwoTier):
+    """SGLang's `cache_aware`. It has the same tiers, but matches prompts against what it has routed."""
+
+    reads_events = False
+    balance_abs_threshold = 64
+    balance_rel_threshold = 1.5
+    cache_threshold = 0.3
 
     def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
         super().__init__(deployment, rng, send)
         self._routed: list[set[int]] = [set() for _ in range(self.ready)]
 
-    def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
-        running, routed = self.running[: self.ready], self._routed[: self.ready]
-        if max(running) - min(running) > 64 and max(running) > 1.5 * min(running):
-            return running
-        matches = [_leading(arrival.blocks, blocks) for blocks in routed]
-        if max(matches) * self.block_size > 0.3 * arrival.prompt_tokens:
-            return [-match for match in matches]
-        return [len(blocks) for blocks in routed]
+    def cached(self, arrival: Arrival) -> list[int]:
+        return [_leading(arrival.blocks, blocks) * self.block_size for blocks in self._routed[: self.ready]]
 
     def pick(self, arrival: Arrival) -> int:
         endpoint = super().pick(arrival)
@@ -245,14 +278,19 @@ class DynamoQueue(DynamoRule):
     """Dynamo's router queue: first come, first served, while every endpoint has more than four full
     batches queued. Dynamo now ships with the queue off, and four was its default before that."""
 
-    _BUSY_BATCHES = 4
+    router_queue_threshold = 4
 
     def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
         super().__init__(deployment, rng, send)
-        self._waiting: deque[Arrival] = deque()
+        self._waiting: list[tuple[int, int, Arrival]] = []
+        self._order = count()
+
+    def rank(self, arrival: Arrival) -> int:
+        """The lowest goes first, and equals go in order of arrival."""
+        return 0
 
     def arrive(self, arrival: Arrival, now: float) -> None:
-        self._waiting.append(arrival)
+        heappush(self._waiting, (self.rank(arrival), next(self._order), arrival))
         self._release(now)
 
     def first_token(self, arrival: Arrival, now: float) -> None:
@@ -260,9 +298,19 @@ class DynamoQueue(DynamoRule):
         self._release(now)
 
     def _release(self, now: float) -> None:
-        busy = self._BUSY_BATCHES * self.deployment.engine.max_step_tokens
+        busy = self.router_queue_threshold * self.deployment.engine.max_step_tokens
         while self._waiting and min(self.queued[: self.ready]) <= busy:
-            super().arrive(self._waiting.popleft(), now)
+            super().arrive(heappop(self._waiting)[-1], now)
+
+
+class DynamoShortestFirst(DynamoQueue, DynamoTuned):
+    """The tuned rule behind Dynamo's `wspt` queue, which releases the fewest uncached tokens first. It holds
+    requests while every endpoint is prefilling, which did best of the thresholds from 0 to 2."""
+
+    router_queue_threshold = 0
+
+    def rank(self, arrival: Arrival) -> int:
+        return arrival.prompt_tokens - max(self.cached(arrival))
 
 
 POLICIES: dict[str, type[Policy]] = {
@@ -274,10 +322,13 @@ POLICIES: dict[str, type[Policy]] = {
     "weighted": Weighted,
     "sticky": Sticky,
     "dynamo": DynamoRule,
+    "dynamo-tuned": DynamoTuned,
+    "two-tier": TwoTier,
     "lmetric": LMetric,
     "sglang": SGLang,
     "three-constants": ThreeConstants,
     "llm-d-queue": FlowControl,
     "dynamo-queue": DynamoQueue,
+    "dynamo-wspt": DynamoShortestFirst,
     "no-queue": WithoutQueue,
 }

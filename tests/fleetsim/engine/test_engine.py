@@ -126,7 +126,7 @@ def test_a_crowded_engine_preempts_finishes_everything_and_announces_what_it_hol
     assert Counter(job for _, step in steps for job in step.started) == Counter(jobs)
     assert Counter(job for _, step in steps for job in step.finished) == Counter(jobs)
     assert engine.output_tokens == sum(len(job.tokens) - job.prompt_length for job in jobs)
-    assert engine.kv_usage == 0
+    assert (engine.kv_usage, engine.finished_requests) == (0, len(jobs))
     copies = Counter()
     for event in events_of(steps):
         (copies.update if isinstance(event, Stored) else copies.subtract)(event.hashes)
@@ -142,6 +142,31 @@ def test_first_token_waits_for_uncached_and_queued_tokens():
     jobs = [make_job(engine, [token] * 1000, [0]) for token in (1, 2, 1)]
     steps = run(engine, zip((0, 0, 10), jobs, strict=True))
     assert [time for time, step in steps if step.started] == pytest.approx([1, 2, 10.008])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "measured_ms"), [(1024, 63), (4096, 239), (16_384, 1143), (65_536, 7510), (129_024, 22_114)]
+)
+@pytest.mark.parametrize("times", [1, 4, 1 / 20])
+def test_an_idle_engine_takes_as_long_as_nvidia_measured_on_h100s(tokens, measured_ms, times):
+    engine = Engine(EngineSettings().with_cache(block_size=512).faster(times))
+    steps = run(engine, [(0, make_job(engine, [1] * tokens, [0] * 101))])
+    (first_token_s,), end_s = [time for time, step in steps if step.started], steps[-1][0]
+    assert first_token_s * times == pytest.approx(measured_ms / 1000, rel=0.02)
+    assert (end_s - first_token_s) * times / 100 == pytest.approx(0.01373 + 44.2e-9 * tokens, rel=0.01)
+    assert engine.settings.seconds_alone(tokens, 101) == pytest.approx(end_s, rel=1e-4)
+
+
+def test_totals_are_exact_in_the_middle_of_a_run_of_steps_and_after_an_abort():
+    engine = Engine(replace(FLAT, block_size=512, prefill_rate=math.inf, step_s=1))
+    job = make_job(engine, [1], [0] * 100)
+    engine.submit(job, 0)
+    engine.finish_step()
+    assert engine.due == 100
+    assert (engine.steps_at(40.5), engine.output_tokens_at(40.5)) == (40, 40)
+    engine.abort(job, 40.5)
+    engine.finish_step()
+    assert (engine.steps_at(50), engine.output_tokens_at(50), engine.finished_requests) == (41, 40, 0)
 
 
 def test_decoding_slows_with_the_batch():

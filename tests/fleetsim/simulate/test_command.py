@@ -37,6 +37,34 @@ def test_json_has_each_policy_and_the_ceiling(trace):
     assert hit_rates == {"default": 1024 / 2400, "round-robin": 0}
 
 
+def timings_of(trace, *arguments):
+    path = trace.with_name("timings.jsonl")
+    assert command(trace, "--timings", path, *arguments).exit_code == 0
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_timings_has_a_line_for_each_request_and_policy(trace):
+    lines = timings_of(trace, "--policy=sticky", "--policy=round-robin")
+    names = "policy", "arrived_s", "prompt_tokens", "cached_tokens", "output_tokens"
+    assert [tuple(map(line.get, names)) for line in lines] == [
+        *(("sticky", 0, 1100, 0, 5), ("sticky", 4, 1300, 1024, 5)),
+        *(("round-robin", 0, 1100, 0, 5), ("round-robin", 4, 1300, 0, 5)),
+    ]
+    assert all(line["arrived_s"] < line["first_token_s"] < line["ended_s"] for line in lines)
+    assert "would overwrite" in command(trace, "--timings", trace).stderr
+    assert trace.read_text() == jsonl(MOONCAKE)
+
+
+@pytest.mark.parametrize(
+    ("flag", "ttft_s"), [("--gpu=h200", 0.0047 * 49 + 20 + 132), ("--prefill-rate=10000", 40 + 279)]
+)
+def test_a_long_prompt_on_other_engines(trace, flag, ttft_s):
+    trace.write_text(jsonl([MOONCAKE[0] | {"input_length": 400_000, "hash_ids": [*range(782)]}]))
+    cache = [] if "gpu" in flag else ["--cache-tokens=500000"]
+    (line,) = timings_of(trace, "--policy=random", flag, *cache)
+    assert line["first_token_s"] == pytest.approx(ttft_s, rel=0.01)
+
+
 def test_the_table_says_simulated_and_the_plot_is_drawn(tmp_path):
     result = command("chats", "--requests=30", "--policy=default", "--plot", tmp_path / "plot.png")
     assert result.stdout.startswith("Simulated:")
@@ -50,6 +78,7 @@ def test_the_table_says_simulated_and_the_plot_is_drawn(tmp_path):
         (["no-such"], "neither a file nor one of"),
         (["chats", "--policy=best"], "choose from default, random"),
         (["chats", "--rate=nan"], "not a finite number"),
+        (["chats", "--timings=no/such.jsonl"], "there is no folder no"),
         (["chats", "--plot=plot.txt"], "ends in .png"),
         (["chats", "--requests=9", "--cache-tokens=300"], "With --cache-tokens"),
     ],
