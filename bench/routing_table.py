@@ -1,98 +1,112 @@
-"""Simulates every policy on every workload, from 50% to 120% of capacity, and prints the docs' tables.
+"""Simulates our policy beside its rivals, and prints the tables of docs/routing.md.
 
-python -m bench.routing_table --mooncake TRACE --synthetic TRACE --coding-agents TRACE --plot docs/routing.png
+python -m bench.routing_table --traces FOLDER
+
+The folder has mooncake-conversation.jsonl, mooncake-synthetic.jsonl and coding-agents.jsonl.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
-from functools import lru_cache
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import click
 
-from fleetsim.engine.job import EngineSettings
+from bench.simulated import gpu_runs
+from bench.simulated.gpu_runs import CONVERSATION, SYNTHETIC, Cut
+from fleetsim.engine.job import GPUS
 from fleetsim.simulate.outcome import Outcome
-from fleetsim.simulate.plot import draw
 from fleetsim.simulate.rivals import POLICIES
 from fleetsim.simulate.simulation import simulate
-from fleetsim.simulate.traces import read_trace
 from fleetsim.simulate.workload import Deployment, Workload
-from fleetsim.simulate.workloads import REQUESTS, built_in
+from fleetsim.simulate.workloads import WORKLOADS, built_in
 
-# Requests a second on eight engines. They are fixed, so that a change to a policy does not move the loads.
-CAPACITY = {
-    "mooncake": 4.17,
-    "synthetic": 4.46,
-    "shared-prefix": 16,
-    "full-caches": 12.7,
-    "hot-prefix": 11.5,
-    "agents": 24.3,
-    "burst": 39.6,
-    "no-sharing": 24.9,
-    "chats": 37,
-    "joining-engine": 37,
-    "slow-engine": 34,
-}
-LOADS = (0.5, 0.8, 1.0, 1.2)
-TRACE_PREFILL_RATES = {"coding-agents": 15_000, "mooncake": 5500, "synthetic": 5500}
-RULES = (
-    *("random", "round-robin", "least-request", "prefix-only"),
-    *("weighted", "sticky", "dynamo", "lmetric", "sglang"),
-)
-OTHER_RIVALS = ("three-constants", "llm-d-queue", "dynamo-queue")
-TIMES = {"ttft_mean_s": "TTFT mean", "ttft_p90_s": "p90", "ttft_p99_s": "p99", "e2e_mean_s": "End to end"}
-_QUIET_SPEED = 0.005
-
-Runs = Mapping[str, Sequence[Outcome]]
-"""For each policy, one outcome for each seed."""
+TRACE_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+TRACE_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+OURS = "default"
+RIVALS = ("weighted", "sticky", "lmetric", "sglang", "two-tier", "dynamo", "dynamo-tuned", "dynamo-wspt")
+_REQUESTS = 1500
+_IDLE_SPEED = 0.005
 
 
 @dataclass(frozen=True)
 class Case:
+    """A built-in workload or a whole trace, and the fleet that serves it."""
+
     name: str
-    trace: Path | None = None
-    requests: int = REQUESTS
-    load: float | None = None
-    """A share of the capacity. None keeps the workload's own rate."""
     speed: float = 1.0
+    """A multiple of the workload's own rate."""
+    gpu: str = "h100"
     endpoints: int = 8
     routers: int = 1
     sees_ends: bool = True
 
-
-@lru_cache(maxsize=3)
-def _workload(name: str, trace: Path | None, requests: int, seed: int) -> Workload:
-    if trace is None:
-        return built_in(name, seed, requests)
-    read = read_trace(trace)
-    engine = EngineSettings(read.block_size, 1_000_000 // read.block_size, TRACE_PREFILL_RATES[name])
-    return Workload(read.calls, Deployment(engine=engine))
+    def __str__(self) -> str:
+        return f"`{self.name}` at {self.speed:g}x"
 
 
-def run(case: Case, policy: str, seed: int) -> Outcome:
-    workload = _workload(case.name, case.trace, case.requests, 0 if case.trace else seed)
-    deployment = replace(workload.deployment, endpoints=case.endpoints, routers=case.routers)
-    deployment = replace(deployment, sees_ends=case.sees_ends)
-    speed = case.speed
-    if case.load and workload.rate:
-        speed = CAPACITY[case.name] * case.endpoints / 8 * case.load / workload.rate
-    return simulate(Workload(workload.calls, deployment), POLICIES[policy], speed, seed)
+MOONCAKE = [
+    *(Case("mooncake-conversation", speed) for speed in (1.2, 1.6)),
+    *(Case("mooncake-synthetic", speed) for speed in (1.1, 1.5)),
+]
+CODING_AGENTS = Case("coding-agents", 0.3, "h200")
+# Three of them fill or overload the fleet at their own rate.
+BUILT_IN = [
+    Case(name, 1.0 if name in ("shared-prefix-ramp", "quiet-tenant", "long-documents") else 1.4)
+    for name in WORKLOADS
+]
+CUTS = {"Conversation": CONVERSATION, "Synthetic": SYNTHETIC}
 
 
-def measure(case: Case, policies: Sequence[str], seeds: Sequence[int]) -> Runs:
-    with ProcessPoolExecutor() as pool:
-        futures = {policy: [pool.submit(run, case, policy, seed) for seed in seeds] for policy in policies}
-        return {policy: [future.result() for future in each] for policy, each in futures.items()}
+def run(case: Case | Cut, traces: Path, policy: str = OURS, seed: int = 0) -> Outcome:
+    if isinstance(case, Cut):
+        return gpu_runs.run(case, traces, policy, seed)
+    if case.name in WORKLOADS:
+        workload = built_in(case.name, seed, _REQUESTS)
+    else:
+        trace = gpu_runs.read_once(traces / f"{case.name}.jsonl")
+        engine = GPUS[case.gpu].with_cache(block_size=trace.block_size)
+        workload = Workload(trace.calls, Deployment(engine=engine))
+    fleet = replace(
+        workload.deployment, endpoints=case.endpoints, routers=case.routers, sees_ends=case.sees_ends
+    )
+    return simulate(Workload(workload.calls, fleet), POLICIES[policy], case.speed, seed)
 
 
-def mean(runs: Runs, policy: str, figure: str) -> float:
-    return fmean(getattr(outcome, figure) for outcome in runs[policy])
+class Results:
+    """Runs each simulation once. The rivals' outcomes can be kept in a file from one command to the next."""
 
+    def __init__(self, traces: Path, seeds: Sequence[int], rivals_file: Path | None) -> None:
+        self._traces, self._seeds, self._file = traces, seeds, rivals_file
+        self._rivals = json.loads(rivals_file.read_text()) if rivals_file and rivals_file.exists() else {}
+        self._ours: dict[str, Any] = {}
 
-def _is_behind(ours: float, theirs: float) -> bool:
-    return ours > max(theirs * 1.05, theirs + 0.01)
+    def mean(self, case: Case | Cut, policy: str, *figure: str) -> float:
+        """The mean over the seeds. `figure` is a field of `Outcome`, or a path through its fields."""
+        known = self._ours if policy in (OURS, "no-queue") else self._rivals
+        values = []
+        for seed in self._seeds:
+            key = repr((case, policy, seed))
+            if key not in known:
+                known[key] = asdict(run(case, self._traces, policy, seed))
+                if self._file and known is self._rivals:
+                    self._file.write_text(json.dumps(known))
+            value = known[key]
+            for name in figure:
+                value = value[name]
+            values.append(value)
+        return fmean(values)
+
+    def best_rival(self, case: Case, figure: str) -> str:
+        return min(RIVALS, key=lambda name: self.mean(case, name, figure))
+
+    def against_best(self, case: Case, figure: str) -> str:
+        """Our time, and its ratio to the best rival's. Bold is more than 5% and 10 ms behind."""
+        ours, best = (self.mean(case, name, figure) for name in (OURS, self.best_rival(case, figure)))
+        text = f"{seconds(ours)}, {ours / best:.2f}x"
+        return f"**{text}**" if ours > max(best * 1.05, best + 0.01) else text
 
 
 def seconds(time: float) -> str:
@@ -107,123 +121,90 @@ def head(*cells: str) -> str:
     return f"\n{row(*cells)}\n|{'---|' * len(cells)}"
 
 
-def _label(case: Case) -> str:
-    return f"{case.name}, {case.load:.0%}" if case.load else case.name
+def against_gpus(results: Results) -> Iterator[str]:
+    yield head("Workload", "Rule", "Goodput: real, simulated", "TTFT p50, s", "TTFT p90, s")
+    for title, cut in CUTS.items():
+        for policy, measured in gpu_runs.MEASURED[cut].items():
+            pairs = ((real, results.mean(cut, policy, figure)) for figure, real in measured._asdict().items())
+            cells = (f"{real:.3g}, {ours:.3g} ({ours / real - 1:+.0%})" for real, ours in pairs)
+            yield row(title, f"`{policy}`", *cells)
 
 
-def against_rules(results: Mapping[Case, Runs]) -> Iterator[str]:
-    """Each time is ours, with its ratio to the best rule's. Bold is more than 5% and 10 ms behind."""
-    yield head("Workload, load", *TIMES.values(), "Hit rate", "Fastest rival", "Its hit rate")
-    for case, runs in results.items():
-        rules = [name for name in RULES if name in runs]
-        cells = []
-        for time in TIMES:
-            ours, best = mean(runs, "default", time), min(mean(runs, name, time) for name in rules)
-            text = f"{seconds(ours)}, {ours / best:.2f}x"
-            cells.append(f"**{text}**" if _is_behind(ours, best) else text)
-        fastest = min(rules, key=lambda name: mean(runs, name, "ttft_mean_s"))
-        hits = (f"{mean(runs, name, 'hit_rate'):.1%}" for name in ("default", fastest))
-        yield row(_label(case), *cells, next(hits), fastest, next(hits))
+def goodput(results: Results) -> Iterator[str]:
+    yield head("Workload", "Rule", "Good requests/s", "Their prompt tokens/s", "TTFT p99", "Longest wait")
+    for title, cut in CUTS.items():
+        rates = {name: results.mean(cut, name, "goodput") for name in (OURS, "round-robin", *RIVALS)}
+        for policy in dict.fromkeys((OURS, max(RIVALS, key=rates.__getitem__), "dynamo", "round-robin")):
+            tokens = results.mean(cut, policy, "goodput_tokens")
+            waits = (seconds(results.mean(cut, policy, figure)) for figure in ("ttft_p99_s", "ttft_max_s"))
+            yield row(title, f"`{policy}`", f"{rates[policy]:.2f}", f"{tokens:,.0f}", *waits)
 
 
-def where_others_win(results: Mapping[Case, Runs]) -> Iterator[str]:
-    yield head("Rival", "Workload, load", "Where it is ahead, as a share of our time", "It refused")
-    for rival in OTHER_RIVALS:
-        for case, runs in results.items():
-            if rival not in runs:
-                continue
-            pairs = {title: (mean(runs, "default", t), mean(runs, rival, t)) for t, title in TIMES.items()}
-            wins = [f"{title} {it / we:.2f}x" for title, (we, it) in pairs.items() if _is_behind(we, it)]
-            if wins:
-                yield row(rival, _label(case), ", ".join(wins), f"{mean(runs, rival, 'refused'):,.0f}")
+def _against_rivals(results: Results, cases: Sequence[Case]) -> Iterator[str]:
+    yield head("Workload", "Mean end to end", "TTFT p90", "p99", "Best rival, end to end", "Its time a token")
+    for case in cases:
+        times = (results.against_best(case, figure) for figure in ("e2e_mean_s", "ttft_p90_s", "ttft_p99_s"))
+        rival = results.best_rival(case, "e2e_mean_s")
+        yield row(str(case), *times, f"`{rival}`", f"{results.mean(case, rival, 'tpot_mean_s') * 1e3:.0f} ms")
 
 
-def quiet_tenant(requests: int, seeds: Sequence[int]) -> Iterator[str]:
-    case = Case("quiet-tenant", requests=requests)
-    idle = measure(replace(case, speed=_QUIET_SPEED), ["default"], seeds)
-    flooded = measure(case, ["default", "no-queue", "weighted", "lmetric", *OTHER_RIVALS[1:]], seeds)
+def quiet_tenant(results: Results) -> Iterator[str]:
+    flood = Case("quiet-tenant")
+    runs = {
+        f"`{name}`": (flood, name) for name in (OURS, "no-queue", "weighted", "dynamo-wspt", "llm-d-queue")
+    }
     yield head("Policy", "Quiet tenant's TTFT p50", "p99", "Output tokens/s", "Refused")
-    for name, outcomes in {"default, idle fleet": idle["default"], **flooded}.items():
-        quiet = [outcome.tenants["quiet"] for outcome in outcomes]
-        p50, p99 = (
-            fmean(each.ttft_p50_s or 0 for each in quiet),
-            fmean(each.ttft_p99_s or 0 for each in quiet),
-        )
-        output, refused = fmean(o.output_tokens_per_s for o in outcomes), fmean(o.refused for o in outcomes)
-        yield row(name, f"{p50:.3g} s", f"{p99:.3g} s", f"{output:,.0f}", f"{refused:,.0f}")
+    for title, each in {"Ours, on an idle fleet": (replace(flood, speed=_IDLE_SPEED), OURS), **runs}.items():
+        waits = (results.mean(*each, "tenants", "quiet", figure) for figure in ("ttft_p50_s", "ttft_p99_s"))
+        counts = (results.mean(*each, figure) for figure in ("output_tokens_per_s", "refused"))
+        yield row(title, *map(seconds, waits), *(f"{count:,.0f}" for count in counts))
 
 
-def deployments(results: Mapping[Case, Runs], seeds: Sequence[int]) -> Iterator[str]:
-    """Mean TTFT in other deployments, as a ratio to one replica that queues and sees requests end."""
-    yield head("Workload, load", "No queue", "Behind a gateway", "Three replicas")
-    for case, runs in results.items():
-        if case.load not in (None, 0.8) or case.name in ("joining-engine", "slow-engine"):
-            continue
-        variants = [
+def deployments(results: Results) -> Iterator[str]:
+    """Ratios to one replica that queues and sees requests end."""
+    yield head("Mean TTFT; mean end to end", "No queue", "Behind a gateway", "Three replicas")
+    for case in (MOONCAKE[-1], Case("agents", 1.4), Case("burst", 1.4)):
+        variants = (
             (case, "no-queue"),
-            (replace(case, sees_ends=False), "default"),
-            (replace(case, routers=3), "default"),
-        ]
-        times = [mean(measure(each, [policy], seeds), policy, "ttft_mean_s") for each, policy in variants]
-        yield row(_label(case), *(f"{time / mean(runs, 'default', 'ttft_mean_s'):.2f}x" for time in times))
-
-
-def cases(traces: Mapping[str, Path | None], requests: int) -> Iterator[Case]:
-    if traces["coding-agents"]:
-        yield Case("coding-agents", traces["coding-agents"])
-    for name in CAPACITY:
-        if name not in traces or traces[name]:
-            loads = sorted({*LOADS, 1.1}) if name == "mooncake" else LOADS
-            yield from (Case(name, traces.get(name), requests, load) for load in loads)
-
-
-def plot_results(path: Path, results: Mapping[Case, Runs]) -> None:
-    panels: dict[str, dict[str, dict[float, float]]] = {}
-    for case, runs in results.items():
-        if case.load:
-            curves = panels.setdefault(case.name, {"default": {}, "best rival": {}})
-            rate = CAPACITY[case.name] * case.load
-            curves["default"][rate] = mean(runs, "default", "ttft_mean_s")
-            curves["best rival"][rate] = min(
-                mean(runs, name, "ttft_mean_s") for name in RULES if name in runs
+            (replace(case, sees_ends=False), OURS),
+            (replace(case, routers=3), OURS),
+        )
+        cells = (
+            "; ".join(
+                f"{results.mean(*each, figure) / results.mean(case, OURS, figure):.2f}x"
+                for figure in ("ttft_mean_s", "e2e_mean_s")
             )
-    draw(path, panels)
+            for each in variants
+        )
+        yield row(str(case), *cells)
 
 
-TRACE_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+TABLES: dict[str, Callable[[Results], Iterator[str]]] = {
+    "gpus": against_gpus,
+    "goodput": goodput,
+    "mooncake": lambda results: _against_rivals(results, MOONCAKE),
+    "coding-agents": lambda results: _against_rivals(results, [CODING_AGENTS]),
+    "built-in": lambda results: _against_rivals(results, BUILT_IN),
+    "quiet-tenant": quiet_tenant,
+    "deployments": deployments,
+}
 
 
 @click.command(help=__doc__)
-@click.option("--mooncake", "trace", type=TRACE_FILE, help="Mooncake's conversation trace.")
-@click.option("--synthetic", type=TRACE_FILE, help="Mooncake's synthetic trace.")
-@click.option("--coding-agents", type=TRACE_FILE, help="A trace of coding agents' conversations.")
-@click.option("--requests", default=REQUESTS, show_default=True, help="Of each built-in workload.")
+@click.option("--traces", type=TRACE_FOLDER, required=True)
+@click.option("--table", "tables", type=click.Choice(list(TABLES)), multiple=True, help="[default: all]")
 @click.option("--seed", default=0, show_default=True, help="The first seed.")
 @click.option("--seeds", type=click.IntRange(1), default=3, show_default=True, help="How many to average.")
-@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path))
-def main(
-    trace: Path | None,
-    synthetic: Path | None,
-    coding_agents: Path | None,
-    requests: int,
-    seed: int,
-    seeds: int,
-    plot: Path | None,
-) -> None:
-    all_seeds = range(seed, seed + seeds)
-    results = {}
-    for case in cases({"coding-agents": coding_agents, "mooncake": trace, "synthetic": synthetic}, requests):
-        results[case] = measure(case, ["default", *RULES, *OTHER_RIVALS], all_seeds)
-        click.echo(f"{_label(case)} is done.", err=True)
-    if plot:
-        plot_results(plot, results)
-    for table in (
-        against_rules(results),
-        where_others_win(results),
-        quiet_tenant(requests, all_seeds),
-        deployments(results, all_seeds),
-    ):
-        click.echo("\n".join(table))
+@click.option(
+    "--rivals-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Keep the rivals' outcomes here. Delete it when a rival, a workload or the engine model changes.",
+)
+def main(traces: Path, tables: tuple[str, ...], seed: int, seeds: int, rivals_file: Path | None) -> None:
+    results = Results(traces, range(seed, seed + seeds), rivals_file)
+    for name in tables or TABLES:
+        for line in TABLES[name](results):
+            click.echo(line)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from fleetsim.engine.job import GPUS, EngineSettings
 from fleetsim.simulate.outcome import Outcome
@@ -39,7 +40,19 @@ class Cut:
 CONVERSATION = Cut("mooncake-conversation.jsonl", 1768.4995, 2357.999, 0.801696, 292 * 0.801696, spread_s=3)
 SYNTHETIC = Cut("mooncake-synthetic.jsonl", 0, 510, 0.694551, 259 * 0.694551)
 
-_read = lru_cache(read_trace)
+
+class Measured(NamedTuple):
+    goodput: float
+    ttft_p50_s: float
+    ttft_p90_s: float
+
+
+MEASURED = {
+    CONVERSATION: {"round-robin": Measured(0.891, 4.380, 39.110), "dynamo": Measured(0.896, 1.500, 8.809)},
+    SYNTHETIC: {"round-robin": Measured(1.541, 1.792, 6.765), "dynamo": Measured(1.894, 1.021, 3.612)},
+}
+
+read_once = lru_cache(read_trace)
 
 
 @lru_cache(maxsize=4)
@@ -47,7 +60,7 @@ def workload(cut: Cut, traces: Path, seed: int = 0) -> Workload:
     """`traces` is the folder that has the cut's file. The order of requests with equal timestamps means
     nothing, so NVIDIA shuffled it. Seed 0 keeps the file's order, and the others shuffle it."""
     rng = random.Random(seed)
-    trace = _read(traces / cut.file)
+    trace = read_once(traces / cut.file)
     inside = [
         call
         for call in trace.calls

@@ -97,8 +97,7 @@ def set_ups(count: int, lost_at: float) -> dict[str, type[Policy]]:
 def main(name: str, endpoints: int, pools: int, requests: int, seed: int) -> None:
     if endpoints % pools:
         raise click.UsageError(f"{endpoints} engines do not make {pools} equal pools")
-    blocks = FLEET.engine.num_blocks * FLEET.engine.block_size // _BLOCK_SIZE
-    engine = replace(FLEET.engine, block_size=_BLOCK_SIZE, num_blocks=blocks)
+    engine = FLEET.engine.with_cache(block_size=_BLOCK_SIZE)
     workload = Workload(built_in(name, seed, requests).calls, Deployment(endpoints, engine))
     # Conversations start as often for each engine as they do on the workload's own fleet.
     speed = endpoints / FLEET.endpoints
