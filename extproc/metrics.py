@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from extproc.discovery.endpoint_set import EndpointSet
-from extproc.fleet.endpoint import Endpoint, Health
+from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from scorer import Reason, Router
 from scorer.prompts.reuse.outcomes import render_counts
@@ -140,16 +140,16 @@ def _rows(router: Router) -> list[_Row]:
         ("endpoint_estimated", "1 while its cache is estimated from what we sent there.", None,
          lambda e: any(map(router.is_estimated, e.holders))),
         ("endpoint_up", "1 while the endpoint answers its health check.", None,
-         lambda e: e.health is Health.UP),
+         lambda e: e.is_up),
         ("responses_total", "Responses whose status we saw.", "status", lambda e: e.counters.responses),
         ("engine_responses_total", "Responses to inference requests, by the engine's count.", "status",
-         lambda e: e.symptoms.totals and e.symptoms.totals.responses),
+         lambda e: e.totals and e.totals.responses),
         ("prefills_total", "Prompts that it was to compute for a decoder.", "result",
          lambda e: e.counters.prefills),
         ("pick_checks_total", "Sampled picks, by where their blocks turned up.", "result",
          lambda e: e.counters.pick_checks),
-        ("endpoint_ejected", "1 while it is ejected.", None, lambda e: bool(e.standing.ejection)),
-        ("ejections_total", "Times that it was ejected.", "reason", lambda e: e.standing.ejections),
+        ("endpoint_ejected", "1 while it is ejected.", None, lambda e: bool(e.ejection)),
+        ("ejections_total", "Times that it was ejected.", "reason", lambda e: e.counters.ejections),
         ("endpoint_blind", "1 while it gets requests and sends no events.", None, lambda e: e.is_blind),
         ("endpoint_drifting", "1 while audits differ from predictions.", None,
          lambda e: e.audits.is_drifting),

@@ -181,6 +181,11 @@ class Loads:
         """The traffic of the holder's model."""
         return self.holders[slot].traffic
 
+    def measured_rate(self, slot: int) -> float | None:
+        """The holder's own prefill speed in tokens a second, or None until it has announced a prompt."""
+        pace = self.holders[slot].pace
+        return pace.tokens / pace.seconds if pace.seconds > 0 else None
+
     def own_queued_tokens(self, slot: int) -> int:
         return int(self._queued[slot]) - self.holders[slot].others.queued_tokens
 

@@ -52,7 +52,9 @@ def explain(
 
     rows = []
     for endpoint in fleet.endpoints.values():
-        shown = max(endpoint.holders, key=lambda holder: (holder is picked, cached[holder]))
+        shown = max(
+            endpoint.holders, key=lambda holder: (holder is picked, holder in positions, cached[holder])
+        )
         reason = skipped.get(endpoint) or (None if shown in positions else "above max_waiting")
         rows.append({"address": endpoint.address, **describe(shown), "skipped": reason})
         if len(endpoint.ranks) > 1:
@@ -109,10 +111,10 @@ def compare(fleet: Fleet, first: Request, second: Request) -> dict[str, Any]:
 def status(fleet: Fleet) -> dict[str, Any]:
     rows = []
     for endpoint in fleet.endpoints.values():
-        counters, totals = endpoint.counters, endpoint.symptoms.totals
+        counters, totals = endpoint.counters, endpoint.totals
         report = fleet.router.last_report(endpoint.holders[0], time.monotonic())
         problems = {
-            f"ejected: {endpoint.standing.ejection}": bool(endpoint.standing.ejection),
+            f"ejected: {endpoint.ejection}": bool(endpoint.ejection),
             "picks not followed": fleet.pick_checks.is_ignored_for(endpoint),
             "blind": endpoint.is_blind,
             "drifting": endpoint.audits.is_drifting,
@@ -122,8 +124,8 @@ def status(fleet: Fleet) -> dict[str, Any]:
         rows.append(
             {
                 "address": endpoint.address,
-                "health": endpoint.health.value,
-                "ejected": endpoint.standing.ejection,
+                "health": endpoint.availability,
+                "ejected": endpoint.ejection,
                 "responses": counters.responses
                 if any(counters.responses.values()) or not totals
                 else totals.responses,

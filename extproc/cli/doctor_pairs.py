@@ -14,7 +14,7 @@ from extproc.engines.body import Changes, edited
 from extproc.engines.calls import EngineError
 from extproc.engines.sglang import rooms
 from extproc.engines.vllm import nixl
-from extproc.fleet.endpoint import Endpoint, Health
+from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.pipeline.pairing import can_pair
 from extproc.pipeline.screening import PREFILLER_HEADERS
@@ -39,7 +39,7 @@ async def check_pairs(config: Config, fleet: Fleet) -> list[CheckResult]:
     """Every engine that has a role is tried in at least one pair."""
     if not config.disaggregation:
         return []
-    endpoints = [each for each in fleet.endpoints.values() if each.health is Health.UP]
+    endpoints = [each for each in fleet.endpoints.values() if each.is_up]
     pairs: list[tuple[Endpoint, Endpoint]] = []
     findings = []
     for number, endpoint in enumerate(endpoints):

@@ -53,10 +53,6 @@ class EndpointSpec:
     def is_discovered(self) -> bool:
         return self.uid is not None
 
-    @property
-    def takes_clients(self) -> bool:
-        return not self.drain and self.role != "prefill"
-
 
 class EndpointSet:
     def __init__(self, config: Config, publish: Callable[[list[EndpointSpec]], None]) -> None:

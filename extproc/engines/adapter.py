@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
@@ -59,8 +59,6 @@ class Totals:
     cached_tokens: int
     responses: Mapping[str, int]
     """Responses to inference requests, by status class such as `5xx`."""
-    rejections: int
-    """The 5xx responses that only said that its queue was full."""
     output_tokens: int = 0
     finished_requests: int = 0
     seconds_per_output_token: float | None = None
@@ -80,8 +78,8 @@ class EngineMetrics:
     work: dict[int, RankWork]
     totals: Totals | None
     is_asleep: bool
-    progress: int | None = None
-    """A number that changes while the engine computes. It stands in where there are no `totals`."""
+    progress: dict[int, int] = field(default_factory=dict)
+    """For each rank, a number that changes while it computes."""
 
 
 class Usage(NamedTuple):

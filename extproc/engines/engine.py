@@ -62,6 +62,8 @@ class Engine(ABC):
     events: ClassVar[EventFormat]
     fixes: ClassVar[Fixes]
     priority_header = "x-vllm-priority"
+    is_unready_in_pauses = False
+    """Whether its health check also fails during a pause, in which it keeps new requests for later."""
     tool_options: Mapping[str, object] = {"tool_choice": "none"}
     """With these, a chat of our own has its tools in the prompt, also where the engine has no tool parser."""
     _probe_fields: Mapping[str, object] = {}
@@ -159,22 +161,31 @@ class Engine(ABC):
         reader.feed(await self._calls.call(target, path, body, seconds, self.rank_headers(position)))
         return reader.usage()
 
-    async def probe(self, target: str, model: str | None, seconds: float, as_chat: bool = False) -> None:
-        """Has the engine compute one token."""
-        named = {**self._probe_fields, **({"model": model} if model else {})}
-        if as_chat:
-            chat = {**named, "messages": [{"role": "user", "content": "1"}], "max_tokens": 1}
-            await self._calls.call(target, "/v1/chat/completions", chat, seconds)
-            return
+    async def probe(
+        self,
+        target: str,
+        model: str | None,
+        seconds: float,
+        api: Api = Api.COMPLETIONS,
+        position: int | None = None,
+        text: str = "1",
+    ) -> None:
+        """Has one rank, or any, answer a chat or a completion with one token, or embed the text."""
+        chat = [{"role": "user", "content": text}]
+        prompts: dict[Api, tuple[str, dict[str, object]]] = {
+            Api.CHAT: ("chat/completions", {"messages": chat, "max_tokens": 1}),
+            Api.COMPLETIONS: ("completions", {"prompt": text, "max_tokens": 1}),
+            Api.EMBEDDINGS: ("embeddings", {"input": text}),
+        }
+        path, prompt = prompts[api]
+        body = {**self._probe_fields, **({"model": model} if model else {}), **prompt}
         try:
-            await self._calls.call(
-                target, "/v1/completions", {**named, "prompt": "1", "max_tokens": 1}, seconds
-            )
+            await self._calls.call(target, f"/v1/{path}", body, seconds, self.rank_headers(position))
         except EngineError as error:
-            if error.status != 404:
+            if error.status != 404 or api is not Api.COMPLETIONS:
                 raise
             # A server for embeddings has no completions.
-            await self._calls.call(target, "/v1/embeddings", {**named, "input": "1"}, seconds)
+            await self.probe(target, model, seconds, Api.EMBEDDINGS, position, text)
 
     async def model_cards(
         self, target: str, authorization: str | None, seconds: float

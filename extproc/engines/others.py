@@ -67,7 +67,8 @@ class LlamaCppEngine(Engine):
         if b"requests_processing" not in values:
             raise EngineError("/metrics shows no load", 200)
         report = EngineReport(values[b"requests_processing"], values.get(b"requests_deferred", 0), kv_use=0)
-        return EngineMetrics({0: report}, None, {}, None, False, progress=values.get(b"n_decode_total"))
+        progress = {0: values[b"n_decode_total"]} if b"n_decode_total" in values else {}
+        return EngineMetrics({0: report}, None, {}, None, False, progress)
 
     async def tokenize(
         self, target: str, query: Mapping[str, object] | bytes, seconds: float = 10

@@ -23,5 +23,3 @@ class EventCounters:
     orphaned_blocks: int = 0
     inferred_blocks: int = 0
     over_cap_blocks: int = 0
-    unannounced: int = 0
-    """The requests since the last batch that ended without an event for their new blocks."""

@@ -8,7 +8,7 @@ Each batch has a sequence number, and the stream knows which one comes next:
   cannot be read counts as a gap.
 - A number that falls back, or a dropped connection, means that the engine may have restarted. Its blocks are
   forgotten, and the count starts again at 0.
-- Events that are overdue (see `stall.py`) are fetched by replay. If none comes, the blocks are forgotten.
+- Events that `Health` finds overdue are fetched by replay. If none comes, its blocks are forgotten.
 
 `Subscription` feeds it from the sockets, and fetches the replays that it asks for.
 """
@@ -17,10 +17,10 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from extproc.engines.adapter import EventFormat
 from extproc.events.counters import EventCounters
-from extproc.events.stall import StallWatch
 from extproc.logs import fields, log
 from scorer import Holder, Router
 
@@ -30,6 +30,18 @@ _REPLAY_PAUSE_SECONDS = 10.0
 _QUIET_SECONDS = 1.0
 _STALL_SECONDS = 4.0
 _LOG_PAUSE_SECONDS = 10.0
+
+
+class Received(NamedTuple):
+    """A stream's running totals, by which its rank's health tells whether events are missing."""
+
+    batches: int = 0
+    stored_tokens: int = 0
+    restarts: int = 0
+    is_garbled: bool = False
+    """Whether a message that may have been a batch could not be read, and no batch has come since."""
+    block_size: int = 0
+    is_radix: bool = False
 
 
 class ReplayEnd(Enum):
@@ -81,14 +93,20 @@ class EventStream:
         self._last_live = -1
         self._joined_late = False
         self._active_at: float | None = None
-        self._stall = StallWatch()
-        self._replayed_for_stall: float | None = None
-        self._live_missed_since: float | None = None
+        self._batches = self._stored_tokens = self._restarts = 0
+        self._is_garbled = False
+        self._wait = self._earlier_waits = 0.0
         self.is_connected = False
         self.replay_url: str | None = None
         self.catch_up: CatchUp | None = None
         self.live_sent_at: float | None = None
         """When the engine sent the last live batch that was applied, in Unix seconds on its own clock."""
+
+    @property
+    def received(self) -> Received:
+        holder = self._holder
+        counts = self._batches, self._stored_tokens, self._restarts
+        return Received(*counts, self._is_garbled, holder.block_size, holder.layout.is_radix)
 
     def use_replay(self, url: str | None, now: float) -> None:
         if url != self.replay_url:
@@ -122,7 +140,7 @@ class EventStream:
         if sequence <= self._last_live:
             self._reset("restarted", now)
         self._last_live = sequence
-        self._active_at, self._live_missed_since = now, None
+        self._active_at, self._wait, self._earlier_waits = now, 0.0, 0.0
         if sequence > self._next:
             self._start_catch_up(now)
         if self.catch_up:
@@ -130,43 +148,36 @@ class EventStream:
         else:
             self._apply(sequence, payload, now, is_live=True)
 
-    def receive_unreadable(self, now: float) -> None:
+    def receive_unreadable(self) -> None:
         """Takes a live message that has no sequence number. It may have been a batch."""
         self._counters.events["malformed"] += 1
-        self._stall.missed(now)
+        self._is_garbled = True
 
     def expect_events(self, now: float) -> None:
         """A request has ended, and its new blocks have not been announced."""
         if self._active_at is None:
             self._active_at = now
-        self._stall.saw_unannounced_request(now)
 
-    def saw_work(self, uncached_tokens: int, started_requests: int, now: float) -> None:
-        """Takes the engine's own running totals, once for each scrape of its metrics."""
-        holder = self._holder
-        self._stall.saw_work(
-            uncached_tokens, started_requests, holder.block_size, holder.layout.is_radix, now
-        )
-
-    def settle(self, now: float) -> bool:
-        """Call it about once a second. Returns True if the connection is open but passes no events."""
+    def settle(self, overdue_seconds: float, now: float) -> bool:
+        """Call it after each poll. Returns True if the connection is open but passes no events."""
         # A lost last batch leaves no gap, so we ask for it once activity has ended.
         if self._active_at is not None and now - self._active_at > _QUIET_SECONDS:
             self._active_at = None
             if self.is_connected:
                 self._start_catch_up(now)
-        since = self._stall.overdue_since
-        if since is None or now - since <= _QUIET_SECONDS:
+        has_asked, self._wait = self._wait > _QUIET_SECONDS, overdue_seconds
+        if overdue_seconds <= _QUIET_SECONDS:
             return False
-        if self._replayed_for_stall != since:
-            self._replayed_for_stall = since
+        if not has_asked:
             self._start_catch_up(now)
-        if now - since > _STALL_SECONDS and not self.catch_up:
-            self._stall.heard()
+        is_stuck = self._is_connection_stuck(overdue_seconds)
+        if overdue_seconds > _STALL_SECONDS and not self.catch_up:
+            self._restarts += 1
+            self._end_wait()
             # The engine may also have restarted unseen, so the count starts again.
             self._last_live = -1
             self.start_over("stalled", now)
-        return self._is_connection_stuck(since, now)
+        return is_stuck
 
     def next_replay(self) -> int | None:
         """Returns the number to ask the engine for, or None once another replay would bring nothing."""
@@ -216,13 +227,15 @@ class EventStream:
         if self.replay_url and not self.catch_up and now >= self._replay_from:
             self.catch_up = CatchUp()
 
-    def _is_connection_stuck(self, overdue_since: float, now: float) -> bool:
-        if self._live_missed_since is None:
-            self._live_missed_since = overdue_since
-        if not self.is_connected or now - self._live_missed_since <= _STALL_SECONDS:
+    def _is_connection_stuck(self, overdue_seconds: float) -> bool:
+        """Replays may end each wait for events, so this adds up the waits since the last live batch."""
+        if not self.is_connected or self._earlier_waits + overdue_seconds <= _STALL_SECONDS:
             return False
-        self._live_missed_since = None
+        self._earlier_waits = -overdue_seconds
         return True
+
+    def _end_wait(self) -> None:
+        self._wait, self._earlier_waits, self._is_garbled = 0.0, self._earlier_waits + self._wait, False
 
     def _rewind(self) -> None:
         self.catch_up = None
@@ -233,7 +246,8 @@ class EventStream:
         if self._next:
             self._forget(reason, now)
         self._next, self._last_live, self._replay_from = 0, -1, 0.0
-        self._stall.heard()
+        self._restarts += 1
+        self._end_wait()
         self._on_restart()
 
     def _forget(self, reason: str, now: float) -> None:
@@ -266,16 +280,16 @@ class EventStream:
                 return
         self._next = sequence + 1
         counters.batches += 1
-        counters.unannounced = 0
+        self._batches += 1
+        self._end_wait()
         for kind, count in (batch.counts if batch else {"malformed": 1}).items():
             counters.events[kind] += count
         if batch is None or is_lost:
             # The rest of the batch is left out too, since the unread removal may name its blocks.
             counters.gaps["lost"] += 1
             self._forget("lost_events", now)
-            self._stall.heard()
             return
-        self._stall.heard(batch.stored_tokens)
+        self._stored_tokens += batch.stored_tokens
         if is_live:
             self.live_sent_at = batch.sent_at
         applied = self._router.apply(self._holder, batch.events, now)

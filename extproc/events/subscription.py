@@ -44,19 +44,16 @@ class Subscription:
     def receive(self, frames: list[zmq.Frame]) -> None:
         message, stream = self._format.read_frames([frame.bytes for frame in frames]), self.stream
         if message is None:
-            stream.receive_unreadable(time.monotonic())
+            stream.receive_unreadable()
             return
         stream.receive(message[0], bytes(message[1]), time.monotonic())
         self._note_lag()
         if stream.catch_up is not self._running:
             self._follow()
 
-    def saw_work(self, uncached_tokens: int, started_requests: int) -> None:
-        self.stream.saw_work(uncached_tokens, started_requests, time.monotonic())
-
-    def settle(self) -> bool:
+    def settle(self, overdue_seconds: float) -> bool:
         """Returns True if the connection is open but passes no events."""
-        is_stuck = self.stream.settle(time.monotonic())
+        is_stuck = self.stream.settle(overdue_seconds, time.monotonic())
         self._follow()
         return is_stuck
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from extproc.events.counters import EventCounters, zeros
+from extproc.fleet.health.signals import EJECTIONS
 
 SCORED = "scored"
 
@@ -20,6 +21,7 @@ class EndpointCounters(EventCounters):
     """Tokens that were probably cached, by what the estimate rests on."""
     responses: dict[str, int] = field(default_factory=lambda: zeros("2xx", "3xx", "4xx", "5xx"))
     pick_checks: dict[str, int] = field(default_factory=lambda: zeros("followed", "not_followed"))
+    ejections: dict[str, int] = field(default_factory=lambda: zeros(*EJECTIONS.values()))
     prefills: dict[str, int] = field(default_factory=dict)
     """The prompts that it was to compute for a decoder, by their result."""
 

@@ -2,35 +2,36 @@
 
 import sys
 from collections.abc import Callable
-from enum import StrEnum
 
 from extproc.discovery.endpoint_set import EndpointSpec
-from extproc.engines.adapter import EngineMetrics, EventFormat, ServedName
+from extproc.engines.adapter import EngineMetrics, EventFormat, RankWork, ServedName, Totals
 from extproc.engines.choice import AdapterChoice, checks_model
 from extproc.engines.engine import Engine
 from extproc.engines.kv_batch import Batch
 from extproc.fleet.audits import Audits
 from extproc.fleet.counters import EndpointCounters
-from extproc.fleet.ejection.standing import Standing
-from extproc.fleet.ejection.symptoms import Symptoms
-from extproc.fleet.ranks import EventWiring, RankSet
+from extproc.fleet.health.signals import EJECTIONS, FAILED_CHECKS, Checked, Polled, Signal, State
+from extproc.fleet.ranks import EventWiring, Rank, RankSet
 from extproc.logs import fields, log
 from scorer import Holder
 from scorer.prompts import Model
 
-
-class Health(StrEnum):
-    UP = "up"
-    SILENT = "silent"
-    """It has not answered in time. It may only be busy, so it is picked when no other is up."""
-    DOWN = "down"
+_BLIND = (
+    "endpoint is blind: it gets requests and sends no KV events, so its cache is only estimated; "
+    "run `prefixroute doctor`"
+)
 
 
 class Endpoint:
     """One HTTP address of an engine. It calls `changed` whenever that may alter where requests can go."""
 
     def __init__(
-        self, spec: EndpointSpec, choice: AdapterChoice, wiring: EventWiring, changed: Callable[[], None]
+        self,
+        spec: EndpointSpec,
+        choice: AdapterChoice,
+        wiring: EventWiring,
+        changed: Callable[[], None],
+        start_probe: Callable[["Endpoint", Rank, float], None],
     ) -> None:
         self.spec = spec
         self._choice = choice
@@ -41,7 +42,7 @@ class Endpoint:
         self.target = spec.target or spec.address
         self._router = wiring.router
         self._changed = changed
-        self.health = Health.SILENT if spec.target else Health.DOWN
+        self._start_probe = start_probe
         self.names: list[ServedName] | None = None
         """Its model list, or None until it has given one."""
         self.model: Model | None = None
@@ -50,12 +51,10 @@ class Endpoint:
         self.rank_set.remote_ranks_fix = self.engine.fixes.remote_ranks
         self.ranks = self.rank_set.by_number
         self.audits = Audits(self.address, self.engine.fixes.no_cached_tokens)
-        self.symptoms = Symptoms()
-        self.standing = Standing(changed)
+        self.totals: Totals | None = None
+        """The engine's counters at the last scrape."""
         self.context_tokens = sys.maxsize
         """The longest prompt and output that it takes."""
-        self.is_blind = False
-        self._is_unheard = False
         self.pool_expects_events = True
         self.probe_answers: dict[str, list[int]] = {}
         self.tokenizer_differs = False
@@ -95,6 +94,37 @@ class Endpoint:
         requests = self._router.loads.requests
         return float(sum([requests[rank.holder.slot] for rank in self.ranks.values()]))
 
+    @property
+    def availability(self) -> str:
+        """`up`, `silent` or `down`, by its health check."""
+        return FAILED_CHECKS.get(self.rank_set.last_check, "up")
+
+    @property
+    def is_up(self) -> bool:
+        return self.rank_set.last_check is State.HEALTHY
+
+    @property
+    def is_down(self) -> bool:
+        return self.availability == "down"
+
+    @property
+    def ejection(self) -> str | None:
+        """Why it, or one of its ranks, is ejected."""
+        return next(filter(None, (EJECTIONS.get(rank.health.state) for rank in self.ranks.values())), None)
+
+    @property
+    def is_blind(self) -> bool:
+        watches = (rank.health.events for rank in self.ranks.values())
+        return self.expects_events and any(each.is_unheard or each.is_unreached for each in watches)
+
+    def has_stopped(self, holder: Holder) -> bool:
+        """Whether to give up a prefill there. It may yet answer, which is a fixed decoder's only hope."""
+        if holder.is_removed:
+            return False  # It is no longer polled, and a pod that is shutting down finishes its requests.
+        state = self.ranks[holder.rank].health.state
+        is_sick = state in EJECTIONS or state in FAILED_CHECKS
+        return state is State.DOWN if self.engine.traits.has_fixed_roles else is_sick
+
     def rank_position(self, holder: Holder) -> int | None:
         """A request names a rank by its position among those behind this port. With one rank it need not."""
         return sorted(self.ranks).index(holder.rank) if len(self.ranks) > 1 else None
@@ -102,34 +132,52 @@ class Endpoint:
     def rank_shown(self, holder: Holder) -> int | None:
         return holder.rank if len(self.ranks) > 1 else None
 
-    def set_health(self, health: Health, cause: str | None = None) -> None:
-        if health is not self.health:
-            self.health = health
-            self._changed()
-            say = log.info if health is Health.UP else log.warning
-            say(f"endpoint is {health}", extra=fields(endpoint=self.address, cause=cause))
+    def observe(self, signal: Signal, now: float, holder: Holder | None = None) -> None:
+        """Tells the health of one rank, or of all, and does what follows from that."""
+        if holder is None:
+            for each in self.holders:
+                self.observe(signal, now, each)
+        elif not holder.is_removed:
+            rank = self.ranks[holder.rank]
+            health = rank.health
+            state, max_requests = health.state, health.max_requests
+            health.observe(signal, now)
+            if health.state is not state or health.max_requests != max_requests:
+                self._changed()
+                self._note_ejection(rank, state)
+            if rank.probe and not health.is_probing:
+                rank.probe.cancel()
+                rank.probe = None
+            if health.wants_probe(now):
+                self._start_probe(self, rank, now)
 
-    def set_blind(self, is_unheard: bool) -> None:
-        """Takes whether it gets requests and sends no events."""
-        if is_unheard and self.expects_events and not self.is_blind:
-            log.warning(
-                "endpoint is blind: it gets requests and sends no KV events, so its cache is only estimated; "
-                "run `prefixroute doctor`",
-                extra=fields(endpoint=self.address),
-            )
-        self.is_blind = self.expects_events and (is_unheard or bool(self.rank_set.unreached))
-        self._is_unheard = is_unheard
-        self.rank_set.expects_events = self.expects_events
+    def _note_ejection(self, rank: Rank, before: State) -> None:
+        state, where = rank.health.state, {"endpoint": self.address, "rank": self.rank_shown(rank.holder)}
+        if state in EJECTIONS and state is not before:
+            # A fault of the whole engine counts once, and not for each rank.
+            is_first = sum(each.health.state is state for each in self.ranks.values()) == 1
+            self.counters.ejections[EJECTIONS[state]] += is_first
+            log.warning("endpoint is ejected", extra=fields(**where, reason=EJECTIONS[state]))
+        elif before in EJECTIONS and state not in EJECTIONS and self.is_up:
+            log.info("endpoint is back in service", extra=fields(**where))
+
+    def checked(self, state: State, cause: str | None = None, now: float = 0.0) -> None:
+        """Takes the result of a health check."""
+        if state is not self.rank_set.last_check:
+            self.rank_set.last_check = state
+            self.observe(Checked(state), now)
+            say = log.info if self.is_up else log.warning
+            say(f"endpoint is {self.availability}", extra=fields(endpoint=self.address, cause=cause))
 
     def choose_estimates(self) -> None:
         """Has the router estimate the cache of each rank whose events do not reach it, or have other ids."""
         for rank in self.ranks.values():
             holder = rank.holder
             has_spoken = holder.block_size or self.expects_events
-            is_heard = rank.stream.is_connected and has_spoken and not self._is_unheard
+            is_heard = rank.stream.is_connected and has_spoken and not rank.health.events.is_unheard
             is_exact = is_heard and not self.tokenizer_differs
             self._router.set_estimated(holder, self.engine.has_prefix_cache and not is_exact)
-            if self.health is Health.DOWN and not holder.blocks:
+            if self.is_down and not holder.blocks:
                 self._router.clear(holder)  # With no socket, nothing else tells that it has restarted.
 
     def identify(self, names: list[ServedName]) -> bool:
@@ -146,7 +194,7 @@ class Endpoint:
         self.engine, self._next_engine = engine, None
         self.audits = Audits(self.address, engine.fixes.no_cached_tokens)
         self.rank_set.remote_ranks_fix = engine.fixes.remote_ranks
-        self.symptoms.totals = None
+        self.totals = None
         if type(engine.events) is not type(before.events):
             for rank in self.ranks.values():
                 rank.subscription.start_over("model_changed")
@@ -169,24 +217,48 @@ class Endpoint:
             self._changed()
 
     def scraped(self, metrics: EngineMetrics, now: float) -> None:
-        reports, before, load_before = metrics.reports, self.symptoms.totals, self.symptoms.reported_requests
-        self.rank_set.saw_in_metrics(reports)
-        # An engine of one rank may number it otherwise than we do.
-        if len(reports) == len(self.ranks):
-            for number, reported in zip(sorted(self.ranks), sorted(reports), strict=True):
-                self._router.report(self.ranks[number].holder, reports[reported], now)
-                if work := metrics.work.get(reported):
-                    self.ranks[number].subscription.saw_work(*work)
-        self.symptoms.scraped(metrics, now)
-        if before and (after := metrics.totals):
+        before, totals, was_blind = self.totals, metrics.totals, self.is_blind
+        self.totals = totals or before
+        self.rank_set.saw_in_metrics(metrics.reports)
+        has_new_errors = False
+        if before and totals:
             self.audits.add_counted(
-                after.prompt_tokens - before.prompt_tokens,
-                after.cached_tokens - before.cached_tokens,
-                after.errors - before.errors,
+                totals.prompt_tokens - before.prompt_tokens,
+                totals.cached_tokens - before.cached_tokens,
+                totals.errors - before.errors,
             )
-            load = max(self.symptoms.reported_requests, load_before)
-            if after.rejections > before.rejections and load and not self.standing.is_throttled:
-                self.standing.refused_at(load, now)
+            has_new_errors = totals.responses.get("5xx", 0) > before.responses.get("5xx", 0)
+        # An engine of one rank may number it otherwise than we do.
+        is_matched = len(metrics.reports) == len(self.ranks)
+        reported = sorted(metrics.reports) if is_matched else [-1] * len(self.ranks)
+        for number, its_number in zip(sorted(self.ranks), reported, strict=True):
+            rank = self.ranks[number]
+            if report := metrics.reports.get(its_number):
+                self._router.report(rank.holder, report, now)
+            self.observe(self._polled(rank, metrics, its_number, has_new_errors), now, rank.holder)
+        self.rank_set.settle()
+        if self.is_blind and not was_blind:
+            log.warning(self.rank_set.problem or _BLIND, extra=fields(endpoint=self.address))
+
+    def _polled(self, rank: Rank, metrics: EngineMetrics, number: int, has_new_errors: bool) -> Polled:
+        progress, work = metrics.progress.get(number), metrics.work.get(number)
+        begun: object = work or progress
+        # The totals of several ranks would let the working ones hide one that hangs.
+        if (totals := metrics.totals) and len(self.ranks) == 1:
+            progress = totals.processed_tokens
+            begun = totals.prompt_tokens or progress  # With prefix caching off, the first stays at 0.
+            work = work or RankWork(totals.prompt_tokens - totals.cached_tokens, totals.finished_requests)
+        is_dialling = bool(rank.socket) and not rank.stream.is_connected and not self.spec.events_listen
+        return Polled(
+            rank.stream.received,
+            metrics.reports.get(number),
+            progress,
+            begun,
+            work,
+            has_new_errors,
+            metrics.is_asleep,
+            is_dialling and self.expects_events,
+        )
 
     def close(self) -> None:
         self.rank_set.close()

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from cachetools import FIFOCache
+
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.engines.choice import HEALTH_PATH, AdapterChoice, proxy_health_path
@@ -13,17 +15,18 @@ from extproc.engines.engine import Engine
 from extproc.errors import ConfigError
 from extproc.events.sockets import EventSocket, EventSockets
 from extproc.fleet.catalog import Catalog
-from extproc.fleet.ejection.ejector import Ejector
 from extproc.fleet.eligibility import Eligibility, Need
-from extproc.fleet.endpoint import Endpoint, Health
+from extproc.fleet.endpoint import Endpoint
+from extproc.fleet.health.signals import Pardoned, Sent
 from extproc.fleet.pick_checks import PickChecks
 from extproc.fleet.poller import Poller
-from extproc.fleet.ranks import EventWiring
+from extproc.fleet.prober import Prober
+from extproc.fleet.ranks import EventWiring, Rank
 from extproc.fleet.shared_listener import Senders, SharedListener
 from extproc.fleet.tokenizer_check import TokenizerCheck
 from extproc.fleet.weights import Shares
 from extproc.logs import fields, log
-from scorer import BlockIndex, Router
+from scorer import BlockIndex, Holder, Router
 from scorer.misses import Cause, MissCounter
 from scorer.prompts import Model, ModelError
 from scorer.queue import Queue
@@ -32,6 +35,7 @@ _CONNECT_SECONDS = 1.0
 _WARM_UP_SECONDS = 60.0
 _UPKEEP_SECONDS = 0.5
 _MAX_ADAPTERS = 4096
+_MAX_RETRIED = 1024
 # Any client can name an unknown model, so fresh lists are fetched no faster than this.
 _REFRESH_PAUSE_SECONDS, _LISTS_PER_SECOND = 0.5, 64
 
@@ -77,7 +81,8 @@ class Fleet:
         self.sockets = EventSockets(is_deciding)
         self.senders = Senders(self.endpoints)
         self._tokenizer_check = TokenizerCheck(self.endpoints)
-        self.ejector = Ejector(self.endpoints, self.router)
+        self._prober = Prober(self.endpoints, self.router)
+        self._retried: FIFOCache[int, frozenset[Rank]] = FIFOCache(_MAX_RETRIED)
         self.pick_checks = PickChecks(self.router.index)
         self._adapters: dict[str, tuple[Model, str]] = {}
         self._refresh: asyncio.Future[list[None]] | None = None
@@ -113,14 +118,18 @@ class Fleet:
         return next((each for each in self.endpoints.values() if each.target == target), None)
 
     def members(self) -> Members:
-        listed = [each for each in self.endpoints.values() if each.spec.target and each.spec.takes_clients]
+        listed = [
+            each for each in self.endpoints.values() if each.spec.target and each.spec.role != "prefill"
+        ]
+        # A drained one stays a member, since we pick it when no other is left.
+        balanced = [each for each in listed if not each.spec.drain] or listed
         is_checked = self._proxy_health_path == HEALTH_PATH
         return Members(
             sorted(each.target for each in listed),
             frozenset(
                 each.target for each in listed if is_checked and each.engine.health_path != HEALTH_PATH
             ),
-            frozenset(each.target for each in listed if not self.catalog.may_answer_for_another(each)),
+            frozenset(each.target for each in balanced if not self.catalog.may_answer_for_another(each)),
         )
 
     def set_switches(self, config: Config) -> None:
@@ -129,10 +138,33 @@ class Fleet:
             self.misses.findings.forget(Cause.ELSEWHERE)
         self.is_shadow = config.shadow
         self._expects_events = config.expect_events
+        # Ejection sends probes, and shadow mode leaves the engines alone.
+        self._prober.is_enabled = config.ejection and not config.shadow
         for endpoint in self.endpoints.values():
             endpoint.pool_expects_events = config.expect_events
-        # Ejection sends probes, and shadow mode leaves the engines alone.
-        self.ejector.is_enabled = config.ejection and not config.shadow
+            if not self._prober.is_enabled:
+                endpoint.observe(Pardoned(), time.monotonic())
+
+    def sent(self, endpoint: Endpoint, holder: Holder, sent: Sent, now: float) -> None:
+        endpoint.observe(sent, now, holder)
+        rank = endpoint.ranks.get(holder.rank)
+        if rank and sent.prompt is not None and rank.health.is_retried(sent.prompt):
+            self._retried[sent.prompt] = self._retried.get(sent.prompt, frozenset()) | {rank}
+
+    def given_up_on(self, prompt: int | None) -> frozenset[Rank]:
+        """The ranks on which a client has twice waited in vain for this prompt."""
+        if prompt is None or prompt not in self._retried:
+            return frozenset()
+        return frozenset(rank for rank in self._retried[prompt] if rank.health.failed_tries(prompt) > 1)
+
+    def can_serve(self, now: float) -> bool:
+        """Whether some engine would serve a request, or keep it until its pause ends."""
+        holders = self.eligibility.of(Need(""), now).candidates.holders
+        endpoints = {self.catalog.endpoint_of[holder] for holder in holders}
+        # One that has never given its model list is still starting.
+        return any(
+            not each.is_down or (each.names and each.engine.is_unready_in_pauses) for each in endpoints
+        )
 
     def set_models(self, models: Mapping[str, Model]) -> None:
         self.models.clear()
@@ -154,7 +186,7 @@ class Fleet:
         if now < self._refresh_from:
             return None
         self._refresh_from = now + max(_REFRESH_PAUSE_SECONDS, len(self.endpoints) / _LISTS_PER_SECOND)
-        live = [address for address, each in self.endpoints.items() if each.health is Health.UP]
+        live = [address for address, each in self.endpoints.items() if each.is_up]
         self._refresh = asyncio.gather(*(self._pollers[address].learn_names() for address in live))
         return self._refresh
 
@@ -182,7 +214,6 @@ class Fleet:
         gone = [address for address, each in self.endpoints.items() if wanted.get(address) != each.spec]
         for address in gone:
             self._pollers.pop(address).close()
-            self.ejector.forget(self.endpoints[address])
             self.endpoints.pop(address).close()
             log.info("endpoint removed", extra=fields(endpoint=address))
         new = [spec for spec in specs if spec.address not in self.endpoints]
@@ -208,7 +239,7 @@ class Fleet:
         while time.monotonic() - started < _WARM_UP_SECONDS:
             if all(poller.is_settled for poller in self._pollers.values()):
                 asked_at = asked_at or time.monotonic()
-                live = [each for each in self.endpoints.values() if each.health is Health.UP]
+                live = [each for each in self.endpoints.values() if each.is_up]
                 ranks = [rank for endpoint in live for rank in endpoint.ranks.values()]
                 connecting = any(rank.socket and not rank.stream.is_connected for rank in ranks)
                 if not any(rank.stream.catch_up for rank in ranks) and (
@@ -225,7 +256,6 @@ class Fleet:
         if self._refresh:
             self._refresh.cancel()
         for endpoint in self.endpoints.values():
-            self.ejector.forget(endpoint)
             endpoint.close()
         for listener in self._listeners:
             listener.close()
@@ -236,8 +266,8 @@ class Fleet:
 
     def _add(self, spec: EndpointSpec) -> None:
         choice = AdapterChoice(self.connections.calls_for(spec.role), spec.engine or self._stated_kind)
-        endpoint = Endpoint(spec, choice, self._wiring, self._changed)
-        poller = Poller(endpoint, self.endpoints, self.models, self._tokenizer_check, self.ejector)
+        endpoint = Endpoint(spec, choice, self._wiring, self._changed, self._prober.start)
+        poller = Poller(endpoint, self.endpoints, self.models, self._tokenizer_check, self._prober)
         poller.match_model(None)
         endpoint.pool_expects_events = self._expects_events
         endpoint.rank_set.subscribe()

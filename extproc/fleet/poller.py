@@ -6,11 +6,12 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
-from extproc.engines.adapter import ServedName, Totals
+from extproc.engines.adapter import EngineMetrics, ServedName
 from extproc.engines.calls import EngineError
 from extproc.fleet.catalog import model_of
-from extproc.fleet.ejection.ejector import Ejector
-from extproc.fleet.endpoint import Endpoint, Health
+from extproc.fleet.endpoint import Endpoint
+from extproc.fleet.health.signals import State
+from extproc.fleet.prober import Prober
 from extproc.fleet.tokenizer_check import TokenizerCheck
 from extproc.logs import fields, log
 from scorer.prompts import Model
@@ -24,9 +25,6 @@ _IDENTIFY_SECONDS = 0.5
 _POLLS_PER_SECOND = 64
 # The load of a busy engine changes fast. Up to 200 of them, its report is never a second old.
 _BUSY_METRICS_SECONDS, _BUSY_POLLS_PER_SECOND = 0.75, 270
-_BLIND_AFTER_REQUESTS = 3
-# Each such request had a new block, of about this many tokens or more.
-_LEAST_BLOCK = 16
 _TICK_SECONDS = 0.05
 
 
@@ -42,10 +40,10 @@ class Poller:
         pool: Mapping[str, Endpoint],
         models: Mapping[str, Model],
         tokenizer_check: TokenizerCheck,
-        ejector: Ejector,
+        prober: Prober,
     ) -> None:
         self._pool = pool
-        self._ejector = ejector
+        self._prober = prober
         self._models = models
         self._tokenizer_check = tokenizer_check
         self._endpoint = endpoint
@@ -55,9 +53,6 @@ class Poller:
         self._sources_unanswered = False
         self._tokenizer_unchecked = False
         self._tokenizer_is_due = asyncio.Event()
-        self._unannounced_before = self._tokens_since_event = 0
-        self._explained_by = (0, 0)
-        self._quiet_scrapes = 0
         self._was_scraped = False
         self._complaint: str | None = None
         self._was_asked = endpoint.spec.target is None
@@ -71,7 +66,7 @@ class Poller:
     def is_settled(self) -> bool:
         """Whether the start-up questions have been answered, or the engine is not there to answer them."""
         has_questions = self._tokenizer_unchecked or not self._was_scraped
-        return self._was_asked and not (has_questions and self._endpoint.health is Health.UP)
+        return self._was_asked and not (has_questions and self._endpoint.is_up)
 
     @property
     def _names_are_due(self) -> bool:
@@ -106,7 +101,8 @@ class Poller:
             self._was_asked = True
             self._timeouts = self._timeouts + 1 if error.timed_out else 0
             if self._timeouts != 1:
-                endpoint.set_health(Health.SILENT if error.timed_out else Health.DOWN, str(error))
+                failed = State.UNREADY if error.was_sent else State.DOWN
+                endpoint.checked(State.SILENT if error.timed_out else failed, str(error))
                 endpoint.rank_set.may_have_restarted = True
             return self._paced(_RETRY_SECONDS, 2 * _POLLS_PER_SECOND)
         self._timeouts = 0
@@ -120,10 +116,9 @@ class Poller:
             await endpoint.learn_release(is_new)
         self._tokenizer_unchecked |= is_new
         self._was_asked = True
-        endpoint.set_health(Health.UP)
+        endpoint.checked(State.HEALTHY)
         if self._tokenizer_unchecked:
             self._tokenizer_is_due.set()
-        self._check_events()
         return self._paced(_HEALTH_SECONDS, 2 * _POLLS_PER_SECOND)
 
     async def _identify(self) -> None:
@@ -172,19 +167,6 @@ class Poller:
         except EngineError as error:
             self._sources_unanswered = error.status is None
 
-    def _check_events(self) -> None:
-        endpoint, counters = self._endpoint, self._endpoint.counters
-        # An event may trail its response, so the count must have stood since the last check.
-        is_blind = min(counters.unannounced, self._unannounced_before) >= _BLIND_AFTER_REQUESTS
-        # Where we see no responses, those requests may all have been invalid, and then nothing was computed.
-        is_blind &= (
-            endpoint.symptoms.totals is None
-            or self._tokens_since_event >= _LEAST_BLOCK * counters.unannounced
-        )
-        endpoint.set_blind(is_blind)
-        self._unannounced_before = counters.unannounced
-        endpoint.rank_set.settle()
-
     async def _check_tokenizer(self) -> float:
         endpoint = self._endpoint
         await self._tokenizer_is_due.wait()
@@ -197,29 +179,18 @@ class Poller:
 
     async def _poll_metrics(self) -> float:
         endpoint = self._endpoint
-        if endpoint.health is not Health.UP:
+        if not endpoint.is_up:
             return _RETRY_SECONDS
-        pause = _HEALTH_SECONDS
-        with suppress(EngineError):
-            metrics = await endpoint.engine.metrics(endpoint.target)
-            self._count_unannounced_tokens(endpoint.symptoms.totals, metrics.totals)
-            endpoint.scraped(metrics, time.monotonic())
-            pause = _METRICS_SECONDS
+        try:
+            metrics, pause = await endpoint.engine.metrics(endpoint.target), _METRICS_SECONDS
+        except EngineError:
+            metrics, pause = EngineMetrics({}, None, {}, None, endpoint.ejection == "asleep"), _HEALTH_SECONDS
+        if metrics.is_asleep:
+            others = [each for each, _ in self._prober.peers(endpoint) if each is not endpoint]
+            metrics.is_asleep = self._prober.is_enabled and bool(others)
+        endpoint.scraped(metrics, time.monotonic())
         self._was_scraped = True
-        self._ejector.review(endpoint, time.monotonic())
         if pause == _METRICS_SECONDS and endpoint.open_requests:
             most = self._paced(_BUSY_METRICS_SECONDS, _BUSY_POLLS_PER_SECOND)
             return min(self._paced(pause, _POLLS_PER_SECOND), most)
         return self._paced(pause, _POLLS_PER_SECOND)
-
-    def _count_unannounced_tokens(self, before: Totals | None, after: Totals | None) -> None:
-        """Sums the tokens that the engine has computed since its last event batch and our last probe."""
-        explained_by = self._endpoint.counters.batches, self._endpoint.symptoms.probes
-        if explained_by != self._explained_by:
-            self._explained_by, self._quiet_scrapes, self._tokens_since_event = explained_by, 0, 0
-            return
-        # The counters may trail an event or a probe by one scrape.
-        self._quiet_scrapes += 1
-        if before and after and self._quiet_scrapes > 1:
-            uncached = [each.prompt_tokens - each.cached_tokens for each in (before, after)]
-            self._tokens_since_event += max(uncached[1] - uncached[0], 0)

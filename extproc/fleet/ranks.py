@@ -4,6 +4,7 @@ A change of an engine's model, ranks or sockets costs us its blocks. So one odd 
 taken for such a change: where there are blocks to lose, the change has to last before we follow it.
 """
 
+import asyncio
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,11 +18,12 @@ from extproc.events.counters import EventCounters
 from extproc.events.sockets import EventSocket, EventSockets
 from extproc.events.stream import EventStream
 from extproc.events.subscription import Subscription
+from extproc.fleet.health.machine import Health
+from extproc.fleet.health.signals import State
 from extproc.logs import fields, log
 from scorer import Holder, Router
 
 _MODEL_CHANGE_SECONDS = 5.0  # The model list is polled again within this time.
-_UNREACHED_CHECKS = 5
 _STUCK = "the event socket is open but passes no events; check any relay or proxy on the way"
 _UNREACHED_FIX = "check the port, and that no firewall or network policy blocks it"
 
@@ -35,14 +37,14 @@ class EventWiring:
     has_shared_listener: bool
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Rank:
     holder: Holder
     subscription: Subscription
+    health: Health
     source: EventSource = EventSource()  # noqa: RUF009 (it is frozen)
     socket: EventSocket | None = None
-    unreached_checks: int = 0
-    """How many checks in a row have found the engine healthy and this socket not connected."""
+    probe: asyncio.Task[None] | None = None
 
     @property
     def stream(self) -> EventStream:
@@ -73,12 +75,15 @@ class RankSet:
         self.by_number: dict[int, Rank] = {}
         self.reported_sources: Mapping[int, EventSource] = {}
         """The sockets as the engine names them."""
-        self.expects_events = True
+        self.last_check = State.SILENT if spec.target else State.DOWN
+        """The state in which a new rank starts."""
         self.remote_ranks_fix = VLLM_FIXES.remote_ranks
         self.may_have_restarted = True
         self.socket_error: ConfigError | None = None
-        self.unreached: list[int] = []
-        """The ranks whose event socket we cannot connect to, although the engine is healthy."""
+
+    @property
+    def unreached(self) -> list[int]:
+        return sorted(number for number, rank in self.by_number.items() if rank.health.events.is_unreached)
 
     @property
     def wants_sources(self) -> bool:
@@ -127,20 +132,12 @@ class RankSet:
             self.subscribe(before)
 
     def settle(self) -> None:
-        """Does what depends on time passing. Call it about once a second, while the engine is healthy."""
+        """Does what depends on time passing. Call it after each poll."""
         if self._new_model and time.monotonic() - self._new_model[1] > _MODEL_CHANGE_SECONDS:
             self._change_model(self._new_model[0])
         for rank in self.by_number.values():
-            if rank.subscription.settle() and rank.socket:
+            if rank.subscription.settle(rank.health.events.overdue_seconds) and rank.socket:
                 rank.socket.redial(_STUCK)
-            is_dialling = rank.socket and not rank.stream.is_connected and not self._spec.events_listen
-            rank.unreached_checks = rank.unreached_checks + 1 if is_dialling and self.expects_events else 0
-        ranks = sorted(self.by_number.items())
-        unreached = [number for number, rank in ranks if rank.unreached_checks >= _UNREACHED_CHECKS]
-        if unreached != self.unreached:
-            self.unreached = unreached
-            if problem := self.problem:
-                log.warning(problem, extra=fields(endpoint=self._spec.address))
 
     def subscribe(self, numbers: Iterable[int] = ()) -> None:
         spec = self._spec
@@ -178,12 +175,13 @@ class RankSet:
         holder = router.add_holder(self._spec.address, self._model, number)
         stream = EventStream(router, holder, self._counters, self._format, self._restarted)
         subscription = Subscription(stream, self._counters, self._format, self._wiring.sockets.context)
-        self.by_number[number] = Rank(holder, subscription)
+        self.by_number[number] = Rank(holder, subscription, Health(self.last_check))
         self._changed()
 
     def _drop(self, number: int) -> None:
         rank = self.by_number.pop(number)
-        self.unreached = [each for each in self.unreached if each != number]
+        if rank.probe:
+            rank.probe.cancel()
         if rank.socket:
             rank.socket.close()
         rank.subscription.close()
@@ -237,7 +235,6 @@ class RankSet:
         rank.source = source
         rank.subscription.use_replay(source.replay)
         if source.events and not rank.socket:
-            rank.unreached_checks = 0
             try:
                 rank.socket = self._wiring.sockets.open(
                     source.events, rank.subscription, listen=bool(self._spec.events_listen)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from extproc.engines.calls import EngineError
-from extproc.fleet.endpoint import Endpoint, Health
+from extproc.fleet.endpoint import Endpoint
 from extproc.logs import fields, log
 from scorer.prompts import Model
 from scorer.prompts.mismatch import Mismatch, explain_mismatch
@@ -119,7 +119,7 @@ class TokenizerCheck:
                 gone = [
                     endpoint
                     for endpoint in self._ballots
-                    if self._endpoints.get(endpoint.address) is not endpoint or endpoint.health is Health.DOWN
+                    if self._endpoints.get(endpoint.address) is not endpoint or endpoint.is_down
                 ]
                 models = {self._ballots.pop(endpoint).model for endpoint in gone}
                 for endpoint, ballot in self._ballots.items():

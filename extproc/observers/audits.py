@@ -18,11 +18,7 @@ class Auditor:
     def on_ended(self, ended: Ended) -> None:
         """The engine's counters stand in for a response that we will not see."""
         leg = ended.leg
-        if (
-            ended.ending is Ending.DETACHED
-            and leg.prompt is not None
-            and not self._router.is_estimated(leg.holder)
-        ):
+        if ended.ending is Ending.DETACHED and leg.is_scored and not self._router.is_estimated(leg.holder):
             booked = max(leg.cached_tokens, leg.expected_tokens)
             leg.endpoint.audits.add_unseen(Prediction(leg.prompt_tokens, leg.cached_tokens, booked))
 

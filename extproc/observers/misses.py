@@ -96,7 +96,7 @@ class Misses:
 
     def _estimate_answer(self, scored: _Scored) -> tuple[int, float]:
         """Returns the engine's mean output length, within the request's limit, and the time to its end."""
-        totals = self._fleet.catalog.endpoint_of[scored.holder].symptoms.totals
+        totals = self._fleet.catalog.endpoint_of[scored.holder].totals
         usual, seconds_per_token = _USUAL_OUTPUT_TOKENS, _SECONDS_PER_OUTPUT_TOKEN
         if totals and totals.finished_requests >= 10:
             usual = max(round(totals.output_tokens / totals.finished_requests), 1)

@@ -6,8 +6,9 @@ import time
 from extproc.engines.calls import EngineError
 from extproc.engines.choice import KINDS_WITHOUT
 from extproc.fleet.eligibility import Need
-from extproc.fleet.endpoint import Endpoint, Health
+from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
+from extproc.fleet.ranks import Rank
 from extproc.pipeline.reading import REFUSALS
 from extproc.pipeline.request import Request
 
@@ -15,7 +16,9 @@ _SECONDS = 0.3
 _MAX_OPEN_CALLS = 4096
 
 
-def need_of(request: Request, subset: frozenset[str] | None) -> Need:
+def need_of(
+    request: Request, subset: frozenset[str] | None, given_up_on: frozenset[Rank] = frozenset()
+) -> Need:
     if tokens := request.tokens:
         context = max([prompt.length for prompt in tokens.prompts]) + (tokens.max_output_tokens or 1)
     else:
@@ -28,6 +31,7 @@ def need_of(request: Request, subset: frozenset[str] | None) -> Need:
         refusing_kinds=KINDS_WITHOUT.get(request.api) or frozenset(refusing),
         may_name_model=bool(request.name) or request.is_model_unread,
         must_stay_whole=request.must_stay_whole,
+        given_up_on=given_up_on,
     )
 
 
@@ -51,7 +55,7 @@ class StoredResponses:
 
     async def _find(self, response_id: str, authorization: str | None) -> Endpoint | None:
         """Returns None if no engine says in time that it has the response."""
-        endpoints = [each for each in self._fleet.endpoints.values() if each.health is not Health.DOWN]
+        endpoints = [each for each in self._fleet.endpoints.values() if not each.is_down]
         if len(endpoints) < 2 or self._open_calls + len(endpoints) > _MAX_OPEN_CALLS:
             return None
 

@@ -101,7 +101,6 @@ class Flight:
             endpoint=endpoint,
             holder=holder,
             sent_at=now,
-            open_before=0,
             cached_tokens=cached,
             prediction=None,
         )
@@ -145,7 +144,7 @@ class Flight:
         if ending is Ending.DETACHED:
             self._fleet.router.detach(booking, now, partial(_detached_ended, self._emit, leg, now))
         else:
-            if ending is Ending.SEEN and booking.is_unannounced and (status or 200) < 400:
+            if ending is Ending.SEEN and booking.is_unannounced and status and status < 400:
                 self._emit(Unannounced(leg, now))
             self._fleet.router.release(booking)
         self._emit(Ended(leg, ending, status, now))

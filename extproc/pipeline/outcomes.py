@@ -22,17 +22,13 @@ class Leg(NamedTuple):
     endpoint: Endpoint
     holder: Holder
     sent_at: float
-    open_before: float
-    """The requests that the endpoint already had."""
     api: Api | None
-    method: str
-    authorization: int
-    """A hash of the client's credentials."""
     request_id: str | None
     conversation: int | None
     adapter: str | None
     prompt: int | None
-    """A hash of the prompt, if it is scored. A client's second try has the same."""
+    """A hash of the prompt. A client's next try has the same."""
+    is_scored: bool
     prompt_tokens: int
     cached_tokens: int
     expected_tokens: int

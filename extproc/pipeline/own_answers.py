@@ -13,7 +13,7 @@ _SECONDS = 0.4
 
 
 def health(fleet: Fleet, now: float) -> OwnAnswer:
-    if not fleet.eligibility.of(Need(""), now).candidates.holders:
+    if not fleet.can_serve(now):
         raise no_endpoint()
     return OwnAnswer(b'{"status": "ok"}')
 

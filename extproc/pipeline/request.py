@@ -16,6 +16,7 @@ NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 # The load of a request that has no token ids is estimated from the size of its body.
 _BYTES_PER_TOKEN = 4
 _MAX_UNSCORED_TOKENS = 32_000
+_HASHED_TOKENS = 64
 
 AskForTime = Callable[[], Awaitable[float]]
 """Tells the proxy that the answer will be late, and returns the time by which it must come."""
@@ -129,6 +130,14 @@ class Request(NamedTuple):
     @property
     def unscored_tokens(self) -> int:
         return min(self.size // _BYTES_PER_TOKEN, _MAX_UNSCORED_TOKENS)
+
+    @property
+    def prompt_hash(self) -> int | None:
+        """A client's next try has the same."""
+        if self.tokens is None:
+            return self.conversation
+        ids = self.tokens.prompts[-1].tokens
+        return hash((len(ids), ids[-_HASHED_TOKENS:].tobytes()))
 
     def outcome_on(self, kind: EngineKind, is_scored: bool) -> str:
         """`scored`, or why the request is routed by load alone to that kind of engine."""

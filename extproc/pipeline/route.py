@@ -42,7 +42,7 @@ class Pipeline(NamedTuple):
             upload = listed
 
         request = await self.reader.read(upload)
-        need = need_of(request, upload.subset)
+        need = need_of(request, upload.subset, self.fleet.given_up_on(request.prompt_hash))
         del upload
         if request.stored_id:
             need = await self.stored.pinned(need, request.stored_id, head.authorization)

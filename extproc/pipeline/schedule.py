@@ -24,7 +24,6 @@ from scorer.prompts import Api
 from scorer.queue import Exit, QueueLimits, Ticket
 
 _DISPATCH_SECONDS = 0.005
-_HASHED_TOKENS = 64
 
 
 class Booked(NamedTuple):
@@ -245,21 +244,18 @@ class Scheduler:
         holder, head = decision.holder, request.head
         endpoint, decision = self._fleet.catalog.endpoint_of[holder], decision.as_read_by(holder)
         tokens = decision.request
-        ids = tokens.prompts[-1].tokens if tokens else None
         leg = Leg(
             number=number,
             role=role,
             endpoint=endpoint,
             holder=holder,
             sent_at=now,
-            open_before=endpoint.open_requests,
             api=request.api,
-            method=head.method,
-            authorization=hash(head.authorization),
             request_id=head.request_id,
             conversation=request.conversation,
             adapter=tokens.adapter if tokens else None,
-            prompt=None if ids is None else hash((len(ids), ids[-_HASHED_TOKENS:].tobytes())),
+            prompt=request.prompt_hash,
+            is_scored=tokens is not None,
             prompt_tokens=decision.prompt_tokens,
             cached_tokens=decision.cached_tokens(holder),
             expected_tokens=int(decision.expected[decision.position]),

@@ -16,8 +16,8 @@ class Faults:
 
     `POST /fake/fault?kind=status&status=N` answers every inference request at once with that status,
     and `kind=once` only the next one.
-    `kind=full` lowers the queue limit to one request, `kind=hung` stops the engine core, and `kind=none`
-    ends any of these. The other routes are vLLM's own.
+    `kind=full` lowers the queue limit to one request, `kind=hung` stops the engine core, or with `&rank=N`
+    that of one rank, and `kind=none` ends any of these. The other routes are vLLM's own.
     """
 
     def __init__(self, ranks: Sequence[LiveEngine]) -> None:
@@ -26,7 +26,7 @@ class Faults:
         self.sleep_level: int | None = None
         self.paused = False
         self.full = False
-        self._hung = False
+        self._hung: Sequence[LiveEngine] = ()
         self._ranks = ranks
 
     def routes(self) -> list[web.RouteDef]:
@@ -39,14 +39,14 @@ class Faults:
             web.post("/resume", self._resume),
         ]
 
-    def switch(self, kind: str, status: int = 500) -> None:
+    def switch(self, kind: str, status: int = 500, rank: int | None = None) -> None:
         """Replace the present fault with `status`, `once`, `full`, `hung` or `none`."""
         if kind not in ("status", "once", "full", "hung", "none"):
             raise RequestError(400, "kind must be status, once, full, hung or none.")
         self.status = status if kind in ("status", "once") else None
         self.is_once = kind == "once"
         self.full = kind == "full"
-        self._hung = kind == "hung"
+        self._hung = () if kind != "hung" else self._ranks if rank is None else self._ranks[rank : rank + 1]
         self._set_stepping()
 
     def sleep(self, level: int = 1) -> None:
@@ -75,7 +75,7 @@ class Faults:
 
     def _set_stepping(self) -> None:
         for rank in self._ranks:
-            if self._hung or self.sleep_level is not None:
+            if rank in self._hung or self.sleep_level is not None:
                 rank.freeze()
             else:
                 rank.thaw()
@@ -84,7 +84,8 @@ class Faults:
         kind, status = request.query.get("kind", ""), request.query.get("status", "500")
         if status not in _ERROR_STATUSES:
             raise RequestError(400, "status must be an HTTP error status, such as 503.")
-        self.switch(kind, int(status))
+        rank = request.query.get("rank", "")
+        self.switch(kind, int(status), int(rank) if rank.isdecimal() else None)
         return web.json_response({"kind": kind})
 
     async def _sleep(self, request: web.Request) -> web.Response:

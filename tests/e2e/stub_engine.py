@@ -29,6 +29,8 @@ class StubEngine(ThreadingHTTPServer):
         self.address = f"127.0.0.1:{self.server_port}"
         self.card = {"id": model, "owned_by": owned_by}
         self.status = self.health = 200
+        self.status_of = lambda path, headers, body: self.status
+        """A test may replace it. It also answers the router's own probes."""
         self.answer = {}
         self.role = "both"
         self.seen = []
@@ -76,7 +78,8 @@ class _Handler(BaseHTTPRequestHandler):
             return
         if "x-stall" in self.headers or (self.server.stalls and "tokenize" not in self.path):
             self.server.goes_on.wait()
-        self._send(404 if "tokenize" in self.path else self.server.status, self.server.answer)
+        status = 404 if "tokenize" in self.path else self.server.status_of(self.path, self.headers, body)
+        self._send(status, self.server.answer)
 
     def _read_body(self):
         if self.headers["transfer-encoding"] != "chunked":

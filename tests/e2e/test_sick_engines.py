@@ -1,4 +1,7 @@
-"""Engines that pass `/health` and yet cannot answer, behind real Envoy in both body modes."""
+"""Engines that pass `/health` and yet cannot answer, behind real Envoy in both body modes.
+
+`tests/extproc/fleet/test_health.py` has the whole matrix of faults, on a fake clock.
+"""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,9 +10,12 @@ from types import SimpleNamespace
 import pytest
 
 from fleetsim.stack import Stack
-from tests.e2e.clients import begin, chat, predicted, send, text
+from tests.e2e.clients import CHAT, begin, chat, predicted, send, text
 from tests.e2e.modes import MODES, start_envoys
+from tests.e2e.stub_engine import StubEngine
 from tests.waiting import eventually
+
+EMBED = "/v1/embeddings"
 
 
 def start_pool(stack):
@@ -66,8 +72,9 @@ def steady_traffic(envoy, requests, **more):
         return [each.result() for each in sent]
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("fault", ["500", "503", "401", "400", "paused"])
+@pytest.mark.parametrize(
+    ("mode", "fault"), [("buffered", "500"), ("duplex", "401"), ("buffered", "paused"), ("duplex", "paused")]
+)
 def test_an_engine_that_fails_fast_is_ejected_and_returns(pool, mode, fault):
     sick, router = pool.fakes[0], pool.router
     before = router.metric("ejections_total", endpoint=sick.address, reason="errors")
@@ -85,24 +92,37 @@ def test_an_engine_that_fails_fast_is_ejected_and_returns(pool, mode, fault):
     eventually(lambda: send(pool.envoys[mode], body).endpoint == sick.address, 90)
 
 
+def answer_within(seconds, envoy, body):
+    connection = begin(envoy, body)
+    connection.sock.settimeout(seconds)
+    try:
+        return connection.getresponse().headers
+    except TimeoutError:
+        return None
+    finally:
+        connection.close()
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_a_chat_leaves_a_hung_engine_within_a_few_tries(pool, mode):
     hung = pool.fakes[1]
     body = warm(pool.router, hung, chat(text(400)))
     send(hung, {}, "/fake/fault?kind=hung")
+    assert any(answer_within(1, pool.envoys[mode], body) for _ in range(4))
+    eventually(lambda: pool.router.status()[hung.address]["ejected"] == "hung")
 
-    def answered_by():
-        connection = begin(pool.envoys[mode], body)
-        connection.sock.settimeout(2)
-        try:
-            return connection.getresponse().headers["x-fake-endpoint"]
-        except TimeoutError:
-            return None
-        finally:
-            connection.close()
 
-    assert any(answered_by() for _ in range(5))
-    assert pool.router.status()[hung.address]["ejected"] == "hung"
+def test_a_hung_rank_is_ejected_and_the_others_go_on():
+    with Stack() as stack:
+        (fake,) = stack.start_fakes(1, ranks=2)
+        router = stack.start_router([fake])
+        envoy, body = stack.start_envoy(router), chat(text(400))
+        hung = send(envoy, body).headers["x-fake-rank"]
+        eventually(lambda: predicted(router, fake, body))
+        send(fake, {}, f"/fake/fault?kind=hung&rank={hung}")
+        assert any(answer_within(1, envoy, body) for _ in range(4))
+        eventually(lambda: router.status()[fake.address]["ejected"] == "hung")
+        assert hung not in {send(envoy, chat()).headers["x-fake-rank"] for _ in range(6)}
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -170,12 +190,98 @@ def test_a_full_queue_fails_no_request_and_ejects_nobody(mode):
         assert router.metric("ejections_total") == 0
 
 
-def test_a_long_prefill_is_no_hang():
+def test_a_long_prefill_is_no_hang_and_no_stall():
+    """The router has just started, so it has no measure of either engine. One client gives up twice."""
     with Stack() as stack:
-        fakes = stack.start_fakes(2, prefill_rate=400)
+        fakes = stack.start_fakes(2, prefill_rate=400, replay=False)
         router = stack.start_router(fakes)
-        answer = send(stack.start_envoy(router), {"prompt": [7] * 2800, "max_tokens": 1}, "/v1/completions")
-        assert (answer.status, router.metric("ejections_total")) == (200, 0)
+        envoy = stack.start_envoy(router)
+        long_one = begin(envoy, {"prompt": [7] * 2800, "max_tokens": 1}, "/v1/completions")
+        impatient = chat(text(1000))
+        for _ in range(2):
+            answer_within(1, envoy, impatient)
+        assert long_one.getresponse().status == 200
+        long_one.close()
+        assert (router.metric("ejections_total"), router.metric("index_resets_total")) == (0, 0)
+
+
+@pytest.fixture(scope="module")
+def shared_stubs():
+    with Stack() as stack, StubEngine(owned_by="sglang") as one, StubEngine(owned_by="sglang") as other:
+        router = stack.start_router([one.entry(), other.entry()], api_key="right")
+        yield SimpleNamespace(engines=(one, other), router=router, envoy=stack.start_envoy(router))
+
+
+@pytest.fixture
+def stubs(shared_stubs):
+    eventually(lambda: {row["health"] for row in shared_stubs.router.status().values()} == {"up"})
+    return shared_stubs
+
+
+# name: (an engine's status for a path, headers and body; the path of the requests)
+PROVOKED = {
+    "a schema": (lambda path, headers, body: 500 if b"BAD!" in body else 200, CHAT),
+    "no key": (
+        lambda path, headers, body: 401 if b"BAD!" in body and not headers["authorization"] else 200,
+        CHAT,
+    ),
+    "a long input": (lambda path, headers, body: 500 if b"BAD!" in body or path != EMBED else 200, EMBED),
+}
+
+
+@pytest.mark.parametrize(("status_of", "path"), PROVOKED.values(), ids=PROVOKED)
+def test_errors_that_a_client_provokes_eject_nobody(stubs, status_of, path):
+    probed, start = [], text(300)
+
+    def noting(path, headers, body):
+        if headers["authorization"]:
+            probed.append(path)
+        return status_of(path, headers, body)
+
+    def ask(words):
+        return send(
+            stubs.envoy, {"model": "tiny", "input": words} if path == EMBED else chat(words), path
+        ).status
+
+    for engine in stubs.engines:
+        engine.status_of = noting
+    assert [ask(text()) for _ in range(4)] == [200] * 4
+    assert all(ask(f"{start} BAD! {text(20)}") > 400 for _ in range(12))
+    eventually(lambda: path in probed)
+    assert len({send(stubs.envoy, {}, "/v1/score").endpoint for _ in range(8)}) == 2
+    assert stubs.router.metric("ejections_total") == 0
+
+
+def test_while_all_engines_pause_requests_wait_in_them(stubs):
+    for engine in stubs.engines:
+        engine.status_of, engine.health = lambda *_: 200, 503
+    try:
+        eventually(lambda: {row["health"] for row in stubs.router.status().values()} == {"down"})
+        kept = [begin(stubs.envoy, chat(), headers={"x-stall": "1"}) for _ in range(6)]
+        assert send(stubs.envoy, path="/health").status == 200
+    finally:
+        for engine in stubs.engines:
+            engine.health = 200
+            engine.goes_on.set()
+    assert [each.getresponse().status for each in kept] == [200] * 6
+    for each in kept:
+        each.close()
+
+
+def test_held_requests_are_served_when_all_engines_are_drained():
+    with Stack() as stack, ThreadPoolExecutor(24) as threads:
+        fakes = stack.start_fakes(2, prefill_rate=20_000, step_s=0.02, max_running=2)
+        router = stack.start_router(fakes)
+        envoy, sent = stack.start_envoy(router), []
+
+        def is_holding():
+            sent.append(threads.submit(send, envoy, chat(text(2000), max_tokens=20)))
+            return router.metric("queue_requests") > 3
+
+        eventually(is_holding)
+        router.write_config(endpoints=[{"address": each.address, "drain": True} for each in fakes])
+        eventually(lambda: all(row["drain"] for row in router.status().values()))
+        assert {each.result().status for each in sent} | {send(envoy, chat()).status} == {200}
 
 
 @pytest.fixture(scope="module")

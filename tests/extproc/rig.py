@@ -6,8 +6,8 @@ import time
 from extproc.assembly import Assembly
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSet
-from extproc.fleet.endpoint import Health
 from extproc.fleet.fleet import Fleet
+from extproc.fleet.health.signals import State
 from extproc.metrics import Metrics
 from extproc.pipeline.request import Caller, Head, Upload
 from extproc.proxy.body_budget import BodyBudget
@@ -33,7 +33,7 @@ class Rig:
         self.fleet.sync(specs)
         self.endpoints = list(self.fleet.endpoints.values())
         for endpoint in self.endpoints:
-            endpoint.set_health(Health.UP)
+            endpoint.checked(State.HEALTHY)
 
     async def close(self):
         self.parts.close()

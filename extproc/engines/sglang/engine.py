@@ -66,6 +66,7 @@ class _SglangUsageReader(UsageReader):
 
 class SglangEngine(Engine):
     kind = "sglang"
+    is_unready_in_pauses = True
     events = SglangEvents()
     fixes = SGLANG_FIXES
     tool_options: Mapping[str, object] = {}

@@ -66,8 +66,13 @@ def read_metrics(loads_json: bytes | None, text: bytes | None) -> EngineMetrics:
         work,
         _totals(list(by_rank.values()), sums, responses) if by_rank or sums else None,
         is_asleep=False,
-        progress=sum(load.num_used_tokens + (load.total_prefill_uncached_tokens or 0) for load in loads),
+        progress={load.dp_rank or 0: _progress(load, by_rank.get(load.dp_rank or 0, {})) for load in loads},
     )
+
+
+def _progress(load: _Load, values: _Values) -> int:
+    counted = int(values.get(b"prefill_compute", 0) + values.get(b"decode", 0))
+    return counted + load.num_used_tokens + (load.total_prefill_uncached_tokens or 0)
 
 
 def _read_loads(answer: bytes | None) -> list[_Load]:
@@ -140,7 +145,6 @@ def _totals(ranks: list[_Values], sums: _Values, responses: Counter[bytes]) -> T
             f"{digit}xx": sum(count for status, count in responses.items() if status[:1] == b"%d" % digit)
             for digit in (2, 3, 4, 5)
         },
-        rejections=responses[b"503"],
         output_tokens=output,
         finished_requests=int(sums.get(b"num_requests_total", 0)),
         seconds_per_output_token=sums.get(b"inter_token_latency_seconds_sum", 0) / gaps if gaps else None,

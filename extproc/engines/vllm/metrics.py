@@ -11,7 +11,7 @@ _PER_RANK = (
     rb"num_requests_(?:running|waiting)|(?:kv|gpu)_cache_usage_perc|prefix_cache_(?:queries|hits)_total"
     rb"|(?:prompt|generation)_tokens_total|request_success_total|inter_token_latency_seconds_(?:sum|count)"
 )
-_OTHERS = rb"cache_config_info|engine_sleep_state|admission_rejections_total|lora_requests_info"
+_OTHERS = rb"cache_config_info|engine_sleep_state|lora_requests_info"
 _SERIES = Series(rb"(?:vllm:|(?=http_))", b"|".join((_PER_RANK, _OTHERS, b"http_requests_total")))
 _STATUS_CLASSES = {b"2": "2xx", b"3": "3xx", b"4": "4xx", b"5": "5xx"}
 
@@ -22,7 +22,7 @@ def read_metrics(text: bytes) -> EngineMetrics:
     cache: Labels = {}
     # Old label sets of this metric stay. Its value is a Unix time, so the greatest is the current one.
     adapters, adapters_at = b"", -1.0
-    rejections, is_asleep = 0, False
+    is_asleep = False
     for name, label_text, value in _SERIES.samples(text):
         if name == b"http_requests_total":
             labels = labels_of(label_text)
@@ -35,8 +35,6 @@ def read_metrics(text: bytes) -> EngineMetrics:
             cache = labels_of(label_text)
         elif name == b"engine_sleep_state":
             is_asleep |= b'sleep_state="awake"' in label_text and not value
-        elif name == b"admission_rejections_total":
-            rejections += int(value)
         elif name == b"lora_requests_info":
             if value > adapters_at:
                 adapters, adapters_at = label_text, value
@@ -54,8 +52,13 @@ def read_metrics(text: bytes) -> EngineMetrics:
         {rank: _report(values, capacity, lora, is_current) for rank, values in by_rank.items()},
         block_size or None,
         {rank: _work(values) for rank, values in by_rank.items() if b"prefix_cache_queries_total" in values},
-        _totals(list(by_rank.values()), responses, rejections),
+        _totals(list(by_rank.values()), responses),
         is_asleep,
+        {
+            rank: _processed(values)
+            for rank, values in by_rank.items()
+            if b"generation_tokens_total" in values
+        },
     )
 
 
@@ -77,6 +80,10 @@ def _report(values: dict[bytes, float], capacity: int, lora: Labels, is_current:
     )
 
 
+def _processed(values: dict[bytes, float]) -> int:
+    return int(values.get(b"prompt_tokens_total", 0) + values.get(b"generation_tokens_total", 0))
+
+
 def _work(values: dict[bytes, float]) -> RankWork:
     return RankWork(
         int(values[b"prefix_cache_queries_total"] - values.get(b"prefix_cache_hits_total", 0)),
@@ -84,7 +91,7 @@ def _work(values: dict[bytes, float]) -> RankWork:
     )
 
 
-def _totals(ranks: list[dict[bytes, float]], responses: dict[str, int], rejections: int) -> Totals | None:
+def _totals(ranks: list[dict[bytes, float]], responses: dict[str, int]) -> Totals | None:
     sums = (
         ranks[0]
         if len(ranks) == 1
@@ -96,11 +103,10 @@ def _totals(ranks: list[dict[bytes, float]], responses: dict[str, int], rejectio
     gaps = int(sums.get(b"inter_token_latency_seconds_count", 0))
     gap_seconds = sums.get(b"inter_token_latency_seconds_sum", 0)
     return Totals(
-        processed_tokens=int(sums.get(b"prompt_tokens_total", 0) + output),
+        processed_tokens=_processed(sums),
         prompt_tokens=int(sums.get(b"prefix_cache_queries_total", 0)),
         cached_tokens=int(sums.get(b"prefix_cache_hits_total", 0)),
         responses=responses,
-        rejections=rejections,
         output_tokens=int(output),
         finished_requests=int(sums.get(b"request_success_total", 0)),
         seconds_per_output_token=gap_seconds / gaps if gaps else None,

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from extproc.engines.calls import EngineCalls, EngineError
 from extproc.engines.sglang import rooms
-from extproc.fleet.endpoint import Endpoint, Health
+from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.pipeline.outcomes import Leg
 from extproc.pipeline.request import AskForTime, Head, Request
@@ -36,7 +36,7 @@ class PrefillCalls:
     def __init__(self, fleet: Fleet, max_body_bytes: int) -> None:
         self._fleet = fleet
         self._max_bytes = max(_LEAST_OPEN_BYTES, 2 * max_body_bytes)
-        self._open: dict[asyncio.Task[bytes], Endpoint] = {}
+        self._open: dict[asyncio.Task[bytes], Leg] = {}
         self._bytes = 0
         self._given_up: set[asyncio.Task[bytes]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -54,7 +54,7 @@ class PrefillCalls:
         if request.session_id:
             headers |= engine.session_headers(request.session_id)
         task = asyncio.create_task(self._call(leg.endpoint, request.head, headers, body, seconds))
-        self._open[task] = leg.endpoint
+        self._open[task] = leg
         self._bytes += len(body)
         task.add_done_callback(partial(self._ended, len(body)))
         self._timer = self._timer or asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look)
@@ -74,8 +74,8 @@ class PrefillCalls:
 
     def _look(self) -> None:
         """A prefiller that hangs, or whose node is gone, closes no connection. But the fleet finds it out."""
-        for task, endpoint in self._open.items():
-            if task not in self._given_up and _has_stopped(endpoint):
+        for task, leg in self._open.items():
+            if task not in self._given_up and leg.endpoint.has_stopped(leg.holder):
                 self._given_up.add(task)
                 task.cancel()
         self._timer = asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._look) if self._open else None
@@ -112,13 +112,6 @@ async def _ask(calls: EngineCalls, target: str) -> int | None:
         return await rooms.bootstrap_port(calls, target)
     except EngineError:
         return None
-
-
-def _has_stopped(endpoint: Endpoint) -> bool:
-    """A silent or ejected engine may still answer, and a decoder with a fixed role has no other hope."""
-    if endpoint.engine.traits.has_fixed_roles:
-        return endpoint.health is Health.DOWN
-    return endpoint.health is not Health.UP or endpoint.standing.ejection is not None
 
 
 def _headers_of(head: Head) -> dict[str, str]:

@@ -12,6 +12,7 @@ from extproc.engines.sglang.engine import SglangEngine
 from extproc.fleet.fleet import load_models
 from fleetsim.server import FakeSettings, fake_server
 from fleetsim.server.transfer.sidecar import FakeSidecar
+from scorer.prompts import Api
 
 NIXL = {"connector": "nixl"}
 SGLANG = {"kind": "sglang", "connector": "bootstrap", "health_s": 0}
@@ -82,8 +83,8 @@ async def test_probes_name_a_room_although_the_engine_has_not_told_its_role(tiny
         stack.push_async_callback((client := HttpClient()).close)
         calls = EngineCalls(None, client)
         adapter = SglangEngine(calls)
-        for as_chat in (False, True):
-            await adapter.probe(server.address, "tiny", 30, as_chat)
+        for api in (Api.COMPLETIONS, Api.CHAT):
+            await adapter.probe(server.address, "tiny", 30, api)
         assert not adapter.caches_alone(role)
         with pytest.raises(EngineError, match="500" if role == "prefill" else "400"):
             await calls.call(server.address, "/v1/completions", {"prompt": "1", "max_tokens": 1}, 30)

@@ -164,7 +164,7 @@ async def test_the_version_is_asked_again_after_a_restart():
 async def test_the_load_of_llama_cpp():
     text = "llamacpp:n_decode_total 77\nllamacpp:requests_processing 2\nllamacpp:requests_deferred 3\n"
     metrics = await LlamaCppEngine(calls({"/metrics": text})).metrics(TARGET)
-    assert (metrics.reports[0].running, metrics.reports[0].waiting, metrics.progress) == (2, 3, 77)
+    assert (metrics.reports[0].running, metrics.reports[0].waiting, metrics.progress) == (2, 3, {0: 77})
 
 
 async def test_the_load_of_tensorrt_llm():

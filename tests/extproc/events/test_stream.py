@@ -3,14 +3,17 @@
 import msgspec
 import pytest
 
+from extproc.engines.adapter import RankWork
 from extproc.engines.sglang.kv_wire import SglangEvents
 from extproc.engines.vllm.kv_wire import VllmEvents
 from extproc.events.counters import EventCounters
 from extproc.events.stream import EventStream, ReplayEnd
+from extproc.fleet.health.machine import Health
+from extproc.fleet.health.signals import Polled, State, Unannounced
 from fleetsim.server import FakeSettings
 from fleetsim.server.publisher import encode_batch
 from fleetsim.server.sglang.wire import encode_pages
-from scorer import Router, cached_tokens
+from scorer import EngineReport, Router, cached_tokens
 from tests.blocks import MODEL, ids, request_of, stored
 
 
@@ -32,6 +35,7 @@ class Rig:
         self.router, self.counters, self.now = Router(), EventCounters(), 0.0
         self.holder = self.router.add_holder("a:1", MODEL)
         self.stream = EventStream(self.router, self.holder, self.counters, VllmEvents(), lambda: None)
+        self.health, self.running = Health(State.HEALTHY), 0
         self.asked = []
         if has_replay:
             self.stream.use_replay("tcp://a:2", self.now)
@@ -58,23 +62,35 @@ class Rig:
         self.stream.receive(number, payload, self.now)
 
     def unreadable(self):
-        self.stream.receive_unreadable(self.now)
+        self.stream.receive_unreadable()
+        self.poll()
 
     def scrape(self, *totals):
         """Each is the engine's totals of uncached tokens and of requests."""
         for uncached_tokens, requests in totals:
-            self.stream.saw_work(uncached_tokens, requests, self.now)
+            self.poll(RankWork(uncached_tokens, requests))
 
     def unannounced(self, count):
+        self.poll()
         for _ in range(count):
             self.stream.expect_events(self.now)
+            self.health.observe(Unannounced(), self.now)
+        self.poll()
+
+    def poll(self, work=None):
+        report = EngineReport(self.running, 0, 0)
+        self.health.observe(Polled(self.stream.received, report, work=work), self.now)
+
+    def runs(self, requests):
+        self.running = requests
 
     def drop(self):
         self.stream.disconnected(self.now)
 
     def wait(self, seconds):
         self.now += seconds
-        return self.stream.settle(self.now)
+        self.poll()
+        return self.stream.settle(self.health.events.overdue_seconds, self.now)
 
     def cached(self):
         index, holder = self.router.index, self.holder
@@ -150,6 +166,28 @@ CASES = {
     ),
     "an idle engine": (False, [("live", 0), ("scrape", (40, 1), (40, 1)), ("wait", 60)], [0], [], {}),
     "work and no events": (False, [("live", 0), WORK, ("wait", 5)], [], [], STALLED),
+    "a step of ten minutes": (False, [("live", 0), ("runs", 1), WORK, ("wait", 600)], [0], [], {}),
+    "a long step ends with no events": (
+        False,
+        [("live", 0), ("runs", 1), WORK, ("wait", 600), ("runs", 0), ("wait", 1)],
+        [],
+        [],
+        STALLED,
+    ),
+    "a client leaves during its prefill": (
+        False,
+        [("live", 0), WORK, ("scrape", (1040, 1)), ("wait", 60)],
+        [0],
+        [],
+        {},
+    ),
+    "a waiting request is counted again and again": (
+        False,
+        [("live", 0), ("scrape", (40, 1), (1040, 1), (2040, 1)), ("wait", 60)],
+        [0],
+        [],
+        {},
+    ),
     "work and late events": (
         False,
         [("live", 0), WORK, ("wait", 3), ("live", 1), ("wait", 5)],

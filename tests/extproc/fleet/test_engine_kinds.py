@@ -1,8 +1,12 @@
 """The fleet with engines other than vLLM, and with engines that send no events."""
 
+import time
+
 import pytest
 
-from extproc.fleet import poller, ranks
+from extproc.fleet import poller
+from extproc.fleet.health import event_watch
+from extproc.fleet.health.signals import Unannounced
 from fleetsim.stack import free_port
 from scorer import Unscorable
 from tests.blocks import ids
@@ -14,7 +18,8 @@ from tests.waiting import until
 def quick_polls(monkeypatch):
     monkeypatch.setattr(poller, "_HEALTH_SECONDS", 0.02)
     monkeypatch.setattr(poller, "_NAMES_SECONDS", 0.02)
-    monkeypatch.setattr(ranks, "_UNREACHED_CHECKS", 2)
+    monkeypatch.setattr(event_watch, "_UNREACHED_SECONDS", 0.05)
+    monkeypatch.setattr(event_watch, "_UNHEARD_SECONDS", 0.05)
 
 
 async def test_only_an_endpoint_that_should_send_events_is_called_blind(bench, caplog):
@@ -27,12 +32,10 @@ async def test_only_an_endpoint_that_should_send_events_is_called_blind(bench, c
         expect_events=False,
     )
     loud, *quiet = endpoints = [bench.endpoint(fake) for fake in fakes]
+    for endpoint in endpoints * 3:
+        endpoint.observe(Unannounced(), time.monotonic())
+    await until(lambda: loud.is_blind and all(each.ranks[0].health.events.is_unheard for each in quiet))
     for endpoint in endpoints:
-        endpoint.counters.unannounced = 3
-    await until(lambda: loud.is_blind and all(each._is_unheard for each in quiet))
-    for endpoint in endpoints:
-        endpoint.rank_set.settle()
-        endpoint.rank_set.settle()
         endpoint.choose_estimates()
         assert bench.fleet.router.is_estimated(endpoint.holders[0])
     assert [(each.is_blind, each.rank_set.problem) for each in quiet] == [(False, None)] * 2

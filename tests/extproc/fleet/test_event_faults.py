@@ -9,6 +9,7 @@ import zmq
 from extproc.engines.adapter import EventSource
 from extproc.events import sockets, stream
 from extproc.fleet import poller, ranks
+from extproc.fleet.health import event_watch
 from fleetsim.stack import free_port
 from scorer import EngineReport
 from tests.blocks import ids
@@ -21,6 +22,7 @@ A, B, C = ids(100), ids(100, start=100), ids(100, start=200)
 def quick_polls(monkeypatch):
     monkeypatch.setattr(poller, "_HEALTH_SECONDS", 0.1)
     monkeypatch.setattr(poller, "_NAMES_SECONDS", 0.1)
+    monkeypatch.setattr(event_watch, "_UNREACHED_SECONDS", 0.5)
 
 
 class Relay:

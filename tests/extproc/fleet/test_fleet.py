@@ -10,7 +10,6 @@ import zmq
 
 from extproc.config.schema import Config, EndpointConfig
 from extproc.events import reading
-from extproc.fleet.endpoint import Health
 from extproc.fleet.fleet import load_models
 from fleetsim.server import FakeSettings
 from fleetsim.server.publisher import encode_batch
@@ -319,9 +318,9 @@ async def test_the_variant_that_the_engine_runs_is_adopted(bench, tiny_folder, t
 async def test_names_resolve_to_addresses_that_envoy_can_take(bench):
     listed, found = await bench.fake(), await bench.fake()
     await bench.start({"address": f"localhost:{listed.port}"}, discovery={"dns": f"localhost:{found.port}"})
-    assert {address: (each.target, each.health) for address, each in bench.fleet.endpoints.items()} == {
-        f"localhost:{listed.port}": (listed.address, Health.UP),
-        found.address: (found.address, Health.UP),
+    assert {address: (each.target, each.availability) for address, each in bench.fleet.endpoints.items()} == {
+        f"localhost:{listed.port}": (listed.address, "up"),
+        found.address: (found.address, "up"),
     }
 
 

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from extproc.discovery.endpoint_set import EndpointSpec
-from extproc.fleet.endpoint import Health
+from extproc.fleet.health.signals import State
 from extproc.pipeline.dispatch import calls
 from extproc.pipeline.request import Refused
 from scorer import EngineReport
@@ -132,7 +132,7 @@ async def test_a_call_ends_when_its_prefiller_is_found_down(make_pool, mock):
     mock.may_answer.clear()
     routing = asyncio.create_task(pool.route())
     await until(lambda: mock.headers)
-    pool.prefiller.set_health(Health.DOWN)
+    pool.prefiller.checked(State.DOWN)
     await until(routing.done)
     assert (routing.result().body, pool.booked()) == (None, (0, 1))
 

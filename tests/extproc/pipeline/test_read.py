@@ -8,8 +8,8 @@ import pytest
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.engines.adapter import ServedName
-from extproc.fleet.endpoint import Health
 from extproc.fleet.fleet import Fleet
+from extproc.fleet.health.signals import State
 from extproc.pipeline.constraints import need_of
 from extproc.pipeline.read import Reader
 from extproc.pipeline.request import Head, Upload
@@ -25,7 +25,7 @@ async def prepare(tiny_model):
     fleet = Fleet(config, {"tiny": tiny_model})
     fleet.sync([EndpointSpec(f"{kind}:1", None, engine=kind) for kind in ("vllm", "sglang")])
     for endpoint in fleet.endpoints.values():
-        endpoint.set_health(Health.UP)
+        endpoint.checked(State.HEALTHY)
     reader = Reader(config, fleet)
 
     async def prepare(path, body, waited=0.0):
