@@ -26,6 +26,7 @@ class LiveEngine:
         self.received = 0
         self.finished: Counter[str] = Counter()
         """Jobs by finish reason. As in vLLM, one whose client left is not counted."""
+        self.finished_output_tokens = 0
         self.ttft_counts = [0] * len(TTFT_BUCKETS_S)
         self.ttft_sum_s = 0.0
         self._arrived_at: dict[Job, float] = {}
@@ -140,6 +141,7 @@ class LiveEngine:
                 self.publisher.publish(step.events)
             for job in step.finished:
                 self.finished["length"] += 1
+                self.finished_output_tokens += job.generated
                 self._wake_at_end.pop(job).set()
         for wake in self._wake_each_step:
             wake.set()

@@ -24,7 +24,8 @@ _TOKENS_BY_MODE: dict[str, Callable[[LiveEngine], int]] = {
 _SERVER_COUNTERS: dict[str, Callable[[LiveEngine], int]] = {
     "prompt_tokens": lambda rank: rank.engine.prompt_tokens,
     "cached_tokens": lambda rank: rank.engine.cached_tokens,
-    "generation_tokens": lambda rank: rank.engine.output_tokens,
+    # Unlike vLLM, SGLang adds a request's output here only when the request ends.
+    "generation_tokens": lambda rank: rank.finished_output_tokens,
     "num_requests": lambda rank: rank.finished.total(),
 }
 
@@ -66,10 +67,13 @@ class SglangCollector(MetricsCollector):
             yield gauge
         if not settings.old_release:
             tokens = CounterMetricFamily("sglang:realtime_tokens", "tokens")
+            # SGLang has a mode for each kind of step. The fake puts all its steps under one.
+            steps = CounterMetricFamily("sglang:cuda_graph_passes", "steps")
             for of_rank, rank in zip(labels, self._ranks, strict=True):
+                steps.add_sample(f"{steps.name}_total", of_rank | {"mode": "decode_cuda_graph"}, rank.steps)
                 for mode, read in _TOKENS_BY_MODE.items():
                     tokens.add_sample(f"{tokens.name}_total", of_rank | {"mode": mode}, read(rank))
-            yield tokens
+            yield from (tokens, steps)
         for name, read in _SERVER_COUNTERS.items():
             counter = CounterMetricFamily(f"sglang:{name}", name)
             counter.add_sample(f"{counter.name}_total", server, sum(map(read, self._ranks)))

@@ -12,7 +12,7 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from fleetsim.server import FakeSettings, FakeVllm
+from fleetsim.server import FakeSettings, fake_server
 from fleetsim.tiny_model import words
 from tests import waiting
 
@@ -25,7 +25,7 @@ async def start():
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(**settings):
-            return await stack.enter_async_context(FakeVllm(FakeSettings(**settings)))
+            return await stack.enter_async_context(fake_server(FakeSettings(**settings)))
 
         yield start
 
@@ -164,6 +164,21 @@ async def test_a_client_that_leaves_aborts_its_request(start, stream):
     request.cancel()
     await until(lambda: fake.stats()["running"] == 0)
     assert (await call(fake, "/reset_prefix_cache"))[1] == {"success": True}
+
+
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("vllm", ("generation_tokens_total", "iteration_tokens_total_count", "request_success_total")),
+        ("sglang", ("generation_tokens_total", "cuda_graph_passes_total", "num_requests_total")),
+    ],
+)
+async def test_metrics_count_output_tokens_steps_and_finished_requests(start, kind, names):
+    fake = await start(kind=kind)
+    await call(fake, "/v1/completions", {"prompt": TEXT, "max_tokens": 7})
+    lines = (await call(fake, "/metrics", method="GET"))[1].splitlines()
+    series = [[line for line in lines if line.startswith(f"{kind}:{name}{{")] for name in names]
+    assert [sum(float(line.split()[-1]) for line in each) for each in series] == [7, 7, 1]
 
 
 async def test_events_have_vllms_fields(start, open_socket):
