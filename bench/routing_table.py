@@ -47,9 +47,10 @@ class Case:
         return f"`{self.name}` at {self.speed:g}x"
 
 
+# At these loads an output token takes under 100 ms.
 MOONCAKE = [
     *(Case("mooncake-conversation", speed) for speed in (1.2, 1.6)),
-    *(Case("mooncake-synthetic", speed) for speed in (1.1, 1.5)),
+    *(Case("mooncake-synthetic", speed) for speed in (1.1, 1.25)),
 ]
 CODING_AGENTS = Case("coding-agents", 0.3, "h200")
 # Three of them fill or overload the fleet at their own rate.
