@@ -31,6 +31,8 @@ from extproc.config.values import (
     Text,
     from_environment,
 )
+from extproc.engines.kinds import KINDS
+from extproc.engines.kinds import EngineKind as EngineKind
 from scorer.index.block_index import MAX_BLOCKS
 from scorer.scores import Scale
 
@@ -40,7 +42,6 @@ def _lower(value: object) -> object:
 
 
 _AnyCase = BeforeValidator(_lower)
-EngineKind = Literal["vllm", "sglang", "other"]
 Role = Literal["prefill", "decode", "both"]
 
 
@@ -264,12 +265,14 @@ class Config(Section):
         if (prefillers or discovery) and not decoders:
             raise ValueError("every engine only prefills, so none can answer; add one with `role: decode`")
         kinds = {each.engine or self.engine for each in prefillers}
-        if self.disaggregation and not discovery and kinds.isdisjoint((None, "sglang")):
+        if self.disaggregation and not discovery and None not in kinds:
             for each in decoders:
-                if each.role == "decode" and (each.engine or self.engine) == "sglang":
+                kind = each.engine or self.engine
+                if each.role == "decode" and kind and kind not in kinds and KINDS[kind].has_fixed_roles:
+                    title = KINDS[kind].title
                     raise ValueError(
-                        f"{each.address} is an SGLang decoder, which cannot serve alone; "
-                        "add an SGLang endpoint with `role: prefill`"
+                        f"{each.address} is an {title} decoder, which cannot serve alone; "
+                        f"add an {title} endpoint with `role: prefill`"
                     )
         return self
 

@@ -94,10 +94,6 @@ class Engine(ABC):
         """Returns the headers that send a request to that rank. None leaves the choice to the engine."""
         return {} if position is None else {"x-data-parallel-rank": str(position)}
 
-    def generate_on_rank(self, body: bytes, rank: int) -> bytes | None:
-        """Returns a body for `/generate` that names the rank, or None if the headers are enough."""
-        return None
-
     def session_headers(self, session_id: str) -> Mapping[str, str]:
         """Returns the headers that make the engine repeat `session_id` in the request's events."""
         return {"x-session-id": session_id}

@@ -1,8 +1,8 @@
-"""What holds for a kind of engine before any has been asked."""
+"""What holds for a kind of engine before any has been asked. The config reads it, so it imports nothing."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from extproc.config.schema import EngineKind as EngineKind
+EngineKind = Literal["vllm", "sglang", "other"]
 
 DEFAULT_KIND: EngineKind = "vllm"
 HEALTH_PATH = "/health"

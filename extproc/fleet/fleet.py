@@ -84,7 +84,7 @@ class Fleet:
         self._prober = Prober(self.endpoints, self.router)
         self._retried: FIFOCache[int, frozenset[Rank]] = FIFOCache(_MAX_RETRIED)
         self.pick_checks = PickChecks(self.router.index)
-        self._adapters: dict[str, tuple[Model, str]] = {}
+        self._adapters: FIFOCache[str, tuple[Model, str]] = FIFOCache(_MAX_ADAPTERS)
         self._refresh: asyncio.Future[list[None]] | None = None
         self._refresh_from = 0.0
         self._wiring = EventWiring(self.router, self.sockets, bool(config.events_listen))
@@ -279,9 +279,9 @@ class Fleet:
         for endpoint in self.endpoints.values():
             if model := endpoint.model:
                 adapters = (name for name in endpoint.names or () if name.parent)
-                self._adapters |= {endpoint.engine.request_name(name): (model, name.id) for name in adapters}
-        while len(self._adapters) > _MAX_ADAPTERS:
-            del self._adapters[next(iter(self._adapters))]
+                self._adapters.update(
+                    {endpoint.engine.request_name(each): (model, each.id) for each in adapters}
+                )
 
     def _changed(self) -> None:
         self._catalog = self._eligibility = None

@@ -135,8 +135,6 @@ class Poller:
         )
         self._tokenizer_unchecked |= model is not self._endpoint.model
         self._endpoint.set_names(names, model)
-        if model and names and model.settings.max_model_len is None:
-            model.max_model_len = next((name.max_model_len for name in names if name.max_model_len), None)
         return model
 
     async def learn_names(self) -> None:

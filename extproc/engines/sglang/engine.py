@@ -89,12 +89,6 @@ class SglangEngine(Engine):
         names = ("x-data-parallel-rank", "x-override-routed-dp-rank")
         return {} if position is None else dict.fromkeys(names, str(position))
 
-    def generate_on_rank(self, body: bytes, rank: int) -> bytes | None:
-        """The body must be a JSON object with fields. Of two with the same name, SGLang takes the last."""
-        if b"\0" in body:
-            return None  # It is UTF-16 or UTF-32.
-        return b"".join((memoryview(body)[: body.rindex(b"}")], b',"routed_dp_rank":%d}' % rank))
-
     def priority(self, header: str | None, in_body: int | None) -> int:
         """SGLang serves higher numbers first by default, and does not read vLLM's header."""
         return (in_body or 0) * (-1 if self._info.schedule_low_priority_values_first else 1)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from extproc.config.schema import Config
-from extproc.logs import log
+from extproc.logs import at_most_every, log
 from extproc.proxy.server.probes import CallProbe, LoopProbe
 
 _GAP_SECONDS = 0.05
@@ -23,7 +23,6 @@ _LASTING_SECONDS = 0.25
 _LASTING_STREAMS = 64
 _LATE_STREAMS = 8
 _PAUSE_SECONDS = 2.0
-_LOG_PAUSE_SECONDS = 60.0
 
 
 class Backlog:
@@ -90,12 +89,12 @@ class Backlog:
 
     async def step_aside_when_swamped(self, set_paused: Callable[[bool], Awaitable[None]]) -> None:
         """Where even picks by load cannot keep up, the proxy is faster without us. So we pause briefly."""
-        log_from = 0.0
         while True:
             await self._is_swamped.wait()
-            if time.monotonic() >= log_from:
-                log_from = time.monotonic() + _LOG_PAUSE_SECONDS
-                log.warning("requests come too fast, so Envoy balances some by itself; add replicas or CPU")
+            log.warning(
+                "requests come too fast, so Envoy balances some by itself; add replicas or CPU",
+                extra=at_most_every(60),
+            )
             await set_paused(True)
             await asyncio.sleep(_PAUSE_SECONDS)
             self._is_swamped.clear()

@@ -129,12 +129,6 @@ async def test_the_order_of_priorities_follows_the_servers_flag():
     assert adapter.priority(None, 3) == -3
 
 
-def test_the_rank_goes_into_a_generate_body_and_wins_over_the_clients():
-    body = '{"routed_dp_rank": 0, "text": "a}é"} \n'
-    assert json.loads(sglang().generate_on_rank(body.encode(), 2)) == {"routed_dp_rank": 2, "text": "a}é"}
-    assert sglang().generate_on_rank(body.encode("utf-16"), 2) is None
-
-
 async def vllm_of(version):
     engine = VllmEngine(calls({"/version": version and json.dumps({"version": version})}))
     await engine.learn_release(TARGET, True)

@@ -68,6 +68,13 @@ async def test_a_body_of_millions_of_values_is_edited_without_being_parsed(make_
     assert (answer.follower.summary.reason, answer.body) == ("too_large", kept + b"}")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+async def test_the_rank_goes_into_a_generate_body_and_wins_over_the_clients(make_rig, encoding):
+    rig = make_rig(engines(1, engine="sglang", ranks=2), trust_clients=True)
+    answer = await rig.route('{"routed_dp_rank": 9, "text": "a}é"} \n'.encode(encoding), "/generate")
+    assert json.loads(answer.body) == {"routed_dp_rank": answer.follower.summary.rank, "text": "a}é"}
+
+
 @pytest.mark.parametrize(("prefiller_ranks", "named"), [(1, {None, "0"}), (4, {"0", "1", "2", "3"})])
 async def test_a_sidecar_gets_only_a_rank_that_the_prefiller_has_too(make_rig, prefiller_ranks, named):
     prefiller = EndpointSpec("prefiller:1", None, role="prefill", ranks=prefiller_ranks, engine="sglang")
