@@ -275,7 +275,7 @@ def test_held_requests_are_served_when_all_engines_are_drained():
         envoy, sent = stack.start_envoy(router), []
 
         def is_holding():
-            sent.append(threads.submit(send, envoy, chat(text(2000), max_tokens=20)))
+            sent.extend(threads.submit(send, envoy, chat(text(2000), max_tokens=20)) for _ in range(8))
             return router.metric("queue_requests") > 3
 
         eventually(is_holding)

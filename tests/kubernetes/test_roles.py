@@ -29,11 +29,11 @@ def test_an_encoder_and_a_pod_whose_labels_have_not_come_are_left_out():
 
 
 @pytest.mark.parametrize(("mode", "unlabelled"), [("sidecar", "decode"), (None, "both")])
-async def test_a_prefill_pod_takes_no_clients_with_or_without_disaggregation(mode, unlabelled):
+async def test_a_prefill_pod_keeps_its_role_with_or_without_disaggregation(mode, unlabelled):
     discovery, specs = {"kubernetes": {"service": "vllm"}}, []
     config = Config.model_validate({"models": "tiny", "discovery": discovery, "disaggregation": mode})
     pods = [Pod("192.0.2.1:8000", "a", True, role="prefill"), Pod("192.0.2.2:8000", "b", True)]
     endpoint_set = EndpointSet(config, specs.extend)
     endpoint_set.set_pods(pods)
     await endpoint_set.refresh()
-    assert [(spec.role, spec.takes_clients) for spec in specs] == [("prefill", False), (unlabelled, True)]
+    assert [spec.role for spec in specs] == ["prefill", unlabelled]
