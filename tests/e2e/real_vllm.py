@@ -4,65 +4,21 @@ import base64
 import json
 import os
 import time
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack
+from functools import partial
 
 import msgspec
-import psutil
 import zmq
 
-from fleetsim.stack import Fake, Stack, fetch, free_port
+from bench.real_vllm import MODEL, serving
+from fleetsim.stack import Stack
 from tests.e2e.clients import send
 from tests.recordings import FOLDER, write_tokenizer
 from tests.waiting import eventually
 
 VLLM = os.environ.get("PREFIXROUTE_TEST_VLLM")
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODEL_WIDTH = 576
-_ENVIRONMENT = (
-    "VLLM_TARGET_DEVICE=cpu VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1 "
-    "VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 VLLM_ENABLE_V1_MULTIPROCESSING=0 "
-    "VLLM_SERVER_DEV_MODE=1"
-)
-
-
-@contextmanager
-def running(stack, commands, environment=""):
-    """Start a server for each string of `vllm serve` arguments, in the stack's folder."""
-    engines = [_start(stack, arguments, environment) for arguments in commands]
-    try:
-        eventually(lambda: all(map(_is_up, engines)), seconds=600)
-        yield engines
-    finally:
-        for engine in engines:
-            with suppress(psutil.NoSuchProcess):
-                for child in psutil.Process(engine.pid).children(recursive=True):
-                    child.kill()
-
-
-def _start(stack, arguments, environment):
-    port = free_port()
-    # A Unix socket, since `tcp://*` would listen beyond this machine.
-    events = {
-        "enable_kv_cache_events": True,
-        "endpoint": f"ipc://{stack.folder}/events-{port}",
-        "replay_endpoint": f"tcp://127.0.0.1:{free_port()}",
-    }
-    command = (
-        f"{_ENVIRONMENT} VLLM_PORT={free_port(20)} {environment} {Path(VLLM).absolute()} serve {arguments} "
-        f"--host 127.0.0.1 --port {port} --kv-cache-memory-bytes 268435456 --gpu-memory-utilization 0.1"
-    )
-    argv = ["env", "-C", stack.folder, *command.split(), "--kv-events-config", json.dumps(events)]
-    engine = stack.spawn(Fake, "vllm", argv, "")
-    engine.address, engine.events = f"127.0.0.1:{port}", events["endpoint"]
-    return engine
-
-
-def _is_up(engine):
-    assert engine.exit_code() is None, engine.log()[-6000:]
-    with suppress(OSError):
-        fetch(f"http://{engine.address}/health")
-        return True
+running = partial(serving, VLLM)
 
 
 def server_of(meta):
