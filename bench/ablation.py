@@ -3,7 +3,6 @@
 python -m bench.ablation --traces FOLDER
 """
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
@@ -23,13 +22,13 @@ CASES = [
     for case in (*MOONCAKE[1::2], CODING_AGENTS, *BUILT_IN)
 ]
 REMOVALS = {
-    "The weight of `queued`": ("scorer.policy._QUEUE", 1),
-    "The stall of running requests": ("scorer.policy._INTERFERENCE", 0),
-    "Affinity": ("scorer.policy._AFFINITY", 0),
+    "The start of a wait": ("scorer.policy._PROMPTNESS", 0),
+    "The stall's weight": ("scorer.policy._STALL", 1),
+    "Followers": ("scorer.policy._FOLLOWERS", 0),
+    "A second copy": ("scorer.policy._COPY", 0),
     "Popularity": ("scorer.policy._POPULARITY", 0),
-    "Cache use": ("scorer.policy._CACHE_USE", 0),
-    "Slowness": ("scorer.pace._MOST_DIFFERENCE", 1),
-    "Forgetting old speeds": ("scorer.pace._MEMORY_TOKENS", math.inf),
+    "Stretch": ("scorer.load._MOST_BUSY", 0),
+    "Shortest first": ("scorer.router._AGING", 0),
 }
 
 

@@ -49,7 +49,6 @@ _FULL_AT = {
     "bytes of text": 2 * CACHE_BYTES,
     "bytes of rendered turns": CACHE_BYTES,
     "conversations": 98_304,
-    "long conversations": 16_384,
 }
 """How much that is new must be sent to fill each table of docs/sizing.md."""
 
@@ -127,7 +126,6 @@ class _Traffic:
                 history = [*fields["messages"], {"role": "assistant", "content": self._text(100)}]
             case "document":
                 question = self._text(8000)
-                self._new["long conversations"] += 1
             case "many turns":
                 history = [{"role": role, "content": self._text(120)} for role in ("user", "assistant") * 12]
                 # The cache keeps each turn twice: as it came, and as it was rendered.

@@ -1,13 +1,9 @@
-"""What it costs to send a holder a request for a LoRA adapter."""
+"""The seconds that it adds to send a holder a request for a LoRA adapter."""
 
 from scorer.load import MAX_ADAPTERS, Loads
 
-# Costs are in prompt tokens. Loading an adapter takes about as long as a medium prompt.
-_LOAD_COST = 4_000
-# Uneven load is priced in usual prompts, so this cap lets a busy adapter spread when prompts are short.
-_LOAD_COST_PROMPTS = 3
-# With every slot taken, a request waits until all the requests of another adapter have ended.
-_SLOT_COST = 40_000
+# Loading an adapter takes about as long as this many prompt tokens, and stalls the engine as they do.
+_LOAD_TOKENS = 4_000
 
 
 def adapter_cost(loads: Loads, slot: int, adapter: str, now: float) -> float:
@@ -17,12 +13,15 @@ def adapter_cost(loads: Loads, slot: int, adapter: str, now: float) -> float:
     slots = (report and report.max_adapters) or MAX_ADAPTERS
     # Each adapter beyond the slots takes turns with the others.
     too_many = max(0, len(in_use | {adapter}) - slots)
+    speed = state.traffic.speed
+    # With every slot taken, a request waits until all the requests of another adapter have ended.
+    turn = state.traffic.usual_output_tokens * speed.step_seconds(float(loads.context_tokens[slot]))
     if adapter in in_use:
-        return _SLOT_COST * too_many // 2
+        return turn * too_many / 2
+    load = speed.prefill_seconds(_LOAD_TOKENS)
     if too_many:
-        return _LOAD_COST + _SLOT_COST * too_many
+        return load + turn * too_many
     if adapter in list(state.recent_adapters)[-slots:]:
         return 0
     # A slot that was never used is better than one whose adapter may be wanted again.
-    load_cost = min(_LOAD_COST, _LOAD_COST_PROMPTS * state.traffic.usual_prompt_tokens)
-    return load_cost * (1 if len(state.recent_adapters) < slots else 2)
+    return load * (1 if len(state.recent_adapters) < slots else 2)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scorer.cache_view import CacheView
 from scorer.index.holder import Holder
@@ -38,10 +39,13 @@ class Decision(NamedTuple):
     prompt_tokens: int
     view: CacheView
     costs: Column
+    """The seconds that it would add on each candidate, for itself and for others."""
     prefix: int | None
     """A name for the longest prefix that any candidate is expected to hold."""
-    adapter_costs: Column | None = None
-    """The part of `costs` that is for loading the request's adapter, if it has one."""
+    kv_tokens: int
+    """The KV cache that it takes, beyond what running requests already hold."""
+    rank: float
+    """Its place in the queue's order. Lower goes first."""
     conversation: int | None = None
 
     @property
@@ -85,6 +89,14 @@ class Decision(NamedTuple):
         """The other candidates, cheapest first."""
         holders = self.candidates.holders
         return (holders[position] for position in self.costs.argsort() if position != self.position)
+
+    def among(self, flags: NDArray[np.bool_]) -> "Decision":
+        """The same decision, for the cheapest of the flagged candidates."""
+        return (
+            self
+            if flags[self.position]
+            else self._replace(position=int(np.where(flags, self.costs, np.inf).argmin()))
+        )
 
     def as_read_by(self, holder: Holder) -> "Decision":
         """The same decision, with the request as that holder's engine reads it, and its matches last."""

@@ -12,20 +12,24 @@ from typing import cast
 import numpy as np
 
 from scorer.booking import Booking
-from scorer.conversations import Residents
+from scorer.held_work import HeldWork
 from scorer.match import Column, Slots
-from scorer.pace import Pace, Traffic
 from scorer.saturation import Intake, Pressure
+from scorer.speed import OwnFactor, Speed, Traffic
 
 # A report counts for three of its holder's report intervals, within these bounds.
 _LEAST_FRESH_SECONDS = 2.0
 _MOST_FRESH_SECONDS = 30.0
 # A request that no event mentions for this long after it was due, and that is not waiting, is prefilled.
 _UNANNOUNCED_SECONDS = 5.0
-# A KV cache is crowded when running requests and paused conversations need this much of it, and at least
-# this much is for the paused ones.
-_CROWDED = 0.92
-_LEAST_PROTECTED = 0.05
+# Running requests grow. An engine whose KV cache fills up preempts them, and computes them again.
+_FULL_KV_USE = 0.995
+# While a favoured tenant or priority is about, the others leave it more KV cache.
+_CONTESTED_KV_USE = 0.97
+# The share of its time that an engine spends on prefill is taken over about this long.
+_BUSY_SECONDS, _MOST_BUSY = 60.0, 0.75
+_LONGEST_STEP_TOKENS = 16_384
+_LEAST_TIMED_STEPS = 8
 MAX_ADAPTERS = 64
 
 
@@ -41,6 +45,9 @@ class EngineReport:
     """The LoRA adapters of its running and waiting requests. None if the engine does not tell."""
     max_adapters: int | None = None
     """How many adapters it can run at once."""
+    output_tokens: int | None = None
+    """This and the next are running totals. None if the engine does not tell."""
+    finished_requests: int | None = None
 
 
 @dataclass(slots=True)
@@ -68,23 +75,31 @@ class HolderState:
     """All that we know of one holder, apart from its blocks and the columns. A reset replaces it."""
 
     traffic: Traffic
-    residents: Residents
     open: OpenBookings = field(default_factory=OpenBookings)
     recent_adapters: dict[str, None] = field(default_factory=dict)
     """Oldest first. vLLM reports only the adapters in use, but keeps the last ones loaded."""
-    announced_at: float = -math.inf
-    """When it last announced a part of one of our prompts."""
+    stepped_at: float = -math.inf
+    """The engine cannot have begun its present work on our prompts before this."""
     guessed_done_at: float = -math.inf
     """When it should have computed the prompts for which no events will come."""
-    pace: Pace = field(default_factory=Pace)
-    slowness: float = 1.0
+    prefill_factor: OwnFactor = field(default_factory=OwnFactor)
+    step_factor: OwnFactor = field(default_factory=OwnFactor)
+    busy_seconds: float = 0.0
+    """The prefill that we have lately sent it, as of `busy_at`."""
+    busy_at: float = 0.0
+    room_tokens: float = math.inf
+    """The KV cache that no running request holds, and that no request of ours is about to take."""
+    decoding_since: tuple[float, EngineReport] | None = None
+    """A report since which it has done nothing but decode."""
     intake: Intake = field(default_factory=Intake)
     others: _Others = field(default_factory=_Others)
-    protected: float = 0.0
-    """The share of its cache that paused conversations are expected to use again."""
     report: EngineReport | None = None
     reported_at: float = -math.inf
     stale_at: float = math.inf
+
+    @property
+    def speed(self) -> Speed:
+        return self.traffic.speed.times(self.prefill_factor.value, self.step_factor.value)
 
 
 class Loads:
@@ -98,18 +113,15 @@ class Loads:
         """A bit for the slot of each holder that cannot start another request soon."""
         self.reserved = 0
         """Those of them that still have room for a favoured request."""
-        self.unjudged = 0
-        """A bit for each holder whose signals cannot show whether it is saturated."""
-        self.crowded = 0
-        """A bit for each holder where a new conversation would evict one that is about to return."""
+        self.kv_full = 0
+        """A bit for each holder that had no KV cache for the request whose turn it was. The queue sets it."""
         self.is_contested = False
-        """The queue sets it while favoured requests are about. Holders then saturate sooner."""
+        """The queue sets it while favoured requests are about. The others then leave them more KV cache."""
         self.running = np.zeros(0, np.int64)
         """The requests that this router has open."""
-        self.held = np.zeros(0)
-        """The requests that wait for it in the queue. One that waits for several is shared among them."""
+        self.held = HeldWork()
         self._last_turn = np.zeros(0, np.int64)
-        self.table = np.zeros((5, 0))
+        self.table = np.zeros((8, 0))
         """The columns below as the rows of one array, so that one call gathers them."""
         self._name_rows()
 
@@ -120,15 +132,19 @@ class Loads:
         """Their prompt tokens."""
         self.queued_tokens = self.table[2]
         """Those of them that are neither cached nor announced yet."""
-        self.slowness = self.table[3]
-        """Its time for a prompt token, over that of its model's holders. It is 1 while we have no request
-        there, since a holder that got no more picks could never show that it has recovered."""
-        self.cache_use = self.table[4]
-        """The share of its KV cache that running requests and paused conversations need."""
+        self.queued_attended = self.table[3]
+        """The sum of their positions."""
+        self.prefill_factor, self.step_factor = self.table[4], self.table[5]
+        """Its times over those of its model's holders. They are 1 while we have no request there, since a
+        holder that got no more picks could never show that it has recovered."""
+        self.stretch = self.table[6]
+        """How much longer an answer takes there because prefills stall it."""
+        self.followers = self.table[7]
+        """How many requests a second come to it for what it has cached. Each counts by its cached share."""
         # A view reads and writes one number in a fraction of the time that an array takes.
-        self._requests, self._context, self._queued, self._slowness, self._cache_use = (
-            cast("memoryview[float]", row.data) for row in self.table
-        )
+        rows = (cast("memoryview[float]", row.data) for row in self.table)
+        self._requests, self._context, self._queued, self._attended, *rest = rows
+        self._prefill_factor, self._step_factor, self._stretch, self._followers = rest
         self._running, self._turns = self.running.data, self._last_turn.data
 
     def open(self, slot: int, model: str | None = None) -> None:
@@ -136,13 +152,12 @@ class Loads:
         if (more := slot + 1 - len(self.holders)) > 0:
             self.table = np.pad(self.table, ((0, 0), (0, more)))
             self.running = np.pad(self.running, (0, more))
-            self.held = np.pad(self.held, (0, more))
             self._last_turn = np.pad(self._last_turn, (0, more))
             self._name_rows()
-            self.holders += (HolderState(Traffic(), Residents(slot)) for _ in range(more))
-        self.table[:, slot] = 0, 0, 0, 1, 0
+            self.holders += (HolderState(Traffic()) for _ in range(more))
+        self.table[:, slot] = 0
         self._running[slot] = self._turns[slot] = 0
-        self.holders[slot] = HolderState(self._traffic.setdefault(model, Traffic()), Residents(slot, model))
+        self.holders[slot] = HolderState(self._traffic.setdefault(model, Traffic()))
         self.reset(slot)
 
     def reset(self, slot: int) -> None:
@@ -153,10 +168,8 @@ class Loads:
         old = self.holders[slot]
         for booking in old.open.queue:
             self.unwatch(booking)
-        old.residents.is_lost = True
         self.holders[slot] = HolderState(
             old.traffic,
-            Residents(slot, old.residents.model),
             old.open,
             dict.fromkeys(old.open.adapters),
             intake=Intake(has_reports=old.intake.has_reports, is_estimated=old.intake.is_estimated),
@@ -165,8 +178,9 @@ class Loads:
             reported_at=old.reported_at,
             stale_at=old.stale_at,
         )
-        self._slowness[slot], self._cache_use[slot] = 1, old.report.kv_use if old.report else 0
-        self.crowded &= ~(1 << slot)
+        self._prefill_factor[slot] = self._step_factor[slot] = self._stretch[slot] = 1
+        self._followers[slot] = 0
+        self._set_room(slot)
         self._judge(slot)
 
     def set_estimated(self, slot: int, is_estimated: bool) -> None:
@@ -174,17 +188,11 @@ class Loads:
         self._judge(slot)
 
     def set_model(self, slot: int, model: str | None) -> None:
-        load = self.holders[slot]
-        load.traffic, load.residents.model = self._traffic.setdefault(model, Traffic()), model
+        self.holders[slot].traffic = self._traffic.setdefault(model, Traffic())
 
     def traffic(self, slot: int) -> Traffic:
         """The traffic of the holder's model."""
         return self.holders[slot].traffic
-
-    def measured_rate(self, slot: int) -> float | None:
-        """The holder's own prefill speed in tokens a second, or None until it has announced a prompt."""
-        pace = self.holders[slot].pace
-        return pace.tokens / pace.seconds if pace.seconds > 0 else None
 
     def own_queued_tokens(self, slot: int) -> int:
         return int(self._queued[slot]) - self.holders[slot].others.queued_tokens
@@ -199,18 +207,45 @@ class Loads:
         tied = (costs == costs[first]).nonzero()[0]
         return int(first if len(tied) == 1 else tied[self.next_in_turn(slots[tied])])
 
-    def add(self, booking: Booking, new_tokens: int, expects_events: bool, unknown_tokens: int = 0) -> None:
+    def queued_seconds(self, slot: int) -> float:
+        speed = self.holders[slot].traffic.speed
+        seconds = speed.per_token * self._queued[slot] + speed.per_attended * self._attended[slot]
+        return seconds * self._prefill_factor[slot]
+
+    def seconds_per_token(self, slot: int) -> float | None:
+        """For the prompts that it has before it, or a usual one. None until this holder has been timed."""
+        load = self.holders[slot]
+        tokens = self._queued[slot]
+        position = self._attended[slot] / tokens if tokens else load.traffic.usual_prompt_tokens / 2
+        return load.speed.prefill_seconds(1, position) if load.prefill_factor.samples else None
+
+    def has_room(self, slot: int, tokens: float) -> bool:
+        """Whether the holder's KV cache can take a request now, or we cannot tell that it cannot."""
+        load = self.holders[slot]
+        is_limited = self._running[slot] and load.intake.can_be_judged and not load.intake.is_on_trial
+        return tokens <= load.room_tokens or not is_limited
+
+    def add(
+        self, booking: Booking, new_tokens: int, kv_tokens: int, expects_events: bool, unknown_tokens: int = 0
+    ) -> None:
         """`unknown_tokens` are those at the prompt's end whose ids we lack."""
         slot, prompt_tokens, now = booking.holder.slot, booking.prompt_tokens, booking.sent_at
         load = self.holders[slot]
-        rate = load.traffic.prefill_rate
+        self._prefill_factor[slot], self._step_factor[slot] = (
+            load.prefill_factor.value,
+            load.step_factor.value,
+        )
+        seconds = (
+            load.traffic.speed.prefill_seconds(new_tokens, prompt_tokens - new_tokens)
+            * load.prefill_factor.value
+        )
         if expects_events:
-            done_by = now + (self.own_queued_tokens(slot) + new_tokens) / rate + _UNANNOUNCED_SECONDS
+            booking.done_by = now + self.queued_seconds(slot) + seconds + _UNANNOUNCED_SECONDS
         else:
-            done_by = load.guessed_done_at = (
-                max(now, load.guessed_done_at if load.open.queue else now) + new_tokens / rate
+            booking.done_by = load.guessed_done_at = (
+                max(now, load.guessed_done_at if load.open.queue else now) + seconds
             )
-        booking.queued_tokens, booking.done_by = new_tokens, done_by
+        self._set_queued(booking, new_tokens)
         booking.unwatched_tokens = unknown_tokens if expects_events else new_tokens
         if (adapter := booking.adapter) is not None:
             load.open.adapters[adapter] += 1
@@ -218,17 +253,16 @@ class Loads:
             load.recent_adapters[adapter] = None
             if len(load.recent_adapters) > MAX_ADAPTERS:
                 del load.recent_adapters[next(iter(load.recent_adapters))]
-        load.intake.sent(booking.watched_tokens, now)
+        load.intake.sent(booking)
+        load.open.queue[booking], load.decoding_since = None, None
         self._running[slot] += 1
-        self._slowness[slot] = load.slowness
-        load.open.queue[booking] = None
         self._requests[slot] += 1
         self._context[slot] += prompt_tokens
-        self._queued[slot] += new_tokens
+        load.room_tokens -= kv_tokens
         self._turns[slot] = booking.number = self._booked = self._booked + 1
         load.traffic.add_request(prompt_tokens, new_tokens)
-        if load.intake.is_estimated:
-            self._judge_crowding(slot)
+        self._add_busy(slot, seconds, now)
+        self._followers[slot] += (prompt_tokens - new_tokens) / max(prompt_tokens, 1) / _BUSY_SECONDS
         self._judge(slot)
 
     def unwatch(self, booking: Booking) -> None:
@@ -240,40 +274,46 @@ class Loads:
     def prefilled(self, booking: Booking, tokens_left: int, now: float) -> None:
         """The request's blocks were announced, but for `tokens_left`."""
         slot = booking.holder.slot
-        load = self.holders[slot]
-        if (done := booking.queued_tokens - tokens_left) <= 0:
-            load.intake.announced(0)
-            return
-        self._queued[slot] -= done
-        # The work began when the request was sent or when the work before it ended, whichever was later.
-        seconds = now - max(booking.sent_at, load.announced_at)
-        self._slowness[slot] = load.slowness = load.traffic.add_prefill(load.pace, done, seconds)
-        watched, booking.queued_tokens = booking.watched_tokens, tokens_left
-        load.intake.announced(watched - booking.watched_tokens)
-        booking.done_by, load.announced_at = now + _UNANNOUNCED_SECONDS, now
-        if not tokens_left:
-            del load.open.queue[booking]
+        load, watched = self.holders[slot], booking.watched_tokens
+        if tokens_left < booking.queued_tokens:
+            self._set_queued(booking, tokens_left)
+            booking.done_by = now + _UNANNOUNCED_SECONDS
+            if not tokens_left:
+                del load.open.queue[booking]
+        load.intake.announced(watched - booking.watched_tokens, now)
+        self._started(booking)
         self._judge(slot)
 
+    def timed_prefill(self, slot: int, tokens: int, attended: float, sent_at: float, now: float) -> None:
+        """One step has computed prompts, of which the first was sent at `sent_at`. Waiting is not compute."""
+        load = self.holders[slot]
+        if (seconds := now - max(sent_at, load.stepped_at)) > 0:
+            load.prefill_factor.add(
+                load.traffic.add_prefill(tokens, attended, self._decoded_context(slot), seconds)
+            )
+
     def dequeue(self, booking: Booking) -> None:
-        """Takes the request's prefill to be over, and learns nothing of the holder's pace from it."""
-        slot = booking.holder.slot
-        self.holders[slot].open.queue.pop(booking, None)
+        """Takes the request's prefill to be over, and learns nothing of the holder's speed from it."""
+        self.holders[booking.holder.slot].open.queue.pop(booking, None)
         if booking.queued_tokens:
             self.unwatch(booking)
-            self._queued[slot] -= booking.queued_tokens
-            booking.queued_tokens = 0
+            self._set_queued(booking, 0)
 
     def release(self, booking: Booking) -> None:
-        self.dequeue(booking)
         slot = booking.holder.slot
-        opened = self.holders[slot].open
-        opened.detached.pop(booking, None)
+        load = self.holders[slot]
+        if booking.watched_tokens:
+            # It has ended without a start, so it has passed no other request.
+            load.intake.unstarted.pop(booking, None)
+        self._started(booking)
+        self.dequeue(booking)
+        load.open.detached.pop(booking, None)
         if booking.adapter is not None:
-            opened.adapters -= Counter([booking.adapter])
+            load.open.adapters -= Counter([booking.adapter])
         self._running[slot] = running = self._running[slot] - 1
         if not running:
-            self._slowness[slot] = 1
+            self._prefill_factor[slot] = self._step_factor[slot] = 1
+            self.kv_full &= ~(1 << slot)
         self._requests[slot] -= 1
         self._context[slot] -= booking.prompt_tokens
         if self.saturated >> slot & 1:
@@ -283,62 +323,132 @@ class Loads:
         load = self.holders[slot]
         return load.report if now <= load.stale_at else None
 
-    def report(self, slot: int, report: EngineReport, now: float, protected_tokens: float = 0) -> None:
-        """`protected_tokens` are those that paused conversations are expected to use again."""
-        load = self.holders[slot]
-        self._dequeue_overdue(load, report.waiting, now)
-        requests = max(0, report.running + report.waiting - self._running[slot])
-        waiting = min(requests, max(0, report.waiting - len(load.open.queue)))
+    def report(self, slot: int, report: EngineReport, now: float) -> None:
+        load, ours = self.holders[slot], self._running[slot]
+        intake, traffic = load.intake, load.traffic
+        intake.reported(
+            report.running, report.waiting, ours, report.kv_use > _CONTESTED_KV_USE, report.kv_use, now
+        )
+        waiting = 0 if intake.waiting.is_stuck else report.waiting
+        if (
+            waiting
+            and waiting >= len(load.open.queue)
+            and next(iter(load.open.queue), None) in intake.unstarted
+        ):
+            load.stepped_at = now
+        self._dequeue_overdue(load, waiting, now)
+        requests = max(0, report.running + waiting - ours)
+        others_waiting = min(requests, max(0, waiting - len(load.open.queue)))
         if requests or load.others.requests:
-            context = requests * round(load.traffic.usual_prompt_tokens)
-            self._set_others(slot, _Others(requests, context, waiting * round(load.traffic.usual_new_tokens)))
-        interval = now - load.reported_at if load.reported_at > -math.inf else 0
+            context = requests * round(traffic.usual_prompt_tokens)
+            if requests and not intake.kv_use.is_stuck:
+                own_context = self._context[slot] - load.others.context_tokens
+                context = max(context, round(report.kv_use * (report.kv_capacity_tokens or 0) - own_context))
+            self._set_others(
+                slot, _Others(requests, context, others_waiting * round(traffic.usual_new_tokens))
+            )
+        before, interval = load.report, now - load.reported_at if load.reported_at > -math.inf else 0
         load.report, load.reported_at = report, now
         load.stale_at = now + min(max(3 * interval, _LEAST_FRESH_SECONDS), _MOST_FRESH_SECONDS)
+        self._learn_decoding(slot, before, report, now)
 
-        intake = load.intake
-        intake.reported(report.running, report.waiting, report.kv_use, self.is_contested, now)
-        if intake.has_lost_events(report.running, report.waiting, load.traffic, now):
+        step_seconds = self._backlog_seconds(slot, _LONGEST_STEP_TOKENS)
+        if intake.has_lost_events(report.running, waiting, step_seconds, now):
             for booking in load.open.queue:
                 self.unwatch(booking)
-        intake.check_contention(waiting, len(report.adapters or ()) > (report.max_adapters or math.inf))
-        capacity = report.kv_capacity_tokens
-        load.protected = protected_tokens / capacity if capacity else 0.0
-        self._cache_use[slot] = report.kv_use + load.protected
-        self._judge_crowding(slot)
+        intake.check_contention(
+            others_waiting, len(report.adapters or ()) > (report.max_adapters or math.inf)
+        )
+        if (self.saturated | self.kv_full) >> slot & 1:
+            intake.consider_trial(step_seconds, now)
+        self._add_busy(slot, 0, now)
+        self._set_room(slot)
         self._judge(slot)
 
     def drop_stale_reports(self, now: float) -> None:
         """Also ends the overdue prefills of the holders that have no report to go by."""
         for slot, load in enumerate(self.holders):
             if load.stale_at < now:
-                load.report, load.stale_at = None, math.inf
+                load.report, load.stale_at, load.intake.has_reports = None, math.inf, False
                 self._set_others(slot, _Others())
-                self._cache_use[slot] = 0
-                load.intake.has_reports = False
-                self.crowded &= ~(1 << slot)
+                self._set_room(slot)
                 self._judge(slot)
             if load.report is None:
+                self._add_busy(slot, 0, now)
                 self._dequeue_overdue(load, 0, now)
 
     def _judge(self, slot: int) -> None:
-        """Brings the holder's bits in `saturated`, `reserved` and `unjudged` up to date."""
+        """Brings the holder's bits in `saturated` and `reserved` up to date."""
         load, bit = self.holders[slot], 1 << slot
-        self.unjudged = self.unjudged & ~bit if load.intake.can_be_judged else self.unjudged | bit
-        pressure = load.intake.pressure(self._requests[slot], load.traffic, self.is_contested)
+        step_seconds = load.traffic.speed.step_seconds(self._context[slot])
+        pressure = load.intake.pressure(self._running[slot], self._backlog_seconds(slot), step_seconds)
         if pressure or self.saturated & bit:
             self.saturated = self.saturated | bit if pressure else self.saturated & ~bit
             self.reserved = self.reserved | bit if pressure is Pressure.RESERVED else self.reserved & ~bit
 
-    def _judge_crowding(self, slot: int) -> None:
-        load, use = self.holders[slot], self._cache_use[slot]
-        report, intake = load.report, load.intake
-        if intake.is_estimated and report and report.kv_capacity_tokens:
-            # No backlog limit holds requests back from this holder, so those on their way must count.
-            use += self.own_queued_tokens(slot) / report.kv_capacity_tokens
-        is_followed = report and report.running and (intake.has_events or intake.is_estimated)
-        is_crowded = is_followed and load.protected > _LEAST_PROTECTED and use > _CROWDED
-        self.crowded = self.crowded | 1 << slot if is_crowded else self.crowded & ~(1 << slot)
+    def _backlog_seconds(self, slot: int, most_tokens: float = math.inf) -> float:
+        tokens = min(self.holders[slot].intake.backlog_tokens, most_tokens)
+        return self.queued_seconds(slot) * tokens / self._queued[slot] if tokens else 0.0
+
+    def _set_queued(self, booking: Booking, tokens: int) -> None:
+        slot, before, length = booking.holder.slot, booking.queued_tokens, booking.prompt_tokens
+        booking.queued_tokens = tokens
+        self._queued[slot] += tokens - before
+        self._attended[slot] += tokens * (length - tokens / 2) - before * (length - before / 2)
+
+    def _started(self, booking: Booking) -> None:
+        """The requests that it has passed wait for something else than their turn, so they are no backlog."""
+        for passed in self.holders[booking.holder.slot].intake.started(booking):
+            if passed.watched_tokens:
+                self.unwatch(passed)
+
+    def _set_room(self, slot: int) -> None:
+        load = self.holders[slot]
+        load.room_tokens = math.inf
+        if (report := load.report) and not load.intake.kv_use.is_stuck:
+            free = (_CONTESTED_KV_USE if self.is_contested else _FULL_KV_USE) - report.kv_use
+            if report.kv_capacity_tokens:
+                load.room_tokens = free * report.kv_capacity_tokens - self._queued[slot]
+            elif free <= 0:
+                load.room_tokens = 0
+        self.kv_full &= ~(1 << slot)
+
+    def _add_busy(self, slot: int, seconds: float, now: float) -> None:
+        load = self.holders[slot]
+        kept = math.exp(min(0, load.busy_at - now) / _BUSY_SECONDS)
+        load.busy_seconds, load.busy_at = load.busy_seconds * kept + seconds, max(now, load.busy_at)
+        self._stretch[slot] = 1 / (1 - min(load.busy_seconds / _BUSY_SECONDS, _MOST_BUSY))
+        self._followers[slot] *= kept
+
+    def _decoded_context(self, slot: int) -> float:
+        """The tokens that a decode step attends to. Of others' requests we know only their KV cache."""
+        load = self.holders[slot]
+        if load.others.requests and (report := load.report) and report.kv_capacity_tokens:
+            return report.kv_use * report.kv_capacity_tokens
+        decoding = self._running[slot] - len(load.open.queue)
+        prefilling = sum([each.prompt_tokens for each in load.open.queue])
+        return self._context[slot] - prefilling + decoding * load.traffic.usual_output_tokens / 2
+
+    def _learn_decoding(
+        self, slot: int, before: EngineReport | None, report: EngineReport, now: float
+    ) -> None:
+        """Times the steps between two reports that have no prefill between them."""
+        load = self.holders[slot]
+        if before is None or before.output_tokens is None or report.output_tokens is None:
+            return
+        tokens = report.output_tokens - before.output_tokens
+        answers = (report.finished_requests or 0) - (before.finished_requests or 0)
+        if report.finished_requests is not None and min(tokens, answers) >= 0:
+            load.traffic.add_output(tokens, answers)
+        if load.open.queue or not 0 < report.running <= before.running or tokens < 0:
+            load.decoding_since = None
+            return
+        since, first = load.decoding_since or (now, report)
+        steps = 2 * (report.output_tokens - (first.output_tokens or 0)) / (report.running + first.running)
+        if steps >= _LEAST_TIMED_STEPS and now > since:
+            load.step_factor.add(load.traffic.add_step(self._decoded_context(slot), (now - since) / steps))
+            since, first = now, report
+        load.decoding_since = since, first
 
     def _dequeue_overdue(self, load: HolderState, waiting: int, now: float) -> None:
         """An engine starts requests in order, so only the newest `waiting` of ours can still be waiting."""

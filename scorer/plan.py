@@ -1,14 +1,13 @@
 """A request's one or two legs: a decoder, and a prefiller if splitting pays. docs/splitting.md has the rule.
 
 The cost rule picks once among the decoders and once among that decoder's prefillers, and `split_costs`
-compares the two ways. The queue holds a request for one set of engines at a time. That is the plan's `lead`:
-the decoders while none has room, and otherwise the engines that could compute the prompt.
+compares the two ways. The queue holds a request for one engine at a time. That is the plan's `lead`:
+the decoder while it has no room, and otherwise the engine that computes the prompt.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from scorer import placement
 from scorer.decision import Candidates, Decision
 from scorer.load import Loads
 from scorer.split_costs import SplitCosts, compare
@@ -45,15 +44,14 @@ def plan_for(decode: Decision, decide: Decide, loads: Loads, pays: SplitRule) ->
         return Plan(decode)
     prefill = decide(prefillers)
     if prefill.holder is decode.holder:
-        prefill = placement.cheapest(prefill, prefillers.slots != decode.holder.slot)
+        prefill = prefill.among(prefillers.slots != decode.holder.slot)
     slot = prefill.holder.slot
-    costs = compare(loads, decode, prefill, round(loads.held[slot]), bool(decoders.mask >> slot & 1))
+    costs = compare(loads, decode, prefill, loads.held.requests(slot), bool(decoders.mask >> slot & 1))
     if not (must_split or pays(decode, costs)):
         return Plan(decode, None, costs, prefill)
-    with_room = _with_room(decode, loads)
-    if with_room and decoders.prefillers.get(with_room.holder) is prefillers:
-        return Plan(with_room, prefill, costs, prefill, is_led_by_prefill=True)
-    return Plan(decode, prefill, costs, prefill)
+    slot = decode.holder.slot
+    has_room = not loads.saturated >> slot & 1 and loads.has_room(slot, decode.kv_tokens)
+    return Plan(decode, prefill, costs, prefill, is_led_by_prefill=has_room)
 
 
 def settled(plan: Plan, lead: Decision, decide: Decide, loads: Loads, pays: SplitRule) -> Plan:
@@ -67,14 +65,3 @@ def settled(plan: Plan, lead: Decision, decide: Decide, loads: Loads, pays: Spli
         plan = plan_for(lead, decide, loads, pays)
     is_one_engine = plan.prefill and plan.prefill.holder.endpoint == plan.decode.holder.endpoint
     return plan._replace(prefill=None) if is_one_engine else plan
-
-
-def _with_room(decode: Decision, loads: Loads) -> Decision | None:
-    """The cheapest decoder that has room and is as warm as the pick, if there is one."""
-    closed = loads.saturated
-    if placement.kind_of(decode, is_favoured=False) is placement.Kind.COLD:
-        closed |= loads.crowded
-    if not closed >> decode.holder.slot & 1:
-        return decode
-    suits = placement.as_warm(decode, loads) & placement.flags_of(decode, ~(closed | loads.unjudged))
-    return placement.cheapest(decode, suits) if suits.any() else None

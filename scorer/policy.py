@@ -1,4 +1,4 @@
-"""What it would cost to send a request to each holder, in prompt tokens. docs/routing.md has the rule."""
+"""The seconds that a request would add on each holder, for itself and for others. See docs/routing.md."""
 
 from typing import TypeVar
 
@@ -7,14 +7,15 @@ import numpy as np
 from scorer.load import Loads
 from scorer.match import Column, Slots
 
-# The request waits for the queued tokens, and so does each request that comes after it.
-_QUEUE = 5.0
-# Its new tokens stall the requests that are decoding there.
-_INTERFERENCE = 2.0
-# A token that is computed a second time also takes cache room, which is dearer in a fuller cache.
-_AFFINITY = 8.0
-_CACHE_USE = 20.0
-# A prefix with many running requests is worth another copy, so they lower the affinity.
+# The start of a wait counts this many times more, for as long as this many decode steps take. Without that,
+# short prompts would wait behind others to save a little decoding.
+_PROMPTNESS, _PROMPT_STEPS = 20.0, 20
+# A request that a prefill stalls runs for longer, and so slows those that come after it too.
+_STALL = 1.5
+_FOLLOWERS = 1.5
+# A prefix that is computed a second time takes the room of another, which is then computed again too.
+_COPY = 30.0
+# A prefix with many running requests is worth another copy, so they lower that weight.
 _POPULARITY = 3.0
 # Up to this many candidates, plain floats are faster than arrays. Both give the same bits.
 _FEW_CANDIDATES = 16
@@ -22,34 +23,49 @@ _FEW_CANDIDATES = 16
 _Value = TypeVar("_Value", float, Column)
 
 
-def costs(loads: Loads, slots: Slots, prompt_tokens: int, cached: Column, prefix_requests: int) -> Column:
-    """One cost for each of `slots`, where `cached` tokens are expected.
+def costs(
+    loads: Loads,
+    slots: Slots,
+    prompt_tokens: int,
+    output_tokens: float,
+    cached: Column,
+    held_seconds: Column,
+    prefix_requests: int,
+) -> Column:
+    """One cost for each of `slots`, where `cached` tokens are expected and held requests go first.
 
     `prefix_requests` is how many running requests share this one's prefix.
     """
     table = loads.table.take(slots, 1)
-    rows = table.tolist() if len(slots) <= _FEW_CANDIDATES else None
-    all_requests, all_context = map(sum, rows[:2]) if rows else np.add.reduce(table[:2], 1).tolist()
-    usual_prompt = loads.traffic(slots[0]).usual_prompt_tokens
-    mean_requests = all_requests / len(slots)
-    # A holder's load counts as a share of the mean. One request is added, so an idle fleet has no hot spot.
-    per_request = 1 / (mean_requests + 1)
-    per_context_token = 1 / (all_context / len(slots) + usual_prompt + 1)
-    # A share costs a usual prompt. That fades on an idle fleet, where even a short prefix is worth more.
-    share_cost = (usual_prompt + 1) * mean_requests / (mean_requests + 1)
-    affinity = _AFFINITY / (1 + prefix_requests * _POPULARITY * per_request)
-    stall, request_cost = _INTERFERENCE * per_request, share_cost * per_request
-    context_cost = share_cost * per_context_token
+    per_token, per_attended, per_step, per_context, _ = speed = loads.traffic(slots[0]).speed
+    warmest = float(cached[cached.argmax()])
+    least_work = speed.prefill_seconds(prompt_tokens - warmest, warmest)
+    popularity = prefix_requests / (float(table[0].sum()) / len(slots) + 1) if prefix_requests else 0
+    copy, brief = _COPY / (1 + _POPULARITY * popularity), _PROMPT_STEPS * per_step
 
     def cost(
-        cached: _Value, requests: _Value, context: _Value, queued: _Value, slowness: _Value, cache_use: _Value
+        cached: _Value,
+        held_seconds: _Value,
+        requests: _Value,
+        context: _Value,
+        queued: _Value,
+        queued_attended: _Value,
+        prefill_factor: _Value,
+        step_factor: _Value,
+        stretch: _Value,
+        followers: _Value,
     ) -> _Value:
         new = prompt_tokens - cached
-        return (
-            slowness * (queued * _QUEUE + new + new * requests * stall)
-            + new * (affinity + _CACHE_USE * cache_use)
-            + requests * request_cost
-            + context * context_cost
-        )
+        work = new * (per_token + per_attended * (cached + new / 2))
+        prefill = prefill_factor * work
+        wait = prefill_factor * (per_token * queued + per_attended * queued_attended) + held_seconds
+        start_of_wait = (wait + brief - abs(wait - brief)) / 2  # The lesser of the two.
+        decode = output_tokens * step_factor * stretch * (per_step + per_context * (context + prompt_tokens))
+        own = wait + _PROMPTNESS * start_of_wait + prefill + decode
+        running = requests * (_STALL * prefill + output_tokens * step_factor * per_context * prompt_tokens)
+        coming = _FOLLOWERS * followers * prefill * prefill
+        return own + running + coming + copy * (work - least_work)
 
-    return np.array([*map(cost, cached.tolist(), *rows)]) if rows else cost(cached, *table)
+    if len(slots) <= _FEW_CANDIDATES:
+        return np.array([*map(cost, cached.tolist(), held_seconds.tolist(), *table.tolist())])
+    return cost(cached, held_seconds, *table)

@@ -16,7 +16,7 @@ from scorer.cache_view import view_of
 from scorer.conversations import Conversations, Turn
 from scorer.decision import Candidates, Decision
 from scorer.estimates.sent import SentPrompts, marks_of
-from scorer.events import Event
+from scorer.events import GPU, Event, Stored
 from scorer.index import Applied, BlockIndex
 from scorer.index.block_index import Watcher
 from scorer.index.holder import Holder
@@ -30,6 +30,8 @@ from scorer.request import Request
 _EXPIRY_CHECK_SECONDS = 0.5
 # This many open requests with the same leading messages are not one conversation, and go by load.
 _CROWD = 4
+# In the queue, a request is passed by smaller ones for at most this many times the time of its own prefill.
+_AGING = 10.0
 
 
 class Router:
@@ -42,10 +44,12 @@ class Router:
         self.index = index or BlockIndex()
         self.loads = Loads()
         self.conversations = Conversations()
+        self.before_apply: Callable[[Holder, Sequence[Event]], None] | None = None
+        """May book the requests that a batch shows to be on a holder, where we did not send them."""
         self._splits = splits
         self._booked = BookedBlocks(self.index)
         self._sent = SentPrompts()
-        self._expired_at = self._reported_at = -math.inf
+        self._expired_at = -math.inf
         self.index.watch(Watcher(self._open_holder, self._reset_holder, self._drop_holder))
 
     def add_holder(self, endpoint: str, model: str | None, rank: int = 0) -> Holder:
@@ -83,10 +87,19 @@ class Router:
 
     def apply(self, holder: Holder, events: Sequence[Event], now: float) -> Applied:
         """Applies one batch of a holder's events, and confirms the bookings that it announces."""
+        if self.before_apply:
+            self.before_apply(holder, events)
         applied, progress = self._booked.apply(holder, events)
-        if len(progress) > 1:
-            # They come in the order of secret hashes. The pace that we learn must not depend on that.
-            progress.sort(key=lambda each: each[0].number)
+        # They come in the order of secret hashes, and the engine starts them in the order of booking.
+        progress.sort(key=lambda each: each[0].number)
+        computed = [
+            (booking.prompt_tokens - booking.queued_tokens, booking.prompt_tokens - left, booking.sent_at)
+            for booking, left in progress
+            if left is not None and left < booking.queued_tokens
+        ]
+        stored = sum([len(each.tokens) for each in events if type(each) is Stored and each.tier == GPU]) // 4
+        if stored and not holder.is_removed:
+            self._time_step(holder, computed, stored, now)
         for booking, tokens_left in progress:
             if tokens_left is None:
                 self.loads.dequeue(booking)
@@ -96,14 +109,11 @@ class Router:
 
     def report(self, holder: Holder, report: EngineReport, now: float) -> None:
         """Takes in the engine's own metrics, which also show the work that others sent."""
-        self._reported_at = now
         if not holder.is_removed and (state := self.loads.holders[holder.slot]).open.detached:
             excess = self.running(holder) - report.running - report.waiting
             self._end_detached(detached.ended_by_report(state, excess, now))
         if not holder.is_removed:
-            state = self.loads.holders[holder.slot]
-            protected = self.conversations.protected_tokens(state.residents, state.traffic.prefill_rate)
-            self.loads.report(holder.slot, report, now, protected)
+            self.loads.report(holder.slot, report, now)
             if report.kv_capacity_tokens:
                 self._sent.set_size(holder, report.kv_capacity_tokens)
         self.expire(now)
@@ -112,7 +122,6 @@ class Router:
         """Drops stale reports, and ends what is overdue. `decide` and `report` call it themselves."""
         if now >= self._expired_at + _EXPIRY_CHECK_SECONDS:
             self._expired_at = now
-            self.conversations.expire(now)
             self.loads.drop_stale_reports(now)
             for state in self.loads.holders:
                 if state.open.detached:
@@ -129,10 +138,12 @@ class Router:
         now: float,
         unscored_tokens: int = 0,
         conversation: int | None = None,
+        rank: float | None = None,
     ) -> Decision:
         """Picks one of at least one candidate. Books nothing.
 
-        With no request it goes by load, and by where the last turn of the same `conversation` went.
+        With no request it goes by load, and by where the last turn of the same `conversation` went. `rank` is
+        that of a request that is held already.
         """
         self.expire(now)
         slots = candidates.slots
@@ -144,20 +155,40 @@ class Router:
         longest = int(view.expected[warmest])
         prefix = (prefix_name(request, longest) if longest else None) if request else conversation
         prefix_requests = self._booked.requests_on(prefix)
+        kv_tokens = prompt_tokens - (longest if prefix_requests else 0)
         if prefix_requests and longest > sum([match.longest_tokens for match in view.matches]):
             # Requests that arrive together with a new prefix go to one engine, which then computes it once.
             is_sent = view.estimated is not None and view.estimated[warmest]
             if not is_sent or self.loads.queued_tokens[slots[warmest]] >= longest:
                 prefix_requests = 0
-        cost = costs(self.loads, slots, prompt_tokens, view.saved, prefix_requests)
-        adapter_costs = None
+        loads, traffic = self.loads, self.loads.traffic(slots[0])
+        if rank is None:
+            rank = now + _AGING * traffic.speed.prefill_seconds(prompt_tokens - longest, longest)
+        output = min(traffic.usual_output_tokens, (request and request.max_output_tokens) or math.inf)
+        held_seconds = loads.held.seconds_before(rank, slots)
+        cost = costs(loads, slots, prompt_tokens, output, view.saved, held_seconds, prefix_requests)
         if request and (adapter := request.adapter) is not None:
-            adapter_costs = np.array([adapter_cost(self.loads, slot, adapter, now) for slot in slots], float)
-            cost += adapter_costs
-        position = self.loads.cheapest(slots, cost)
+            cost += [adapter_cost(loads, slot, adapter, now) for slot in slots]
+        position = loads.cheapest(slots, cost)
         return Decision(
-            request, candidates, position, prompt_tokens, view, cost, prefix, adapter_costs, conversation
+            request, candidates, position, prompt_tokens, view, cost, prefix, kv_tokens, rank, conversation
         )
+
+    def ttft_seconds(self, decision: Decision, position: int) -> float:
+        """When the request's first token would come on that candidate, with its wait in the queue."""
+        slot, loads, cached = (
+            decision.candidates.slots[position],
+            self.loads,
+            float(decision.expected[position]),
+        )
+        speed, held = (
+            loads.holders[slot].speed,
+            loads.held.seconds_before(decision.rank, decision.candidates.slots),
+        )
+        own = speed.prefill_seconds(decision.prompt_tokens - cached, cached) + speed.step_seconds(
+            loads.context_tokens[slot]
+        )
+        return float(held[position] + loads.queued_seconds(slot) + own)
 
     def plan(self, decision: Decision, now: float) -> Plan:
         """Adds a prefiller to a decision, if its candidates have any and splitting pays."""
@@ -196,12 +227,15 @@ class Router:
         booking = Booking(
             holder, decision.prompt_tokens, now, decision.prefix, request.adapter if request else None
         )
-        self._open(booking, request, decision.matches[-1] if decision.matches else None, expected)
+        self._open(
+            booking, request, decision.matches[-1] if decision.matches else None, expected, decision.kv_tokens
+        )
         if not holder.is_removed:
             if request and self._sent.remembers(holder):
                 booking.use = self._sent.use(holder, marks_of(request))
-            booking.turn = Turn(self.loads.holders[holder.slot].residents, booking.prompt_tokens)
-            self.conversations.open(booking.turn, request, decision.conversation, expected, now)
+            if decision.conversation is not None:
+                booking.turn = Turn(holder, holder.resets, booking.prompt_tokens)
+                self.conversations.by_name[decision.conversation] = booking.turn
         return booking
 
     def move(self, booking: Booking, holder: Holder, now: float) -> Booking:
@@ -220,12 +254,12 @@ class Router:
         booking.turn = booking.use = None
         self._booked.hand_over(booking, moved)
         self.release(booking)
-        self._open(moved, request, match, cached)
+        self._open(moved, request, match, cached, booking.prompt_tokens)
         if not holder.is_removed:
             if use and self._sent.remembers(holder):
                 moved.use = self._sent.use(holder, use.marks)
             if turn:
-                moved.turn, turn.residents = turn, self.loads.holders[holder.slot].residents
+                moved.turn, turn.holder, turn.resets = turn, holder, holder.resets
         return moved
 
     def release(self, booking: Booking) -> None:
@@ -235,9 +269,6 @@ class Router:
         self._booked.end(booking)
         if booking.use:
             self._sent.release(booking.holder, booking.use, was_served=True)
-        if booking.turn:
-            # `release` is not told the time, and the last that we were told is near enough.
-            self.conversations.end(booking.turn, max(self._expired_at, self._reported_at))
         booking.turn = booking.use = booking.on_end = None
         if not booking.holder.is_removed:
             self.loads.release(booking)
@@ -256,22 +287,37 @@ class Router:
 
     def _again(self, decision: Decision, now: float) -> Decide:
         request, tokens, conversation = decision.request, decision.prompt_tokens, decision.conversation
-        return lambda candidates: self.decide(request, candidates, now, tokens, conversation)
+        return lambda candidates: self.decide(request, candidates, now, tokens, conversation, decision.rank)
 
-    def _open(self, booking: Booking, request: Request | None, match: Match | None, cached: int) -> None:
+    def _open(
+        self, booking: Booking, request: Request | None, match: Match | None, cached: int, kv_tokens: int
+    ) -> None:
         holder = booking.holder
         self._booked.open(booking, request, match)
         if holder.is_removed:
             return
         unknown = request.prompts[-1].unknown_tokens if request else 0
         expects_events = bool(request and holder.block_size) and not self._sent.mask >> holder.slot & 1
-        self.loads.add(booking, booking.prompt_tokens - cached, expects_events, unknown)
+        self.loads.add(booking, booking.prompt_tokens - cached, kv_tokens, expects_events, unknown)
         # A prompt whose blocks are all cached brings no event, so nothing must wait for one.
         if request and not booking.is_unannounced:
             if booking.queued_tokens <= holder.block_size:
                 self.loads.dequeue(booking)
             else:
                 self.loads.unwatch(booking)
+
+    def _time_step(
+        self, holder: Holder, computed: list[tuple[int, int, float]], stored: int, now: float
+    ) -> None:
+        """`computed` has the start, the end and the time of sending of each prompt's part in a batch."""
+        tokens = sum([end - start for start, end, _ in computed])
+        state = self.loads.holders[holder.slot]
+        # Each decoding request may have filled a block. Any more tokens are another client's prompt.
+        decoded = self.loads.requests[holder.slot] * holder.block_size
+        if tokens and stored / 2 - decoded <= tokens <= 2 * stored + holder.block_size * len(computed):
+            attended = sum([(end - start) * (start + end) / 2 for start, end, _ in computed])
+            self.loads.timed_prefill(holder.slot, tokens, attended, computed[0][2], now)
+        state.stepped_at = now
 
     def _end_detached(self, ended: list[Booking]) -> None:
         for booking in ended:
@@ -293,7 +339,7 @@ class Router:
         if turn is None or self._booked.requests_on(conversation) >= _CROWD:
             return None
         estimated = np.zeros(slots)
-        estimated[turn.residents.slot] = min(turn.prompt_tokens, tokens)
+        estimated[turn.holder.slot] = min(turn.prompt_tokens, tokens)
         return estimated
 
     def _open_holder(self, holder: Holder) -> None:
@@ -306,9 +352,7 @@ class Router:
 
     def _drop_holder(self, holder: Holder) -> None:
         self._sent.mask &= ~(1 << holder.slot)
-        state = self.loads.holders[holder.slot]
-        state.residents.is_lost = True
-        for booking in list(state.open.detached):
+        for booking in list(self.loads.holders[holder.slot].open.detached):
             self.release(booking)
         self._booked.drop_holder(holder)
         self.loads.open(holder.slot)

@@ -2,41 +2,36 @@
 
 An engine is saturated in two cases:
 
-- The prompts that we sent it, and that it has not announced yet, would take it more than a moment at the
-  prefill rate that its events have shown.
-- It has as many requests as it had when it last ran out of KV cache or batch slots. That limit is raised
-  again with each report that shows room.
+- The prompts that we sent it, and that it has not announced yet, would take it more than a moment.
+- Requests of ours wait there for a batch slot. It then gets a new one for each that ends.
 
-Without fresh reports and events neither can be told, and the engine never counts as saturated.
+A limit is believed only while the engine confirms it. An engine starts requests in order, so those that a
+later one has passed are waiting for something else, and do not count. When a saturated engine has started
+nothing for a while, it gets one request more, which shows whether it could. Without fresh reports and events
+nothing can be told, and the engine never counts as saturated.
 """
 
 import math
-from collections import deque
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from scorer.pace import Traffic
+from scorer.booking import Booking
 
-# The backlog must last for several steps, or the engine would run dry before we hear that it has room.
-_BACKLOG_SECONDS = 0.4
-_LEAST_BACKLOG_TOKENS = 1024
-# Running requests grow. An engine whose KV cache fills up preempts them, and computes them again.
-_FULL_KV_USE = 0.995
-# While a favoured tenant or priority is about, the others leave it a shorter backlog and more KV cache.
-_CONTESTED_BACKLOG_SECONDS = 0.1
-_CONTESTED_KV_USE = 0.97
+# With a shorter backlog, the engine would run dry before we hear that it has room.
+_BACKLOG_SECONDS, _LEAST_BACKLOG_STEPS = 0.15, 2
 # An engine that is out of batch slots gets this many more requests, so that a free slot is filled at once.
 _SPARE_REQUESTS = 3
+_MOST_GROWTH = 1024
 # A request that the engine reports as waiting is only between steps if we sent it this recently.
 _JUST_SENT_SECONDS = 0.25
-_MAX_JUST_SENT = 1024
 # Events count as missing when they are this much later than twice the time that the backlog should take.
 _LATE_EVENT_SECONDS = 1.0
-_LONGEST_STEP_TOKENS = 16_384
 # More such prompts may follow, and each would stall the queue, so nothing is held for this long after one.
 _DOUBT_SECONDS = 10.0
+_FIRST_TRIAL_SECONDS = 0.5
 # If other clients have more requests waiting than this, holding ours back would only give their turns away.
 _MOST_OTHERS_WAITING = 8
+_STUCK_SECONDS = 1.0
 
 
 class Pressure(IntEnum):
@@ -46,12 +41,19 @@ class Pressure(IntEnum):
     SATURATED = 2
 
 
-def backlog_limit(traffic: Traffic, is_contested: bool = False) -> float:
-    """The uncached tokens that an engine may have before it without being saturated."""
-    tokens = max(_LEAST_BACKLOG_TOKENS, _BACKLOG_SECONDS * traffic.prefill_rate)
-    if not is_contested:
-        return tokens
-    return min(tokens, max(_CONTESTED_BACKLOG_SECONDS * traffic.prefill_rate, traffic.usual_new_tokens))
+@dataclass(slots=True)
+class Gauge:
+    """A gauge that says "full". It is stuck if a request has come and started without changing it."""
+
+    is_stuck: bool = False
+    _value: float = 0.0
+    _since: float = math.inf
+
+    def read(self, value: float, is_full: bool, started_sent_at: float, now: float) -> None:
+        """`started_sent_at` is when we sent the newest request that the engine has started."""
+        if value != self._value or not is_full:
+            self._value, self._since = value, now
+        self.is_stuck = started_sent_at > self._since and now - self._since > _STUCK_SECONDS
 
 
 @dataclass(slots=True)
@@ -64,43 +66,76 @@ class Intake:
     has_reports: bool = False
     is_estimated: bool = False
     """It is known to publish no events."""
+    unstarted: dict[Booking, None] = field(default_factory=dict)
+    """The open requests that came after the newest one that we have seen start or end."""
+    waiting: Gauge = field(default_factory=Gauge)
+    kv_use: Gauge = field(default_factory=Gauge)
+    is_on_trial: bool = False
+    """It gets the next request, whatever its limits."""
+    _started_sent_at: float = -math.inf
+    _moved_at: float = -math.inf
+    _trial_seconds: float = _FIRST_TRIAL_SECONDS
     _request_limit: float = math.inf
     _growth: int = 1
     _is_out_of_our_hands: bool = False
     _is_doubted: bool = False
     _doubted_until: float = -math.inf
     _awaited_since: float | None = None
-    _sent_at: deque[float] = field(default_factory=lambda: deque(maxlen=_MAX_JUST_SENT))
 
-    def sent(self, tokens: int, now: float) -> None:
-        self._sent_at.append(now)
-        self.backlog_tokens += tokens
+    def sent(self, booking: Booking) -> None:
+        self.unstarted[booking] = None
+        self.backlog_tokens += booking.watched_tokens
+        self._moved_at, self.is_on_trial = booking.sent_at, False
 
-    def announced(self, tokens: int) -> None:
+    def started(self, booking: Booking) -> list[Booking]:
+        """The engine has begun or ended the request. Returns the earlier ones that had shown no start."""
+        if booking not in self.unstarted:
+            return []
+        earlier = []
+        while (first := next(iter(self.unstarted))) is not booking:
+            earlier.append(first)
+            del self.unstarted[first]
+        del self.unstarted[booking]
+        self._started_sent_at = booking.sent_at
+        if not self.unstarted:
+            # While others still wait behind the one that has started, trials only get rarer.
+            self._trial_seconds = _FIRST_TRIAL_SECONDS
+        return earlier
+
+    def announced(self, tokens: int, now: float) -> None:
         self.backlog_tokens -= tokens
-        self.has_events = True
-        self._awaited_since = None
+        self.has_events, self._awaited_since, self._moved_at = True, None, now
 
-    def reported(self, running: int, waiting: int, kv_use: float, is_contested: bool, now: float) -> None:
+    def reported(
+        self, running: int, waiting: int, ours: int, is_kv_full: bool, kv_use: float, now: float
+    ) -> None:
+        """`ours` is how many requests we have open there."""
         self.has_reports = True
-        while self._sent_at and self._sent_at[0] < now - _JUST_SENT_SECONDS:
-            self._sent_at.popleft()
-        full = _CONTESTED_KV_USE if is_contested else _FULL_KV_USE
-        if kv_use > full:
-            self._request_limit, self._growth = int(running * full / kv_use), 1
-        elif waiting > len(self._sent_at):
-            self._request_limit, self._growth = running + _SPARE_REQUESTS, 1
-        elif self._growth > _MAX_JUST_SENT:
+        self.waiting.read(waiting, waiting > 0, self._started_sent_at, now)
+        self.kv_use.read(kv_use, is_kv_full, self._started_sent_at, now)
+        blocked = min(waiting, len(self.unstarted))
+        for booking in reversed(self.unstarted):
+            if not blocked or booking.sent_at < now - _JUST_SENT_SECONDS:
+                break
+            blocked -= 1
+        if blocked:
+            self._request_limit, self._growth = ours - min(waiting, len(self.unstarted)) + _SPARE_REQUESTS, 1
+        elif self._growth > _MOST_GROWTH:
             self._request_limit = math.inf
         else:
             self._growth *= 2
-            self._request_limit = max(self._request_limit, running) + self._growth
+            self._request_limit = max(self._request_limit, ours) + self._growth
+
+    def consider_trial(self, step_seconds: float, now: float) -> None:
+        """Call it while a limit holds. `step_seconds` is how long the engine's present step may take."""
+        if not self.is_on_trial and now - self._moved_at > self._trial_seconds + 2 * step_seconds:
+            self.is_on_trial, self._trial_seconds = True, 2 * self._trial_seconds
 
     def check_contention(self, others_waiting: int, lacks_adapter_slots: bool) -> None:
         """Holding is useless if other clients fill the engine, or if its requests only wait for adapters."""
         self._is_out_of_our_hands = others_waiting > _MOST_OTHERS_WAITING or lacks_adapter_slots
 
-    def has_lost_events(self, running: int, waiting: int, traffic: Traffic, now: float) -> bool:
+    def has_lost_events(self, running: int, waiting: int, step_seconds: float, now: float) -> bool:
         """Whether the backlog will not be announced: the engine has started or dropped it, and is silent."""
         is_lost = False
         if waiting or not self.backlog_tokens:
@@ -108,9 +143,8 @@ class Intake:
         elif self._awaited_since is None:
             self._awaited_since = now
         else:
-            step_s = min(self.backlog_tokens, _LONGEST_STEP_TOKENS) / traffic.prefill_rate
-            is_idle = not running and not self._sent_at
-            is_lost = is_idle or now - self._awaited_since > _LATE_EVENT_SECONDS + 2 * step_s
+            is_idle = not running and now - self._moved_at > _JUST_SENT_SECONDS
+            is_lost = is_idle or now - self._awaited_since > _LATE_EVENT_SECONDS + 2 * step_seconds
         if is_lost:
             self.has_events, self._doubted_until = False, now + _DOUBT_SECONDS
         self._is_doubted = now < self._doubted_until
@@ -121,11 +155,12 @@ class Intake:
         is_followed = self.is_estimated or (self.has_events and not self._is_doubted)
         return is_followed and self.has_reports and not self._is_out_of_our_hands
 
-    def pressure(self, requests: float, traffic: Traffic, is_contested: bool) -> Pressure:
-        if not (requests and self.can_be_judged):
+    def pressure(self, ours: int, backlog_seconds: float, step_seconds: float) -> Pressure:
+        """`step_seconds` is the time of a decode step."""
+        if self.is_on_trial or not (ours and self.can_be_judged):
             return Pressure.OPEN
-        if self.backlog_tokens and self.backlog_tokens > backlog_limit(traffic, is_contested):
+        if backlog_seconds > max(_BACKLOG_SECONDS, _LEAST_BACKLOG_STEPS * step_seconds):
             return Pressure.SATURATED
-        if requests < self._request_limit:
+        if ours < self._request_limit:
             return Pressure.OPEN
-        return Pressure.RESERVED if requests < self._request_limit + _SPARE_REQUESTS else Pressure.SATURATED
+        return Pressure.RESERVED if ours < self._request_limit + _SPARE_REQUESTS else Pressure.SATURATED

@@ -1,4 +1,4 @@
-"""What it costs to compute a prompt on its decoder, and on a prefiller. The unit is one token's prefill."""
+"""What it costs to compute a prompt on its decoder, and on a prefiller. The unit is a second."""
 
 from dataclasses import dataclass
 
@@ -9,10 +9,10 @@ from scorer.load import Loads
 # much of a second before the first token, or as the share of the KV cache in use if that is more: a stalled
 # request keeps its blocks, and in a full cache the next request waits for them.
 _LEAST_STALL = 0.25
-# Pulling a token's KV over RDMA takes about this share of the time of computing it.
+# Pulling a token's KV over RDMA takes about this share of the time of computing a prompt's first tokens.
 _TRANSFER = 0.15
-# A split request passes through a second engine's HTTP server and scheduler, which takes about two steps.
-_HANDOVER_SECONDS = 0.04
+# A split request passes through a second engine's HTTP server and scheduler, which takes a few steps.
+_HANDOVER_STEPS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,17 +47,20 @@ def compare(loads: Loads, decode: Decision, prefill: Decision, held: int, also_d
 
     prefiller_wait, compute = _own_time(loads, prefill)
     stalled = held + (_stalled(loads, prefiller) if also_decodes else 0)
-    transfer = _TRANSFER * decode.new_tokens + _HANDOVER_SECONDS * loads.traffic(decoder).prefill_rate
+    speed = loads.traffic(decoder).speed
+    transfer = _TRANSFER * decode.new_tokens * speed.per_token + _HANDOVER_STEPS * speed.per_step
     # The decoder gives the first token, so its backlog counts too. It shrinks while the prefiller works.
     wait = max(prefiller_wait, wait - compute)
     return SplitCosts(local, WayCost(wait, compute, compute * stalled, transfer))
 
 
 def _stalled(loads: Loads, slot: int) -> float:
-    return float(loads.requests[slot] * min(max(loads.cache_use[slot], _LEAST_STALL), 1))
+    report = loads.holders[slot].report
+    return float(loads.requests[slot] * max(report.kv_use if report else 0, _LEAST_STALL))
 
 
 def _own_time(loads: Loads, decision: Decision) -> tuple[float, float]:
-    slot = decision.holder.slot
-    slowness = float(loads.slowness[slot])
-    return slowness * float(loads.queued_tokens[slot]), slowness * decision.new_tokens
+    slot, new = decision.holder.slot, decision.new_tokens
+    return loads.queued_seconds(slot), loads.holders[slot].speed.prefill_seconds(
+        new, decision.prompt_tokens - new
+    )

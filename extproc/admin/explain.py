@@ -8,6 +8,7 @@ from extproc.fleet.counters import SCORED
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from scorer import Decision, Holder, Request, Scale, cached_tokens, score
+from scorer.load import HolderState
 from scorer.request import TokenIds, common_tokens
 
 _SHOWN_TOKENS = 24
@@ -47,6 +48,10 @@ def explain(
             "prompt_tokens": reading.prompt_tokens if reading else None,
             "in_flight": router.running(holder),
             "queued_tokens": int(router.loads.queued_tokens[holder.slot]),
+            "predicted_ttft_seconds": router.ttft_seconds(decision, at)
+            if decision and at is not None
+            else None,
+            "is_speed_measured": router.loads.holders[holder.slot].speed.is_measured,
             "cost": float(decision.costs[at]) if decision and at is not None else None,
         }
 
@@ -113,11 +118,16 @@ def status(fleet: Fleet) -> dict[str, Any]:
     for endpoint in fleet.endpoints.values():
         counters, totals = endpoint.counters, endpoint.totals
         report = fleet.router.last_report(endpoint.holders[0], time.monotonic())
+        states = [fleet.router.loads.holders[holder.slot] for holder in endpoint.holders]
         problems = {
             f"ejected: {endpoint.ejection}": bool(endpoint.ejection),
             "picks not followed": fleet.pick_checks.is_ignored_for(endpoint),
             "blind": endpoint.is_blind,
             "drifting": endpoint.audits.is_drifting,
+            "starts new requests while it reports others as waiting": any(
+                each.intake.waiting.is_stuck for each in states
+            ),
+            "its gauge of KV use is stuck": any(each.intake.kv_use.is_stuck for each in states),
             "tokenizer mismatch": endpoint.tokenizer_differs,
             "unknown model": endpoint.model is None and endpoint.names is not None,
         }
@@ -145,7 +155,7 @@ def status(fleet: Fleet) -> dict[str, Any]:
                 "prompt_tokens": counters.prompt_tokens,
                 "weight": endpoint.spec.weight,
                 "kv_tokens": report.kv_capacity_tokens if report else None,
-                "prefill_rate": round(fleet.router.loads.traffic(endpoint.holders[0].slot).prefill_rate),
+                **_speed(states[0]),
                 "open_requests": int(endpoint.open_requests),
                 "problems": [name for name, holds in problems.items() if holds],
             }
@@ -165,6 +175,18 @@ def status(fleet: Fleet) -> dict[str, Any]:
         "shadow": fleet.is_shadow,
         **_hit_rates(fleet.endpoints.values()),
         "queue": {"requests": len(fleet.queue), "saturation": fleet.saturation("")},
+    }
+
+
+def _speed(state: HolderState) -> dict[str, float | None]:
+    speed = state.speed
+    return {
+        "is_speed_measured": speed.is_measured,
+        "prefill_rate": round(1 / speed.per_token),
+        "doubling_position": round(speed.per_token / speed.per_attended),
+        "step_seconds": speed.per_step,
+        "context_seconds": speed.per_context,
+        "usual_output_tokens": round(state.traffic.usual_output_tokens),
     }
 
 

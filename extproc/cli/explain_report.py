@@ -6,6 +6,7 @@ from collections import defaultdict
 from extproc.cli.layout import Answer, escaped, paragraphs, table, wrapped
 
 _ESTIMATED = "~ is an estimate. That endpoint sends no events, so what we sent it counts as probably cached."
+_GUESSED = "No prefill has been timed yet, so the seconds rest on a guess of the engines' speed."
 
 
 def explanation_lines(answer: Answer) -> list[str]:
@@ -16,7 +17,16 @@ def explanation_lines(answer: Answer) -> list[str]:
         if row["cost"] is None:
             skipped[row.get("skipped") or "not a candidate"].append(row["address"])
     costs = table(
-        ["  endpoint", "cached", "with\nbookings", "score", "in\nflight", "queued\ntokens", "cost"],
+        [
+            "  endpoint",
+            "cached",
+            "with\nbookings",
+            "score",
+            "in\nflight",
+            "queued\ntokens",
+            "TTFT,\ns",
+            "cost,\ns",
+        ],
         (
             (
                 marks.get(row["address"], "  ") + _named(row),
@@ -25,7 +35,10 @@ def explanation_lines(answer: Answer) -> list[str]:
                 f"{row['score']:.2f}",
                 row["in_flight"],
                 row["queued_tokens"],
-                None if row["cost"] is None else f"{row['cost']:.6g}",
+                *(
+                    None if row.get(key) is None else f"{row[key]:.3f}"
+                    for key in ("predicted_ttft_seconds", "cost")
+                ),
             )
             for row in rows
         ),
@@ -35,6 +48,7 @@ def explanation_lines(answer: Answer) -> list[str]:
         [f"{answer['prompt_tokens']} prompt tokens"],
         costs,
         wrapped(_ESTIMATED) if any(row.get("estimated_tokens") for row in rows) else [],
+        [] if any(row.get("is_speed_measured") for row in rows) else wrapped(_GUESSED),
         [line for why, names in skipped.items() for line in wrapped(f"Skipped {', '.join(names)}: {why}.")],
         wrapped(f"Picked {name}: {answer['why']}."),
         _split_lines(split) if split else [],
@@ -46,7 +60,7 @@ def _split_lines(split: Answer) -> list[str]:
     lines = wrapped(f"{verdict}: {split['why']}.")
     if costs := split["costs"]:
         parts = ("wait", "compute", "stall", "transfer", "total")
-        lines += table(["", *parts], ((way, *(round(costs[way][part]) for part in parts)) for way in costs))
+        lines += table(["", *parts], ((way, *(f"{costs[way][part]:.3f}" for part in parts)) for way in costs))
     return lines
 
 

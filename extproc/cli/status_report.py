@@ -6,11 +6,16 @@ from extproc.cli.layout import Answer, counted, paragraphs, percent, table, wrap
 from extproc.engines.kinds import DEFAULT_KIND, KINDS
 
 _SHOWN_MODELS = 3
+_GUESSED_SPEED = "No prefill has been timed yet, so the engines' speed is a guess."
 
 
 def status_lines(answer: Answer) -> list[str]:
     return paragraphs(
-        endpoint_table(answer), engine_lines(answer), fleet_lines(answer), problem_lines(answer)
+        endpoint_table(answer),
+        engine_lines(answer),
+        speed_lines(answer),
+        fleet_lines(answer),
+        problem_lines(answer),
     )
 
 
@@ -63,6 +68,30 @@ def engine_lines(answer: Answer) -> list[str]:
         for description, names in alike.items()
         for line in wrapped(f"{', '.join(names) if len(alike) > 1 else 'Every endpoint'}: {description}.")
     ]
+
+
+def speed_lines(answer: Answer) -> list[str]:
+    if not (rows := [row for row in answer["endpoints"] if row.get("is_speed_measured")]):
+        return wrapped(_GUESSED_SPEED) if answer["endpoints"] else []
+    return table(
+        [
+            "endpoint",
+            "prefill,\ntokens/s",
+            "half that\nat token",
+            "decode\nstep, ms",
+            "per 100k of\ncontext, ms",
+        ],
+        (
+            (
+                row["address"],
+                row["prefill_rate"],
+                row["doubling_position"],
+                f"{row['step_seconds'] * 1e3:.3g}",
+                f"{row['context_seconds'] * 1e8:.3g}",
+            )
+            for row in rows
+        ),
+    )
 
 
 def _described(row: Answer) -> str:

@@ -59,9 +59,7 @@ class Totals:
     cached_tokens: int
     responses: Mapping[str, int]
     """Responses to inference requests, by status class such as `5xx`."""
-    output_tokens: int = 0
     finished_requests: int = 0
-    seconds_per_output_token: float | None = None
 
     @property
     def errors(self) -> int:

@@ -44,11 +44,6 @@ class Prober:
             if rank.health.state not in EJECTIONS and rank.health.state not in FAILED_CHECKS
         ]
 
-    def _seconds_per_token(self, rank: Rank) -> float | None:
-        """The rank's measured prefill time, or None while it has none."""
-        rate = self._router.loads.measured_rate(rank.holder.slot)
-        return 1 / rate if rate else None
-
     async def _probe(self, endpoint: Endpoint, rank: Rank, api: Api) -> None:
         timing = asyncio.create_task(self._time_peers(endpoint, rank, api))
         try:
@@ -74,7 +69,7 @@ class Prober:
         while True:
             await asyncio.sleep(QUIET_SECONDS)
             if rank.health.wants_timing(time.monotonic()):
-                own = self._seconds_per_token(rank)
+                own = self._router.loads.seconds_per_token(rank.holder.slot)
                 if seconds := await self._ask_peers(endpoint, rank, api, 1 if own else _TIMED_TOKENS):
                     timed = signals.PeerTimed(seconds, own or seconds / _TIMED_TOKENS)
                     endpoint.observe(timed, time.monotonic(), rank.holder)

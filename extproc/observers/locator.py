@@ -2,16 +2,20 @@
 
 The proxy may tell us with the response. Otherwise the engine that announces the whole prompt has got it. A
 prompt that was already cached in full causes no event, so if no other engine announces it, it went there.
+
+A request is booked on its engine as soon as that is known, so that the engine's speed is learned as usual.
 """
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
-from scorer import Decision, Holder, Match, Request
+from scorer import Candidates, Decision, Holder, Match, Request, Stored
+from scorer.events import Event
 from scorer.index.keys import prefix_name
 from scorer.request import common_tokens
 
@@ -22,6 +26,7 @@ _GIVE_UP_SECONDS = 120.0
 _MAX_SOUGHT = 4096
 _MAX_SOUGHT_BYTES = 64 << 20
 _NEW_TOKENS_NAMED = 16
+_MAX_COMPARED = 64
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +48,7 @@ class Locator:
         self._results = metrics.shadow_requests
         self._sought: dict[int, _Sought] = {}
         self._by_new_prefix: dict[int, Request] = {}
+        self._unbooked: dict[_Sought, None] = {}
         self._bytes = 0
 
     def best_tokens(self, request: Request, cached_tokens: int) -> int:
@@ -64,6 +70,9 @@ class Locator:
         self._sought[number] = sought
         self._by_new_prefix[new_prefix] = request
         self._bytes += sought.size
+        if request.prompt_tokens - decision.best_cached_tokens() > 2 * _NEW_TOKENS_NAMED:
+            self._unbooked[sought] = None
+            self._fleet.router.before_apply = self._book_announced
         sought.timer = asyncio.get_running_loop().call_later(_FIRST_LOOK_SECONDS, self._look, number)
         while len(self._sought) > _MAX_SOUGHT or self._bytes > _MAX_SOUGHT_BYTES:
             self._settle(next(iter(self._sought)), None)
@@ -72,11 +81,30 @@ class Locator:
         endpoint = self._fleet.endpoint_at(target)
         # Of several ranks, only the events can tell which.
         if number in self._sought and endpoint and len(endpoint.ranks) == 1:
+            self._book(self._sought[number], endpoint.holders[0])
             self._settle(number, endpoint.holders[0])
 
     def failed(self, number: int) -> None:
         if number in self._sought:
             self._settle(number, None)
+
+    def _book_announced(self, holder: Holder, events: Sequence[Event]) -> None:
+        """Decoding fills one block at a time, so an event of several is part of a prompt."""
+        for event in events:
+            if type(event) is Stored and len(event.tokens) > 4 * max(event.block_size, _NEW_TOKENS_NAMED):
+                oldest = islice(self._unbooked, _MAX_COMPARED)
+                if found := next(
+                    (each for each in oldest if event.tokens in each.request.prompts[-1].tokens.tobytes()),
+                    None,
+                ):
+                    self._book(found, holder)
+
+    def _book(self, sought: _Sought, holder: Holder) -> None:
+        if sought in self._unbooked and not holder.is_removed:
+            del self._unbooked[sought]
+            router = self._fleet.router
+            decision = router.decide(sought.request, Candidates([holder]), sought.sent_at)
+            router.detach(router.book(decision, sought.sent_at), time.monotonic())
 
     def _look(self, number: int) -> None:
         sought = self._sought[number]
@@ -104,6 +132,9 @@ class Locator:
     def _settle(self, number: int, holder: Holder | None) -> None:
         sought = self._sought.pop(number)
         self._bytes -= sought.size
+        self._unbooked.pop(sought, None)
+        if not self._unbooked:
+            self._fleet.router.before_apply = None
         if self._by_new_prefix.get(sought.new_prefix) is sought.request:
             del self._by_new_prefix[sought.new_prefix]
         if sought.timer:

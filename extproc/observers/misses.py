@@ -1,6 +1,7 @@
 """Counts each scored request's misses by cause, and hands it to the recorder."""
 
 import asyncio
+import math
 import time
 from contextlib import suppress
 from functools import partial
@@ -20,8 +21,6 @@ _PART_VOTES = 5
 # Naming a part searches the whole body. A pause that grows with it keeps that to about 1% of the loop's time.
 _PART_PAUSE_SECONDS, _PART_PAUSE_SECONDS_A_BYTE = 0.01, 1e-6
 _TOKENS_AROUND = 32
-_USUAL_OUTPUT_TOKENS = 256
-_SECONDS_PER_OUTPUT_TOKEN = 0.02
 
 
 class _Scored(NamedTuple):
@@ -95,18 +94,14 @@ class Misses:
         return miss
 
     def _estimate_answer(self, scored: _Scored) -> tuple[int, float]:
-        """Returns the engine's mean output length, within the request's limit, and the time to its end."""
-        totals = self._fleet.catalog.endpoint_of[scored.holder].totals
-        usual, seconds_per_token = _USUAL_OUTPUT_TOKENS, _SECONDS_PER_OUTPUT_TOKEN
-        if totals and totals.finished_requests >= 10:
-            usual = max(round(totals.output_tokens / totals.finished_requests), 1)
-        if totals and totals.seconds_per_output_token:
-            seconds_per_token = totals.seconds_per_output_token
-        output = min(usual, scored.tokens.max_output_tokens or usual)
-        rate = self._fleet.router.loads.traffic(scored.holder.slot).prefill_rate
-        return output, (
-            scored.tokens.prompt_tokens - scored.cached_tokens
-        ) / rate + output * seconds_per_token
+        """Returns the usual output length, within the request's limit, and the time to its end."""
+        state, tokens = self._fleet.router.loads.holders[scored.holder.slot], scored.tokens
+        output = min(max(round(state.traffic.usual_output_tokens), 1), tokens.max_output_tokens or math.inf)
+        prefill = state.speed.prefill_seconds(
+            tokens.prompt_tokens - scored.cached_tokens, scored.cached_tokens
+        )
+        step = state.speed.step_seconds(self._fleet.router.loads.context_tokens[scored.holder.slot])
+        return int(output), float(prefill + output * step)
 
     def _name_part(self, scored: _Scored, miss: Miss, finding: Finding) -> None:
         body, model = scored.request.body, self._fleet.models.get(scored.tokens.model)

@@ -16,6 +16,7 @@ NO_HEADERS: Mapping[str, str] = MappingProxyType({})
 # The load of a request that has no token ids is estimated from the size of its body.
 _BYTES_PER_TOKEN = 4
 _MAX_UNSCORED_TOKENS = 32_000
+_WITHOUT_COMPUTE = ("tokenize", "/count_tokens", "/input_tokens", "render", "/cancel", "_adapter", "_request")
 _HASHED_TOKENS = 64
 
 AskForTime = Callable[[], Awaitable[float]]
@@ -129,6 +130,9 @@ class Request(NamedTuple):
 
     @property
     def unscored_tokens(self) -> int:
+        """It is 0 for a request that gives the GPU no work, which therefore never waits."""
+        if self.api is None and self.head.path.partition("?")[0].rstrip("/").endswith(_WITHOUT_COMPUTE):
+            return 0
         return min(self.size // _BYTES_PER_TOKEN, _MAX_UNSCORED_TOKENS)
 
     @property

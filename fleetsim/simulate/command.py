@@ -208,11 +208,11 @@ def _policies(asked: tuple[str, ...], has_roles: bool, only_ours: bool) -> tuple
     return tuple(dict.fromkeys(asked or (["default"] if only_ours else known)))
 
 
-def _from_router(config: Path | None, admin: str | None) -> dict[str, int]:
+def _from_router(config: Path | None, admin: str | None) -> dict[str, Any]:
     """Returns the running fleet's settings, but for those that a flag gives."""
     from extproc import addresses
     from extproc.cli.admin_client import AdminClient
-    from fleetsim.simulate.running_fleet import fleet_settings
+    from fleetsim.simulate.running_fleet import fleet_settings, learned_speed
 
     try:
         address = admin and addresses.parse_address(admin)
@@ -220,10 +220,13 @@ def _from_router(config: Path | None, admin: str | None) -> dict[str, int]:
         raise click.BadParameter(str(error), param_hint="--admin") from None
     context, default = click.get_current_context(), click.core.ParameterSource.DEFAULT
     given = {name for name in context.params if context.get_parameter_source(name) is not default}
-    settings, notes = fleet_settings(AdminClient.find(config, address).status(), given)
+    status = AdminClient.find(config, address).status()
+    settings, notes = fleet_settings(status, given)
+    if speed := {} if "gpu" in given else learned_speed(status):
+        notes.append(f"A decode step takes {speed['step_s'] * 1000:.3g} ms, as the router has measured.")
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings.items())
     click.echo("\n".join([f"From the router: {flags or 'nothing'}", *notes]), err=True)
-    return settings
+    return {**settings, "speed": speed}
 
 
 def _check_timings(path: Path, *inputs: Path | None) -> None:
@@ -278,6 +281,7 @@ def _workload(
     requests: int | None,
     tokenizer: str | None,
     seed: int,
+    speed: dict[str, Any] | None = None,
 ) -> "Workload":
     from fleetsim.engine.job import GPUS
     from fleetsim.simulate.traces import BadTrace, read_trace
@@ -310,7 +314,9 @@ def _workload(
             raise click.ClickException(f"The requests {fix}")
         left_out = workload.requests - Workload(calls, workload.deployment).requests
         click.echo(f"Leaving out {left_out:,} requests that, or whose conversations, {fix}", err=True)
-    engine = replace(engine, prefill_rate=prefill_rate or engine.prefill_rate, transfer_rate=transfer_rate)
+    engine = replace(
+        engine, prefill_rate=prefill_rate or engine.prefill_rate, transfer_rate=transfer_rate, **(speed or {})
+    )
     deployment = replace(
         workload.deployment,
         endpoints=endpoints,

@@ -23,7 +23,7 @@ def fleet_settings(
     for name, field in fields.items():
         if name in given:
             continue
-        if values := [row[field] for row in rows if row.get(field)]:
+        if values := [row[field] for row in rows if row.get(field) and not _is_guess(row, field)]:
             settings[name] = median_low(values)
             if min(values) != max(values):
                 notes.append(
@@ -32,3 +32,18 @@ def fleet_settings(
         else:
             notes.append(f"The router does not know the engines' {field}. Give --{name.replace('_', '-')}.")
     return settings, notes
+
+
+def _is_guess(row: Mapping[str, Any], field: str) -> bool:
+    return field == "prefill_rate" and row.get("is_speed_measured") is False
+
+
+def learned_speed(status: Mapping[str, Any]) -> dict[str, float]:
+    """The fields of `EngineSettings` that the router has learned, and that no flag sets."""
+    rows = [row for row in status["endpoints"] if not row["drain"] and row.get("is_speed_measured")]
+    fields = {
+        "doubling_position": "doubling_position",
+        "step_s": "step_seconds",
+        "context_s": "context_seconds",
+    }
+    return {name: median_low(row[field] for row in rows) for name, field in fields.items() if rows}

@@ -220,7 +220,14 @@ class Simulation:
     def _scrape(self, router: Policy) -> None:
         """Scraping pauses while no request is open, so that the gaps of a trace take no time to simulate."""
         reports = [
-            EngineReport(len(engine.running), engine.num_waiting, engine.kv_usage, engine.longest_job)
+            EngineReport(
+                len(engine.running),
+                engine.num_waiting,
+                engine.kv_usage,
+                engine.longest_job,
+                output_tokens=engine.output_tokens_at(self._now),
+                finished_requests=engine.finished_requests,
+            )
             for engine in self.engines
         ]
         router.reports(reports, self._now)

@@ -8,25 +8,29 @@ release does not grow with the number held. Not thread-safe: one event loop owns
 import itertools
 import math
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from heapq import nsmallest
 from operator import attrgetter
 
-from scorer import placement
+import numpy as np
+
 from scorer.decision import Candidates, Decision
 from scorer.index.holder import Holder
-from scorer.match import slots_of
-from scorer.placement import Kind, OpenMasks
 from scorer.plan import Plan
 from scorer.queue.demand import Demand
-from scorer.queue.order import Held, Lane, Order
+from scorer.queue.order import Held, Kind, Lane, OpenMasks, Order
 from scorer.queue.ticket import Exit, QueueLimits, Ticket
 from scorer.router import Router
 
-# A request is passed by smaller ones for at most this many times the time of its own prefill.
-_AGING = 20.0
+# A request of up to this share of a KV cache fits in the room that the cache is never asked to fill.
+_SMALL_SHARE = 0.005
+# An overdue request that is not favoured keeps off this part of the fleet, while favoured requests are about.
+_SHARE_FOR_FAVOURED = 1 / 8
 # Even a fully cached request takes a batch slot, so it counts as this many tokens against its tenant.
 _LEAST_TOKENS = 64
+# No cost foresees a wait for a batch slot or for KV cache. A holder with under this share of the pick's
+# requests may therefore take its place.
+_SPARE_LOAD = 0.25
 _MAX_SCORED_PER_CALL = 16
 # The first request of a lane looks this often for room outside it, and only a few look at a time.
 _LOOK_AGAIN_SECONDS = 0.25
@@ -52,18 +56,19 @@ class Queue:
         self._stuck_at: OpenMasks | None = None
         """With just these holders open, no lane can move."""
         self._next_look_at = -math.inf
+        self._looked_with: OpenMasks | None = None
 
     def __len__(self) -> int:
         return len(self._held)
 
     def held_for(self, holder: Holder) -> int:
-        """The held requests that wait for the holder. One that waits for several is shared among them."""
-        return round(float(self._loads.held[holder.slot]))
+        """The held requests that wait for the holder."""
+        return self._loads.held.requests(holder.slot)
 
     def saturation(self, holders: Iterable[Holder], now: float) -> float:
         """The share of the holders that have no room for an uncached request."""
         self._router.expire(now)
-        open_mask = self._open_masks()[Kind.COLD]
+        open_mask = self._open_masks()[Kind.USUAL]
         is_closed = [not open_mask >> holder.slot & 1 for holder in holders]
         return sum(is_closed) / len(is_closed) if is_closed else 0.0
 
@@ -80,15 +85,12 @@ class Queue:
         is_favoured = self._demand.add(tenant, ticket.priority, _tokens_owed(decision), now)
         self._loads.is_contested = self._demand.is_contested(now)
         longest_wait_s = min(self.limits.longest_wait_s, ticket.longest_wait_s)
-        closed = self._loads.saturated | self._loads.crowded
-        if longest_wait_s <= 0 or not (self._held or closed >> decision.holder.slot & 1):
+        kind = self._kind_of(decision, is_favoured)
+        # Held requests that can move come first, if the caller has not dispatched them yet.
+        is_behind = bool(self._held) and self._first_movable() is not None
+        if longest_wait_s <= 0 or (not is_behind and self._has_room(decision, kind)):
             return self._router.settle(plan, decision, now)
 
-        kind = placement.kind_of(decision, is_favoured)
-        # Held requests that can move come first, if the caller has not dispatched them yet.
-        is_behind = self._first_movable() is not None
-        if not is_behind and (placed := self._place(decision, kind, 0.0)):
-            return self._router.settle(plan, placed, now)
         flow = self._order.join(ticket.priority, decision.holder.model or "", tenant)
         deadline = now + longest_wait_s, next(self._numbers)
         held = Held(
@@ -99,11 +101,12 @@ class Queue:
             is_favoured,
             flow,
             deadline,
+            (decision.rank, deadline[1]),
         )
         self._held[ticket] = held
         self.bytes += ticket.body_bytes
         insort(self._by_deadline, held, key=_DEADLINE)
-        self._file(held, decision, now, was_tried=not is_behind)
+        self._file(held, plan, now)
         if is_behind:
             self.dispatch(now)
         self._keep_within_limits(ticket, now)
@@ -118,7 +121,7 @@ class Queue:
             if not self._held:
                 return False
             if held := self._first_movable():
-                self._retry(held, now, may_copy=False)
+                self._retry(held, now)
             elif (held := self._by_deadline[0]).deadline[0] <= now:
                 self._put_out(held, Exit.OVERDUE, Exit.REFUSED_OVERDUE, now)
             elif not self._look_elsewhere(now):
@@ -140,7 +143,7 @@ class Queue:
 
     def _open_masks(self) -> OpenMasks:
         loads = self._loads
-        return ~loads.saturated | loads.reserved, ~loads.saturated, ~(loads.saturated | loads.crowded)
+        return ~loads.saturated | loads.reserved, ~loads.saturated, ~(loads.saturated | loads.kv_full)
 
     def _first_movable(self) -> Held | None:
         open_masks = self._open_masks()
@@ -154,60 +157,74 @@ class Queue:
         candidates = candidates or held.ticket.candidates()
         if candidates is None or not candidates.holders:
             return None
-        decision = self._router.decide(held.request, candidates, now, held.prompt_tokens, held.conversation)
+        rank = -math.inf if held.is_favoured else held.rank[0]
+        decision = self._router.decide(
+            held.request, candidates, now, held.prompt_tokens, held.conversation, rank
+        )
         return self._router.plan(decision, now)
 
-    def _place(
-        self, decision: Decision, kind: Kind, waited_s: float, may_copy: bool = False
-    ) -> Decision | None:
-        """The cheapest holder that has room and suits the request, if there is one."""
-        open_masks = self._open_masks()
-        if open_masks[kind] >> decision.holder.slot & 1:
-            return decision
-        if not open_masks[kind] & decision.candidates.mask:
-            return None
-        suits = placement.as_warm(decision, self._loads)
-        if may_copy:
-            suits |= placement.worth_a_copy(decision, self._loads, open_masks, waited_s)
-        # A holder that cannot be judged never saturates, and would be sent the whole queue.
-        suits &= placement.flags_of(decision, open_masks[kind] & ~self._loads.unjudged)
-        # While few wait, the pick will soon have room, and its lighter load is worth a short wait.
-        if 2 * len(self._held) < len(suits) and kind is not Kind.FAVOURED:
-            suits &= placement.worth_the_wait(decision, self._loads, waited_s)
-        return placement.cheapest(decision, suits) if suits.any() else None
+    def _kind_of(self, decision: Decision, is_favoured: bool) -> Kind:
+        if is_favoured:
+            return Kind.FAVOURED
+        report = self._loads.holders[decision.holder.slot].report
+        capacity = (report and report.kv_capacity_tokens) or 0
+        return Kind.SMALL if decision.kv_tokens <= _SMALL_SHARE * capacity else Kind.USUAL
 
-    def _retry(self, held: Held, now: float, may_copy: bool, candidates: Candidates | None = None) -> bool:
-        """Scores a request again. It leaves, or is filed under the holders that it now waits for."""
+    def _has_room(self, decision: Decision, kind: Kind) -> bool:
+        """A request that finds too little KV cache closes its holder until that reports again."""
+        loads, slot = self._loads, decision.holder.slot
+        if kind is Kind.USUAL and not loads.has_room(slot, decision.kv_tokens):
+            loads.kv_full |= 1 << slot
+        return bool(self._open_masks()[kind] >> slot & 1)
+
+    def _retry(self, held: Held, now: float, candidates: Candidates | None = None) -> bool:
+        """Scores a request again. It leaves, or is filed under the holder that it now waits for."""
         if (plan := self._score(held, now, candidates)) is None:
             self._turn_away(held, Exit.NO_ENDPOINT)
             return True
-        decision = plan.lead
-        kind = placement.kind_of(decision, held.is_favoured)
-        if placed := self._place(decision, kind, now - held.ticket.arrived_at, may_copy):
-            self._send(held, Exit.ROOM, plan, placed, now)
-            return True
+        for lead in self._choices(plan.lead, now - held.ticket.arrived_at):
+            if self._has_room(lead, self._kind_of(lead, held.is_favoured)):
+                self._send(held, Exit.ROOM, plan, lead, now)
+                return True
         self._unfile(held)
-        self._file(held, decision, now, was_tried=True)
+        self._file(held, plan, now)
         return False
+
+    def _choices(self, pick: Decision, waited_seconds: float) -> Iterator[Decision]:
+        """The pick, and then a far less busy holder, once the wait has cost more than the prefix saves."""
+        yield pick
+        loads, slot, cached = self._loads, pick.holder.slot, pick.expected
+        lost_seconds = (cached[pick.position] - cached) * loads.holders[slot].speed.prefill_seconds(
+            1, cached[pick.position] / 2
+        )
+        is_spare = loads.requests[pick.candidates.slots] < _SPARE_LOAD * loads.requests[slot]
+        if (is_spare := is_spare & (lost_seconds < waited_seconds)).any():
+            yield pick.among(is_spare)
 
     def _look_elsewhere(self, now: float) -> bool:
         """Offers room that no lane waits for to the first requests of the lanes. True if one has left.
 
         This is also how held requests learn that their candidates have changed.
         """
-        if now < self._next_look_at:
+        open_masks = self._open_masks()
+        if now < self._next_look_at and open_masks == self._looked_with:
             return False
-        due = (held for held in self._order.heads() if held.looked_at + _LOOK_AGAIN_SECONDS <= now)
+        due = (
+            held
+            for held in self._order.heads()
+            if held.looked_at + _LOOK_AGAIN_SECONDS <= now
+            or held.candidates_mask & open_masks[held.lane.kind] & ~held.open_mask
+        )
         for held in nsmallest(
             _LOOKS_PER_ROUND, due, key=lambda held: (-held.ticket.priority, held.looked_at)
         ):
             held.looked_at = now
             candidates = held.ticket.candidates()
             mask = candidates.mask if candidates else 0
-            has_news = mask != held.candidates_mask or mask & self._open_masks()[held.lane.kind]
-            if has_news and self._retry(held, now, may_copy=True, candidates=candidates):
+            has_news = mask != held.candidates_mask or mask & open_masks[held.lane.kind]
+            if has_news and self._retry(held, now, candidates):
                 return True
-        self._next_look_at = now + _LOOK_ROUND_SECONDS
+        self._next_look_at, self._looked_with = now + _LOOK_ROUND_SECONDS, open_masks
         return False
 
     def _keep_within_limits(self, newest: Ticket, now: float) -> None:
@@ -222,8 +239,13 @@ class Queue:
         if self.limits.refuses:
             self._turn_away(held, if_refused)
         elif plan := self._score(held, now):
-            must_give_way = not held.is_favoured and self._demand.is_contested(now)
-            self._send(held, if_sent, plan, placement.overflow(plan.lead, self._loads, must_give_way), now)
+            lead, slots = plan.lead, plan.lead.candidates.slots
+            if not held.is_favoured and self._demand.is_contested(now):
+                # An engine serves its own queue in order, so favoured requests need engines that have none.
+                lead = lead.among(
+                    slots >= np.sort(slots)[min(math.ceil(len(slots) * _SHARE_FOR_FAVOURED), len(slots) - 1)]
+                )
+            self._send(held, if_sent, plan, lead, now)
         else:
             self._turn_away(held, Exit.NO_ENDPOINT)
 
@@ -235,25 +257,20 @@ class Queue:
         self._remove(held, 0)
         held.ticket.on_exit(reason, None)
 
-    def _file(self, held: Held, decision: Decision, now: float, was_tried: bool) -> None:
-        kind = placement.kind_of(decision, held.is_favoured)
-        holders = placement.mask_of(decision, placement.as_warm(decision, self._loads))
-        if was_tried:
-            # It has turned down those of them that have room, and must not be offered them again at once.
-            holders &= ~self._open_masks()[kind]
-        else:
-            self._stuck_at = None
-        prefill_s = decision.new_tokens / self._loads.traffic(decision.holder.slot).prefill_rate
-        held.rank = held.ticket.arrived_at + _AGING * prefill_s, held.deadline[1]
-        held.lane, held.candidates_mask, held.looked_at = Lane(holders, kind), decision.candidates.mask, now
+    def _file(self, held: Held, plan: Plan, now: float) -> None:
+        decision = plan.lead
+        slot, kind, new = decision.holder.slot, self._kind_of(decision, held.is_favoured), decision.new_tokens
+        held.lane, held.candidates_mask, held.looked_at = Lane(slot, kind), decision.candidates.mask, now
+        held.open_mask = self._open_masks()[kind]
+        seconds = self._loads.holders[slot].speed.prefill_seconds(new, decision.prompt_tokens - new)
+        held.work = self._loads.held.add(slot, held.rank[0], seconds)
         self._order.file(held)
-        self._count(holders, 1)
-        if self._stuck_at and holders & self._stuck_at[kind]:
+        if self._stuck_at and self._stuck_at[kind] >> slot & 1:
             self._stuck_at = None
 
     def _unfile(self, held: Held) -> None:
         self._order.unfile(held)
-        self._count(held.lane.holders, -1)
+        self._loads.held.remove(held.work)
 
     def _remove(self, held: Held, served_tokens: float) -> None:
         self._unfile(held)
@@ -261,9 +278,6 @@ class Queue:
         del self._held[held.ticket]
         del self._by_deadline[bisect_left(self._by_deadline, held.deadline, key=_DEADLINE)]
         self.bytes -= held.ticket.body_bytes
-
-    def _count(self, holders: int, requests: int) -> None:
-        self._loads.held[slots_of(holders)] += requests / holders.bit_count()
 
 
 def _tokens_owed(decision: Decision) -> float:

@@ -1,27 +1,41 @@
 """The order in which held requests leave.
 
 Priorities are strict. Within one, the tenant that has been served the fewest uncached tokens goes first, and
-within a tenant the lowest `rank`. A tenant's requests are filed in lanes by the holders that they wait for,
+within a tenant the lowest `rank`. A tenant's requests are filed in lanes by the holder that they wait for,
 so finding the next request for the holders that have room looks at one request in each lane.
 """
 
 import itertools
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from operator import attrgetter
 from typing import NamedTuple
 
-from scorer.placement import Kind, OpenMasks
 from scorer.queue.demand import MAX_TENANTS
 from scorer.queue.ticket import Ticket
 from scorer.request import Request
 
 
+class Kind(IntEnum):
+    """Sets which holders count as having room for a request."""
+
+    FAVOURED = 0
+    """It may use the room that is kept in reserve."""
+    SMALL = 1
+    """It takes so little KV cache that it need not wait for any."""
+    USUAL = 2
+
+
+OpenMasks = Sequence[int]
+"""For each `Kind`, a bit for every holder's slot that has room."""
+
+
 class Lane(NamedTuple):
-    holders: int
-    """A bit for the slot of each holder that its requests wait for."""
+    slot: int
+    """That of the holder that its requests wait for."""
     kind: Kind
 
 
@@ -60,9 +74,13 @@ class Held:
     flow: Flow
     deadline: tuple[float, int]
     """When it must leave, and its number in the order of arrival."""
-    rank: tuple[float, int] = (0.0, 0)
+    rank: tuple[float, int]
     lane: Lane = Lane(0, Kind.USUAL)  # noqa: RUF009 (a named tuple is immutable)
+    work: int = 0
+    """Its number in `HeldWork`."""
     candidates_mask: int = 0
+    open_mask: int = 0
+    """Its candidates that had room when it last looked."""
     looked_at: float = 0.0
 
 
@@ -125,7 +143,7 @@ class Order:
 
     def first(self, open_masks: OpenMasks) -> Held | None:
         """The first request that waits for a holder that has room."""
-        if ready := {lane for lane in self._lane_sizes if lane.holders & open_masks[lane.kind]}:
+        if ready := {lane for lane in self._lane_sizes if open_masks[lane.kind] >> lane.slot & 1}:
             for flow in self._in_turn:
                 if heads := [lane[0] for name, lane in flow.lanes.items() if name in ready]:
                     return min(heads, key=_RANK)

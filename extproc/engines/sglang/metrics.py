@@ -22,10 +22,7 @@ _OF_SCHEDULERS = (
     b"page_size",
     b"realtime_tokens_total",
 )
-_OF_THE_SERVER = (
-    rb"(?:prompt|generation|cached)_tokens_total|num_requests_total|http_responses_total"
-    rb"|inter_token_latency_seconds_(?:sum|count)"
-)
+_OF_THE_SERVER = rb"(?:prompt|generation|cached)_tokens_total|num_requests_total|http_responses_total"
 _SERIES = Series(b"sglang[:_]", b"|".join((*_OF_SCHEDULERS, _OF_THE_SERVER)))
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
@@ -60,8 +57,10 @@ def read_metrics(loads_json: bytes | None, text: bytes | None) -> EngineMetrics:
         for load in loads
         if load.total_prefill_uncached_tokens is not None and load.total_received_reqs is not None
     }
+    # Only the server counts answers, so each rank gets an equal share.
+    answers = int(sums.get(b"num_requests_total", 0)) // max(len(loads), 1)
     return EngineMetrics(
-        {load.dp_rank or 0: _report(load) for load in loads},
+        {load.dp_rank or 0: _report(load, by_rank.get(load.dp_rank or 0, {}), answers) for load in loads},
         page_size or None,
         work,
         _totals(list(by_rank.values()), sums, responses) if by_rank or sums else None,
@@ -117,12 +116,14 @@ def _load_in_metrics(rank: int, values: _Values) -> _Load:
     )
 
 
-def _report(load: _Load) -> EngineReport:
+def _report(load: _Load, values: _Values, answers: int) -> EngineReport:
     return EngineReport(
         running=load.num_running_reqs,
         waiting=load.num_waiting_reqs + load.num_unreceived_reqs,
         kv_use=min(max(load.token_usage, 0), 1),
         kv_capacity_tokens=load.max_total_num_tokens or None,
+        output_tokens=int(values[b"decode"]) if b"decode" in values else None,
+        finished_requests=answers,
     )
 
 
@@ -136,7 +137,6 @@ def _totals(ranks: list[_Values], sums: _Values, responses: Counter[bytes]) -> T
         # An older release counts tokens only when their request ends.
         cached, decoded = int(sums.get(b"cached_tokens_total", 0)), output
         computed = max(int(sums.get(b"prompt_tokens_total", 0)) - cached, 0)
-    gaps = sums.get(b"inter_token_latency_seconds_count")
     return Totals(
         processed_tokens=computed + cached + decoded,
         prompt_tokens=computed + cached,
@@ -145,7 +145,5 @@ def _totals(ranks: list[_Values], sums: _Values, responses: Counter[bytes]) -> T
             f"{digit}xx": sum(count for status, count in responses.items() if status[:1] == b"%d" % digit)
             for digit in (2, 3, 4, 5)
         },
-        output_tokens=output,
         finished_requests=int(sums.get(b"num_requests_total", 0)),
-        seconds_per_output_token=sums.get(b"inter_token_latency_seconds_sum", 0) / gaps if gaps else None,
     )

@@ -9,7 +9,7 @@ from scorer import EngineReport
 
 _PER_RANK = (
     rb"num_requests_(?:running|waiting)|(?:kv|gpu)_cache_usage_perc|prefix_cache_(?:queries|hits)_total"
-    rb"|(?:prompt|generation)_tokens_total|request_success_total|inter_token_latency_seconds_(?:sum|count)"
+    rb"|(?:prompt|generation)_tokens_total|request_success_total"
 )
 _OTHERS = rb"cache_config_info|engine_sleep_state|lora_requests_info"
 _SERIES = Series(rb"(?:vllm:|(?=http_))", b"|".join((_PER_RANK, _OTHERS, b"http_requests_total")))
@@ -77,6 +77,8 @@ def _report(values: dict[bytes, float], capacity: int, lora: Labels, is_current:
         kv_capacity_tokens=capacity or None,
         adapters=adapters if lora and is_current else None,
         max_adapters=_number(lora, b"max_lora") or None,
+        output_tokens=int(values.get(b"generation_tokens_total", 0)),
+        finished_requests=int(values.get(b"request_success_total", 0)),
     )
 
 
@@ -99,15 +101,10 @@ def _totals(ranks: list[dict[bytes, float]], responses: dict[str, int]) -> Total
     )
     if b"generation_tokens_total" not in sums and b"prompt_tokens_total" not in sums:
         return None
-    output = sums.get(b"generation_tokens_total", 0)
-    gaps = int(sums.get(b"inter_token_latency_seconds_count", 0))
-    gap_seconds = sums.get(b"inter_token_latency_seconds_sum", 0)
     return Totals(
         processed_tokens=_processed(sums),
         prompt_tokens=int(sums.get(b"prefix_cache_queries_total", 0)),
         cached_tokens=int(sums.get(b"prefix_cache_hits_total", 0)),
         responses=responses,
-        output_tokens=int(output),
         finished_requests=int(sums.get(b"request_success_total", 0)),
-        seconds_per_output_token=gap_seconds / gaps if gaps else None,
     )

@@ -1,0 +1,166 @@
+"""How long an engine takes, learned while it works. Everything that needs a time asks this one model.
+
+    a prefill:      seconds = per_token x tokens + per_attended x tokens x their mean position
+    a decode step:  seconds = per_step + per_context x the context of the running requests
+
+The engines of one model share a least-squares fit of each line, and each engine has a factor of its own on
+top. Until something is measured, the figures are a guess: those of a 32B model on two H100s.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+# Each sample makes the earlier ones count for this much less, so about the last 200 matter.
+_MEMORY = 0.995
+# Where the samples cannot tell the terms apart, a pull of this weight keeps the guess's proportions.
+_PULL = 0.05
+_SAMPLES_SOLVED_ONE_BY_ONE, _SAMPLES_A_SOLVE = 32, 8
+_LEAST_SHARE = 1e-3
+# An engine's own factor follows about its last 16 samples. Small differences are noise, and would otherwise
+# send every request of a quiet fleet to the same engine.
+_OWN_SAMPLES, _LEAST_DIFFERENCE, _MOST_DIFFERENCE = 16, math.log(1.15), math.log(64)
+_RECENT_REQUESTS = 128
+_GUESSED_OUTPUT_TOKENS = 300
+
+
+class Speed(NamedTuple):
+    """All are in seconds."""
+
+    per_token: float = 53.2e-6
+    per_attended: float = 1.854e-9
+    per_step: float = 13.73e-3
+    per_context: float = 44.2e-9
+    is_measured: bool = False
+    """Whether a prefill was timed. Otherwise all the figures are a guess."""
+
+    def prefill_seconds(self, tokens: float, cached_tokens: float = 0) -> float:
+        return tokens * (self.per_token + self.per_attended * (cached_tokens + tokens / 2))
+
+    def step_seconds(self, context_tokens: float) -> float:
+        return self.per_step + self.per_context * context_tokens
+
+    def times(self, prefill: float, step: float) -> "Speed":
+        per_token, per_attended, per_step, per_context, is_measured = self
+        return Speed(
+            per_token * prefill, per_attended * prefill, per_step * step, per_context * step, is_measured
+        )
+
+
+GUESS = Speed()
+
+
+class _Fit:
+    """Finds a factor for each term of a guessed time, so that the relative errors are least.
+
+    The errors are relative to the greater of the measured and the predicted time. So one long stall, or two
+    events that we read in one go, cannot move the fit far.
+    """
+
+    def __init__(self, terms: int) -> None:
+        self.samples = 0
+        self.factors = np.ones(terms)
+        self._sums = np.zeros((terms + 1, terms + 1))
+
+    def add(self, guessed: tuple[float, ...], seconds: float) -> float:
+        """Returns the measured time over the predicted one."""
+        row = np.array((*guessed, seconds))
+        predicted = float(row[:-1] @ self.factors)
+        if not self.samples:
+            self.factors *= seconds / predicted
+            predicted = seconds
+        row /= max(seconds, predicted)
+        self._sums *= _MEMORY
+        self._sums += row[:, None] * row
+        self.samples += 1
+        if self.samples < _SAMPLES_SOLVED_ONE_BY_ONE or not self.samples % _SAMPLES_A_SOLVE:
+            self._solve()
+        return seconds / predicted
+
+    def _solve(self) -> None:
+        normal, factors = self._sums[:-1, :-1].copy(), self.factors
+        for term in range(1, len(factors)):
+            pull = _PULL / max(factors[0], factors[term]) ** 2
+            normal[[0, term], [0, term]] += pull
+            normal[[0, term], [term, 0]] -= pull
+        # No term is negative. One that would be is held just above nothing, and the others are fitted again.
+        is_free, least = np.ones(len(factors), bool), _LEAST_SHARE * factors.max()
+        solved = np.linalg.solve(normal, self._sums[:-1, -1])
+        while solved.min() < least and is_free.sum() > 1:
+            is_free[solved.argmin()] = False
+            solved[~is_free] = least
+            solved[is_free] = np.linalg.solve(normal[is_free][:, is_free], self._sums[:-1, -1][is_free])
+        self.factors = solved.clip(least)
+
+
+@dataclass(slots=True)
+class OwnFactor:
+    """One engine's time over that of its model's engines."""
+
+    value: float = 1.0
+    samples: int = 0
+    _mean_log: float = 0.0
+
+    def add(self, ratio: float) -> None:
+        log = min(max(math.log(ratio), -_MOST_DIFFERENCE), _MOST_DIFFERENCE)
+        self.samples = min(self.samples + 1, _OWN_SAMPLES)
+        self._mean_log += (log - self._mean_log) / self.samples
+        self.value = math.exp(self._mean_log) if abs(self._mean_log) > _LEAST_DIFFERENCE else 1.0
+
+
+@dataclass(slots=True)
+class Traffic:
+    """What one model's recent requests were like, and how fast its engines served them."""
+
+    usual_prompt_tokens: float = 0.0
+    usual_new_tokens: float = 0.0
+    usual_output_tokens: float = _GUESSED_OUTPUT_TOKENS
+    speed: Speed = GUESS
+    _requests: int = 0
+    _output_tokens: float = 4 * _GUESSED_OUTPUT_TOKENS
+    _answers: float = 4
+    _prefills: _Fit = field(default_factory=lambda: _Fit(3))
+    _steps: _Fit = field(default_factory=lambda: _Fit(2))
+
+    def add_request(self, prompt_tokens: int, new_tokens: int) -> None:
+        """A request with no prompt, such as a GET, says nothing about prompts."""
+        if prompt_tokens:
+            self._requests = min(self._requests + 1, _RECENT_REQUESTS)
+            self.usual_new_tokens += (new_tokens - self.usual_new_tokens) / self._requests
+            self.usual_prompt_tokens += (prompt_tokens - self.usual_prompt_tokens) / self._requests
+
+    def add_output(self, tokens: int, answers: int) -> None:
+        """Takes what an engine has generated, and how many answers it has ended, since its last report."""
+        kept = _MEMORY**answers
+        self._output_tokens, self._answers = (
+            self._output_tokens * kept + tokens,
+            self._answers * kept + answers,
+        )
+        if answers:
+            self.usual_output_tokens = self._output_tokens / self._answers
+
+    def add_prefill(self, tokens: float, attended: float, context_tokens: float, seconds: float) -> float:
+        """Takes a step that computed prompt tokens. Returns its time over the predicted one."""
+        guessed = GUESS.per_token * tokens, GUESS.per_attended * attended, GUESS.step_seconds(context_tokens)
+        ratio = self._prefills.add(guessed, seconds)
+        self._update()
+        return ratio
+
+    def add_step(self, context_tokens: float, seconds: float) -> float:
+        ratio = self._steps.add((GUESS.per_step, GUESS.per_context * context_tokens), seconds)
+        self._update()
+        return ratio
+
+    def _update(self) -> None:
+        per_token, per_attended, beside_prefill = self._prefills.factors.tolist()
+        # Until a decode step is timed, the rest of the steps with a prefill stands in for it.
+        per_step, per_context = self._steps.factors.tolist() if self._steps.samples else (beside_prefill,) * 2
+        self.speed = Speed(
+            GUESS.per_token * per_token,
+            GUESS.per_attended * per_attended,
+            GUESS.per_step * per_step,
+            GUESS.per_context * per_context,
+            is_measured=self._prefills.samples > 0,
+        )
