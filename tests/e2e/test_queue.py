@@ -71,6 +71,15 @@ def test_a_request_waits_past_envoys_timeout_and_a_client_that_leaves_is_dropped
     eventually(lambda: not any(map(router.metric, ("in_flight_requests", "queue_bytes", "body_bytes"))))
 
 
+def test_a_request_that_needs_no_gpu_is_not_held(start):
+    pool = start(paths="all")
+    envoy = pool.envoys["buffered"]
+    long_one = saturate(pool, envoy)
+    assert send(envoy, {"prompt": text(500)}, "/tokenize").status == 200
+    assert pool.router.metric("queue_wait_seconds_count") == 0
+    long_one.close()
+
+
 def test_a_proxy_that_allows_no_hold_has_nothing_held(stack, start):
     def as_released(document):
         ext_proc = ext_proc_of(document)[1]

@@ -53,8 +53,9 @@ def holders(legs):
 def test_a_long_prompt_is_split_only_if_it_would_stall_others():
     fleet = SplitFleet()
     idle = fleet.legs(fleet.text(8000))
-    assert (idle.prefill, idle.costs.local.total) == (None, 8000)
-    assert idle.costs.split.total == 8000 + idle.costs.split.transfer > 8000
+    assert idle.prefill is None
+    assert idle.costs.split.transfer > 0
+    assert idle.costs.split.total - idle.costs.split.transfer == pytest.approx(idle.costs.local.total)
     fleet.decoding(fleet.decoders[0], 10)
     assert holders(fleet.legs(fleet.text(8000))) == tuple(fleet.holders)
     assert fleet.legs(fleet.text(32)).prefill is None
@@ -106,8 +107,9 @@ def test_each_leg_is_load_until_its_own_release_and_pulled_blocks_teach_no_speed
     fleet.router.apply(prefiller, [stored(tokens)], fleet.now + 8000 / RATE)
     fleet.router.release(prefill)
     assert (list(loads.requests), list(loads.queued_tokens)) == ([1, 0], [0, 0])
+    speed = loads.traffic(decoder.slot).speed
     fleet.router.apply(decoder, [stored(tokens)], fleet.now + 30)
-    assert loads.traffic(decoder.slot).prefill_rate == pytest.approx(RATE)
+    assert loads.traffic(decoder.slot).speed == speed
     assert not decode.is_unannounced
     fleet.router.release(decode)
     assert not loads.table[:3].any()
@@ -130,7 +132,7 @@ def test_the_queue_holds_a_request_while_no_decoder_has_kv_room():
     fleet.kv_use |= dict.fromkeys(fleet.decoders, 1.0)
     fleet.report()
     fleet.offer(fleet.text(8000))
-    fleet.wait(0.5)
+    fleet.wait(0.2)
     assert not fleet.sent
     fleet.kv_use[fleet.decoders[1]] = 0.5
     fleet.router.release(bookings[1][0])

@@ -13,7 +13,6 @@ from scorer.policy import costs
 from tests.blocks import MODEL, ids, request_of, stored
 
 PREFIX = ids(8000)
-IDLE = EngineReport(running=0, waiting=0, kv_use=0.0, kv_capacity_tokens=100_000)
 
 
 class Pool:
@@ -120,12 +119,12 @@ def test_prefill_that_is_never_announced_ends_when_the_engine_reports_no_queue()
     assert not pool.router.loads.table[:3].any()
 
 
-@pytest.mark.parametrize("report", [EngineReport(20, 0, 0.0), EngineReport(0, 0, 0.99, 100_000)])
+@pytest.mark.parametrize("report", [EngineReport(20, 0, 0.0), EngineReport(1, 0, 0.99, 100_000)])
 def test_load_that_others_placed_counts_until_its_report_is_stale(report):
     pool = Pool(2)
     busy, idle = pool.holders
     pool.router.report(busy, report, 100)
-    pool.router.report(idle, IDLE, 100)
+    pool.router.report(idle, EngineReport(1, 0, 0.01, 100_000), 100)
     assert pool.decide(PREFIX, 101).holder is idle
     assert pool.decide(PREFIX, 103).holder is busy
 
@@ -146,21 +145,28 @@ def test_an_engine_that_prefills_slowly_gets_less_but_keeps_its_turn_when_idle()
     for now in range(0, 40, 4):
         for holder, seconds in ((slow, 2), (fast, 0.5)):
             pool.router.release(pool.serve(pool.text(8000), now, [holder], seconds))
-    assert pool.decide(pool.text(2000), 40).holder is slow
-    counts = Counter(pool.send(pool.text(2000), 40).holder for _ in range(30))
+    burst = [pool.send(pool.text(2000), 40) for _ in range(30)]
+    counts = Counter(booking.holder for booking in burst)
     assert counts[fast] >= 1.5 * counts[slow] > 0
+    for booking in burst:
+        pool.router.release(booking)
+    picks = []
+    for now in range(40, 60):
+        picks.append(pool.send(pool.text(8000), now))
+        pool.router.release(picks[-1])
+    assert slow in {booking.holder for booking in picks}
 
 
 def test_fully_cached_requests_do_not_make_an_engine_look_slow():
     pool = Pool(2)
-    mixed, plain = pool.holders
+    mixed = pool.holders[0]
     pool.router.apply(mixed, [stored(PREFIX)], 0)
     for now in range(0, 80, 4):
         pool.send(PREFIX, now, [mixed])
         for holder in pool.holders:
             pool.serve(pool.text(4000), now + 3, [holder], prefill_s=0.5)
-    slowness = pool.router.loads.slowness
-    assert slowness[mixed.slot] == pytest.approx(slowness[plain.slot], rel=0.02)
+    mixed_speed, plain_speed = (pool.router.loads.holders[each.slot].speed for each in pool.holders)
+    assert mixed_speed.prefill_seconds(4000) == pytest.approx(plain_speed.prefill_seconds(4000), rel=0.02)
 
 
 def test_the_usual_prompt_ignores_requests_with_no_body_and_other_models():
@@ -221,19 +227,18 @@ def test_a_busy_adapter_spreads_to_free_slots():
 
 def book(loads, slot, tokens, new_tokens):
     booking = Booking(SimpleNamespace(slot=slot), tokens, 0)
-    loads.add(booking, new_tokens, True)
+    loads.add(booking, new_tokens, tokens, True)
     return booking
 
 
 def test_the_pick_that_the_docs_work_through():
     loads = Loads()
-    for slot, (requests, queued, kv_use) in enumerate([(6, 2000, 0.5), (2, 0, 0.2), (4, 0, 0.3)]):
+    for slot, (requests, queued) in enumerate([(6, 2000), (2, 0), (4, 0)]):
         loads.open(slot)
         for number in range(requests):
             book(loads, slot, 8000, 0 if number else queued)
-        loads.report(slot, EngineReport(requests, 0, kv_use), 0)
-    cost = costs(loads, np.arange(3), 10_000, np.array([8000.0, 0, 4000]), prefix_requests=1)
-    assert cost.tolist() == pytest.approx([62_160, 113_120, 91_840], abs=5)
+    cost = costs(loads, np.arange(3), 10_000, 300, np.array([8000.0, 0, 4000]), np.zeros(3), 1)
+    assert cost.tolist() == pytest.approx([9.87, 16.34, 12.83], abs=0.005)
 
 
 def test_floats_and_arrays_give_the_same_costs_to_the_bit(monkeypatch):
@@ -244,7 +249,8 @@ def test_floats_and_arrays_give_the_same_costs_to_the_bit(monkeypatch):
             booking = book(loads, slot, rng.randrange(4000, 9000), rng.randrange(1000, 4000))
             loads.prefilled(booking, rng.randrange(1000), rng.random())
         loads.report(slot, EngineReport(rng.randrange(20), rng.randrange(3), rng.random(), 100_000), 1)
-    arguments = loads, np.arange(1, 12), 10_000, np.array([rng.random() * 9000 for _ in range(11)]), 3
+    cached, held_seconds = (np.array([rng.random() * most for _ in range(11)]) for most in (9000, 1))
+    arguments = loads, np.arange(1, 12), 10_000, 300, cached, held_seconds, 3
     from_floats = costs(*arguments).tolist()
     monkeypatch.setattr("scorer.policy._FEW_CANDIDATES", 0)
     assert costs(*arguments).tolist() == from_floats and len(set(from_floats)) == 11

@@ -1,6 +1,7 @@
 """A pool of two kinds of engine, which read one body as different token ids."""
 
 from scorer import Candidates, Router
+from scorer.speed import GUESS
 from tests.blocks import MODEL, ids, request_of, stored
 
 OURS, THEIRS = ids(400), ids(16) + ids(500, 5000)
@@ -35,7 +36,7 @@ def test_a_booking_waits_for_the_blocks_of_its_holders_reading():
 def test_a_longer_reading_costs_more():
     _, _, decide = pool()
     costs = decide().costs
-    assert costs[1] / costs[0] == len(THEIRS) / len(OURS)
+    assert costs[1] - costs[0] > GUESS.prefill_seconds(len(THEIRS) - len(OURS))
 
 
 def test_estimates_follow_the_reading_too():

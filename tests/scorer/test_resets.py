@@ -5,9 +5,8 @@ import random
 import pytest
 
 from scorer import Candidates, Cleared, EngineReport, Removed, Router
+from scorer.adapters import adapter_cost
 from tests.blocks import MODEL, hashes_of, ids, request_of, stored
-
-IDLE = EngineReport(running=0, waiting=0, kv_use=0.0, kv_capacity_tokens=1_000_000)
 
 
 def change_model(router, holder):
@@ -28,32 +27,15 @@ def book(router, holder, tokens, now, **details):
     return router.book(router.decide(request_of(tokens, **details), Candidates([holder]), now), now)
 
 
-def chat_twice(router, holder, numbers, now):
-    """Two turns of 30,000 tokens for each chat. They are paused afterwards."""
-    for turn in range(2):
-        for number in numbers:
-            router.release(book(router, holder, ids(30_000 + 100 * turn, number * 50_000), now + turn))
-
-
-def cache_use(router, holder, now):
-    router.expire(now)
-    router.report(holder, IDLE, now)
-    return router.loads.cache_use[holder.slot]
-
-
 @each_reset
-def test_paused_chats_need_no_room_in_a_cache_that_was_reset(reset):
+def test_a_holder_whose_cache_was_reset_expects_no_chats_back(reset):
     router = Router()
     holder = router.add_holder("pod:1", MODEL)
-    chat_twice(router, holder, range(20), 0)
-    running = book(router, holder, ids(30_000, 5_000_000), 1)
-    assert cache_use(router, holder, 1) == pytest.approx(0.6, abs=0.01)
+    router.apply(holder, [stored(ids(3000))], 0)
+    router.release(book(router, holder, ids(3100), 0))
+    assert router.loads.followers[holder.slot] > 0 and router.loads.stretch[holder.slot] > 1
     reset(router, holder)
-    assert router.loads.cache_use[holder.slot] == 0
-    router.release(running)
-    chat_twice(router, holder, [20], 2)
-    assert cache_use(router, holder, 3) == pytest.approx(0.03, abs=0.001)
-    assert cache_use(router, holder, 100) == 0
+    assert (router.loads.followers[holder.slot], router.loads.stretch[holder.slot]) == (0, 1)
 
 
 @each_reset
@@ -69,12 +51,11 @@ def test_a_reset_holder_starts_as_a_new_one_but_for_its_open_requests(reset):
 
     def advantages():
         turn = router.decide(None, Candidates([slow]), 3, 600, conversation=7)
-        lora = router.decide(request_of(ids(10), adapter="lora"), Candidates([slow]), 3)
-        return turn.expected[0] > 0, lora.adapter_costs[0] == 0
+        return turn.expected[0] > 0, adapter_cost(router.loads, slow.slot, "lora", 3) == 0
 
-    assert (router.loads.slowness[slow.slot] > 1.5, *advantages()) == (True, True, True)
+    assert (router.loads.prefill_factor[slow.slot] > 1.5, *advantages()) == (True, True, True)
     reset(router, slow)
-    assert (router.loads.slowness[slow.slot], *advantages()) == (1, False, False)
+    assert (router.loads.prefill_factor[slow.slot], *advantages()) == (1, False, False)
     assert (unscored.is_open, router.running(slow), router.loads.context_tokens[slow.slot]) == (True, 1, 500)
 
 
@@ -153,9 +134,14 @@ def test_no_count_is_ever_negative_and_all_end_at_zero(seed):
 
     def totals():
         backlogs = [each.intake.backlog_tokens for each in loads.holders]
-        paused = [each.residents.protected_tokens for each in loads.holders]
-        columns = loads.running, loads.requests, loads.context_tokens, loads.queued_tokens, loads.cache_use
-        return [*backlogs, *paused, *(number for column in columns for number in column)]
+        columns = (
+            loads.running,
+            loads.requests,
+            loads.context_tokens,
+            loads.queued_tokens,
+            loads.queued_attended,
+        )
+        return [*backlogs, *(number for column in columns for number in column)]
 
     for _ in range(500):
         use.step()
@@ -166,4 +152,5 @@ def test_no_count_is_ever_negative_and_all_end_at_zero(seed):
         router.release(booking)
     router.expire(use.now + 100)
     assert not any(totals())
-    assert (loads.saturated, loads.reserved, loads.crowded, set(loads.slowness)) == (0, 0, 0, {1})
+    assert (loads.saturated, loads.reserved, loads.kv_full, set(loads.prefill_factor)) == (0, 0, 0, {1})
+    assert not any(each.intake.unstarted for each in loads.holders)

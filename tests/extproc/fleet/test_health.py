@@ -184,7 +184,7 @@ async def test_slow_is_not_hung(sees, has_metrics, prompts, patience):
 @on_a_fake_clock
 async def test_an_engines_own_measure_counts_before_its_peers(own_rate, ejections):
     async with VirtualPool([ModelledEngine(rate=85), ModelledEngine()]) as pool:
-        pool.fleet.router.loads.measured_rate = lambda slot: own_rate
+        pool.fleet.router.loads.seconds_per_token = lambda slot: own_rate and 1 / own_rate
         assert await pool.ask(pool.candidates()[0], tokens=5000) == 200
         await asyncio.sleep(1)
         assert (pool.ejections[0], len(pool.candidates())) == (ejections, 2)

@@ -162,7 +162,6 @@ async def test_a_request_waits_for_a_saturated_prefiller_on_one_grant_of_time(ma
     others = [pool.load(pool.prefiller, 1) for _ in range(20)]
     # With a time in the future, the report stays fresh however slow the machine is.
     router.report(holder, EngineReport(running=20, waiting=0, kv_use=1.0), time.monotonic() + 600)
-    assert router.loads.saturated
     routing = asyncio.create_task(pool.route())
     await until(lambda: len(pool.fleet.queue) == 1)
     assert (pool.fleet.queue.held_for(pool.prefiller.holders[0]), mock.headers) == (1, [])

@@ -133,7 +133,7 @@ async def test_whatever_happens_every_request_leaves_and_every_count_ends_at_zer
         rng.choice(usual[:1] * 4 + usual * 8 + rare)()
         await asyncio.sleep(0)
         most_held = max(most_held, len(fleet.queue))
-        assert min(loads.running.min(), loads.table.min(), loads.held.round(6).min(), fleet.queue.bytes) >= 0
+        assert min(loads.running.min(), loads.table.min(), fleet.queue.bytes) >= 0
 
     rig.parts.scheduler.stop_holding()
     outcomes = await asyncio.gather(*routing, return_exceptions=True)
@@ -141,7 +141,5 @@ async def test_whatever_happens_every_request_leaves_and_every_count_ends_at_zer
     while answers:
         end()
     router.expire(time.monotonic() + 3600)
-    assert most_held and (len(fleet.queue), fleet.queue.bytes) == (0, 0)
-    assert not any(
-        each.any() for each in (loads.running, loads.requests, loads.queued_tokens, loads.held.round(6))
-    )
+    assert most_held and (len(fleet.queue), len(loads.held), fleet.queue.bytes) == (0, 0, 0)
+    assert not any(each.any() for each in (loads.running, loads.requests, loads.queued_tokens))

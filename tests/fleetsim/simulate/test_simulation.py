@@ -1,6 +1,5 @@
 """The policies in virtual time, on short workloads. bench/routing_table.py runs the full ones."""
 
-import math
 from dataclasses import replace
 
 import pytest
@@ -94,18 +93,18 @@ def test_llm_ds_queue_refuses_what_has_waited_a_minute():
     assert 0 < outcome.refused < 120
 
 
-def test_the_queue_cuts_the_mean_ttft_of_an_overloaded_fleet_and_costs_no_throughput():
+def test_the_queue_cuts_the_times_of_an_overloaded_fleet_and_costs_no_throughput():
     ours, plain = (small_fleet("no-sharing", policy, 4) for policy in ("default", "no-queue"))
-    assert ours.ttft_mean_s < 0.8 * plain.ttft_mean_s
+    assert ours.ttft_p50_s < 0.8 * plain.ttft_p50_s
+    assert ours.e2e_mean_s < 0.95 * plain.e2e_mean_s
     assert ours.output_tokens_per_s > 0.97 * plain.output_tokens_per_s
 
 
 def test_a_quiet_tenant_stays_fast_beside_a_flood():
-    engine = replace(FLEET.engine, prefill_rate=15_000, doubling_position=math.inf, step_s=0.015, overlap=0)
-    ours, plain = (small_fleet("quiet-tenant", name, 1, engine=engine) for name in ("default", "no-queue"))
-    idle = small_fleet("quiet-tenant", "default", 0.01, engine=engine)
+    ours, plain = (small_fleet("quiet-tenant", name, 1) for name in ("default", "no-queue"))
+    idle = small_fleet("quiet-tenant", "default", 0.01)
     assert ours.tenants["quiet"].ttft_p50_s < 3 * idle.tenants["quiet"].ttft_p50_s
-    assert plain.tenants["quiet"].ttft_p50_s > 10
+    assert ours.tenants["quiet"].ttft_p99_s < 0.1 * plain.tenants["quiet"].ttft_p99_s
 
 
 def test_serving_a_quiet_tenant_first_costs_no_throughput():

@@ -4,12 +4,12 @@ from scorer import Candidates, EngineReport, Router
 from scorer.queue import Queue, QueueLimits, Ticket
 from tests.blocks import MODEL, ids, request_of, stored
 
-RATE = 10_000
+RATE, STEP_SECONDS = 10_000, 0.02
 CACHE_TOKENS = 100_000
 
 
 class HandFleet:
-    """Each engine has shown a prefill rate of 10,000 tokens a second, so 4,000 tokens saturate it."""
+    """Each engine has shown a prefill rate of 10,000 tokens a second, so 2,000 tokens saturate it."""
 
     def __init__(self, size, **limits):
         self.router = Router()
@@ -28,9 +28,11 @@ class HandFleet:
         holder = self.router.add_holder(f"pod:{len(self.prefilling)}", MODEL)
         self.holders.append(holder)
         self.prefilling[holder], self.kv_use[holder] = [], 0.0
-        booking = self.occupy(holder, self.text(1600))
-        self.prefill(holder)
-        self.router.release(booking)
+        # The first answer shows the size of its blocks, and the second its speed.
+        for _ in range(2):
+            booking = self.occupy(holder, self.text(1600))
+            self.prefill(holder)
+            self.router.release(booking)
         return holder
 
     def text(self, tokens):
@@ -60,7 +62,7 @@ class HandFleet:
     def prefill(self, holder):
         """The engine computes its oldest prompt and announces it."""
         tokens, new_tokens = self.prefilling[holder].pop(0)
-        self.now += new_tokens / RATE
+        self.now += new_tokens / RATE + STEP_SECONDS
         self.report()
         self.router.apply(holder, [stored(tokens)], self.now)
         self.wait(0)

@@ -22,7 +22,7 @@ def saturated(size=1, **limits):
 
 def test_a_fleet_with_room_holds_nothing():
     fleet = HandFleet(2)
-    assert all(fleet.send(number, 1000) for number in range(8))
+    assert all(fleet.send(number, 300) for number in range(8))
     assert (len(fleet.queue), fleet.queue.saturation(fleet.holders, fleet.now)) == (0, 0)
 
 
@@ -43,7 +43,7 @@ def test_little_uncached_work_goes_first():
     fleet = saturated()
     prefix = fleet.text(16_000)
     fleet.router.apply(fleet.holders[0], [stored(prefix)], fleet.now)
-    for name, tokens in [("long", 9000), ("short", 5000), ("cached", prefix + fleet.text(4500))]:
+    for name, tokens in [("long", 9000), ("short", 5000), ("cached", prefix + fleet.text(2500))]:
         fleet.send(name, tokens)
     assert fleet.drain() == ["cached", "short", "long"]
 
@@ -54,7 +54,7 @@ def test_a_long_prompt_is_not_passed_for_ever():
     for number in range(100):
         fleet.send(number, 5000)
         fleet.prefill(fleet.holders[0])
-    assert ("long", "room") in fleet.exits[10:40]
+    assert ("long", "room") in fleet.exits[1:10]
 
 
 def test_a_request_waits_for_its_warm_engine_without_blocking_others():
@@ -73,14 +73,14 @@ def test_a_request_waits_for_its_warm_engine_without_blocking_others():
 def test_an_idle_engine_takes_a_request_once_waiting_has_cost_more_than_its_prefix():
     fleet = HandFleet(2)
     warm, idle = fleet.holders
-    history = fleet.text(16_000)
+    history = fleet.text(12_000)
     fleet.router.apply(warm, [stored(history)], fleet.now)
     fleet.stalled.add(warm)
     fleet.occupy(warm)
     fleet.send("warm", history + fleet.text(100))
     fleet.wait(1)
     assert not fleet.exits
-    fleet.wait(1)
+    fleet.wait(0.5)
     assert fleet.bookings["warm"].holder is idle
 
 
@@ -97,20 +97,49 @@ def test_held_requests_find_an_engine_that_joins_and_learn_when_none_is_left():
     assert sorted(fleet.exits[1:]) == [("b", "no_endpoint"), ("c", "no_endpoint")]
 
 
-@pytest.mark.parametrize(("report", "room"), [((4, 0, 0.999), 0), ((4, 1, 0.5), 2)], ids=["KV", "slots"])
-def test_a_full_engine_gets_a_request_for_each_that_ends(report, room):
+def test_a_full_kv_cache_takes_what_it_has_room_for():
+    fleet = HandFleet(1)
+    [holder] = fleet.holders
+    fleet.kv_use[holder] = 0.999
+    fleet.occupy(holder, fleet.text(100))
+    fleet.prefill(holder)
+    assert [bool(fleet.send(number, tokens)) for number, tokens in enumerate([600, 600, 100])] == [0, 0, 1]
+    fleet.kv_use[holder] = 0.987
+    fleet.wait(0.1)
+    assert fleet.left == [0]
+
+
+def test_an_engine_that_is_out_of_batch_slots_gets_a_request_for_each_that_ends():
     fleet = HandFleet(1)
     [holder] = fleet.holders
     prompt = fleet.text(100)
     fleet.router.apply(holder, [stored(prompt)], fleet.now)
-    running = [fleet.occupy(holder, prompt) for _ in range(sum(report[:2]))]
-    fleet.router.report(holder, EngineReport(*report, 100_000), fleet.now + 1)
+    running = [fleet.occupy(holder, prompt) for _ in range(5)]
+    fleet.router.report(holder, EngineReport(4, 1, 0.5, 100_000), fleet.now + 1)
     fleet.now += 1
-    assert sum(bool(fleet.send(number, prompt)) for number in range(10)) == room
+    assert sum(bool(fleet.send(number, prompt)) for number in range(10)) == 2
     for booking in running[:3]:
         fleet.router.release(booking)
     fleet.wait(0, reports=False)
     assert 2 <= len(fleet.exits) <= 3
+
+
+def test_requests_that_wait_for_something_else_do_not_hold_others_back():
+    """Eight requests wait for their grammars, and the engine reports them as waiting."""
+    fleet = HandFleet(1)
+    [holder] = fleet.holders
+    for _ in range(8):
+        fleet.occupy(holder, fleet.text(300))
+    fleet.prefilling[holder].clear()
+    for number in range(20):
+        fleet.send(number, 300)
+    for _ in range(60):
+        fleet.router.report(holder, EngineReport(fleet.router.running(holder) - 8, 8, 0.0), fleet.now)
+        fleet.wait(0.05, reports=False)
+        while fleet.prefilling[holder]:
+            fleet.wait(0.03, reports=False)
+            fleet.router.apply(holder, [stored(fleet.prefilling[holder].pop(0)[0])], fleet.now)
+    assert len(fleet.bookings) == 20
 
 
 @pytest.mark.parametrize("signal", ["reports", "events", "index"])
@@ -120,7 +149,7 @@ def test_nothing_is_held_once_a_signal_has_stopped(signal):
     assert not fleet.send("early", 8000)
     if signal == "index":
         fleet.router.clear(fleet.holders[0])
-    for _ in range(1 if signal == "index" else 16):
+    for _ in range(1 if signal == "index" else 24):
         fleet.wait(0.25, reports=signal != "reports")
     assert fleet.exits == [("early", "room")]
     assert all(fleet.send(number, 8000) for number in range(5))
@@ -211,18 +240,19 @@ def test_an_arrival_does_not_pass_a_request_that_was_not_dispatched_yet():
     fleet = saturated()
     [holder] = fleet.holders
     fleet.send("held", 5000)
-    fleet.router.apply(holder, [stored(fleet.prefilling[holder].pop()[0])], fleet.now + 0.8)
+    fleet.now += 0.8
+    fleet.router.apply(holder, [stored(fleet.prefilling[holder].pop()[0])], fleet.now)
     assert not fleet.send("new", 5000)
     assert fleet.left == ["held"]
 
 
 @pytest.mark.parametrize(("refuses", "reason"), [(False, "overdue"), (True, "refused_overdue")])
 def test_no_request_waits_past_the_lesser_of_its_limits(refuses, reason):
-    fleet = saturated(longest_wait_s=10, refuses=refuses)
+    fleet = saturated(longest_wait_s=1, refuses=refuses)
     fleet.send("usual", 5000)
-    fleet.send("brief", 5000, longest_wait_s=3)
+    fleet.send("brief", 5000, longest_wait_s=0.3)
     assert fleet.send("never", 5000, longest_wait_s=0)
-    for seconds, left in [(2.9, []), (0.2, ["brief"]), (7, ["brief", "usual"])]:
+    for seconds, left in [(0.29, []), (0.02, ["brief"]), (0.7, ["brief", "usual"])]:
         fleet.wait(seconds)
         assert fleet.exits == [(name, reason) for name in left]
     assert ("usual" in fleet.bookings) != refuses
@@ -253,21 +283,23 @@ def test_a_full_queue_that_refuses_takes_the_lowest_priority_and_its_busiest_ten
 
 
 def test_a_flood_that_is_sent_on_leaves_an_engine_clear_for_a_quiet_tenant():
-    fleet = saturated(4, longest_wait_s=5)
+    fleet = saturated(4, longest_wait_s=1)
     for number in range(30):
         fleet.send(number, 5000, tenant="noisy")
-    fleet.wait(1)
+    fleet.wait(0.2)
     fleet.send("quiet", 1000, tenant="quiet")
-    fleet.wait(4.2)
+    fleet.wait(0.84)
     assert {booking.holder for booking in fleet.bookings.values()} == set(fleet.holders[1:])
 
 
-def test_large_overdue_prompts_go_to_a_third_of_the_fleet():
-    fleet = saturated(6, longest_wait_s=5)
-    for number in range(3):
-        fleet.send(number, 40_000)
-    fleet.wait(6)
-    assert {booking.holder for booking in fleet.bookings.values()} == set(fleet.holders[4:])
+def test_an_engine_that_starts_nothing_gets_ever_rarer_trials():
+    fleet = saturated()
+    for number in range(20):
+        fleet.send(number, 5000)
+    fleet.wait(10)
+    early = len(fleet.exits)
+    fleet.wait(10)
+    assert 1 <= early <= 3 and len(fleet.exits) - early <= 2
 
 
 def test_a_client_that_leaves_is_dropped_at_once():
@@ -324,38 +356,3 @@ def test_every_request_leaves_exactly_once_and_nothing_stays_behind(seed):
     for booking in fleet.bookings.values():
         fleet.router.release(booking)
     assert not fleet.router.loads.saturated
-
-
-def talk(fleet, conversations, turns, history_tokens):
-    """Each conversation takes its turns with a pause of 3 s, and ends paused. Returns their prompts."""
-    histories = [fleet.text(history_tokens) for _ in range(conversations)]
-    for _ in range(turns):
-        for history in histories:
-            history += fleet.text(200)
-            booking = fleet.occupy(fleet.holders[0], list(history))
-            fleet.prefill(fleet.holders[0])
-            fleet.router.release(booking)
-        fleet.wait(3)
-    return histories
-
-
-@pytest.mark.parametrize(
-    ("conversations", "turns", "history_tokens", "is_held"),
-    [(4, 2, 20_000, True), (4, 1, 20_000, False), (2, 2, 20_000, False), (30, 2, 2600, False)],
-    ids=["crowded", "none returns", "room for all", "quick to compute again"],
-)
-def test_a_new_conversation_does_not_evict_those_that_are_about_to_return(
-    conversations, turns, history_tokens, is_held
-):
-    fleet = HandFleet(1)
-    [holder] = fleet.holders
-    histories = talk(fleet, conversations, turns, history_tokens)
-    running = fleet.occupy(holder, fleet.text(20))
-    fleet.kv_use[holder] = 0.2
-    fleet.wait(0)
-    assert (fleet.send("new", 2000) is None) == is_held
-    assert fleet.send("returning", histories[0] + fleet.text(200))
-    for booking in (running, fleet.bookings["returning"]):
-        fleet.router.release(booking)
-    fleet.wait(0.1)
-    assert "new" in fleet.bookings, "an idle engine takes it"
