@@ -13,9 +13,10 @@ import numpy as np
 
 from scorer.booking import Booking
 from scorer.held_work import HeldWork
+from scorer.index.holder import Holder
 from scorer.match import Column, Slots
 from scorer.saturation import Intake, Pressure
-from scorer.speed import OwnFactor, Speed, Traffic
+from scorer.speed import OwnFactor, Prefill, Speed, Traffic
 
 # A report counts for three of its holder's report intervals, within these bounds.
 _LEAST_FRESH_SECONDS = 2.0
@@ -30,6 +31,7 @@ _CONTESTED_KV_USE = 0.97
 _BUSY_SECONDS, _MOST_BUSY = 60.0, 0.75
 _LONGEST_STEP_TOKENS = 16_384
 _LEAST_TIMED_STEPS = 8
+_USUAL_STEP_TOKENS, _MOST_UNSEEN_STEPS = 8192, 9
 MAX_ADAPTERS = 64
 
 
@@ -80,6 +82,8 @@ class HolderState:
     """Oldest first. vLLM reports only the adapters in use, but keeps the last ones loaded."""
     stepped_at: float = -math.inf
     """The engine cannot have begun its present work on our prompts before this."""
+    announced: tuple[Prefill, float] | None = None
+    """The prefill in its last batch of blocks, and when that came, if it may only have started then."""
     guessed_done_at: float = -math.inf
     """When it should have computed the prompts for which no events will come."""
     prefill_factor: OwnFactor = field(default_factory=OwnFactor)
@@ -284,13 +288,38 @@ class Loads:
         self._started(booking)
         self._judge(slot)
 
-    def timed_prefill(self, slot: int, tokens: int, attended: float, sent_at: float, now: float) -> None:
-        """One step has computed prompts, of which the first was sent at `sent_at`. Waiting is not compute."""
-        load = self.holders[slot]
-        if (seconds := now - max(sent_at, load.stepped_at)) > 0:
-            load.prefill_factor.add(
-                load.traffic.add_prefill(tokens, attended, self._decoded_context(slot), seconds)
-            )
+    def stepped(self, holder: Holder, tokens: int, attended: float, sent_at: float, now: float) -> None:
+        """Takes a batch of blocks with `tokens` of our prompts, of which the first was sent at `sent_at`.
+
+        It times that prefill up to now, and the one before it from its announcement. Waiting is not compute.
+        """
+        slot, load = holder.slot, self.holders[holder.slot]
+        decoding = self._requests[slot] - len(load.open.queue)
+        if load.announced:
+            prefill, since = load.announced
+            # If no prompt was waiting, decode steps have passed until some request filled a block.
+            steps = 1 if sent_at < since else max(1, 0.5 + holder.block_size / (decoding + 1))
+            if steps <= _MOST_UNSEEN_STEPS:
+                self._learn_prefill(load, prefill, now - since, True, steps)
+        load.announced = None
+        if tokens:
+            prefill = Prefill(tokens, attended, self._decoded_context(slot))
+            seconds = now - max(sent_at, load.stepped_at)
+            self._learn_prefill(load, prefill, seconds)
+            if decoding or sent_at < load.stepped_at:
+                load.announced = prefill, now
+            elif tokens <= _USUAL_STEP_TOKENS:
+                # An idle engine announces its first step on time, but any second one together with it.
+                self._learn_prefill(load, prefill, seconds, True)
+        load.stepped_at = now
+
+    def _learn_prefill(
+        self, load: HolderState, prefill: Prefill, seconds: float, is_early: bool = False, steps: float = 1
+    ) -> None:
+        if seconds > 0:
+            ratio = load.traffic.add_prefill(prefill, seconds, is_early, steps)
+            if is_early == load.traffic.announces_early:
+                load.prefill_factor.add(ratio)
 
     def dequeue(self, booking: Booking) -> None:
         """Takes the request's prefill to be over, and learns nothing of the holder's speed from it."""
@@ -316,6 +345,8 @@ class Loads:
             self.kv_full &= ~(1 << slot)
         self._requests[slot] -= 1
         self._context[slot] -= booking.prompt_tokens
+        if not self._running[slot]:
+            load.announced = None
         if self.saturated >> slot & 1:
             self._judge(slot)
 
@@ -440,7 +471,8 @@ class Loads:
         answers = (report.finished_requests or 0) - (before.finished_requests or 0)
         if report.finished_requests is not None and min(tokens, answers) >= 0:
             load.traffic.add_output(tokens, answers)
-        if load.open.queue or not 0 < report.running <= before.running or tokens < 0:
+        is_prefilling = load.open.queue or (load.announced and load.traffic.announces_early)
+        if is_prefilling or not 0 < report.running <= before.running or tokens < 0:
             load.decoding_since = None
             return
         since, first = load.decoding_since or (now, report)

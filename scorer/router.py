@@ -311,13 +311,13 @@ class Router:
     ) -> None:
         """`computed` has the start, the end and the time of sending of each prompt's part in a batch."""
         tokens = sum([end - start for start, end, _ in computed])
-        state = self.loads.holders[holder.slot]
         # Each decoding request may have filled a block. Any more tokens are another client's prompt.
         decoded = self.loads.requests[holder.slot] * holder.block_size
         if tokens and stored / 2 - decoded <= tokens <= 2 * stored + holder.block_size * len(computed):
             attended = sum([(end - start) * (start + end) / 2 for start, end, _ in computed])
-            self.loads.timed_prefill(holder.slot, tokens, attended, computed[0][2], now)
-        state.stepped_at = now
+            self.loads.stepped(holder, tokens, attended, computed[0][2], now)
+        else:
+            self.loads.stepped(holder, 0, 0, now, now)
 
     def _end_detached(self, ended: list[Booking]) -> None:
         for booking in ended:

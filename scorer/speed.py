@@ -5,6 +5,10 @@
 
 The engines of one model share a least-squares fit of each line, and each engine has a factor of its own on
 top. Until something is measured, the figures are a guess: those of a 32B model on two H100s.
+
+An engine announces a step's blocks when the step ends. But vLLM on a GPU schedules one step ahead, and while
+it is busy it announces them when the step starts. No event tells which, so both the time before and the time
+after an announcement are fitted. The one that grows more with the tokens is the time of their prefill.
 """
 
 import math
@@ -22,6 +26,8 @@ _LEAST_SHARE = 1e-3
 # An engine's own factor follows about its last 16 samples. Small differences are noise, and would otherwise
 # send every request of a quiet fleet to the same engine.
 _OWN_SAMPLES, _LEAST_DIFFERENCE, _MOST_DIFFERENCE = 16, math.log(1.15), math.log(64)
+# On an idle engine, or where full steps follow each other, both fits are right. Noise must not choose.
+_EARLY_MARGIN, _LEAST_EARLY_SAMPLES = 1.3, 3
 _RECENT_REQUESTS = 128
 _GUESSED_OUTPUT_TOKENS = 300
 
@@ -50,6 +56,16 @@ class Speed(NamedTuple):
 
 
 GUESS = Speed()
+
+
+class Prefill(NamedTuple):
+    """The work of a step that computes prompt tokens."""
+
+    tokens: float
+    attended: float
+    """The sum of their positions."""
+    context_tokens: float
+    """That of the requests that decode beside them."""
 
 
 class _Fit:
@@ -118,10 +134,13 @@ class Traffic:
     usual_new_tokens: float = 0.0
     usual_output_tokens: float = _GUESSED_OUTPUT_TOKENS
     speed: Speed = GUESS
+    announces_early: bool = False
+    """Whether a busy engine announces a step's blocks when the step starts."""
     _requests: int = 0
     _output_tokens: float = 4 * _GUESSED_OUTPUT_TOKENS
     _answers: float = 4
     _prefills: _Fit = field(default_factory=lambda: _Fit(3))
+    _early_prefills: _Fit = field(default_factory=lambda: _Fit(3))
     _steps: _Fit = field(default_factory=lambda: _Fit(2))
 
     def add_request(self, prompt_tokens: int, new_tokens: int) -> None:
@@ -141,10 +160,22 @@ class Traffic:
         if answers:
             self.usual_output_tokens = self._output_tokens / self._answers
 
-    def add_prefill(self, tokens: float, attended: float, context_tokens: float, seconds: float) -> float:
-        """Takes a step that computed prompt tokens. Returns its time over the predicted one."""
-        guessed = GUESS.per_token * tokens, GUESS.per_attended * attended, GUESS.step_seconds(context_tokens)
-        ratio = self._prefills.add(guessed, seconds)
+    def add_prefill(
+        self, prefill: Prefill, seconds: float, is_early: bool = False, steps: float = 1
+    ) -> float:
+        """Takes the time before a prefill's announcement, or after it if `is_early`, which covers `steps`.
+
+        Returns that time over the predicted one.
+        """
+        tokens, attended, context_tokens = prefill
+        beside = steps * GUESS.step_seconds(context_tokens)
+        fit = self._early_prefills if is_early else self._prefills
+        ratio = fit.add((GUESS.per_token * tokens, GUESS.per_attended * attended, beside), seconds)
+        position = self.usual_prompt_tokens - self.usual_new_tokens / 2
+        usual = np.array((GUESS.per_token, GUESS.per_attended * position, 0))
+        self.announces_early = self._early_prefills.samples >= _LEAST_EARLY_SAMPLES and bool(
+            usual @ self._early_prefills.factors > _EARLY_MARGIN * (usual @ self._prefills.factors)
+        )
         self._update()
         return ratio
 
@@ -154,7 +185,8 @@ class Traffic:
         return ratio
 
     def _update(self) -> None:
-        per_token, per_attended, beside_prefill = self._prefills.factors.tolist()
+        prefills = self._early_prefills if self.announces_early else self._prefills
+        per_token, per_attended, beside_prefill = prefills.factors.tolist()
         # Until a decode step is timed, the rest of the steps with a prefill stands in for it.
         per_step, per_context = self._steps.factors.tolist() if self._steps.samples else (beside_prefill,) * 2
         self.speed = Speed(
@@ -162,5 +194,5 @@ class Traffic:
             GUESS.per_attended * per_attended,
             GUESS.per_step * per_step,
             GUESS.per_context * per_context,
-            is_measured=self._prefills.samples > 0,
+            is_measured=prefills.samples > 0,
         )
