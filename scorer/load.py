@@ -31,6 +31,7 @@ _CONTESTED_KV_USE = 0.97
 _BUSY_SECONDS, _MOST_BUSY = 60.0, 0.75
 _LONGEST_STEP_TOKENS = 16_384
 _LEAST_TIMED_STEPS = 8
+_LEAST_FULL_STEP_TOKENS = 256
 _USUAL_STEP_TOKENS, _MOST_UNSEEN_STEPS = 8192, 9
 MAX_ADAPTERS = 64
 
@@ -223,6 +224,12 @@ class Loads:
         position = self._attended[slot] / tokens if tokens else load.traffic.usual_prompt_tokens / 2
         return load.speed.prefill_seconds(1, position) if load.prefill_factor.samples else None
 
+    def is_full(self, slot: int) -> bool:
+        """Whether a request waits there for another to end, as it is out of KV cache or of batch slots."""
+        return (
+            bool(self.kv_full >> slot & 1) or self._running[slot] >= self.holders[slot].intake.request_limit
+        )
+
     def has_room(self, slot: int, tokens: float) -> bool:
         """Whether the holder's KV cache can take a request now, or we cannot tell that it cannot."""
         load = self.holders[slot]
@@ -302,7 +309,8 @@ class Loads:
             if steps <= _MOST_UNSEEN_STEPS:
                 self._learn_prefill(load, prefill, now - since, True, steps)
         load.announced = None
-        if tokens:
+        # A short step while others wait shows a lack of batch slots. We cannot tell when one came free.
+        if tokens >= _LEAST_FULL_STEP_TOKENS or (tokens and not (load.report and load.report.waiting)):
             prefill = Prefill(tokens, attended, self._decoded_context(slot))
             seconds = now - max(sent_at, load.stepped_at)
             self._learn_prefill(load, prefill, seconds)

@@ -75,7 +75,7 @@ class Intake:
     _started_sent_at: float = -math.inf
     _moved_at: float = -math.inf
     _trial_seconds: float = _FIRST_TRIAL_SECONDS
-    _request_limit: float = math.inf
+    request_limit: float = math.inf
     _growth: int = 1
     _is_out_of_our_hands: bool = False
     _is_doubted: bool = False
@@ -119,12 +119,12 @@ class Intake:
                 break
             blocked -= 1
         if blocked:
-            self._request_limit, self._growth = ours - min(waiting, len(self.unstarted)) + _SPARE_REQUESTS, 1
+            self.request_limit, self._growth = ours - min(waiting, len(self.unstarted)) + _SPARE_REQUESTS, 1
         elif self._growth > _MOST_GROWTH:
-            self._request_limit = math.inf
+            self.request_limit = math.inf
         else:
             self._growth *= 2
-            self._request_limit = max(self._request_limit, ours) + self._growth
+            self.request_limit = max(self.request_limit, ours) + self._growth
 
     def consider_trial(self, step_seconds: float, now: float) -> None:
         """Call it while a limit holds. `step_seconds` is how long the engine's present step may take."""
@@ -161,6 +161,6 @@ class Intake:
             return Pressure.OPEN
         if backlog_seconds > max(_BACKLOG_SECONDS, _LEAST_BACKLOG_STEPS * step_seconds):
             return Pressure.SATURATED
-        if ours < self._request_limit:
+        if ours < self.request_limit:
             return Pressure.OPEN
-        return Pressure.RESERVED if ours < self._request_limit + _SPARE_REQUESTS else Pressure.SATURATED
+        return Pressure.RESERVED if ours < self.request_limit + _SPARE_REQUESTS else Pressure.SATURATED

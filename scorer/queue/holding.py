@@ -31,6 +31,8 @@ _LEAST_TOKENS = 64
 # No cost foresees a wait for a batch slot or for KV cache. A holder with under this share of the pick's
 # requests may therefore take its place.
 _SPARE_LOAD = 0.25
+# So may any holder, once the wait for a full pick is this many times what the pick saves.
+_PATIENCE = 4
 _MAX_SCORED_PER_CALL = 16
 # The first request of a lane looks this often for room outside it, and only a few look at a time.
 _LOOK_AGAIN_SECONDS = 0.25
@@ -191,14 +193,21 @@ class Queue:
         return False
 
     def _choices(self, pick: Decision, waited_seconds: float) -> Iterator[Decision]:
-        """The pick, and then a far less busy holder, once the wait has cost more than the prefix saves."""
+        """The pick, and then another holder, once the wait has cost more than the pick saves."""
         yield pick
-        loads, slot, cached = self._loads, pick.holder.slot, pick.expected
-        lost_seconds = (cached[pick.position] - cached) * loads.holders[slot].speed.prefill_seconds(
-            1, cached[pick.position] / 2
-        )
-        is_spare = loads.requests[pick.candidates.slots] < _SPARE_LOAD * loads.requests[slot]
-        if (is_spare := is_spare & (lost_seconds < waited_seconds)).any():
+        loads, slot, slots, cached = self._loads, pick.holder.slot, pick.candidates.slots, pick.expected
+        warm = cached[pick.position]
+        lost_seconds = (warm - cached) * loads.holders[slot].speed.prefill_seconds(1, warm / 2)
+        is_spare = loads.requests[slots] < _SPARE_LOAD * loads.requests[slot]
+        if loads.is_full(slot):
+            is_spare |= _PATIENCE * (pick.costs - pick.costs[pick.position]) < waited_seconds
+        is_spare &= lost_seconds < waited_seconds
+        for position in is_spare.nonzero()[0]:
+            other = int(slots[position])
+            is_spare[position] = (
+                loads.has_room(other, pick.prompt_tokens) and not loads.saturated >> other & 1
+            )
+        if is_spare.any():
             yield pick.among(is_spare)
 
     def _look_elsewhere(self, now: float) -> bool:

@@ -29,13 +29,8 @@ def run(calls, engine, edit_report=lambda report: report, **deployment):
     return routers[0], [each.first_token_at - each.arrived_at for each in simulation.timings]
 
 
-def true_seconds(engine, tokens):
-    return run([call(0, 0, tokens, 1)], engine, endpoints=1)[1][0]
-
-
 def predicted_seconds(router, tokens):
-    speed = router.loads.traffic(0).speed
-    return speed.prefill_seconds(tokens) + speed.step_seconds(0)
+    return router.loads.traffic(0).speed.prefill_seconds(tokens)
 
 
 @pytest.mark.parametrize("sees_ends", [True, False], ids=["sidecar", "gateway"])
@@ -47,18 +42,19 @@ def test_after_200_requests_a_prefill_is_predicted_within_15_percent(factor, see
         calls.append(call(number, at_s, round(rng.lognormvariate(8.5, 0.9)), rng.randrange(20, 300)))
     router, _ = run(calls, engine, endpoints=2, sees_ends=sees_ends)
     for tokens in (1000, 8000, 30_000):
-        assert predicted_seconds(router, tokens) == pytest.approx(true_seconds(engine, tokens), rel=0.15)
+        assert predicted_seconds(router, tokens) == pytest.approx(engine.seconds_alone(tokens), rel=0.15)
 
 
 def test_a_wait_for_a_batch_slot_is_not_learned_as_prefill():
     chats = [call(number, number / 100, 60, 30) for number in range(14)]
     for chat in chats:
         first = 100 * chat.ids[0]
-        chat.later_turns = [call(first + turn, 0, 60, 30) for turn in range(40)]
+        chat.later_turns = [call(first + turn, 0, 60, 30) for turn in range(30)]
     engine = replace(EngineSettings(), max_running=4)
-    router, waits = run([*chats, call(50, 20, 2000, 1)], engine, endpoints=1)
+    prompts = [call(50 + number, 20 + 3 * number, 2000 * (1 + number % 3), 30) for number in range(9)]
+    router, waits = run([*chats, *prompts], engine, endpoints=1)
     assert max(waits) < 10
-    assert predicted_seconds(router, 2000) == pytest.approx(true_seconds(engine, 2000), rel=0.3)
+    assert predicted_seconds(router, 2000) == pytest.approx(engine.seconds_alone(2000), rel=0.15)
 
 
 @pytest.mark.parametrize(("gauge", "value"), [("waiting", 4), ("kv_use", 1.0)])

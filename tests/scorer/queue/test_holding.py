@@ -54,7 +54,7 @@ def test_a_long_prompt_is_not_passed_for_ever():
     for number in range(100):
         fleet.send(number, 5000)
         fleet.prefill(fleet.holders[0])
-    assert ("long", "room") in fleet.exits[1:10]
+    assert ("long", "room") in fleet.exits[5:20]
 
 
 def test_a_request_waits_for_its_warm_engine_without_blocking_others():
