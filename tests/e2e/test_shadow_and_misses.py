@@ -198,3 +198,22 @@ def test_models_and_ejection_reload(pool):
     eventually(lambda: send(envoy, body).endpoint == sick.address)
     assert "only at a restart" not in router.log()
     send(sick, {}, "/fake/fault?kind=none")
+
+
+@pytest.mark.parametrize("is_shadow", [True, False], ids=["shadow", "routing"])
+def test_status_and_explain_show_the_speed_once_it_is_learned(is_shadow):
+    with Stack() as stack:
+        [fake] = stack.start_fakes(1, prefill_rate=2000, step_s=0.02)
+        router = stack.start_router([fake], shadow=is_shadow)
+        envoy = stack.start_envoy(router)
+        assert not router.status()[fake.address]["is_speed_measured"]
+
+        def is_measured():
+            assert send(envoy, chat(text(1000), max_tokens=10)).status == 200
+            return router.status()[fake.address]["is_speed_measured"]
+
+        eventually(is_measured)
+        # A busy machine can only make the engine slower than it was set to be. The guess is 18,800.
+        assert 0 < router.status()[fake.address]["prefill_rate"] < 6000
+        [row] = router.explain(chat(text(1000)))["endpoints"]
+        assert row["is_speed_measured"] and row["predicted_ttft_seconds"] > 0.05

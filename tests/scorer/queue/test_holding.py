@@ -84,6 +84,19 @@ def test_an_idle_engine_takes_a_request_once_waiting_has_cost_more_than_its_pref
     assert fleet.bookings["warm"].holder is idle
 
 
+def test_a_request_does_not_wait_long_for_a_full_engine_that_saves_it_little():
+    fleet = HandFleet(2)
+    full, other = fleet.holders
+    fleet.kv_use[full] = 0.999
+    for holder, tokens in ((full, 100), (other, 400)):
+        fleet.occupy(holder, fleet.text(tokens))
+        fleet.prefill(holder)
+    assert not fleet.send("held", 1000)
+    assert fleet.queue.held_for(full) == 1
+    fleet.wait(0.3)
+    assert fleet.bookings["held"].holder is other
+
+
 def test_held_requests_find_an_engine_that_joins_and_learn_when_none_is_left():
     fleet = saturated()
     for name in "abc":
