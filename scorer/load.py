@@ -206,10 +206,10 @@ class Loads:
         """The position in `slots` with the fewest of our requests, and then the longest wait for one."""
         return int(np.lexsort((self._last_turn[slots], self.running[slots]))[0])
 
-    def cheapest(self, slots: Slots, costs: Column) -> int:
-        """The position in `slots` with the least cost, or of several the next in turn."""
+    def cheapest(self, slots: Slots, costs: Column, margin: float = 1.0) -> int:
+        """The position in `slots` with the least cost, or the next in turn of those within `margin` of it."""
         first = costs.argmin()
-        tied = (costs == costs[first]).nonzero()[0]
+        tied = (costs <= costs[first] * margin).nonzero()[0]
         return int(first if len(tied) == 1 else tied[self.next_in_turn(slots[tied])])
 
     def queued_seconds(self, slot: int) -> float:

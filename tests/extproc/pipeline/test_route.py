@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from extproc.admin.explain import status
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.pipeline.request import Refused
 from scorer import EngineReport
@@ -41,6 +42,16 @@ def chat(*texts):
 
 def engines(count, **first):
     return [EndpointSpec(f"engine:{n + 1}", None, **({} if n else first)) for n in range(count)]
+
+
+async def test_status_names_a_gauge_that_is_stuck(make_rig):
+    rig = make_rig(engines(1))
+    router, [holder], start = rig.fleet.router, rig.endpoints[0].holders, time.monotonic()
+    router.report(holder, EngineReport(0, 0, 1.0), start - 2)
+    assert not any("stuck" in each for each in status(rig.fleet)["endpoints"][0]["problems"])
+    router.release(rig.load(rig.endpoints[0]))
+    router.report(holder, EngineReport(0, 0, 1.0), start)
+    assert "its gauge of KV use is stuck" in status(rig.fleet)["endpoints"][0]["problems"]
 
 
 async def test_a_weight_holds_for_requests_with_no_token_ids(make_rig, unscored):
