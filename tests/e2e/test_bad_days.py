@@ -134,17 +134,27 @@ def test_past_the_byte_budget_a_body_is_routed_unread_and_arrives_whole(stack, s
     router = start_router()
     envoy = start_envoys(stack, router)[mode]
     head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {15 << 20}\r\n\r\n{{".encode()
-    stalled = [socket.create_connection(addresses.split(envoy.address)) for _ in range(3)]
-    for each in stalled:
-        each.sendall(head)
-    eventually(lambda: router.metric("body_bytes") == 45 << 20)
+    data, stalled = json.dumps(chat()).encode().ljust(8 << 20), []
+    digest = hashlib.sha256(data).hexdigest()
 
-    data = json.dumps(chat()).encode().ljust(8 << 20)
-    answer = send(envoy, data)
-    assert (answer.status, answer.headers["x-fake-body-sha256"]) == (200, hashlib.sha256(data).hexdigest())
-    assert router.metric("requests_total", outcome="overloaded") == 1
+    def is_routed_unread():
+        """An upload that has stalled for 0.25 s loses its claim, so a busy machine may need another try."""
+        while stalled:
+            stalled.pop().close()
+        eventually(lambda: router.metric("body_bytes") == 0)
+        stalled.extend(socket.create_connection(addresses.split(envoy.address)) for _ in range(3))
+        for each in stalled:
+            each.sendall(head)
+        eventually(lambda: router.metric("body_bytes") == 45 << 20)
+        before = router.metric("requests_total", outcome="overloaded")
+        answer = send(envoy, data)
+        assert (answer.status, answer.headers["x-fake-body-sha256"]) == (200, digest)
+        return router.metric("requests_total", outcome="overloaded") == before + 1
+
+    eventually(is_routed_unread)
+    scored = router.metric("requests_total", outcome="scored")
     assert send(envoy, chat()).status == 200
-    assert router.metric("requests_total", outcome="scored") == 1
+    assert router.metric("requests_total", outcome="scored") == scored + 1
     for each in stalled:
         each.close()
     eventually(lambda: router.metric("body_bytes") == router.metric("in_flight_requests") == 0)
