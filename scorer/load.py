@@ -206,10 +206,11 @@ class Loads:
         """The position in `slots` with the fewest of our requests, and then the longest wait for one."""
         return int(np.lexsort((self._last_turn[slots], self.running[slots]))[0])
 
-    def cheapest(self, slots: Slots, costs: Column, margin: float = 1.0) -> int:
-        """The position in `slots` with the least cost, or the next in turn of those within `margin` of it."""
+    def cheapest(self, slots: Slots, costs: Column, idle_ones_tie: bool = False) -> int:
+        """The position in `slots` with the least cost, or of several the next in turn."""
         first = costs.argmin()
-        tied = (costs <= costs[first] * margin).nonzero()[0]
+        is_tied = costs == costs[first]
+        tied = (is_tied | (self.requests[slots] == 0) if idle_ones_tie else is_tied).nonzero()[0]
         return int(first if len(tied) == 1 else tied[self.next_in_turn(slots[tied])])
 
     def queued_seconds(self, slot: int) -> float:

@@ -32,8 +32,6 @@ _EXPIRY_CHECK_SECONDS = 0.5
 _CROWD = 4
 # In the queue, a request is passed by smaller ones for at most this many times the time of its own prefill.
 _AGING = 10.0
-# The size of an unscored request is a guess, so costs this close count as equal, and the holders take turns.
-_UNSCORED_MARGIN = 1.01
 
 
 class Router:
@@ -171,7 +169,8 @@ class Router:
         cost = costs(loads, slots, prompt_tokens, output, view.saved, held_seconds, prefix_requests)
         if request and (adapter := request.adapter) is not None:
             cost += [adapter_cost(loads, slot, adapter, now) for slot in slots]
-        position = loads.cheapest(slots, cost, 1.0 if request or longest else _UNSCORED_MARGIN)
+        # The size of an unscored request is a guess, so it is not worth telling idle holders apart.
+        position = loads.cheapest(slots, cost, idle_ones_tie=not (request or longest))
         return Decision(
             request, candidates, position, prompt_tokens, view, cost, prefix, kv_tokens, rank, conversation
         )
