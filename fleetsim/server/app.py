@@ -135,6 +135,7 @@ class FakeVllm:
             "waiting": sum(rank.waiting for rank in self._ranks),
             "blocks": sum(engine.cache.count_cached() for engine in engines),
             "subscribed": sum(publisher.has_subscriber() for publisher in self._publishers),
+            "subscriptions": sum(publisher.subscriptions for publisher in self._publishers),
         }
 
     def drop_events(self, batches: int) -> None:

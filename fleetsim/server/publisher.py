@@ -34,6 +34,8 @@ class Publisher:
         self._encode = encode
         self._sequence = 0
         self._subscribed = False
+        self.subscriptions = 0
+        """How often a subscriber has joined, as of the last `has_subscriber`."""
         self._delayed: deque[bytes] = deque()
         self._buffer: deque[tuple[bytes, bytes]] = deque(maxlen=settings.replay_batches)
         self._replaying: asyncio.Task[None] | None = None
@@ -44,6 +46,7 @@ class Publisher:
         self._context.setsockopt(zmq.IPV6, ":" in settings.host)
         # An XPUB socket looks like PUB to a subscriber, and also reports subscriptions to us.
         self._socket = self._context.socket(zmq.XPUB)
+        self._socket.setsockopt(zmq.XPUB_VERBOSE, 1)
         self._router = zmq.asyncio.Socket(self._context, zmq.ROUTER)
         # A socket that is not made by `context.socket` does not inherit the context's options.
         for option, value in self._context.sockopts.items():
@@ -72,6 +75,7 @@ class Publisher:
         with contextlib.suppress(zmq.Again):
             while True:
                 self._subscribed = self._socket.recv(zmq.NOBLOCK).startswith(b"\x01")
+                self.subscriptions += self._subscribed
         return self._subscribed
 
     def source(self) -> dict[str, Any]:

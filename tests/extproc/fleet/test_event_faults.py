@@ -54,7 +54,7 @@ async def test_a_batch_over_the_size_limit_costs_only_what_came_before_it(bench,
     await bench.warm(fake, A)
     await bench.send(fake, ids(3000, start=300))
     await until(lambda: "sent a batch of over" in caplog.text)
-    await until(lambda: bench.endpoint(fake).ranks[0].stream.is_connected)
+    await until(lambda: fake.stats()["subscriptions"] > 1)
     await bench.warm(fake, B)
     assert bench.cached(fake, A) == 0
 
