@@ -393,7 +393,7 @@ class Loads:
         self._learn_decoding(slot, before, report, now)
 
         step_seconds = self._backlog_seconds(slot, _LONGEST_STEP_TOKENS)
-        if intake.has_lost_events(report.running, waiting, step_seconds, now):
+        if intake.has_lost_events(report.running, waiting, step_seconds, self._backlog_seconds(slot), now):
             for booking in load.open.queue:
                 self.unwatch(booking)
         intake.check_contention(

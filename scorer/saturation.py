@@ -24,6 +24,8 @@ _SPARE_REQUESTS = 3
 _MOST_GROWTH = 1024
 # A request that the engine reports as waiting is only between steps if we sent it this recently.
 _JUST_SENT_SECONDS = 0.25
+# An engine lists a request only once it has tokenized it, which takes up to this share of its prefill's time.
+_READING_SHARE = 0.1
 # Events count as missing when they are this much later than twice the time that the backlog should take.
 _LATE_EVENT_SECONDS = 1.0
 # More such prompts may follow, and each would stall the queue, so nothing is held for this long after one.
@@ -135,7 +137,9 @@ class Intake:
         """Holding is useless if other clients fill the engine, or if its requests only wait for adapters."""
         self._is_out_of_our_hands = others_waiting > _MOST_OTHERS_WAITING or lacks_adapter_slots
 
-    def has_lost_events(self, running: int, waiting: int, step_seconds: float, now: float) -> bool:
+    def has_lost_events(
+        self, running: int, waiting: int, step_seconds: float, backlog_seconds: float, now: float
+    ) -> bool:
         """Whether the backlog will not be announced: the engine has started or dropped it, and is silent."""
         is_lost = False
         if waiting or not self.backlog_tokens:
@@ -143,7 +147,9 @@ class Intake:
         elif self._awaited_since is None:
             self._awaited_since = now
         else:
-            is_idle = not running and now - self._moved_at > _JUST_SENT_SECONDS
+            is_idle = (
+                not running and now - self._moved_at > _JUST_SENT_SECONDS + _READING_SHARE * backlog_seconds
+            )
             is_lost = is_idle or now - self._awaited_since > _LATE_EVENT_SECONDS + 2 * step_seconds
         if is_lost:
             self.has_events, self._doubted_until = False, now + _DOUBT_SECONDS

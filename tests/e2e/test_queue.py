@@ -39,6 +39,8 @@ def saturate(pool, envoy):
     eventually(lambda: send(envoy, chat()).headers["x-prefixroute-reason"] == "scored")
     eventually(lambda: pool.router.status()[pool.fake.address]["blocks"])
     long_one = begin(envoy, {"prompt": [time.monotonic_ns() % 200] + [7, 8, 9] * 80_000}, "/v1/completions")
+    # The fake answers no scrape while it reads the prompt, and nothing is held for an engine that is silent.
+    eventually(lambda: pool.fake.stats()["running"])
     eventually(lambda: pool.router.metric("saturation") == 1)
     return long_one
 

@@ -181,6 +181,17 @@ def test_prompts_that_an_idle_engine_dropped_do_not_slow_the_queue():
     assert all(fleet.send(number, 8000) for number in range(5))
 
 
+def test_an_engine_that_is_still_reading_a_long_prompt_has_not_dropped_it():
+    fleet = HandFleet(1)
+    [holder] = fleet.holders
+    fleet.occupy(holder, fleet.text(90_000))
+    assert not fleet.send("held", 8000)
+    for _ in range(4):
+        fleet.router.report(holder, EngineReport(0, 0, 0.0), fleet.now)
+        fleet.wait(0.25, reports=False)
+    assert not fleet.left
+
+
 def test_the_queue_does_not_empty_into_an_engine_whose_events_are_lost():
     fleet = saturated(3)
     for number in range(40):
