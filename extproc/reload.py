@@ -1,14 +1,15 @@
-"""Follows the config file while the router runs."""
+"""Follows the config file and the key file while the router runs."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from extproc.config.event_ports import check_event_ports
-from extproc.config.file import ConfigSource, load_config, read_bytes
+from extproc.config.file import ConfigSource, api_keys, read_bytes
 from extproc.config.schema import Config
 from extproc.errors import ConfigError
 from extproc.fleet.fleet import Fleet, load_models
@@ -20,24 +21,50 @@ _POLL_SECONDS = 0.25
 # This is longer than the hub may take to serve a few tokenizers.
 _LOAD_SECONDS = 300
 _RELOADED = {
-    **dict.fromkeys(("endpoints", "models", "shadow", "ejection"), True),
+    **dict.fromkeys(("endpoints", "models", "shadow", "ejection", "api_key", "api_key_file"), True),
     "queue": {"enabled", "max_wait_seconds", "max_requests", "max_bytes", "overflow"},
 }
+
+
+async def changes(read: Callable[[], _T], applied: _T) -> AsyncIterator[_T | str]:
+    """Gives each new result of `read`, or the message of its error.
+
+    Polling the content also sees an editor's rename, and the swapped link of a ConfigMap or a Secret.
+    """
+    given: _T | str = applied
+    seen = given
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        before = seen
+        try:
+            seen = await asyncio.to_thread(read)
+        except ConfigError as error:
+            seen = str(error)
+        # A file that is being written may be valid and yet lack half its list, so it must hold still.
+        if seen == before and seen != given:
+            yield (given := seen)
 
 
 async def follow(
     source: ConfigSource, running: Config, apply: Callable[[Config], None], fleet: Fleet, metrics: Metrics
 ) -> None:
-    """`apply` takes all that reloads, but for the models."""
-    loaded = running.models
+    """`apply` takes all that reloads, but for the keys and the models."""
+    loaded, key_file = running.models, running.api_key_file
 
-    async def reload(seen: bytes | str) -> None:
-        nonlocal loaded
+    def read() -> tuple[bytes, bytes | None]:
+        with suppress(ConfigError):  # `api_keys` reports it, if the config still names this file.
+            return source.read(), read_bytes(Path(key_file)) if key_file else None
+        return source.read(), None
+
+    async def reload(seen: tuple[bytes, object] | str) -> None:
+        nonlocal loaded, key_file
         kept = "the settings stay as they are"
         try:
             if isinstance(seen, str):
                 raise ConfigError(seen)
-            config = await _in_thread(_load, source, seen, running)
+            config = await _in_thread(_load, source, seen[0], running)
+            key_file = config.api_key_file
+            fleet.connections.set_keys(await _in_thread(api_keys, config))
             # A tokenizer takes seconds to load, and a switch must not wait for that.
             apply(config)
             if config.models != loaded:
@@ -53,21 +80,13 @@ async def follow(
             return
         metrics.reloads.labels("ok").inc()
         log.info("reloaded the config", extra=fields(endpoints=len(config.endpoints), shadow=config.shadow))
-        if others := _needing_a_restart(running, config):
+        if others := needing_a_restart(running, config):
             log.warning("these settings change only at a restart", extra=fields(keys=",".join(others)))
 
-    # Polling the content also sees a ConfigMap's swapped link and an editor's rename.
-    applied: bytes | str = source.data
-    seen = applied
     reloading: asyncio.Task[None] | None = None
     async with asyncio.TaskGroup() as tasks:
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            before, seen = seen, await asyncio.to_thread(_content_or_error, source.path)
-            # A file that is being written may be valid and yet lack half its list, so it must hold still.
-            if seen == applied or seen != before:
-                continue
-            applied = seen
+        # The key file may have changed since the start, so it is always read once more.
+        async for seen in changes(read, (source.data, None)):
             # A load that hangs must not keep out the file that repairs it.
             if reloading:
                 reloading.cancel()
@@ -75,7 +94,7 @@ async def follow(
 
 
 def _load(source: ConfigSource, data: bytes, running: Config) -> Config:
-    config = load_config(source.path, source.flags, data)
+    config = source.load(data)
     for warning in check_event_ports(config):
         log.warning(warning)
     # The router's own ports stay as they are until a restart.
@@ -106,13 +125,6 @@ async def _in_thread(call: Callable[..., _T], *arguments: Any) -> _T:
         ) from None
 
 
-def _needing_a_restart(running: Config, config: Config) -> list[str]:
+def needing_a_restart(running: Config, config: Config) -> list[str]:
     before, after = (each.model_dump(exclude=_RELOADED) for each in (running, config))  # type: ignore[arg-type]
     return [key for key in after if after[key] != before[key]]
-
-
-def _content_or_error(path: Path) -> bytes | str:
-    try:
-        return read_bytes(path, may_be_pipe=False)
-    except ConfigError as error:
-        return str(error)

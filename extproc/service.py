@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from extproc.discovery.kubernetes.lease import Election
 
 
-def serve(config: Config, source: ConfigSource | None) -> None:
+def serve(config: Config, source: ConfigSource) -> None:
     models = load_models(config)
     # Each endpoint takes about ten descriptors.
     with suppress(ValueError, OSError):
@@ -71,7 +71,7 @@ def _tune_malloc() -> None:
         mallopt(trim_threshold, 8 << 20)
 
 
-async def _run(config: Config, source: ConfigSource | None, models: Mapping[str, Model]) -> None:
+async def _run(config: Config, source: ConfigSource, models: Mapping[str, Model]) -> None:
     await _Service(config, models).run(source)
 
 
@@ -91,7 +91,7 @@ class _Service:
         self._election: Election | None = None
         self._is_ready = False
 
-    async def run(self, source: ConfigSource | None) -> None:
+    async def run(self, source: ConfigSource) -> None:
         config, fleet = self._config, self._fleet
         stopping = asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -123,8 +123,7 @@ class _Service:
                 count_error = self._endpoint_set.count_kubernetes_error
                 self._election = await open_election(config, port.set_standby, count_error)
                 jobs.append(self._election.run())
-            if source and not source.path.is_fifo():
-                jobs.append(reload.follow(source, config, self._reload, fleet, self._metrics))
+            jobs.append(reload.follow(source, config, self._reload, fleet, self._metrics))
             await port.start()
             log.info(
                 f"prefixroute {version('prefixroute')} listens",

@@ -121,6 +121,7 @@ def status(fleet: Fleet) -> dict[str, Any]:
         states = [fleet.router.loads.holders[holder.slot] for holder in endpoint.holders]
         problems = {
             f"ejected: {endpoint.ejection}": bool(endpoint.ejection),
+            f"answers {endpoint.key_refusal} to the router; add its key to api_key": endpoint.key_refusal,
             "picks not followed": fleet.pick_checks.is_ignored_for(endpoint),
             "blind": endpoint.is_blind,
             "drifting": endpoint.audits.is_drifting,

@@ -72,8 +72,8 @@ def _pool_options(command: _F) -> _F:
     return command
 
 
-def _load(path: Path | None, **given: Any) -> tuple["Config", "ConfigSource | None"]:
-    from extproc.config.file import ConfigSource, load_config, read_bytes
+def _load(path: Path | None, **given: Any) -> tuple["Config", "ConfigSource"]:
+    from extproc.config.file import ConfigSource
 
     flags = {name: value for name, value in given.items() if value}
     model = {key: flags.pop(key) for key in ("tokenizer", "chat_template") if key in flags}
@@ -93,12 +93,10 @@ def _load(path: Path | None, **given: Any) -> tuple["Config", "ConfigSource | No
                 raise click.UsageError(
                     "--endpoint takes one server, then tcp:// addresses; repeat the flag for each"
                 )
-    if path is None:
-        if not {"models", "endpoints"} <= flags.keys():
-            raise click.UsageError("give --config FILE, or --model NAME and --endpoint HOST:PORT")
-        return load_config(None, flags), None
-    source = ConfigSource(path, flags, read_bytes(path))
-    return load_config(path, flags, source.data), source
+    if path is None and not {"models", "endpoints"} <= flags.keys():
+        raise click.UsageError("give --config FILE, or --model NAME and --endpoint HOST:PORT")
+    source = ConfigSource.open(path, flags)
+    return source.load(source.data), source
 
 
 def _role_warnings(config: "Config") -> list[str]:
@@ -155,6 +153,7 @@ def check_config(**options: Any) -> None:
     """Check the config and its event ports, and load its tokenizers, templates and certificates."""
     config, _ = _load(**options)
     from extproc.config.event_ports import check_event_ports
+    from extproc.config.file import api_keys
     from extproc.config.tls import check_dates, read_tls
     from extproc.engines.connections import client_context
     from extproc.fleet.fleet import load_models
@@ -164,6 +163,7 @@ def check_config(**options: Any) -> None:
     check_transport(config)
     for warning in [*check_event_ports(config), *_role_warnings(config)]:
         click.echo(f"Warning: {warning}", err=True)
+    api_keys(config)
     load_models(config)
     if config.tls:
         check_dates(config.tls, read_tls(config.tls))

@@ -7,13 +7,14 @@ import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from extproc.config.schema import Config
+from extproc.config.schema import MAX_KEYS, Config
+from extproc.config.values import Secret
 from extproc.errors import ConfigError
 from scorer.prompts.tokenizer.files import checked_file
 
@@ -25,6 +26,7 @@ _TAG = "tag:yaml.org,2002:"
 _BARE_IPV6 = re.compile(r"(?<=[ ,])\[[0-9a-fA-F:.]{2,45}\]:\d{1,5}/?")
 _ODD_SPACES = re.compile("[\u00a0\u2007\u202f\u3000]")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_SECRET_KEYS = ("api_key", "admin_token")
 _PATH_KEYS = {"models": ("tokenizer", "chat_template"), "tls": ("cert", "key", "client_ca")}
 
 Place = tuple[str | int, ...]
@@ -32,10 +34,23 @@ Place = tuple[str | int, ...]
 
 @dataclass(frozen=True)
 class ConfigSource:
-    path: Path
+    path: Path | None
     flags: Mapping[str, Any]
     data: bytes
     """What the running config was read from."""
+    is_pipe: bool
+    """A pipe, as in `--config <(...)`, can be read only once."""
+
+    @classmethod
+    def open(cls, path: Path | None, flags: Mapping[str, Any]) -> Self:
+        data = read_bytes(path, may_be_pipe=True) if path else b""
+        return cls(path, flags, data, bool(path and path.is_fifo()))
+
+    def read(self) -> bytes:
+        return read_bytes(self.path) if self.path and not self.is_pipe else self.data
+
+    def load(self, data: bytes) -> Config:
+        return load_config(self.path, self.flags, data)
 
 
 class _BoundedLoader(yaml.SafeLoader):
@@ -50,8 +65,7 @@ class _BoundedLoader(yaml.SafeLoader):
         return super().compose_node(parent, index)
 
 
-def read_bytes(path: Path, may_be_pipe: bool = True) -> bytes:
-    """A pipe, as in `--config <(...)`, can be read only once."""
+def read_bytes(path: Path, setting: str = "--config", may_be_pipe: bool = False) -> bytes:
     try:
         if not (may_be_pipe and path.is_fifo()):
             checked_file(path, _MAX_MIB)
@@ -60,10 +74,26 @@ def read_bytes(path: Path, may_be_pipe: bool = True) -> bytes:
             os.set_blocking(file.fileno(), True)
             data = file.read(_MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"{path}: cannot be read ({error.strerror}); check the --config path") from None
+        raise ConfigError(f"{path}: cannot be read ({error.strerror}); check the {setting} path") from None
     if len(data) > _MAX_BYTES:
-        raise ConfigError(f"{path}: is larger than {_MAX_MIB} MiB; check the --config path")
+        raise ConfigError(f"{path}: is larger than {_MAX_MIB} MiB; check the {setting} path")
     return data
+
+
+def api_keys(config: Config) -> list[str]:
+    """The keys for the engines, in order of preference: those of `api_key_file`, and then `api_key`."""
+    keys = config.api_key or []
+    if config.api_key_file:
+        path = Path(config.api_key_file)
+        lines = _decoded(path, read_bytes(path, "api_key_file")).removeprefix("\ufeff").splitlines()
+        written = [line for line in map(str.strip, lines) if line and not line.startswith("# ")]
+        try:
+            keys = TypeAdapter(list[Secret]).validate_python(written) + keys
+        except ValidationError:
+            written = []
+        if not 0 < len(written) <= MAX_KEYS:
+            raise ConfigError(f"{path}: must hold 1 to {MAX_KEYS} keys in ASCII, each alone on its line")
+    return [key.get_secret_value() for key in keys]
 
 
 def load_config(
@@ -73,7 +103,7 @@ def load_config(
     lines: dict[Place, int] = {}
     settings: dict[str, Any] = {}
     if path:
-        settings = _parse(path, read_bytes(path) if data is None else data, lines)
+        settings = _parse(path, read_bytes(path, may_be_pipe=True) if data is None else data, lines)
         _anchor_paths(settings, path.parent)
     flags = flags or {}
     try:
@@ -89,13 +119,17 @@ def load_config(
         raise ConfigError("\n".join(messages)) from None
 
 
-def _parse(path: Path, data: bytes, lines: dict[Place, int]) -> dict[str, Any]:
+def _decoded(path: Path, data: bytes) -> str:
     try:
         # PyYAML decodes bytes itself, with or without a byte order mark.
-        text = yaml.reader.Reader(data).prefix(len(data)).removesuffix("\0")
+        return str(yaml.reader.Reader(data).prefix(len(data)).removesuffix("\0"))
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise ConfigError(f"{path}:{line}: is not UTF-8 text; save the file as UTF-8") from None
+
+
+def _parse(path: Path, data: bytes, lines: dict[Place, int]) -> dict[str, Any]:
+    text = _decoded(path, data)
     try:
         try:
             node = yaml.compose(text, _BoundedLoader)
@@ -106,7 +140,9 @@ def _parse(path: Path, data: bytes, lines: dict[Place, int]) -> dict[str, Any]:
         settings = None if node is None else yaml.SafeLoader("").construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}:{line}: is not valid YAML: {error.problem}; {_advice(text)}") from None
+        # YAML takes a secret that starts with * or ! for an alias or a tag, and would quote it.
+        problem = re.sub(r" '[^']{4,}'$", "", error.problem or "")
+        raise ConfigError(f"{path}:{line}: is not valid YAML: {problem}; {_advice(text)}") from None
     except (OverflowError, RecursionError):
         raise ConfigError(
             f"{path}: is too large or too deep once its aliases are expanded; simplify it"
@@ -128,7 +164,7 @@ def _advice(text: str) -> str:
         return "use spaces, not tabs"
     if _ODD_SPACES.search(text):
         return "replace its no-break spaces with plain ones"
-    return "check the indentation, and put quotes round a value that starts with [, { or *"
+    return "check the indentation, and put quotes round a value that starts with [, {, ! or *"
 
 
 def _index(path: Path, node: yaml.Node, place: Place, lines: dict[Place, int]) -> int:
@@ -176,8 +212,9 @@ def _check_length(length: int) -> None:
 
 def _anchor_paths(settings: dict[str, Any], folder: Path) -> None:
     """A relative path means the one beside the config file, where there is such."""
-    if isinstance(record := settings.get("record"), str) and record.strip():
-        settings["record"] = str(folder / os.path.expanduser(record.strip()))  # noqa: PTH111 (it never raises)
+    for key in ("record", "api_key_file"):
+        if isinstance(name := settings.get(key), str) and name.strip():
+            settings[key] = str(folder / os.path.expanduser(name.strip()))  # noqa: PTH111 (it never raises)
     for section, keys in _PATH_KEYS.items():
         entries = settings.get(section)
         for entry in entries if isinstance(entries, list) else [entries]:
@@ -209,10 +246,7 @@ def _describe(error: ErrorDetails, source: str, lines: dict[Place, int]) -> str:
     elif error["type"] == "value_error":
         problem = error["msg"].removeprefix("Value error, ")
     else:
-        is_plain = isinstance(error["input"], str | int | float) and place[0] not in (
-            "api_key",
-            "admin_token",
-        )
+        is_plain = isinstance(error["input"], str | int | float) and place[0] not in _SECRET_KEYS
         found = f", found {error['input']!r:.80}" if is_plain else ""
         expected = "input should be keys and values" if error["type"] == "model_type" else error["msg"]
         problem = f"{expected[0].lower()}{expected[1:]}{found}"

@@ -42,6 +42,7 @@ def _lower(value: object) -> object:
 
 
 _AnyCase = BeforeValidator(_lower)
+MAX_KEYS = 8
 Role = Literal["prefill", "decode", "both"]
 
 
@@ -164,7 +165,10 @@ class Config(Section):
     metrics: Listen = "127.0.0.1:9090"
     admin: Listen = "127.0.0.1:9091"
     admin_token: Secret | None = from_environment("PREFIXROUTE_ADMIN_TOKEN")
-    api_key: Secret | None = from_environment("PREFIXROUTE_API_KEY")
+    api_key: Annotated[list[Secret], Field(max_length=MAX_KEYS), Many] | None = from_environment(
+        "PREFIXROUTE_API_KEY"
+    )
+    api_key_file: Text | None = from_environment("PREFIXROUTE_API_KEY_FILE")
     tls: TlsConfig | None = None
     transport: Annotated[Literal["grpcio", "nghttp2"], _AnyCase] = "grpcio"
     paths: Annotated[list[PathEntry], Field(min_length=1, max_length=256), BeforeValidator(_paths), Many] = [

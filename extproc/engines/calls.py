@@ -1,4 +1,4 @@
-"""JSON calls to an engine, with the router's API key and with errors that are safe to log."""
+"""JSON calls to an engine, with the router's API keys and with errors that are safe to log."""
 
 import copy
 import io
@@ -6,21 +6,24 @@ import json
 import math
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Self, TypeVar
 
 import aiohttp
 import msgspec
+from cachetools import FIFOCache
 from yarl import URL
 
-NO_SUCH_ROUTE = (401, 403, 404, 405, 501)
+KEY_REFUSED = (401, 403)
+NO_SUCH_ROUTE = (*KEY_REFUSED, 404, 405, 501)
 """How a server refuses a route that it lacks or has turned off. Its API key may guard unknown routes."""
 TIMEOUT_SECONDS = 2.0
 MAX_ANSWER_BYTES = 32 << 20
 BEHIND_SIDECAR_PATH = "/ping"
 """llm-d's sidecar answers `/health` itself, always with 200, but passes this on. Only a 5xx means down."""
 _MISSING_SECONDS = 10.0
+_MAX_TARGETS = 4096
 # vLLM closes a connection that has been idle for 5 s.
 _IDLE_SECONDS = 4.0
 _CONNECT_SHARE = 0.95
@@ -96,16 +99,23 @@ class HttpClient:
 
 
 class EngineCalls:
-    def __init__(self, api_key: str | None, client: HttpClient, has_sidecar: bool = False) -> None:
-        self._authorization = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    def __init__(self, client: HttpClient, has_sidecar: bool = False) -> None:
+        self._credentials: Sequence[Mapping[str, str]] = [{}]
+        """The headers that each API key makes, in order of preference."""
+        self._accepted: FIFOCache[str, Mapping[str, str]] = FIFOCache(_MAX_TARGETS)
+        """What each engine took after it had refused another key."""
         self._client = client
         self._has_sidecar = has_sidecar
+
+    def set_keys(self, keys: Sequence[str]) -> None:
+        self._credentials = [{"authorization": f"Bearer {key}"} for key in keys] or [{}]
+        self._accepted.clear()
 
     def as_client(self, authorization: str | None) -> Self:
         """Returns calls that carry a client's `Authorization` header, or none, in place of the API key."""
         calls = copy.copy(self)
         is_one_line = authorization and authorization.isascii() and authorization.isprintable()
-        calls._authorization = {"authorization": authorization} if authorization and is_one_line else {}
+        calls._credentials = [{"authorization": authorization} if authorization and is_one_line else {}]
         return calls
 
     async def call(
@@ -117,18 +127,22 @@ class EngineCalls:
         headers: Mapping[str, str] | None = None,
     ) -> bytes:
         """Sends a GET, or a POST of `body` as JSON. Any status but 200 raises `EngineError`."""
+        accepted = self._accepted.get(target)
+        credentials = sorted(self._credentials, key=lambda each: each != accepted)
         if self._has_sidecar and path == "/health":
-            status, _ = await self._client.call(
-                target, BEHIND_SIDECAR_PATH, self._authorization, None, seconds
-            )
+            status, _ = await self._client.call(target, BEHIND_SIDECAR_PATH, credentials[0], None, seconds)
             if status >= 500:
                 raise EngineError(f"{BEHIND_SIDECAR_PATH} answered {status}", status)
-        sent = {**self._authorization, **headers} if headers else self._authorization
-        encoded = None
+        sent, encoded = dict(headers or {}), None
         if body is not None:
-            sent = sent | {"content-type": "application/json"}
+            sent["content-type"] = "application/json"
             encoded = body if isinstance(body, bytes) else json.dumps(body).encode()
-        status, answer = await self._client.call(target, path, sent, encoded, seconds)
+        for tried, credential in enumerate(credentials):
+            status, answer = await self._client.call(target, path, {**credential, **sent}, encoded, seconds)
+            if status not in KEY_REFUSED:
+                if tried:
+                    self._accepted[target] = credential
+                break
         if status != 200:
             raise EngineError(f"{path} answered {status}", status)
         return answer

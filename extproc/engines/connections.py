@@ -1,7 +1,9 @@
 """How the router reaches each endpoint: with or without TLS, and straight or through llm-d's sidecar."""
 
 import ssl
+from collections.abc import Sequence
 
+from extproc.config.file import api_keys
 from extproc.config.schema import Config, EndpointTlsConfig, Role
 from extproc.config.tls import MAX_PEM_MIB
 from extproc.engines.calls import EngineCalls, HttpClient
@@ -11,15 +13,19 @@ from scorer.prompts.tokenizer.files import checked_file
 
 class Connections:
     def __init__(self, config: Config) -> None:
-        key = config.api_key.get_secret_value() if config.api_key else None
         tls, has_sidecars = config.endpoint_tls, config.disaggregation == "sidecar"
         self._plain = self._secure = HttpClient()
         if tls:
             self._secure = HttpClient(client_context(tls), tls.server_name)
-        self._to_decoders = EngineCalls(key, self._secure, has_sidecars)
+        self._to_decoders = EngineCalls(self._secure, has_sidecars)
         # llm-d puts its sidecar, and so its TLS, in front of decoders only.
         is_secure = not has_sidecars if tls is None or tls.prefill is None else tls.prefill
-        self._to_prefillers = EngineCalls(key, self._secure if is_secure else self._plain)
+        self._to_prefillers = EngineCalls(self._secure if is_secure else self._plain)
+        self.set_keys(api_keys(config))
+
+    def set_keys(self, keys: Sequence[str]) -> None:
+        for calls in (self._to_decoders, self._to_prefillers):
+            calls.set_keys(keys)
 
     def calls_for(self, role: Role) -> EngineCalls:
         return self._to_prefillers if role == "prefill" else self._to_decoders

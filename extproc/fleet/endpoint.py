@@ -58,6 +58,8 @@ class Endpoint:
         self.pool_expects_events = True
         self.probe_answers: dict[str, list[int]] = {}
         self.tokenizer_differs = False
+        self.key_refusal: int | None = None
+        """The status with which it refuses all our API keys, while it does."""
 
     @property
     def holders(self) -> list[Holder]:

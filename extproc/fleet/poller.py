@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
 from extproc.engines.adapter import EngineMetrics, ServedName
-from extproc.engines.calls import EngineError
+from extproc.engines.calls import KEY_REFUSED, EngineError
 from extproc.fleet.catalog import model_of
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.health.signals import State
@@ -49,7 +49,7 @@ class Poller:
         self._endpoint = endpoint
         self._timeouts = 0
         self._names_at = 0.0
-        self._is_other_engine = False
+        self._must_ask_again = False
         self._sources_unanswered = False
         self._tokenizer_unchecked = False
         self._tokenizer_is_due = asyncio.Event()
@@ -110,7 +110,7 @@ class Poller:
         if is_new or self._names_are_due:
             self._names_at = time.monotonic()
             await self.learn_names()
-            is_new, self._is_other_engine = is_new or self._is_other_engine, False
+            is_new, self._must_ask_again = is_new or self._must_ask_again, False
             if is_new or self._sources_unanswered or endpoint.rank_set.wants_sources:
                 await self._learn_sources()
             await endpoint.learn_release(is_new)
@@ -143,12 +143,17 @@ class Poller:
         try:
             names = await endpoint.engine.names(endpoint.target)
         except EngineError as error:
-            fix = "; set api_key or PREFIXROUTE_API_KEY" if error.status in (401, 403) else ""
+            if error.status:
+                endpoint.key_refusal = error.status if error.status in KEY_REFUSED else None
+            fix = "; set api_key or PREFIXROUTE_API_KEY" if endpoint.key_refusal else ""
             complaint = f"the endpoint's models are unknown: {error}{fix}"
         else:
+            # It may also have refused to tell its sockets, or to answer the tokenizer check.
+            self._must_ask_again |= bool(endpoint.key_refusal)
+            endpoint.key_refusal = None
             if not names and endpoint.names:
                 return  # An engine always serves something, so this is one odd answer.
-            self._is_other_engine |= bool(names) and endpoint.identify(names)
+            self._must_ask_again |= bool(names) and endpoint.identify(names)
             model = self.match_model(names)
             if model is None:
                 served = ", ".join(name.id for name in names[:5])[:300]

@@ -173,8 +173,8 @@ class FakeVllm:
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """As in vLLM, a 401 is sent before the request is counted, so it shows in no metric."""
         request[_DIGEST] = hashlib.sha256(await request.read()).hexdigest()
-        key = self.settings.api_key
-        wrong_key = key and request.headers.get("authorization") != f"Bearer {key}"
+        accepted = [f"Bearer {key}" for key in (self.settings.api_key or "").split()]
+        wrong_key = accepted and request.headers.get("authorization") not in accepted
         if (wrong_key and self._needs_key(request.path)) or self._forced_status(request) == 401:
             return web.json_response({"error": "Unauthorized"}, status=401)
         return await handler(request)

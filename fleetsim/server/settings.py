@@ -23,6 +23,7 @@ class FakeSettings:
     port: int = 0
     """For all three ports, 0 takes a free one."""
     api_key: str | None = None
+    """Several keys have spaces between them, as after vLLM's flag."""
 
     model: str = "tiny"
     aliases: tuple[str, ...] = ()

@@ -67,7 +67,10 @@ def _read_all(kind, encodings, load, folder):
 
 
 def settings_of(path):
-    return _plain(load_config(path).model_dump())
+    settings = load_config(path).model_dump()
+    # The release took one key, which is now a list of one.
+    (settings["api_key"],) = settings["api_key"] or [None]
+    return _plain(settings)
 
 
 def _plain(value):

@@ -81,7 +81,7 @@ async def test_probes_name_a_room_although_the_engine_has_not_told_its_role(tiny
     settings = FakeSettings(tokenizer=str(tiny_folder), role=role, ranks=2, old_release=True, **SGLANG)
     async with fake_server(settings) as server, AsyncExitStack() as stack:
         stack.push_async_callback((client := HttpClient()).close)
-        calls = EngineCalls(None, client)
+        calls = EngineCalls(client)
         adapter = SglangEngine(calls)
         for api in (Api.COMPLETIONS, Api.CHAT):
             await adapter.probe(server.address, "tiny", 30, api)

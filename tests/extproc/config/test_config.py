@@ -5,7 +5,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extproc.config.file import load_config
+from extproc.config.file import api_keys, load_config
 from extproc.config.queue import QueueConfig
 from extproc.config.schema import (
     Config,
@@ -125,10 +125,43 @@ def test_a_fault_is_named_with_its_place(load, content, message):
 
 def test_secrets_come_from_the_environment_and_never_show(load, monkeypatch):
     monkeypatch.setenv("PREFIXROUTE_API_KEY", "hush\n")
-    assert load(PLAIN).api_key.get_secret_value() == "hush"
+    assert api_keys(load(PLAIN)) == ["hush"]
     assert "hush" not in repr(load(PLAIN))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'admin_token: "hush\\nhush"',
+        "api_key: [new, hushé]",
+        "api_key: *hush",
+        "api_key: !hush",
+        "api_key: [hush: x]",
+        "api_key: {hush}",
+        "api_key: [hush",
+    ],
+)
+def test_no_error_quotes_a_secret(load, line):
     with pytest.raises(ConfigError) as raised:
-        load(PLAIN + 'admin_token: "hush\\nhush"\n')
+        load(f"{PLAIN}{line}\n")
+    assert "hush" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"new\nold", b"# Since May\r\n\r\n new \r\nold\r\n", *map("new\nold\n".encode, ("utf-8-sig", "utf-16"))],
+)
+def test_the_key_file_comes_before_the_other_keys(load, tmp_path, content):
+    (tmp_path / "keys").write_bytes(content)
+    assert api_keys(load(f"{PLAIN}api_key: [a, 007]\napi_key_file: keys\n")) == ["new", "old", "a", "007"]
+
+
+@pytest.mark.parametrize("content", [b"", b"\n", "hushé".encode(), b"hush\xff", b"hush\n" * 9, None])
+def test_a_bad_key_file_is_named_and_not_quoted(load, tmp_path, content):
+    if content is not None:
+        (tmp_path / "keys").write_bytes(content)
+    with pytest.raises(ConfigError, match="/keys:") as raised:
+        api_keys(load(f"{PLAIN}api_key_file: keys\n"))
     assert "hush" not in str(raised.value)
 
 

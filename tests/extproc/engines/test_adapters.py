@@ -30,7 +30,7 @@ class Recorded:
 
 
 def calls(routes):
-    return EngineCalls(None, Recorded(routes))
+    return EngineCalls(Recorded(routes))
 
 
 def sglang(without=(), **info):

@@ -8,6 +8,7 @@ import time
 import pytest
 import zmq
 
+from extproc.admin.explain import status
 from extproc.config.schema import Config, EndpointConfig
 from extproc.events import reading
 from extproc.fleet.fleet import load_models
@@ -278,13 +279,18 @@ async def test_names_aliases_and_adapters_choose_the_candidates(bench, tiny_fold
     assert meanings == [("tiny", None), ("tiny", "north")]
 
 
-async def test_the_api_key_is_sent_and_its_lack_is_named(bench, caplog):
-    fake = await bench.fake(api_key="hush")
-    await bench.start(fake)
+async def test_each_engine_gets_the_key_that_it_takes_and_a_refusal_is_named(bench, caplog):
+    old, new = await bench.fake(api_key="hush-old"), await bench.fake(api_key="hush-new")
+    await bench.start(old, new, api_key="hush-old")
     assert "set api_key" in caplog.text
-    assert bench.candidates("tiny").holders
-    await bench.start(fake, api_key="hush")
-    assert bench.endpoint(fake).base_name == "tiny"
+    assert len(bench.candidates("tiny").holders) == 2
+    assert (bench.endpoint(old).key_refusal, bench.endpoint(new).key_refusal) == (None, 401)
+    assert "answers 401" in str(status(bench.fleet))
+
+    bench.fleet.connections.set_keys(["hush-new", "hush-old"])
+    await bench.fleet.refresh_names()
+    assert [bench.endpoint(each).base_name for each in (old, new)] == ["tiny", "tiny"]
+    assert "answers 401" not in str(status(bench.fleet))
     assert "hush" not in caplog.text
 
 
