@@ -56,6 +56,8 @@ class BookedBlocks:
         self._waiting: dict[int, dict[Booking, None]] = {}
         self._unannounced: defaultdict[Holder, dict[Booking, None]] = defaultdict(dict)
         self._ended: dict[Booking, None] = {}
+        self._unawaited: dict[Holder, tuple[int, float, int]] = {}
+        """The last key, the start time and the length of the latest run of blocks that no booking awaited."""
         self._kept: dict[Booking, int] = {}
         self._kept_bytes = 0
         self._hints = SentRequests(self._unannounced_requests)
@@ -81,7 +83,7 @@ class BookedBlocks:
             expected += _set_confirmed(match, np.zeros(len(expected)))
         return matches, expected
 
-    def apply(self, holder: Holder, events: Sequence[Event]) -> tuple[Applied, list[Progress]]:
+    def apply(self, holder: Holder, events: Sequence[Event], now: float) -> tuple[Applied, list[Progress]]:
         """Applies a batch to the index, and moves on the bookings whose blocks it announced."""
         keying = holder.layout.keying
         applied = self._index.apply(holder, events, hints=self._hints)
@@ -91,6 +93,7 @@ class BookedBlocks:
             return applied, []
         moved_on: dict[Booking, None] = {}
         if unannounced:
+            self._note_evictions(holder, applied, now)
             if holder.layout.keying != keying:
                 moved_on.update(unannounced)
             elif holder.token_cache:
@@ -129,6 +132,23 @@ class BookedBlocks:
         self._media.cancel(booking)
         if not successor.holder.is_removed:
             self._hints.move(booking, successor, successor.holder)
+
+    def _note_evictions(self, holder: Holder, applied: Applied, now: float) -> None:
+        """An engine announces a prompt from the end of its hit. So it had lost what precedes the awaited key.
+
+        A long prompt takes several steps, of which only the last may reach that key.
+        """
+        for _, parent, keys in applied.announcements:
+            if len(keys) > 1 and holder.shows_hits:
+                last_key, since, blocks = self._unawaited.get(holder, (None, now, 0))
+                since, blocks = (since, blocks) if last_key == parent else (now, 0)
+                awaited = self._waiting.keys() & keys
+                for key in awaited:
+                    for booking in self._waiting[key]:
+                        if booking.holder is holder and booking.request and not booking.request.reannounces:
+                            lost = keys.index(key) + blocks * (since > booking.sent_at)
+                            booking.evicted_tokens += lost * holder.block_size
+                self._unawaited[holder] = keys[-1], since, 0 if awaited else blocks + len(keys)
 
     def _move_on(self, booking: Booking, confirmed: list[int]) -> int | None:
         """Files the booking under its next unannounced block. Returns the tokens left, if we can tell."""
@@ -174,6 +194,8 @@ class BookedBlocks:
         if layout.spare_tokens:
             tokens = tokens[: request.prompts[-1].length - layout.spare_tokens]
         end = len(tokens) - len(tokens) % (layout.alignment or 1)
+        if start < booking.confirmed_tokens and booking.holder.shows_hits:
+            booking.evicted_tokens += booking.confirmed_tokens - start
         booking.confirmed_tokens, booking.confirmed_key = start, parent
         size, lookahead = layout.keying
         if booking.holder.token_cache:
@@ -221,6 +243,7 @@ class BookedBlocks:
         for booking in list(self._unannounced[holder]):
             self._forget(booking)
         del self._unannounced[holder]
+        self._unawaited.pop(holder, None)
         self._media.drop_holder(holder)
 
     def _unannounced_requests(self, holder: Holder) -> Iterator[Request]:

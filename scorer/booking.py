@@ -33,10 +33,17 @@ class Booking:
     use: Use | None = None
     """Its part in the estimate of a cache that sends no events."""
     is_open: bool = True
+    on_prefilled: "Callable[[Booking], None] | None" = None
+    """It is called once: when the prompt's last block is announced, or else when the booking ends."""
 
     # What it adds to its holder's load. `Loads` writes these.
     number: int = 0
     """Its place in the order of booking."""
+    cached_tokens: int = 0
+    """Those that were expected to be cached when it was booked."""
+    first_token_at: float = 0.0
+    is_timed: bool = False
+    """Whether `first_token_at` comes from the event for its last block. Until then it is a prediction."""
     queued_tokens: int = 0
     """The uncached tokens that the engine has not computed yet."""
     unwatched_tokens: int = 0
@@ -49,6 +56,8 @@ class Booking:
     """Kept only while blocks are still to be announced, and while there is room."""
     awaited_key: int | None = None
     confirmed_tokens: int = 0
+    evicted_tokens: int = 0
+    """Tokens that were cached when it was booked, and that the engine had lost when it began the request."""
     confirmed_key: int = 0
     """The key before `awaited_key`."""
     last_key: int | None = None
@@ -56,6 +65,11 @@ class Booking:
 
     detached_at: float | None = None
     on_end: Callable[[bool], None] | None = None
+
+    def tell_prefilled(self) -> None:
+        if tell := self.on_prefilled:
+            self.on_prefilled = None
+            tell(self)
 
     @property
     def state(self) -> BookingState:

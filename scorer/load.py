@@ -218,6 +218,12 @@ class Loads:
         seconds = speed.per_token * self._queued[slot] + speed.per_attended * self._attended[slot]
         return seconds * self._prefill_factor[slot]
 
+    def wait_seconds(self, slot: int) -> float:
+        """What a new request's TTFT has beside its own prefill: the prompts ahead of it, and decode steps."""
+        step = self.holders[slot].traffic.speed.step_seconds(self._context[slot]) * self._step_factor[slot]
+        # On average, half of the step in progress is left.
+        return self.queued_seconds(slot) + step * (1.5 if self._requests[slot] else 1)
+
     def seconds_per_token(self, slot: int) -> float | None:
         """For the prompts that it has before it, or a usual one. None until this holder has been timed."""
         load = self.holders[slot]
@@ -251,8 +257,10 @@ class Loads:
             load.traffic.speed.prefill_seconds(new_tokens, prompt_tokens - new_tokens)
             * load.prefill_factor.value
         )
+        booking.cached_tokens = prompt_tokens - new_tokens
+        booking.first_token_at = now + self.wait_seconds(slot) + seconds
         if expects_events:
-            booking.done_by = now + self.queued_seconds(slot) + seconds + _UNANNOUNCED_SECONDS
+            booking.done_by = booking.first_token_at + _UNANNOUNCED_SECONDS
         else:
             booking.done_by = load.guessed_done_at = (
                 max(now, load.guessed_done_at if load.open.queue else now) + seconds
@@ -292,6 +300,14 @@ class Loads:
             booking.done_by = now + _UNANNOUNCED_SECONDS
             if not tokens_left:
                 del load.open.queue[booking]
+        if not booking.is_unannounced:
+            # The first token follows the rest of the prompt, and any step that was announced at its start.
+            early = load.announced[0] if load.announced and load.traffic.announces_early else None
+            booking.first_token_at, booking.is_timed = now, True
+            if tokens_left:
+                booking.first_token_at += load.speed.prefill_seconds(tokens_left, booking.confirmed_tokens)
+            if early:
+                booking.first_token_at += load.speed.busy_step_seconds(early)
         load.intake.announced(watched - booking.watched_tokens, now)
         self._started(booking)
         self._judge(slot)

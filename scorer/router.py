@@ -89,7 +89,7 @@ class Router:
         """Applies one batch of a holder's events, and confirms the bookings that it announces."""
         if self.before_apply:
             self.before_apply(holder, events)
-        applied, progress = self._booked.apply(holder, events)
+        applied, progress = self._booked.apply(holder, events, now)
         # They come in the order of secret hashes, and the engine starts them in the order of booking.
         progress.sort(key=lambda each: each[0].number)
         computed = [
@@ -105,6 +105,8 @@ class Router:
                 self.loads.dequeue(booking)
             else:
                 self.loads.prefilled(booking, tokens_left, now)
+                if booking.is_timed:
+                    booking.tell_prefilled()
         return applied
 
     def report(self, holder: Holder, report: EngineReport, now: float) -> None:
@@ -177,19 +179,10 @@ class Router:
 
     def ttft_seconds(self, decision: Decision, position: int) -> float:
         """When the request's first token would come on that candidate, with its wait in the queue."""
-        slot, loads, cached = (
-            decision.candidates.slots[position],
-            self.loads,
-            float(decision.expected[position]),
-        )
-        speed, held = (
-            loads.holders[slot].speed,
-            loads.held.seconds_before(decision.rank, decision.candidates.slots),
-        )
-        own = speed.prefill_seconds(decision.prompt_tokens - cached, cached) + speed.step_seconds(
-            loads.context_tokens[slot]
-        )
-        return float(held[position] + loads.queued_seconds(slot) + own)
+        slots, cached = decision.candidates.slots, float(decision.expected[position])
+        held, slot = self.loads.held.seconds_before(decision.rank, slots)[position], slots[position]
+        own = self.loads.holders[slot].speed.prefill_seconds(decision.prompt_tokens - cached, cached)
+        return float(held + self.loads.wait_seconds(slot) + own)
 
     def plan(self, decision: Decision, now: float) -> Plan:
         """Adds a prefiller to a decision, if its candidates have any and splitting pays."""
@@ -252,7 +245,8 @@ class Router:
         moved = Booking(holder, booking.prompt_tokens, now, booking.prefix, booking.adapter)
         if use:
             self._sent.release(booking.holder, use, was_served=False)
-        booking.turn = booking.use = None
+        moved.on_prefilled = booking.on_prefilled
+        booking.turn = booking.use = booking.on_prefilled = None
         self._booked.hand_over(booking, moved)
         self.release(booking)
         self._open(moved, request, match, cached, booking.prompt_tokens)
@@ -267,6 +261,7 @@ class Router:
         """Ends a booking. Harmless a second time, and after its holder is gone."""
         if not booking.is_open:
             return
+        booking.tell_prefilled()
         self._booked.end(booking)
         if booking.use:
             self._sent.release(booking.holder, booking.use, was_served=True)

@@ -48,6 +48,10 @@ class Speed(NamedTuple):
     def step_seconds(self, context_tokens: float) -> float:
         return self.per_step + self.per_context * context_tokens
 
+    def busy_step_seconds(self, prefill: "Prefill") -> float:
+        tokens, attended, context_tokens = prefill
+        return self.per_token * tokens + self.per_attended * attended + self.step_seconds(context_tokens)
+
     def times(self, prefill: float, step: float) -> "Speed":
         per_token, per_attended, per_step, per_context, is_measured = self
         return Speed(

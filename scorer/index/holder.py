@@ -76,6 +76,11 @@ class Holder:
         """0 until an event tells."""
         return self.layout.keying.block_size
 
+    @property
+    def shows_hits(self) -> bool:
+        """Whether the events of a prompt begin exactly where its hit ended."""
+        return bool(self.only_tier) and not self.layout.is_radix and not self.drops_block
+
     def count_blocks(self) -> int:
         blocks = self.token_cache.blocks if self.token_cache else 0
         for tier_blocks in self.tiers.values():
