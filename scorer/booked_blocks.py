@@ -194,7 +194,7 @@ class BookedBlocks:
         if layout.spare_tokens:
             tokens = tokens[: request.prompts[-1].length - layout.spare_tokens]
         end = len(tokens) - len(tokens) % (layout.alignment or 1)
-        if start < booking.confirmed_tokens and booking.holder.shows_hits:
+        if start < booking.confirmed_tokens and (booking.holder.shows_hits or not booking.holder.blocks):
             booking.evicted_tokens += booking.confirmed_tokens - start
         booking.confirmed_tokens, booking.confirmed_key = start, parent
         size, lookahead = layout.keying
