@@ -15,7 +15,7 @@ from extproc.fleet.catalog import Catalog, Readers
 from extproc.pipeline.request import Refused
 from extproc.pipeline.screening import Screening
 from scorer import Reason, Request, Unscorable
-from scorer.estimates.leading import conversation_in, conversation_of
+from scorer.estimates.leading import conversation_of, leading_fields
 from scorer.prompts import Body, parse_body
 
 # An engine would answer such a request with an error.
@@ -40,14 +40,14 @@ def skim(raw: bytes, body: Body | None, screening: Screening) -> Skim:
     if fields and screening.watched.isdisjoint(fields):
         return Skim(fields, conversation_of(fields))
     found = members(raw, screening.watched | _SKIMMED)
-    values = dict(fields)
     unparsed = {} if fields else found or {}
+    values = {**fields, **leading_fields(unparsed)}
     for name in _SKIMMED & unparsed.keys():
         with suppress(ValueError, msgspec.DecodeError):
             values[name] = msgspec.json.decode(
                 memoryview(unparsed[name])[:_MAX_SKIMMED_BYTES], type=str | int
             )
-    conversation = conversation_of(fields) if fields else conversation_in(unparsed)
+    conversation = conversation_of(values)
     try:
         return Skim(values, conversation, screening.edits(raw, found))
     except Refused as refused:

@@ -1,22 +1,25 @@
 """Names a conversation by its leading messages, which all its turns share. It needs no tokenizer.
 
 The name only steers a request, so it is made from samples of the text, and costs the same for any length.
+It is the same in every process, so that replicas choose the same version of a model for it.
 """
 
 from collections.abc import Mapping
-from itertools import islice, takewhile
+from itertools import islice
 from typing import Any
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 _LISTS = ("messages", "input")
-_TEXTS = ("prompt", "text", "input")
+_TEXTS = ("prompt", "text")
 # Requests that differ in one of these share no cache, or no prefix.
-_SETTINGS = ("model", "cache_salt", "extra_key", "lora_path")
-_PREAMBLES = ("system", "instructions")
+_SETTINGS = ("model", "cache_salt", "extra_key", "lora_path", "system", "instructions")
 _OPENING_ROLES = ("system", "developer", "user")
+# From turn to turn, clients move their cache marks, and wrap a text in a part or in a message.
+_WRAPPING = frozenset(("cache_control", "type", "role"))
 _MAX_MESSAGES = _MAX_PARTS = 8
-_MAX_DEPTH = 4
+_MAX_DEPTH = 5
 _SAMPLED_CHARS = 256
 # A bare prompt has no messages, so its start stands for them.
 _PROMPT_CHARS = 1024
@@ -28,28 +31,31 @@ _skim_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 def conversation_of(fields: Mapping[str, Any]) -> int | None:
     """Hashes the messages before the first answer. Returns None for a body that has no prompt."""
-    start: object = None
-    for name in _LISTS:
-        if type(messages := fields.get(name)) is list:
-            start = start or tuple(map(_sample, takewhile(_opens, messages[:_MAX_MESSAGES])))
-    for name in () if start else _TEXTS:
-        if type(text := fields.get(name)) is str:
-            start = start or text[:_PROMPT_CHARS]
-    if not start:
+    texts = _sampled(_cut_at_answer(fields)[0], [])
+    texts = texts or [text[:_PROMPT_CHARS] for name in _TEXTS if type(text := fields.get(name)) is str]
+    if not texts:
         return None
-    settings = [value if type(value := fields.get(name)) is str else None for name in _SETTINGS]
-    return hash((start, *settings, *[_sample(fields[name]) for name in _PREAMBLES if name in fields]))
+    for name in _SETTINGS:
+        if name in fields:
+            texts += _sampled(fields[name], [name])
+    return xxh3_64_intdigest("\0".join(texts).encode(errors="surrogatepass"))
 
 
-def conversation_in(members: Mapping[str, msgspec.Raw]) -> int | None:
-    """The same for a body that we had no time to parse."""
-    names = members.keys() & {*_LISTS, *_TEXTS, *_SETTINGS, *_PREAMBLES}
+def first_answer_of(fields: Mapping[str, Any]) -> int | None:
+    """A hash that tells apart conversations which open alike. It is None for a first turn."""
+    answer = _cut_at_answer(fields)[1]
+    return None if answer is None else hash(tuple(_sampled(answer, [])))
+
+
+def leading_fields(members: Mapping[str, msgspec.Raw]) -> dict[str, object]:
+    """As much as those two need of a body that we had no time to parse."""
+    names = members.keys() & {*_LISTS, *_TEXTS, *_SETTINGS}
     if sum(len(members[name]) for name in names) > _MAX_SKIMMED_BYTES:
-        return None
+        return {}
     try:
-        return conversation_of({name: _leading(members[name]) for name in names})
+        return {name: _leading(members[name]) for name in names}
     except (msgspec.MsgspecError, ValueError, RecursionError):
-        return None
+        return {}
 
 
 def _leading(value: msgspec.Raw) -> object:
@@ -58,17 +64,27 @@ def _leading(value: msgspec.Raw) -> object:
     return msgspec.json.decode(value)
 
 
-def _opens(message: object) -> bool:
-    return type(message) is dict and message.get("role") in _OPENING_ROLES
+def _cut_at_answer(fields: Mapping[str, Any]) -> tuple[object, object]:
+    """Returns the opening, and the first answer or None. A greeting before any question is no answer."""
+    messages, is_asked = fields.get("messages") or fields.get("input"), False
+    if type(messages) is not list:
+        return messages, None
+    for at, message in enumerate(messages[:_MAX_MESSAGES]):
+        if type(message) is not dict or (is_asked and message.get("role") not in _OPENING_ROLES):
+            return messages[:at], message
+        is_asked |= message.get("role") == "user"
+    return messages, None
 
 
-def _sample(value: object, depth: int = _MAX_DEPTH) -> object:
+def _sampled(value: object, texts: list[str], depth: int = _MAX_DEPTH) -> list[str]:
+    """Adds a sample of each text in the value to `texts`, and returns that list."""
     if type(value) is str:
-        return len(value), value[:_SAMPLED_CHARS], value[-_SAMPLED_CHARS:]
-    if depth and type(value) is list:
-        return tuple([_sample(each, depth - 1) for each in value[:_MAX_PARTS]])
-    if depth and type(value) is dict:
-        # Anthropic's clients move their `cache_control` marks from turn to turn.
-        parts = (each for name, each in value.items() if name != "cache_control")
-        return tuple([_sample(each, depth - 1) for each in islice(parts, _MAX_PARTS)])
-    return None
+        texts.append(f"{len(value)}:{value[:_SAMPLED_CHARS]}{value[-_SAMPLED_CHARS:]}")
+    elif depth and type(value) is list:
+        for each in value[:_MAX_PARTS]:
+            _sampled(each, texts, depth - 1)
+    elif depth and type(value) is dict:
+        for name, each in islice(value.items(), _MAX_PARTS):
+            if name not in _WRAPPING:
+                _sampled(each, texts, depth - 1)
+    return texts
