@@ -228,8 +228,8 @@ class Router:
             if request and self._sent.remembers(holder):
                 booking.use = self._sent.use(holder, marks_of(request))
             if decision.conversation is not None:
-                booking.turn = Turn(holder, holder.resets, booking.prompt_tokens)
-                self.conversations.by_name[decision.conversation] = booking.turn
+                booking.turn = Turn(holder, holder.resets, booking.prompt_tokens, now)
+                self.conversations.add(decision.conversation, booking.turn)
         return booking
 
     def move(self, booking: Booking, holder: Holder, now: float) -> Booking:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from extproc.fleet.counters import SCORED
+from extproc.fleet.draining import removal_rows
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from scorer import Decision, Holder, Request, Scale, cached_tokens, score
@@ -114,7 +115,7 @@ def compare(fleet: Fleet, first: Request, second: Request) -> dict[str, Any]:
 
 
 def status(fleet: Fleet) -> dict[str, Any]:
-    rows = []
+    rows, removal = [], removal_rows(fleet, time.monotonic())
     for endpoint in fleet.endpoints.values():
         counters, totals = endpoint.counters, endpoint.totals
         report = fleet.router.last_report(endpoint.holders[0], time.monotonic())
@@ -140,7 +141,8 @@ def status(fleet: Fleet) -> dict[str, Any]:
                 "responses": counters.responses
                 if any(counters.responses.values()) or not totals
                 else totals.responses,
-                "drain": endpoint.spec.drain,
+                "drain": bool(endpoint.spec.drain),
+                **removal[endpoint],
                 "models": [name.id for name in endpoint.names or ()],
                 "ranks": len(endpoint.ranks),
                 "events_connected": all(rank.stream.is_connected for rank in endpoint.ranks.values()),

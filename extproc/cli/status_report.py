@@ -15,6 +15,7 @@ def status_lines(answer: Answer) -> list[str]:
         engine_lines(answer),
         speed_lines(answer),
         fleet_lines(answer),
+        removal_lines(answer),
         problem_lines(answer),
     )
 
@@ -113,8 +114,6 @@ def _described(row: Answer) -> str:
         parts.append(f"{row['ranks']} ranks")
     if weight not in (None, 1):
         parts.append(f"weight {weight:g}")
-    if row["drain"] and _state(row) != "draining":
-        parts.append("draining")
     return "; ".join(parts)
 
 
@@ -132,6 +131,19 @@ def fleet_lines(answer: Answer) -> list[str]:
     if queue := answer.get("queue"):
         waiting = counted(queue["requests"], "request")
         lines += wrapped(f"Queue: {waiting} waiting. The fleet is {queue['saturation']:.0%} saturated.")
+    return lines
+
+
+def removal_lines(answer: Answer) -> list[str]:
+    lines = []
+    for row in answer["endpoints"]:
+        if row.get("safe_to_stop"):
+            lines += wrapped(f"{row['address']} is drained, and safe to stop.")
+        elif row["drain"]:
+            lines += wrapped(f"{row['address']} is draining: {'; '.join(row.get('drain_waits_for', ()))}.")
+        elif row.get("cheapest_to_remove"):
+            held = f"{counted(row['conversations'], 'conversation')} of {row['conversation_tokens']:,} tokens"
+            lines += wrapped(f"{row['address']} would cost least to remove: it has {held} in all.")
     return lines
 
 

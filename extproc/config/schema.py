@@ -1,6 +1,8 @@
 """Every setting, with its default and its bounds. `docs/configuration.md` describes them."""
 
 import re
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -8,7 +10,9 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    PlainValidator,
     StringConstraints,
+    TypeAdapter,
     field_validator,
     model_validator,
 )
@@ -54,13 +58,24 @@ def _host_name(name: str | None) -> str | None:
     return name
 
 
+def _switch_or_time(value: object) -> bool | datetime:
+    """A duration, or a time with no zone, would mean something else to each replica and after a restart."""
+    with suppress(ValueError):
+        return TypeAdapter(bool).validate_python(value)
+    with suppress(ValueError):
+        if (until := datetime.fromisoformat(re.sub(" ?(UTC|GMT|Z)$", "Z", str(value).upper()))).tzinfo:
+            return until
+    example = datetime.now(UTC) + timedelta(minutes=30)
+    raise ValueError(f"{value!r:.80} is not true, false or a time with its zone, such as {example:%FT%RZ}")
+
+
 class EndpointConfig(Section):
     address: Address
     events: Socket | None = None
     events_listen: Socket | None = None
     replay: Socket | None = None
     ranks: Ranks | None = None
-    drain: bool = False
+    drain: Annotated[bool | datetime, PlainValidator(_switch_or_time)] = False
     weight: Annotated[Number, Field(ge=0.01, le=1000)] = 1.0
     engine: Annotated[EngineKind | None, _AnyCase] = None
     role: Annotated[Role, _AnyCase] = "both"

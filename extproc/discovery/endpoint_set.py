@@ -5,7 +5,8 @@ import socket
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 
 from extproc import addresses
 from extproc.config.schema import Config, EndpointConfig, EngineKind, Role
@@ -46,7 +47,8 @@ class EndpointSpec:
     engine: EngineKind | None = None
     role: Role = "both"
     expect_events: bool | None = field(default=None, compare=False)
-    drain: bool = field(default=False, compare=False)
+    drain: bool | datetime = field(default=False, compare=False)
+    """With a time, it keeps its conversations until then."""
     weight: float = field(default=1.0, compare=False)
 
     @property
@@ -175,7 +177,10 @@ class EndpointSet:
             ]
         distinct: dict[str, EndpointSpec] = {}
         for spec in specs:
-            distinct.setdefault(spec.target or spec.address, spec)
+            first = distinct.setdefault(key := spec.target or spec.address, spec)
+            # An entry that only drains a discovered engine must not make it start afresh.
+            if first.drain and first == EndpointSpec(key, key) and spec.is_discovered:
+                distinct[key] = replace(spec, drain=spec.drain or first.drain)
         return list(distinct.values())
 
 

@@ -42,6 +42,8 @@ class Need(NamedTuple):
     """Whether a split would lose part of the answer."""
     given_up_on: frozenset[Rank] = frozenset()
     """The ranks on which its client has twice waited in vain."""
+    stays_on: Endpoint | None = None
+    """The draining endpoint that has its conversation."""
 
 
 class _Case(NamedTuple):
@@ -75,7 +77,7 @@ _RULES = (
     _Rule("down", lambda e, r, _: r.health.state is State.DOWN, is_strict=True),
     # With nothing better left, Envoy alone would try these too, and they may well serve.
     _Rule("down", lambda e, r, _: r.health.state is State.UNREADY),
-    _Rule("draining", lambda e, r, _: e.spec.drain),
+    _Rule("draining", lambda e, r, case: e.spec.drain and e is not case.need.stays_on),
     _Rule(
         "its engine would refuse the request", lambda e, r, case: e.engine.kind in case.need.refusing_kinds
     ),
@@ -122,6 +124,8 @@ class Eligibility:
         self._known: FIFOCache[tuple[object, ...], Eligible] = FIFOCache(1 + _MAX_REMEMBERED_BYTES // size)
 
     def of(self, need: Need, now: float = math.inf) -> Eligible:
+        if need.stays_on and not need.stays_on.keeps_conversations:
+            need = need._replace(stays_on=None)  # The time ran out while the request was held.
         name = need.name if self._catalog.knows(need.name) else ""
         # Lengths that fit the same endpoints share an entry. One that fits none gets the longest contexts.
         fit = min(bisect_left(self._contexts, need.context_tokens), len(self._contexts) - 1)

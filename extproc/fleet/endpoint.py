@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.engines.adapter import EngineMetrics, EventFormat, RankWork, ServedName, Totals
@@ -85,6 +86,11 @@ class Endpoint:
     def checks_model(self) -> bool:
         """Whether it is known to refuse a request for a model that it does not serve."""
         return checks_model(self._choice.stated if self.names is None else self.engine.kind)
+
+    @property
+    def keeps_conversations(self) -> bool:
+        """Whether it drains with a time that has not yet come."""
+        return isinstance(self.spec.drain, datetime) and datetime.now(UTC) < self.spec.drain
 
     @property
     def needs_prefiller(self) -> bool:

@@ -81,7 +81,7 @@ class Fleet:
         self.sockets = EventSockets(is_deciding)
         self.senders = Senders(self.endpoints)
         self._tokenizer_check = TokenizerCheck(self.endpoints)
-        self._prober = Prober(self.endpoints, self.router)
+        self.prober = Prober(self.endpoints, self.router)
         self._retried: FIFOCache[int, frozenset[Rank]] = FIFOCache(_MAX_RETRIED)
         self.pick_checks = PickChecks(self.router.index)
         self._adapters: FIFOCache[str, tuple[Model, str]] = FIFOCache(_MAX_ADAPTERS)
@@ -139,10 +139,10 @@ class Fleet:
         self.is_shadow = config.shadow
         self._expects_events = config.expect_events
         # Ejection sends probes, and shadow mode leaves the engines alone.
-        self._prober.is_enabled = config.ejection and not config.shadow
+        self.prober.is_enabled = config.ejection and not config.shadow
         for endpoint in self.endpoints.values():
             endpoint.pool_expects_events = config.expect_events
-            if not self._prober.is_enabled:
+            if not self.prober.is_enabled:
                 endpoint.observe(Pardoned(), time.monotonic())
 
     def sent(self, endpoint: Endpoint, holder: Holder, sent: Sent, now: float) -> None:
@@ -266,8 +266,8 @@ class Fleet:
 
     def _add(self, spec: EndpointSpec) -> None:
         choice = AdapterChoice(self.connections.calls_for(spec.role), spec.engine or self._stated_kind)
-        endpoint = Endpoint(spec, choice, self._wiring, self._changed, self._prober.start)
-        poller = Poller(endpoint, self.endpoints, self.models, self._tokenizer_check, self._prober)
+        endpoint = Endpoint(spec, choice, self._wiring, self._changed, self.prober.start)
+        poller = Poller(endpoint, self.endpoints, self.models, self._tokenizer_check, self.prober)
         poller.match_model(None)
         endpoint.pool_expects_events = self._expects_events
         endpoint.rank_set.subscribe()

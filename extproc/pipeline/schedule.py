@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from extproc.config.schema import Config
 from extproc.fleet.audits import Prediction
+from extproc.fleet.draining import keeper_of
 from extproc.fleet.eligibility import ANSWERS_ANY, NOT_ALONE, ONLY_PREFILLS, Eligible, Need
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
@@ -79,6 +80,8 @@ class Scheduler:
     def preview(self, request: Request, need: Need, now: float) -> tuple[Plan, Need]:
         """Finds the cheapest plan, and books nothing. The need may have gained endpoints to avoid."""
         self._fleet.sockets.turns.catch_up()
+        if keeper := keeper_of(self._fleet, request.conversation, request.tokens, now):
+            need = need._replace(stays_on=keeper)
         decision, catalog = self._cheapest(request, need, now), self._fleet.catalog
         if catalog.has_weights and (
             over := self._fleet.shares.over_their_share(decision, catalog.endpoint_of)
