@@ -7,7 +7,8 @@ Every operation costs O(blocks named).
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from hashlib import blake2b
+
+from xxhash import xxh3_64
 
 from scorer.request import TokenIds
 
@@ -24,16 +25,16 @@ def block_hashes(
 
     Blocks that end together have one hash, whatever their size. `media` is as in `Job`.
     """
-    chain = blake2b(repr((seed, adapter, salt)).encode(), digest_size=8)
-    hashes = []
+    chain = xxh3_64(repr((seed, adapter, salt)).encode())
+    data, hashes = tokens.data, []
     for end in range(block_size, len(tokens) + 1, block_size):
-        chain.update(tokens[end - block_size : end].data)
+        chain.update(data[end - block_size : end])
         whole = chain
         if media:
             whole = chain.copy()
             for identifier, start, _ in media:
                 whole.update(repr((identifier, start)).encode() if start < end else b"")
-        hashes.append(int.from_bytes(whole.digest(), "big"))
+        hashes.append(whole.intdigest())
     return hashes
 
 

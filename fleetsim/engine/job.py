@@ -37,6 +37,10 @@ class EngineSettings:
     """Compute the last block of every hit again, as vLLM does with EAGLE and a KV connector."""
     transfer_rate: float = 100_000
     """Tokens a second that it pulls from prefillers, one job at a time. That model's KV over 200 Gbit/s."""
+    host_tokens: int = 0
+    """The size of its CPU tier."""
+    host_rate: float = 100_000
+    """Tokens a second that it loads from there, one job at a time."""
 
     @property
     def cache_tokens(self) -> int:
@@ -119,8 +123,10 @@ class Job:
 
     # The rest is the engine's to write.
     cached_tokens: int | None = None
-    """The hit when it first ran."""
+    """The hit when it first ran, in both tiers."""
     pulled_tokens: int = 0
+    loading_tokens: int = 0
+    """What it is loading from the CPU tier now."""
     shared_blocks: int = 0
     """How many of its blocks the full-attention group held, even if the window group did not."""
     generated: int = 0

@@ -6,7 +6,8 @@ Decoding jobs all gain one token a step, so none is visited on each step. A heap
 next fills a block, needs one, or ends, and the steps in between pass as one run.
 
 A job that pulls its prompt from a prefiller holds its blocks and counts as waiting, while steps go on. Its
-blocks are announced when the transfer has ended, and it then computes only the prompt's last token.
+blocks are announced when the transfer has ended, and it then computes only the prompt's last token. A job
+that loads blocks from the CPU tier waits in the same way.
 """
 
 import itertools
@@ -16,6 +17,7 @@ from collections import deque
 from heapq import heappop, heappush
 
 from fleetsim.engine.block_cache import BlockCache
+from fleetsim.engine.host_cache import HostCache
 from fleetsim.engine.job import EngineSettings, Job, Step
 from fleetsim.engine.window_cache import WindowCache
 from scorer.events import Attention, Cleared, Event, MediaRange, Removed, Stored
@@ -28,6 +30,7 @@ class Engine:
         """`longest_run_s` is for a caller that streams tokens. It changes no outcome."""
         self.settings = settings
         self.cache = BlockCache(settings.num_blocks)
+        self.host = HostCache(settings.host_tokens // settings.block_size) if settings.host_tokens else None
         self.windows = None
         if settings.window:
             self.windows = WindowCache(
@@ -41,6 +44,8 @@ class Engine:
         self.finished_requests = 0
         self.computed_tokens = self.pulled_tokens = 0
         """Tokens that it prefilled, also again after a preemption, and tokens that it pulled instead."""
+        self.loaded_tokens = 0
+        """The part of `cached_tokens` that came from the CPU tier."""
         self._pulling: dict[Job, float] = {}
         """When each job's transfer ends, the earliest first."""
         self._pulled: list[Job] = []
@@ -120,6 +125,8 @@ class Engine:
             return False
         if self.windows:
             self.windows.reset()
+        if self.host:
+            self.host.blocks.clear()
         self._events.append(Cleared())
         return True
 
@@ -204,36 +211,47 @@ class Engine:
         self.cache.hold(hit)
         job.blocks, job.computed = hit, len(hit) * size
         is_first_run = job.cached_tokens is None
+        is_pulled = is_first_run and job.remote_tokens
+        if self.host and job.reads_cache and not is_pulled:
+            reusable = job.hashes[: (job.prompt_length - 1) // size]
+            job.loading_tokens = self.host.count_leading(reusable[len(hit) :]) * size
+            self.host.touch(reusable)
         if is_first_run:
-            job.cached_tokens = job.computed
+            job.cached_tokens = job.computed + job.loading_tokens
             self.prompt_tokens += job.prompt_length
-            self.cached_tokens += job.computed
+            self.cached_tokens += job.cached_tokens
+            self.loaded_tokens += job.loading_tokens
         if job.reannounces and hit:
             self._announce(job, 0, len(hit))
-        if is_first_run and job.remote_tokens:
-            self._begin_pull(job, now)
+        if is_pulled:
+            job.pulled_tokens = max(0, min(job.remote_tokens, job.prompt_length) - job.computed)
+            self._begin_pull(job, job.pulled_tokens, self.settings.transfer_rate, now)
+        elif job.loading_tokens:
+            self._begin_pull(job, job.loading_tokens, self.settings.host_rate, now)
         else:
             self.running[job] = None
             self._prefilling.append(job)
         return job
 
-    def _begin_pull(self, job: Job, now: float) -> None:
-        job.pulled_tokens = max(0, min(job.remote_tokens, job.prompt_length) - job.computed)
-        job.unsealed = -(-job.pulled_tokens // self.settings.block_size)
+    def _begin_pull(self, job: Job, tokens: int, rate: float, now: float) -> None:
+        job.unsealed = -(-tokens // self.settings.block_size)
         if evicted := self.cache.take(job.unsealed):
             self._events.append(Removed(evicted))
         link_free_at = max(now, next(reversed(self._pulling.values()), now))
-        self._pulling[job] = link_free_at + job.pulled_tokens / self.settings.transfer_rate
+        self._pulling[job] = link_free_at + tokens / rate
 
     def _end_pulls(self, now: float) -> None:
         for job in [job for job, ends_at in self._pulling.items() if ends_at <= now]:
             del self._pulling[job]
             self.running[job] = None
             self._prefilling.append(job)
-            self._extend(job, job.computed + job.pulled_tokens)
-            job.computed = min(job.computed + job.pulled_tokens, job.prompt_length - 1)
-            self.pulled_tokens += job.pulled_tokens
-            self._pulled.append(job)
+            end = job.computed + (job.loading_tokens or job.pulled_tokens)
+            self._extend(job, end)
+            job.computed = min(end, job.prompt_length - 1)
+            if not job.loading_tokens:
+                self.pulled_tokens += job.pulled_tokens
+                self._pulled.append(job)
+            job.loading_tokens = 0
 
     def _prefill(self, job: Job, budget: int) -> int:
         chunk = min(budget, job.prompt_length + job.generated - job.computed)
@@ -242,6 +260,9 @@ class Engine:
         self._positions += chunk * (job.computed + chunk / 2)
         job.computed += chunk
         self.computed_tokens += chunk
+        if self.host:
+            computed = min(job.computed, job.prompt_length) // self.settings.block_size
+            self._events += self.host.store(job.hashes[:computed])
         return chunk
 
     def _extend(self, job: Job, length: int) -> bool:
@@ -346,5 +367,7 @@ class Engine:
             self._release(job)
 
     def _release(self, job: Job) -> None:
+        if self.host:
+            self.host.touch(job.hashes[: job.prompt_length // self.settings.block_size])
         self.cache.release(job.blocks, job.unsealed)
         job.blocks, job.unsealed = [], 0

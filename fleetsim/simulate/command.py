@@ -41,6 +41,14 @@ _BEST = "best"
     help="Each engine is Qwen3-32B on two of these.",
 )
 @click.option("--cache-tokens", type=_COUNT, help="Of each engine.  [default: h100 301808, h200 700000]")
+@click.option("--host-cache-tokens", type=click.IntRange(0), default=0, help="Each engine's CPU tier.")
+@click.option(
+    "--host-load-rate",
+    type=_POSITIVE,
+    default=100_000,
+    show_default=True,
+    help="Tokens a second that an engine loads from its CPU tier.",
+)
 @click.option(
     "--prefill-rate",
     type=_POSITIVE,
@@ -271,6 +279,8 @@ def _workload(
     endpoints: int,
     gpu: str,
     cache_tokens: int | None,
+    host_cache_tokens: int,
+    host_load_rate: float,
     prefill_rate: float | None,
     block_size: int | None,
     replicas: int,
@@ -305,6 +315,7 @@ def _workload(
 
     size = block_size or workload.deployment.engine.block_size
     engine = GPUS[gpu].with_cache(cache_tokens, size)
+    engine = replace(engine, host_tokens=host_cache_tokens, host_rate=host_load_rate)
     # The engine reserves a block, and refuses a request that could never fit.
     calls = [call for call in workload.calls if call.longest_turn <= (engine.num_blocks - 1) * size]
     if len(calls) < len(workload.calls):

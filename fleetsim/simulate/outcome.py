@@ -27,6 +27,7 @@ class Timing:
     """The hit on the engine that computed the prompt."""
     output_tokens: int = 0
     is_split: bool = False
+    conversation: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,8 @@ class Outcome:
     """The time per output token after the first, as a mean over the requests."""
     split_share: float = 0.0
     """The share of the requests that went to a prefiller."""
+    session_mean_s: float = 0.0
+    """From a conversation's first request to the end of its last answer, pauses included."""
 
 
 def summarize(timings: Sequence[Timing], engine: EngineSettings, warm_up_s: float = 0.0) -> Outcome:
@@ -78,6 +81,8 @@ def summarize(timings: Sequence[Timing], engine: EngineSettings, warm_up_s: floa
     if any(each.tenant for each in timings):
         for each in timings:
             by_tenant[each.tenant].append(each)
+    started_at = {each.conversation: each.arrived_at for each in reversed(timings)}
+    lasted = {each.conversation: each.ended_at - started_at[each.conversation] for each in timings}
     return Outcome(
         hit_rate=sum(each.cached_tokens for each in served) / sum(each.prompt_tokens for each in served),
         ttft_mean_s=float(np.mean(ttfts)),
@@ -93,6 +98,7 @@ def summarize(timings: Sequence[Timing], engine: EngineSettings, warm_up_s: floa
         tenants={name: _of_tenant(own) for name, own in sorted(by_tenant.items())},
         tpot_mean_s=float(np.mean(_tpots(served) or [0.0])),
         split_share=sum(each.is_split for each in served) / len(served),
+        session_mean_s=float(np.mean(list(lasted.values()))),
     )
 
 

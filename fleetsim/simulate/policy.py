@@ -23,13 +23,16 @@ class Arrival:
     """The engines' hash of each full block of the prompt."""
     tenant: str = ""
     conversation: int = 0
-    """A number that its turns share, as they would a session header. Only a proxy before pools reads it."""
+    """A number that its turns share, as they would a session header. Our policy does not read it."""
+    is_last_turn: bool = False
+    """As the header that ends a session would tell."""
     endpoint: int = 0
     """Where it was sent."""
     prefiller: int | None = None
     """A policy that splits the request sets this before it sends it."""
     cached_tokens: int = 0
-    """What its answer's usage says, once it has ended."""
+    """This and the next are what its answer's usage says, once it has ended."""
+    output_tokens: int = 0
 
 
 Send = Callable[[Arrival, int | None], None]
@@ -46,6 +49,8 @@ class Policy:
     reads_events = False
     report_interval_s: float | None = None
     """How often it scrapes the engines' metrics. None if it never does."""
+    reads_totals = True
+    """False if it reads only the gauges. They seldom change, which makes scrapes quick to simulate."""
 
     def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
         self.deployment = deployment

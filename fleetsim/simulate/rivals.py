@@ -2,6 +2,7 @@
 
 For one endpoint, `cached` is the prompt's tokens that its events have confirmed, `queued` the uncached
 tokens sent to it that have not had a first token, and `running` the requests sent to it that have not ended.
+A token that only the CPU tier has counts as `host_weight` of a cached one.
 """
 
 import math
@@ -13,9 +14,13 @@ from itertools import count, takewhile
 
 from fleetsim.simulate.policy import Arrival, Policy, Send
 from fleetsim.simulate.production import Production, WithoutQueue
+from fleetsim.simulate.thunder_agent import ThunderAgent
 from fleetsim.simulate.workload import Deployment
-from scorer.events import Event, Removed, Stored
+from scorer.events import GPU, Event, Removed, Stored
 from scorer.load import EngineReport
+
+_LLM_D_HOST_WEIGHT = 0.8
+_DYNAMO_HOST_WEIGHT = 0.75
 
 
 class Random(Policy):
@@ -34,6 +39,8 @@ class RoundRobin(Policy):
 class LowestCost(Policy):
     """Keeps the counts that the rivals' rules use, and picks the endpoint with the lowest of `costs`."""
 
+    host_weight = 1.0
+
     def __init__(self, deployment: Deployment, rng: random.Random, send: Send) -> None:
         super().__init__(deployment, rng, send)
         self.block_size = deployment.engine.block_size
@@ -41,7 +48,8 @@ class LowestCost(Policy):
         self.queued = [0] * self.ready
         self.last_reports: Sequence[EngineReport] = [EngineReport(0, 0, 0.0)] * self.ready
         self._new_tokens: dict[Arrival, int] = {}
-        self._announced: list[Counter[int]] = [Counter() for _ in range(self.ready)]
+        self._on_gpu: list[Counter[int]] = [Counter() for _ in range(self.ready)]
+        self._on_host: list[Counter[int]] = [Counter() for _ in range(self.ready)]
 
     def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
         """One cost for each ready endpoint."""
@@ -50,7 +58,12 @@ class LowestCost(Policy):
     def cached(self, arrival: Arrival) -> list[int]:
         # An engine always computes the last token, so it cannot reuse the block that ends a prompt.
         reusable = arrival.blocks[: (arrival.prompt_tokens - 1) // self.block_size]
-        return [_leading(reusable, held) * self.block_size for held in self._announced[: self.ready]]
+        cached = []
+        for on_gpu, on_host in zip(self._on_gpu[: self.ready], self._on_host, strict=False):
+            blocks = _leading(reusable, on_gpu)
+            loaded = _leading(reusable[blocks:], on_host) if on_host else 0
+            cached.append(round((blocks + self.host_weight * loaded) * self.block_size))
+        return cached
 
     def pick(self, arrival: Arrival) -> int:
         cached = self.cached(arrival)
@@ -70,10 +83,12 @@ class LowestCost(Policy):
 
     def events(self, endpoint: int, events: Sequence[Event], now: float) -> None:
         for event in events:
-            if isinstance(event, Stored):
-                self._announced[endpoint].update(event.hashes)
-            elif isinstance(event, Removed):
-                _take_out(self._announced[endpoint], event.hashes)
+            if isinstance(event, Stored | Removed):
+                held = (self._on_gpu if event.tier == GPU else self._on_host)[endpoint]
+                if isinstance(event, Stored):
+                    held.update(event.hashes)
+                else:
+                    _take_out(held, event.hashes)
 
     def reports(self, reports: Sequence[EngineReport], now: float) -> None:
         self.last_reports = reports
@@ -102,6 +117,7 @@ class PrefixOnly(LowestCost):
     """llm-d's precise scorer alone."""
 
     reads_events = True
+    host_weight = _LLM_D_HOST_WEIGHT
 
     def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
         return [-hit for hit in cached]
@@ -111,7 +127,9 @@ class Weighted(LowestCost):
     """llm-d's built-in default: 3 x cached share + 2 x short waiting queue + 2 x free KV."""
 
     reads_events = True
+    host_weight = _LLM_D_HOST_WEIGHT
     report_interval_s = 0.05
+    reads_totals = False
 
     def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
         reports = self.last_reports[: self.ready]
@@ -127,6 +145,7 @@ class Sticky(LowestCost):
     """llm-d's guide: stay with the endpoints that hold 80% of the prompt until they have 18 s more queued."""
 
     reads_events = True
+    host_weight = _LLM_D_HOST_WEIGHT
     _MOST_EXTRA_TOKENS = 18 * 15_928
 
     def costs(self, arrival: Arrival, cached: list[int]) -> Sequence[float]:
@@ -144,6 +163,7 @@ class DynamoRule(LowestCost):
     """Prefill, plus the KV tokens of the prompts in flight and of this one. A shared block counts once."""
 
     reads_events = True
+    host_weight = _DYNAMO_HOST_WEIGHT
     prefill_load_scale = 1
     overlap_score_credit = 1
 
@@ -170,7 +190,7 @@ class DynamoRule(LowestCost):
 
 
 class DynamoTuned(DynamoRule):
-    """Dynamo's rule with the settings that did best for it on coding agents."""
+    """Dynamo's rule with the settings that did best for it on coding agents. Both tiers get the credit."""
 
     prefill_load_scale = 32
     overlap_score_credit = 2
@@ -190,6 +210,7 @@ class TwoTier(LowestCost):
     """Dynamo's two tiers: the best match if it is long enough and the load is even, else the least load."""
 
     reads_events = True
+    host_weight = _DYNAMO_HOST_WEIGHT
     balance_abs_threshold = 32
     balance_rel_threshold = 1.1
     cache_threshold = 0.5
@@ -330,5 +351,6 @@ POLICIES: dict[str, type[Policy]] = {
     "llm-d-queue": FlowControl,
     "dynamo-queue": DynamoQueue,
     "dynamo-wspt": DynamoShortestFirst,
+    "thunderagent": ThunderAgent,
     "no-queue": WithoutQueue,
 }

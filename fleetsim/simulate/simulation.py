@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ from scorer.load import EngineReport
 from scorer.request import Prompt, Request
 
 _Subject = TypeVar("_Subject")
-_Turn = tuple[Call, int, Iterator[Call]]
+_Turn = tuple[Call, int, Sequence[Call]]
 """A request, the number of its conversation, and the turns that come after it."""
 
 # Its multiples spread evenly over the scrape interval, so each seed scrapes at other moments.
@@ -32,7 +32,7 @@ class _SimulatedRequest:
     arrival: Arrival
     router: Policy | None
     timing: Timing
-    later_turns: Iterator[Call]
+    later_turns: Sequence[Call]
     prefill_job: Job | None = None
 
 
@@ -99,8 +99,11 @@ class Simulation:
             joins_at = deployment.joins_at * workload.calls[-1].at_s / speed
             self._at(joins_at, self._set_ready, deployment.endpoints)
         for number, call in enumerate(workload.calls):
-            self._at(call.at_s / speed, self._arrive, (call, number, iter(call.later_turns)))
+            self._at(call.at_s / speed, self._arrive, (call, number, call.later_turns))
         self._scraping: set[Policy] = set()
+        self._reports = [EngineReport(0, 0, 0.0)] * len(self.engines)
+        self._changed = set(range(len(self.engines)))
+        """The engines whose gauges may differ from their last report."""
         # Replicas do not scrape in step with each other.
         self._phases = {
             router: (number / deployment.routers + seed * _GOLDEN_RATIO) % 1
@@ -125,14 +128,15 @@ class Simulation:
         call, conversation, later_turns = turn
         deployment, rng = self._deployment, self._rng
         job = call.job(deployment.engine.block_size)
-        arrival = Arrival(None, call.prompt_length, (), call.tenant, conversation)
+        arrival = Arrival(None, call.prompt_length, (), call.tenant, conversation, not later_turns)
         if rng.random() >= deployment.unscored:
             prompt = Prompt(job.tokens[: call.prompt_length])
             arrival.request = Request(MODEL, (prompt,), call.adapter, call.salt)
             arrival.blocks = job.hashes[: call.prompt_length // deployment.engine.block_size]
         router = rng.choice(self._active_routers) if rng.random() >= deployment.unrouted else None
-        self.timings.append(Timing(call.tenant, self._now, prompt_tokens=call.prompt_length))
-        self._at_router[arrival] = _SimulatedRequest(job, arrival, router, self.timings[-1], later_turns)
+        timing = Timing(call.tenant, self._now, prompt_tokens=call.prompt_length, conversation=conversation)
+        self.timings.append(timing)
+        self._at_router[arrival] = _SimulatedRequest(job, arrival, router, timing, later_turns)
         if router is None:
             self._send(arrival, 0)
             return
@@ -163,6 +167,7 @@ class Simulation:
         engine = self.engines[endpoint]
         due = engine.due
         act(engine, job, self._now)
+        self._changed.add(endpoint)
         if engine.due != due:
             self._at(engine.due, self._finish_step, endpoint)
 
@@ -171,6 +176,7 @@ class Simulation:
         if engine.due != now:
             return  # An arrival ended this run of decode steps early.
         step = engine.finish_step()
+        self._changed.add(endpoint)
         if engine.due != math.inf:
             self._at(engine.due, self._finish_step, endpoint)
         if step.events and self._routers[0].reads_events and endpoint >= self._deployment.silent:
@@ -197,7 +203,7 @@ class Simulation:
 
     def _answered(self, request: _SimulatedRequest) -> None:
         job, timing = request.job, request.timing
-        timing.output_tokens = len(job.tokens) - job.prompt_length
+        timing.output_tokens = request.arrival.output_tokens = len(job.tokens) - job.prompt_length
         timing.cached_tokens = request.arrival.cached_tokens = (request.prefill_job or job).cached_tokens or 0
         timing.is_split = request.prefill_job is not None
         if request.router:
@@ -207,9 +213,9 @@ class Simulation:
     def _end(self, request: _SimulatedRequest) -> None:
         """A conversation goes on after a refusal too, so that every policy is offered the same requests."""
         request.timing.ended_at = self._now
-        if following := next(request.later_turns, None):
-            turn = following, request.arrival.conversation, request.later_turns
-            self._at(self._now + following.at_s, self._arrive, turn)
+        if turns := request.later_turns:
+            turn = turns[0], request.arrival.conversation, turns[1:]
+            self._at(self._now + turns[0].at_s, self._arrive, turn)
         if self._on_answer:
             self._on_answer()
 
@@ -219,8 +225,9 @@ class Simulation:
 
     def _scrape(self, router: Policy) -> None:
         """Scraping pauses while no request is open, so that the gaps of a trace take no time to simulate."""
-        reports = [
-            EngineReport(
+        for number in range(len(self.engines)) if router.reads_totals else self._changed:
+            engine = self.engines[number]
+            self._reports[number] = EngineReport(
                 len(engine.running),
                 engine.num_waiting,
                 engine.kv_usage,
@@ -228,9 +235,8 @@ class Simulation:
                 output_tokens=engine.output_tokens_at(self._now),
                 finished_requests=engine.finished_requests,
             )
-            for engine in self.engines
-        ]
-        router.reports(reports, self._now)
+        self._changed.clear()
+        router.reports(self._reports.copy(), self._now)
         if (self._at_engine or self._at_router) and (interval := router.report_interval_s):
             self._scraping.add(router)
             phase = self._phases[router]

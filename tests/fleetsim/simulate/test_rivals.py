@@ -10,7 +10,7 @@ from fleetsim.simulate.rivals import POLICIES
 from fleetsim.simulate.simulation import Simulation
 from fleetsim.simulate.workload import Call, Workload
 from fleetsim.simulate.workloads import FLEET
-from scorer.events import Stored
+from scorer.events import Removed, Stored
 
 SIZE = FLEET.engine.block_size
 
@@ -48,3 +48,27 @@ def test_the_order_of_dynamos_queues(name, order):
     simulation = Simulation(Workload(calls, replace(FLEET, endpoints=1)), POLICIES[name])
     simulation.run()
     assert sorted(range(4), key=lambda at: simulation.timings[at].first_token_at) == order
+
+
+@pytest.mark.parametrize(("name", "blocks"), [("weighted", 8), ("dynamo", 7.5), ("lmetric", 10)])
+def test_what_ten_blocks_in_the_cpu_tier_are_worth(name, blocks):
+    policy = POLICIES[name](replace(FLEET, endpoints=1), random.Random(0), None)
+    policy.events(0, [Stored(range(12), None, b"", 0, tier="cpu"), Stored(range(2), None, b"", SIZE)], 0)
+    policy.events(0, [Removed([0], "cpu")], 0)
+    assert policy.cached(Arrival(None, 20 * SIZE, range(20))) == [(2 + blocks) * SIZE]
+
+
+def test_thunderagent_pauses_the_smallest_idle_session_until_another_ends():
+    def session(text, tokens, pause_s):
+        first = Call.of(0, [(text, tokens)], (99, 2))
+        return replace(first, later_turns=[Call.of(pause_s, [(text, tokens + 10)], (99, 2))])
+
+    fleet = replace(FLEET, endpoints=1, engine=FLEET.engine.with_cache(20_000))
+    long_answer = Call.of(0, [(3, 1000)], (99, 1000))  # It keeps the clock ticking.
+    calls = [session(1, 13_000, 100), session(2, 5_000, 20), long_answer]
+    simulation = Simulation(Workload(calls, fleet), POLICIES["thunderagent"])
+    outcome = simulation.run()
+    small, large = simulation.timings[3:]
+    assert small.arrived_at < large.arrived_at < large.ended_at < small.first_token_at < large.ended_at + 6
+    ends = (small.ended_at, large.ended_at, simulation.timings[2].ended_at)
+    assert outcome.session_mean_s == pytest.approx(sum(ends) / 3)
