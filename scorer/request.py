@@ -86,6 +86,10 @@ class Request:
     """The response will carry usage with a place for cached tokens."""
     session_id: str | None = None
     """The engine repeats this in the request's events, which tells requests with the same text apart."""
+    session: bytes | None = None
+    """A hash of the session that the client has named, and of its tenant."""
+    ends_session: bool = False
+    """The client says that no turn follows this one."""
     readings: "tuple[tuple[int, Request | None], ...]" = ()
     """The same body as other kinds of engine read it, or None if we cannot tell, each with a bit for the
     slot of every holder of that kind. The remaining holders read it as this request."""

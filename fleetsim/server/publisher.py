@@ -13,7 +13,7 @@ import zmq
 import zmq.asyncio
 
 from fleetsim.server.settings import FakeSettings
-from scorer.events import Event, Removed, Stored
+from scorer.events import GPU, Event, Removed, Stored
 
 HIGH_WATER_MARK = 100_000
 _END_OF_REPLAY = b"\xff" * 8
@@ -183,7 +183,21 @@ def _wire_events(event: Event, settings: FakeSettings) -> Iterator[dict[str, Any
         tail = block_hash.to_bytes(8, "big")
         return blake2b(tail, digest_size=24).digest() + tail
 
-    if isinstance(event, Stored):
+    if isinstance(event, Stored) and event.tier != GPU:
+        for block_hash in event.hashes:
+            yield {
+                "type": "BlockStored",
+                "block_hashes": [wire(block_hash)],
+                "parent_block_hash": None,
+                "token_ids": [],
+                "block_size": 0,
+                "lora_id": None,
+                "medium": event.tier.upper(),
+                "lora_name": None,
+                "extra_keys": None,
+                "group_idx": event.group,
+            }
+    elif isinstance(event, Stored):
         fields: dict[str, Any] = {
             "type": "BlockStored",
             "block_hashes": [wire(block_hash) for block_hash in event.hashes],
@@ -203,11 +217,11 @@ def _wire_events(event: Event, settings: FakeSettings) -> Iterator[dict[str, Any
             fields["session_id"] = event.session_id
         yield fields
     elif isinstance(event, Removed):
-        for block_hash in event.hashes:
+        for hashes in [[each] for each in event.hashes] if event.tier == GPU else [event.hashes]:
             yield {
                 "type": "BlockRemoved",
-                "block_hashes": [wire(block_hash)],
-                "medium": "GPU",
+                "block_hashes": [wire(block_hash) for block_hash in hashes],
+                "medium": event.tier.upper(),
                 "group_idx": event.group,
             }
     else:

@@ -60,6 +60,12 @@ class FakeSettings:
     window_blocks: int = 4096
     drops_last_block: bool = False
     """Compute the last block of every hit again, as vLLM does with EAGLE and a KV connector."""
+    host_tokens: int = 0
+    """The size of a CPU tier, as vLLM's `OffloadingConnector` keeps one."""
+    host_rate: float = 100_000
+    """Tokens a second that it loads from there."""
+    session_cache: bool = False
+    """Show SGLang's `--enable-session-radix-cache`, and note open sessions. It changes no eviction."""
     max_running: int = 256
     max_step_tokens: int = 8192
     # The next five are as in `EngineSettings`, whose defaults are a GPU's. These are near-instant.
@@ -103,13 +109,15 @@ class FakeSettings:
 
     def __post_init__(self) -> None:
         sizes = "ranks", "block_size", "max_running", "output_tokens", "replay_batches"
-        for name in (*sizes, "prefill_rate", "doubling_position", "transfer_rate"):
+        for name in (*sizes, "prefill_rate", "doubling_position", "transfer_rate", "host_rate"):
             if getattr(self, name) <= 0:
                 raise ValueError(f"{name} is {getattr(self, name)}: it must be above 0")
         if self.kind not in ("vllm", "sglang"):
             raise ValueError(f"kind is {self.kind}: it must be vllm or sglang")
         if self.kind == "sglang" and self.window:
             raise ValueError("only the fake vLLM has sliding windows: leave out window")
+        if self.host_tokens < 0 or (self.host_tokens and (self.kind == "sglang" or self.window)):
+            raise ValueError("host_tokens must be 0 or more, and goes with neither kind sglang nor a window")
         if self.connector not in (None, "nixl", "bootstrap"):
             raise ValueError(f"connector is {self.connector}: it must be nixl or bootstrap")
         if self.connector == "bootstrap" and self.role not in ("prefill", "decode"):
