@@ -50,7 +50,7 @@ _FULL_AT = {
     "bytes of rendered turns": CACHE_BYTES,
     "conversations": 98_304,
 }
-"""How much that is new must be sent to fill each table of docs/sizing.md."""
+"""How much that is new must be sent to fill each table of docs/scaling.md."""
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""Starts real vLLM servers on the CPU. docs/testing.md says how to install one."""
+"""Starts real vLLM servers on the CPU. CONTRIBUTING.md says how to install one."""
 
 import json
 import time

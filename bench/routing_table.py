@@ -1,4 +1,4 @@
-"""Simulates our policy beside its rivals, and prints the tables of docs/results.md.
+"""Simulates our policy beside its rivals, and prints the figures of docs/benchmarks.md.
 
 python -m bench.routing_table --traces FOLDER
 

@@ -1,5 +1,5 @@
 # An Envoy in front of several pools, each with its own Envoy and router. It keeps a conversation in one pool.
-# Change the listener's address, and list your pools at the end. docs/pools.md explains the rest.
+# Change the listener's address, and list your pools at the end. docs/scaling.md explains the rest.
 static_resources:
   listeners:
   - name: pools

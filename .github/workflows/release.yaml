@@ -1,5 +1,5 @@
 # Builds the wheel, the chart and the image of a tag such as v0.2.0, and attaches them to a draft release.
-# docs/releasing.md has the steps.
+# CONTRIBUTING.md has the steps.
 name: Release
 
 on:

@@ -1,4 +1,4 @@
-"""Simulates each rule for when to split, on the same engines, and prints the tables of docs/splitting.md.
+"""Simulates each rule for when to split, on the same engines, for docs/benchmarks.md.
 
 python -m bench.simulated.splitting --coding-agents TRACE
 """

@@ -1,4 +1,4 @@
-# Scales the engines on the router's queue. docs/autoscaling.md explains the two triggers.
+# Scales the engines on the router's queue. docs/scaling.md explains the two triggers.
 # Change the Deployment's name, the replica counts and Prometheus's address. If that Prometheus watches
 # several pools, add this pool's `namespace` label to each selector.
 apiVersion: keda.sh/v1alpha1

@@ -1,4 +1,4 @@
-"""Writes live traffic as a Mooncake trace. `docs/trace.md` describes the format."""
+"""Writes live traffic as a Mooncake trace. `docs/capacity.md` describes the format."""
 
 import secrets
 import time

@@ -14,7 +14,7 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class RecordedTurn(msgspec.Struct):
-    """One line of the trace. docs/trace.md describes the fields."""
+    """One line of the trace. docs/capacity.md describes the fields."""
 
     input_length: Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
     output_length: _Count

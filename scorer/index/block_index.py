@@ -1,4 +1,4 @@
-"""Which holder has which blocks, learned from the engines' events. docs/index.md has the whole design.
+"""Which holder has which blocks, learned from the engines' events.
 
 Theory of operation
 

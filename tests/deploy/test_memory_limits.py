@@ -38,7 +38,7 @@ def limit_of(container):
 def test_the_routers_limit_holds_every_bound_of_its_config(settings, tmp_path):
     objects = render(LEAST | {"config": {"models": ["tiny"], **settings}})
     config = router_config(objects, tmp_path)
-    # These are the largest figures in docs/sizing.md.
+    # These are the largest figures in docs/scaling.md.
     index, process = 220 * config.max_index_blocks, 165e6
     tables = 40e6 + 200e6 + (16 + 64 + 32 + 128 + 128 + 64 + 4) * MIB
     models = len(config.models) * (700 + 64) * MIB

@@ -1,4 +1,4 @@
-"""The router's spans in the trace of a real Envoy, which is set up as docs/tracing.md says."""
+"""The router's spans in the trace of a real Envoy, which is set up as docs/metrics.md says."""
 
 import re
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from tests.otlp_collector import Collector
 from tests.tools import ROOT
 from tests.waiting import eventually
 
-PAGE = (ROOT / "docs" / "tracing.md").read_text()
+PAGE = (ROOT / "docs" / "metrics.md").read_text()
 
 
 @pytest.fixture(scope="module")

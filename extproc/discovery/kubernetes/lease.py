@@ -52,7 +52,7 @@ async def open_election(
         if error.status in (400, 403, 404, 422):
             raise ConfigError(
                 f"lease: the API server answered {error}; check the names under `lease`, and give this "
-                "account the rights that docs/replicas.md lists"
+                "account the rights that docs/scaling.md lists"
             ) from None
     except (aiohttp.ClientError, OSError):
         pass

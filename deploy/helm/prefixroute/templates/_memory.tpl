@@ -17,7 +17,7 @@ Kubernetes refuses a limit below the request, so a large request raises the limi
 {{- merge $resources (dict "limits" (dict "memory" $limit)) | toYaml -}}
 {{- end -}}
 
-{{- /* The limit is above the sum of the bounds in docs/sizing.md, and follows those that the config changes. */ -}}
+{{- /* The limit is above the sum of the bounds in docs/scaling.md, and follows those that the config changes. */ -}}
 {{- define "prefixroute.routerResources" -}}
 {{- $config := .Values.config -}}
 {{- $queue := ternary $config.queue dict (kindIs "map" $config.queue) -}}
