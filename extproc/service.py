@@ -114,7 +114,7 @@ class _Service:
             handlers: list[Handler] = [self._processor, self._xds.handler(), self._backlog.handler()]
             port = GrpcPort(config, handlers, self._backlog.address)
             jobs = await open_sources(config, self._endpoint_set)
-            jobs += [fleet.keep_up(), self._backlog.watch_for_stalls()]
+            jobs += [fleet.keep_up(), fleet.follow_listed_models(), self._backlog.watch_for_stalls()]
             jobs.append(self._backlog.step_aside_when_swamped(partial(self._pause, port)))
             if config.lease:
                 # It needs the kubernetes extra, which `open_sources` has checked for.

@@ -1,9 +1,11 @@
 """The `prefixroute` command. Each subcommand imports what it needs when it runs, so that all start fast."""
 
 import importlib
+import json
 import os
 import sys
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -48,28 +50,75 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
-def _pool_options(command: _F) -> _F:
-    options = [
-        click.option(
-            "--config", "path", type=click.Path(path_type=Path), help="YAML file. Flags win over it."
-        ),
-        click.option("--model", help="The model's name, as clients send it."),
-        click.option("--tokenizer", help="Hub id or folder, where it is not the model's name."),
-        click.option("--chat-template", help="As vLLM's --chat-template."),
-        click.option(
-            "--endpoint",
-            "endpoints",
-            multiple=True,
-            metavar="HOST:PORT[,EVENTS[,REPLAY]]",
-            help="A vLLM server, with its ZMQ addresses if it cannot tell them. Repeat for each.",
-        ),
-        click.option(
-            "--grpc", metavar="HOST:PORT", help="Where Envoy calls the router.  [default: 127.0.0.1:9002]"
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+def _together(*options: Callable[[Any], Any]) -> Callable[[_F], _F]:
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
+def _address_option(*names: str, parse: Callable[[str], str], **settings: Any) -> Callable[[_F], _F]:
+    def callback(ctx: click.Context, parameter: click.Parameter, value: Any) -> Any:
+        try:
+            return tuple(map(parse, value)) if isinstance(value, tuple) else value and parse(value)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return click.option(*names, metavar="HOST:PORT", callback=callback, **settings)
+
+
+def _ip_listen(text: str) -> str:
+    host, port = addresses.split(addresses.parse_listen(text))
+    if host != "localhost" and not addresses.is_ip(host):
+        raise ValueError(f"Envoy listens on an IP address, not on {host!r}; try 0.0.0.0:{port}")
+    return addresses.join(host.replace("localhost", "127.0.0.1"), port)
+
+
+_pool_options = _together(
+    click.option("--config", "path", type=click.Path(path_type=Path), help="YAML file. Flags win over it."),
+    click.option("--model", help="The model's name, as clients send it.  [default: the engines' own]"),
+    click.option("--tokenizer", help="Hub id or folder, where it is not the model's name."),
+    click.option("--chat-template", help="As vLLM's --chat-template."),
+    click.option(
+        "--endpoint",
+        "endpoints",
+        multiple=True,
+        metavar="HOST:PORT[,EVENTS[,REPLAY]]",
+        help="An engine, with its ZMQ addresses if it cannot tell them. Repeat for each.",
+    ),
+    click.option(
+        "--grpc", metavar="HOST:PORT", help="Where Envoy calls the router.  [default: 127.0.0.1:9002]"
+    ),
+)
+_serve_options = _together(
+    _pool_options,
+    click.option(
+        "--metrics", metavar="HOST:PORT", help="/metrics, /healthz, /readyz.  [default: 127.0.0.1:9090]"
+    ),
+    click.option(
+        "--admin", metavar="HOST:PORT", help="/explain, /status, /misses.  [default: 127.0.0.1:9091]"
+    ),
+    click.option("--log-format", type=click.Choice(["text", "json"])),
+    click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"])),
+)
+_envoy_options = _together(
+    _address_option(
+        "--listen",
+        parse=_ip_listen,
+        default="127.0.0.1:8080",
+        show_default=True,
+        help="Where clients connect.",
+    ),
+    click.option("--add", type=_FILE, help="YAML with http_filters, clusters, transport_socket or tracing."),
+    click.option("--access-log", is_flag=True, help="Log each request and its decision as JSON."),
+)
+_admin_option = _address_option(
+    "--admin",
+    parse=addresses.parse_address,
+    help="The running router's admin port.  [default: the config's, or 127.0.0.1:9091]",
+)
+_admin_options = _together(
+    _admin_option,
+    click.option("--config", "path", type=_FILE, help="Take the admin address and token from it."),
+)
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def _load(path: Path | None, **given: Any) -> tuple["Config", "ConfigSource"]:
@@ -93,56 +142,63 @@ def _load(path: Path | None, **given: Any) -> tuple["Config", "ConfigSource"]:
                 raise click.UsageError(
                     "--endpoint takes one server, then tcp:// addresses; repeat the flag for each"
                 )
-    if path is None and not {"models", "endpoints"} <= flags.keys():
-        raise click.UsageError("give --config FILE, or --model NAME and --endpoint HOST:PORT")
+    if path is None and "endpoints" not in flags:
+        raise click.UsageError("give --endpoint HOST:PORT for each engine, or --config FILE")
     source = ConfigSource.open(path, flags)
     return source.load(source.data), source
 
 
-def _role_warnings(config: "Config") -> list[str]:
-    roles = {endpoint.role for endpoint in config.endpoints}
+def _warnings(config: "Config") -> list[str]:
+    from extproc.config.event_ports import check_event_ports
+
+    warnings, roles = check_event_ports(config), {endpoint.role for endpoint in config.endpoints}
     if config.discovery and config.discovery.prefill_dns:
         roles.add("prefill")
     if "prefill" in roles and not config.disaggregation:
-        return ["the prefill engines will stay idle; set `disaggregation` to sidecar or direct"]
+        warnings.append("the prefill engines will stay idle; set `disaggregation` to sidecar or direct")
     if config.disaggregation and not config.discovery and roles == {"decode"}:
-        return ["no request will be split, since no endpoint may prefill; add one with `role: prefill`"]
-    return []
+        warnings.append(
+            "no request will be split, since no endpoint may prefill; add one with `role: prefill`"
+        )
+    return warnings
 
 
-def _parsed_by(parse: Callable[[str], str]) -> Callable[[click.Context, click.Parameter, Any], Any]:
-    def callback(ctx: click.Context, parameter: click.Parameter, value: Any) -> Any:
-        try:
-            return tuple(map(parse, value)) if isinstance(value, tuple) else value and parse(value)
-        except ValueError as error:
-            raise click.BadParameter(str(error)) from None
-
-    return callback
-
-
-def _parse_ip_listen(text: str) -> str:
-    host, port = addresses.split(addresses.parse_listen(text))
-    if host != "localhost" and not addresses.is_ip(host):
-        raise ValueError(f"Envoy listens on an IP address, not on {host!r}; try 0.0.0.0:{port}")
-    return addresses.join(host.replace("localhost", "127.0.0.1"), port)
+def _print(answer: Any, as_json: bool, lines: Callable[[Any], list[str]]) -> None:
+    click.echo(json.dumps(answer, indent=2) if as_json else "\n".join(lines(answer)))
 
 
 @main.command()
-@_pool_options
-@click.option(
-    "--metrics", metavar="HOST:PORT", help="/metrics, /healthz, /readyz.  [default: 127.0.0.1:9090]"
-)
-@click.option("--admin", metavar="HOST:PORT", help="/explain, /status, /misses.  [default: 127.0.0.1:9091]")
-@click.option("--log-format", type=click.Choice(["text", "json"]))
-@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]))
+@_serve_options
+@_envoy_options
+def up(listen: str, add: Path | None, access_log: bool, **options: Any) -> None:
+    """Run the router and Envoy together. Ctrl-C drains, and SIGHUP restarts the router."""
+    config, source = _load(**options)
+    from extproc import logs
+    from extproc.cli.up import supervisor
+    from extproc.proxy.bootstrap import EnvoyOptions
+
+    def flags(*names: str) -> list[str]:
+        return [f"--{name.replace('_', '-')}={options[name]}" for name in names if options[name]]
+
+    options["config"] = options["path"]
+    pool = [
+        *flags("config", "model", "tokenizer", "chat_template"),
+        *(f"--endpoint={each}" for each in options["endpoints"]),
+    ]
+    logs.set_up(config.log_format, config.log_level)
+    envoy = EnvoyOptions(listen, access_log=access_log, additions=add)
+    supervisor.up(config, source, envoy, pool, flags("log_format", "log_level"))
+
+
+@main.command()
+@_serve_options
 def serve(**options: Any) -> None:
-    """Run the router."""
+    """Run the router, for an Envoy or a gateway that runs elsewhere."""
     config, source = _load(**options)
     from extproc import logs, service
-    from extproc.config.event_ports import check_event_ports
 
     logs.set_up(config.log_format, config.log_level)
-    for warning in [*check_event_ports(config), *_role_warnings(config)]:
+    for warning in _warnings(config):
         logs.log.warning(warning)
     service.serve(config, source)
 
@@ -152,7 +208,6 @@ def serve(**options: Any) -> None:
 def check_config(**options: Any) -> None:
     """Check the config and its event ports, and load its tokenizers, templates and certificates."""
     config, _ = _load(**options)
-    from extproc.config.event_ports import check_event_ports
     from extproc.config.file import api_keys
     from extproc.config.tls import check_dates, read_tls
     from extproc.engines.connections import client_context
@@ -161,7 +216,7 @@ def check_config(**options: Any) -> None:
     from extproc.proxy.server.transports import check_transport
 
     check_transport(config)
-    for warning in [*check_event_ports(config), *_role_warnings(config)]:
+    for warning in _warnings(config):
         click.echo(f"Warning: {warning}", err=True)
     api_keys(config)
     load_models(config)
@@ -182,96 +237,43 @@ def check_config(**options: Any) -> None:
 
 @main.command("envoy-config")
 @_pool_options
-@click.option(
-    "--listen",
-    default="127.0.0.1:8080",
-    show_default=True,
-    callback=_parsed_by(_parse_ip_listen),
-    help="Where Envoy listens for clients.",
-)
-@click.option(
+@_envoy_options
+@_address_option(
     "--router",
     "routers",
+    parse=addresses.parse_address,
     multiple=True,
-    metavar="HOST:PORT",
-    callback=_parsed_by(addresses.parse_address),
     help="Where Envoy finds the router, if not at `grpc`. Repeat for replicas.",
 )
-@click.option(
-    "--standby", is_flag=True, help="The first --router that is healthy decides, and the rest stand by."
-)
-@click.option(
-    "--envoy-admin",
-    metavar="HOST:PORT",
-    callback=_parsed_by(_parse_ip_listen),
-    help="Open Envoy's admin port.",
-)
-@click.option(
-    "--envoy-stats",
-    metavar="HOST:PORT",
-    callback=_parsed_by(_parse_ip_listen),
-    help="Serve Envoy's /stats/prometheus, and nothing else of its admin port.",
-)
-@click.option("--add", type=_FILE, help="YAML with http_filters, clusters, transport_socket or tracing.")
+@click.option("--standby", is_flag=True, help="The first healthy --router decides, and the rest stand by.")
+@_address_option("--envoy-admin", parse=_ip_listen, help="Open Envoy's admin port.")
+@_address_option("--envoy-stats", parse=_ip_listen, help="Serve only /stats/prometheus of that port here.")
 @click.option(
     "--paths",
     multiple=True,
     metavar="inference|all|PATH",
     help="What Envoy lets through to the engines, as the key `paths`. Repeat for several.",
 )
-@click.option("--access-log", is_flag=True, help="Log each request and its decision as JSON.")
 @click.option("--router-ca", metavar="FILE", help="The CA of the router's certificate, for `tls`.")
 @click.option("--client-cert", metavar="FILE", help="Envoy's certificate, for `tls.client_ca`.")
 @click.option("--client-key", metavar="FILE", help="The private key of --client-cert.")
-def envoy_config(
-    listen: str,
-    routers: tuple[str, ...],
-    standby: bool,
-    envoy_admin: str | None,
-    envoy_stats: str | None,
-    add: Path | None,
-    access_log: bool,
-    router_ca: str | None,
-    client_cert: str | None,
-    client_key: str | None,
-    **options: Any,
-) -> None:
+def envoy_config(envoy_admin: str | None, envoy_stats: str | None, add: Path | None, **options: Any) -> None:
     """Print a complete Envoy bootstrap for the config."""
-    config, _ = _load(**options)
     from extproc.proxy.bootstrap import EnvoyOptions, render
 
-    if standby and len(set(routers)) < 2:
+    own = {name: options.pop(name) for name in EnvoyOptions.__match_args__ if name in options}
+    envoy = EnvoyOptions(admin=envoy_admin, stats=envoy_stats, additions=add, **own)
+    config, _ = _load(**options)
+    if envoy.standby and len(set(envoy.routers)) < 2:
         raise click.UsageError("--standby needs two routers or more; repeat --router, with the decider first")
-    if envoy_stats and not envoy_admin:
+    if envoy.stats and not envoy.admin:
         raise click.UsageError("--envoy-stats reads the admin port; add --envoy-admin 127.0.0.1:9901")
-    if config.tls and not router_ca:
+    if config.tls and not envoy.router_ca:
         raise click.UsageError("the config has tls, so Envoy needs --router-ca")
-    if (client_cert or client_key or (config.tls and config.tls.client_ca)) and not (
-        client_cert and client_key
-    ):
+    client = envoy.client_cert, envoy.client_key
+    if (any(client) or (config.tls and config.tls.client_ca)) and not all(client):
         raise click.UsageError("for mutual TLS, Envoy needs both --client-cert and --client-key")
-    envoy = EnvoyOptions(
-        listen,
-        routers,
-        envoy_admin,
-        access_log,
-        router_ca,
-        client_cert,
-        client_key,
-        standby,
-        envoy_stats,
-        add,
-    )
     click.echo(render(config, envoy), nl=False)
-
-
-_admin_option = click.option(
-    "--admin",
-    metavar="HOST:PORT",
-    callback=_parsed_by(addresses.parse_address),
-    help="The running router's admin port.  [default: the config's, or 127.0.0.1:9091]",
-)
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @main.command()
@@ -286,19 +288,10 @@ def doctor(admin: str | None, as_json: bool, **options: Any) -> None:
     config, _ = _load(**options)
     from extproc.cli.doctor import examine
     from extproc.cli.findings import doctor_json, doctor_lines
-    from extproc.cli.layout import print_json, print_lines
 
     findings = examine(config, admin)
-    if as_json:
-        print_json(doctor_json(findings))
-    else:
-        print_lines(doctor_lines(findings))
+    _print(doctor_json(findings), as_json, lambda _: doctor_lines(findings))
     sys.exit(any(finding.fix for finding in findings))
-
-
-def _admin_options(command: _F) -> _F:
-    config = click.option("--config", "path", type=_FILE, help="Take the admin address and token from it.")
-    return _admin_option(config(command))
 
 
 @main.command()
@@ -312,13 +305,12 @@ def explain(
     """Show where a request would go and why; or, given two, where their prompts first differ."""
     from extproc.cli.admin_client import AdminClient
     from extproc.cli.explain_report import comparison_lines, explanation_lines
-    from extproc.cli.layout import print_lines
 
     client = AdminClient.find(path, admin)
     if second_request:
-        print_lines(comparison_lines(client.compare(request, second_request, api_path)))
+        _print(client.compare(request, second_request, api_path), False, comparison_lines)
     else:
-        print_lines(explanation_lines(client.explain(request, api_path)))
+        _print(client.explain(request, api_path), False, explanation_lines)
 
 
 @main.command()
@@ -328,17 +320,14 @@ def explain(
 def status(path: Path | None, admin: str | None, watch: bool, as_json: bool) -> None:
     """Show the running router's fleet."""
     from extproc.cli.admin_client import AdminClient
-    from extproc.cli.layout import print_json, print_lines
     from extproc.cli.status_report import status_lines
     from extproc.cli.status_watch import watch_status
 
     client = AdminClient.find(path, admin)
     if watch:
         watch_status(client, as_json)
-    elif as_json:
-        print_json(client.status())
     else:
-        print_lines(status_lines(client.status()))
+        _print(client.status(), as_json, status_lines)
 
 
 @main.command()
@@ -347,11 +336,6 @@ def status(path: Path | None, admin: str | None, watch: bool, as_json: bool) -> 
 def misses(path: Path | None, admin: str | None, as_json: bool) -> None:
     """Show why prompt tokens were not cached, and the prefixes that waste the most prefill."""
     from extproc.cli.admin_client import AdminClient
-    from extproc.cli.layout import print_json, print_lines
     from extproc.cli.misses_report import misses_lines
 
-    answer = AdminClient.find(path, admin).misses()
-    if as_json:
-        print_json(answer)
-    else:
-        print_lines(misses_lines(answer))
+    _print(AdminClient.find(path, admin).misses(), as_json, misses_lines)

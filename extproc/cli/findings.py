@@ -43,10 +43,11 @@ def judged(check: str, is_ok: bool, found: str, fix: str) -> Verdict:
     return passed(check, found) if is_ok else failed(check, found, fix)
 
 
-def doctor_lines(findings: list[CheckResult]) -> list[str]:
-    width = max((len(each.check) for each in findings), default=0)
+def doctor_lines(findings: list[CheckResult], only_failures: bool = False) -> list[str]:
+    shown = [each for each in findings if each.fix or not only_failures]
+    width = max((len(each.check) for each in shown), default=0)
     sections = []
-    for endpoint, checks in groupby(findings, lambda each: each.endpoint):
+    for endpoint, checks in groupby(shown, lambda each: each.endpoint):
         lines = wrapped("The pool" if endpoint == "-" else endpoint)
         for each in checks:
             lines += wrapped(each.found, f"  {each.check:<{width}}  {each.result:<7}  ")

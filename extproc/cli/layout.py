@@ -1,6 +1,5 @@
 """Lays out the commands' reports as plain lines of at most 100 columns, in a terminal and in a pipe."""
 
-import json
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
@@ -75,7 +74,3 @@ def paragraphs(*parts: list[str]) -> list[str]:
 
 def print_lines(lines: Iterable[str]) -> None:
     click.echo("\n".join(lines))
-
-
-def print_json(answer: object) -> None:
-    click.echo(json.dumps(answer, indent=2))

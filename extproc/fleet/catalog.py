@@ -46,7 +46,7 @@ class Catalog:
         served = {each.model or each.base_name for each in self.endpoints if each.names}
         # An engine that checks no name would answer vLLM's name for an adapter with its base model.
         has_bare_adapter = any(name == adapter for name, (_, adapter) in self._meanings.items() if adapter)
-        self._has_several_models = not self._has_one_model or len(served) > 1 or has_bare_adapter
+        self._has_several_models = len(set(configured.values())) > 1 or len(served) > 1 or has_bare_adapter
         self.needs_picks = any(map(self.may_answer_for_another, self.endpoints))
         """Whether some engine must get only requests whose model we have read."""
         self.has_weights = len({endpoint.spec.weight for endpoint in self.endpoints}) > 1

@@ -18,6 +18,7 @@ from extproc.fleet.catalog import Catalog
 from extproc.fleet.eligibility import Eligibility, Need
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.health.signals import Pardoned, Sent
+from extproc.fleet.listed_models import listed_models
 from extproc.fleet.pick_checks import PickChecks
 from extproc.fleet.poller import Poller
 from extproc.fleet.prober import Prober
@@ -87,6 +88,7 @@ class Fleet:
         self._adapters: FIFOCache[str, tuple[Model, str]] = FIFOCache(_MAX_ADAPTERS)
         self._refresh: asyncio.Future[list[None]] | None = None
         self._refresh_from = 0.0
+        self._loading = asyncio.Lock()
         self._wiring = EventWiring(self.router, self.sockets, bool(config.events_listen))
         self._listen_on = config.events_listen
         self._listeners: list[EventSocket] = []
@@ -137,7 +139,7 @@ class Fleet:
             # They describe the routing that has just ended.
             self.misses.findings.forget(Cause.ELSEWHERE)
         self.is_shadow = config.shadow
-        self._expects_events = config.expect_events
+        self._expects_events, self._names_models = config.expect_events, bool(config.models)
         # Ejection sends probes, and shadow mode leaves the engines alone.
         self.prober.is_enabled = config.ejection and not config.shadow
         for endpoint in self.endpoints.values():
@@ -200,6 +202,21 @@ class Fleet:
             for endpoint in self.endpoints.values():
                 endpoint.choose_estimates()
 
+    async def follow_listed_models(self) -> None:
+        """A tokenizer takes seconds to load, so this is no part of `keep_up`."""
+        while True:
+            await asyncio.sleep(_UPKEEP_SECONDS)
+            await self._take_listed_models()
+
+    async def _take_listed_models(self) -> None:
+        async with self._loading:
+            if self._names_models:
+                return
+            models = await listed_models(self.endpoints.values(), self.models)
+            # A reload may have named the models meanwhile.
+            if models != self.models and not self._names_models:
+                self.set_models(models)
+
     def listen(self) -> None:
         """Opens the shared event sockets. Call it after the first sync, whose errors it also raises."""
         for endpoint in self.endpoints.values():
@@ -237,6 +254,7 @@ class Fleet:
         started = time.monotonic()
         asked_at = None
         while time.monotonic() - started < _WARM_UP_SECONDS:
+            await self._take_listed_models()
             if all(poller.is_settled for poller in self._pollers.values()):
                 asked_at = asked_at or time.monotonic()
                 live = [each for each in self.endpoints.values() if each.is_up]

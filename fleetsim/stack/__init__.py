@@ -1,5 +1,6 @@
 """Starts real Envoy, routers and fake vLLM servers as child processes."""
 
+from extproc.children import envoy_binary
 from fleetsim.stack.processes import (
     MODEL,
     Envoy,
@@ -7,7 +8,6 @@ from fleetsim.stack.processes import (
     Process,
     RouterProcess,
     Stack,
-    envoy_binary,
     fetch,
     free_port,
     full_duplex,

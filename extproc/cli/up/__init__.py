@@ -1,0 +1,1 @@
+"""`prefixroute up`: runs the router and Envoy together."""

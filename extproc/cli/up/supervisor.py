@@ -1,0 +1,216 @@
+"""Starts the router and then Envoy, follows the config for both, and drains them."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Coroutine
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from extproc import addresses, reload
+from extproc.cli.admin_client import AdminClient
+from extproc.cli.findings import CheckResult, doctor_lines
+from extproc.cli.layout import print_lines, wrapped
+from extproc.cli.up.child import Child, output_of
+from extproc.cli.up.managed_envoy import ManagedEnvoy
+from extproc.cli.up.ports import reserve
+from extproc.config.file import ConfigSource, read_bytes
+from extproc.config.schema import Config
+from extproc.engines.calls import EngineError, HttpClient
+from extproc.errors import ConfigError
+from extproc.logs import fields, log
+from extproc.proxy.bootstrap import EnvoyOptions
+
+_PORTS = ("grpc", "metrics", "admin")
+_DRAIN_SECONDS = 300.0
+# Envoy goes on with open responses once the router has left them, so a restart need not wait for their end.
+_HAND_OVER_SECONDS = 2.0
+
+
+def up(config: Config, source: ConfigSource, envoy: EnvoyOptions, pool: list[str], logs: list[str]) -> None:
+    """`pool` has the flags that every command takes, and `logs` those that only `serve` does."""
+    _check(config)
+    with tempfile.TemporaryDirectory(prefix="prefixroute-") as folder, ExitStack() as held:
+        reserve("--listen", envoy.listen, held)
+        ports = {
+            key: reserve(key, getattr(config, key), held, key not in config.model_fields_set)
+            for key in _PORTS
+        }
+        if source.is_pipe:
+            (copy := Path(folder, "config.yaml")).write_bytes(source.data)
+            pool = [*pool, f"--config={copy}"]
+        asyncio.run(_Supervisor(config, source, envoy, ports, Path(folder), pool, logs).run())
+
+
+def _check(config: Config) -> Config:
+    if config.tls or config.lease:
+        raise ConfigError("`up` runs one router beside its Envoy; remove `tls` and `lease`, or use `serve`")
+    return config
+
+
+class _Supervisor:
+    def __init__(
+        self,
+        config: Config,
+        source: ConfigSource,
+        envoy: EnvoyOptions,
+        ports: dict[str, str],
+        folder: Path,
+        pool: list[str],
+        logs: list[str],
+    ) -> None:
+        self._running = self._latest = config
+        """The config with which the router last started, and the last that Envoy accepted."""
+        self._source, self._options, self._ports = source, envoy, ports
+        self._pool = [*pool, f"--grpc={ports['grpc']}"]
+        own_ports = f"--metrics={ports['metrics']}", f"--admin={ports['admin']}"
+        self._router = Child("the router", self._command("serve", *own_ports, *logs))
+        self._envoy = ManagedEnvoy(envoy, folder, config.log_format)
+        self._one_restart = asyncio.Lock()
+
+    async def run(self) -> None:
+        loop, stopping, hung_up = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+        for number, event in (
+            (signal.SIGINT, stopping),
+            (signal.SIGTERM, stopping),
+            (signal.SIGHUP, hung_up),
+        ):
+            loop.add_signal_handler(number, event.set)
+        try:
+            await _first_of(self._serve(hung_up), stopping.wait())
+        finally:
+            if self._envoy.is_running:
+                is_stated = "grace_seconds" in self._latest.model_fields_set
+                seconds = self._latest.grace_seconds if is_stated else _DRAIN_SECONDS
+                log.info(f"stopping once open requests end, or in {seconds:g} s; Ctrl-C again stops at once")
+                stopping.clear()
+                await _first_of(self._envoy.drain(), stopping.wait(), asyncio.sleep(seconds))
+            await self._envoy.end(0.1)
+            await self._router.end(0.1)
+
+    def _command(self, name: str, *flags: str) -> list[str]:
+        # Without -P, a folder in the working directory could stand in for one of our packages.
+        safe_path = [] if os.getcwd() in sys.path else ["-P"]  # noqa: PTH109 (the list holds strings)
+        return [sys.executable, *safe_path, "-m", "extproc", name, *self._pool, *flags]
+
+    def _read(self) -> tuple[bytes, bytes | None]:
+        additions = self._options.additions
+        return self._source.read(), read_bytes(additions, "--add") if additions else None
+
+    async def _serve(self, hung_up: asyncio.Event) -> None:
+        applied = self._source.data, self._read()[1]
+        await self._envoy.configure(self._running.model_copy(update=self._ports))
+        log.info("starting the router, which may have to download tokenizers")
+        await self._router.start(self._is_router_ready)
+        await self._envoy.start(self._envoy.is_listening)
+        admin, metrics = (addresses.reachable(self._ports[key]) for key in ("admin", "metrics"))
+        print_lines(
+            [
+                f"Ready. Clients use http://{addresses.reachable(self._options.listen)}/v1",
+                f"  Fleet:    prefixroute status --admin {admin}",
+                f"  Metrics:  http://{metrics}/metrics",
+            ]
+        )
+        await _first_of(
+            self._router.keep_running(),
+            self._envoy.keep_running(),
+            self._follow(applied),
+            self._restart_when(hung_up),
+            self._examine(admin),
+        )
+
+    async def _is_router_ready(self) -> bool:
+        client = HttpClient()
+        try:
+            return (await client.call(addresses.reachable(self._ports["metrics"]), "/readyz", {}, None, 5))[
+                0
+            ] == 200
+        except EngineError:
+            return False
+        finally:
+            await client.close()
+
+    async def _follow(self, applied: tuple[bytes, bytes | None]) -> None:
+        """The router follows the file by itself. We see to Envoy, and to the settings that need a restart."""
+        async for seen in reload.changes(self._read, applied):
+            try:
+                if isinstance(seen, str):
+                    raise ConfigError(seen)
+                config = _check(await asyncio.to_thread(self._source.load, seen[0]))
+                await self._envoy.configure(config.model_copy(update=self._ports))
+                self._latest = config
+            except ConfigError as error:
+                log.error(f"Envoy stays as it is: {error}")
+                continue
+            keys = reload.needing_a_restart(self._running, config)
+            if ports := ",".join(key for key in keys if key in _PORTS):
+                log.warning("these ports change only when `up` is started again", extra=fields(keys=ports))
+            if others := ",".join(key for key in keys if key not in _PORTS):
+                await self._restart_router(others)
+
+    async def _restart_when(self, hung_up: asyncio.Event) -> None:
+        while await hung_up.wait():
+            hung_up.clear()
+            await self._restart_router("SIGHUP")
+
+    async def _restart_router(self, cause: str) -> None:
+        async with self._one_restart:
+            try:
+                await output_of(*self._command("check-config"))
+            except ConfigError as error:
+                log.error(f"the router keeps running as it is, since a new one would not start: {error}")
+                return
+            log.info("restarting the router, while Envoy balances by load", extra=fields(cause=cause))
+            # In direct mode the router's own calls to prefillers must end first.
+            is_direct = self._running.disaggregation == "direct"
+            seconds = self._running.grace_seconds if is_direct else _HAND_OVER_SECONDS
+            self._running = self._latest
+            await self._router.end(seconds)
+
+    async def _examine(self, admin: str) -> None:
+        """Runs `doctor`'s checks on each engine of the start, once it is up. It never returns."""
+        client, waiting = AdminClient.of(self._running, admin), None
+        while waiting != set():
+            with suppress(ConfigError):  # The router may be restarting.
+                rows = (await asyncio.to_thread(client.status))["endpoints"]
+                absent = {row["address"] for row in rows if row["health"] != "up"}
+                if waiting is None:
+                    waiting = {row["address"] for row in rows}
+                    if absent:
+                        print_lines(
+                            wrapped(f"Not up yet: {', '.join(sorted(absent))}. Each joins once it answers.")
+                        )
+                if due := {row["address"] for row in rows} & waiting - absent:
+                    await self._report(admin, due if waiting & absent else due | {"-"})
+                waiting &= absent
+            await asyncio.sleep(1)
+        await asyncio.Future()
+
+    async def _report(self, admin: str, shown: set[str]) -> None:
+        try:
+            output = await output_of(*self._command("doctor", "--json", f"--admin={admin}"), may_fail=True)
+        except ConfigError as error:
+            log.warning(f"the engines could not be checked: {error}")
+            return
+        found = [
+            CheckResult(**each | {"endpoint": each["endpoint"] or "-"})
+            for each in json.loads(output)["checks"]
+        ]
+        print_lines(wrapped(f"Checked {', '.join(sorted(shown - {'-'}))}, as `prefixroute doctor` does."))
+        print_lines(doctor_lines([each for each in found if each.endpoint in shown], only_failures=True))
+
+
+async def _first_of(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Runs the jobs until one ends, and raises its error if it has one."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await ended.pop()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
