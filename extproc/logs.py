@@ -9,9 +9,12 @@ import time
 import traceback
 from datetime import UTC, datetime
 
+from cachetools import FIFOCache
+
 log = logging.getLogger("prefixroute")
 
 _MAX_VALUE = 300
+_MAX_THROTTLED = 4096
 _BARE = re.compile(r"[\w.:/@\[\]-]+", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -20,24 +23,23 @@ def fields(**values: object) -> dict[str, object]:
     return {"fields": values}
 
 
-def at_most_every(seconds: float, **values: object) -> dict[str, object]:
-    """Takes the place of `fields` for a line that traffic could repeat without end."""
-    return {"fields": values, "pause_seconds": seconds}
+def at_most_every(seconds: float, each: object = None, **values: object) -> dict[str, object]:
+    """Takes the place of `fields` for a line that could repeat without end. `each` has a pause of its own."""
+    return {"fields": values, "pause_seconds": seconds, "subject": each}
 
 
 class _Throttle(logging.Filter):
     def __init__(self) -> None:
         super().__init__()
-        self._written_at: dict[tuple[str, int], float] = {}
-        """By the line's place in the source, so the table cannot grow."""
+        self._written_at: FIFOCache[object, float] = FIFOCache(_MAX_THROTTLED)
 
     def filter(self, record: logging.LogRecord) -> bool:
         if not (pause := getattr(record, "pause_seconds", 0)):
             return True
-        place, now = (record.pathname, record.lineno), time.monotonic()
-        if now < self._written_at.get(place, -math.inf) + pause:
+        line, now = (record.pathname, record.lineno, getattr(record, "subject", None)), time.monotonic()
+        if now < self._written_at.get(line, -math.inf) + pause:
             return False
-        self._written_at[place] = now
+        self._written_at[line] = now
         return True
 
 

@@ -28,7 +28,7 @@ _CATCH_UP_SECONDS = 0.003
 _FLOOD_SECONDS = 0.02
 
 Step = Callable[[], bool]
-"""Handles one message of a socket, or returns False. ZMQ signals the socket again only after that."""
+"""Handles a socket's next message. Returns False once it is empty: only then will ZMQ signal it again."""
 
 
 class ReadingTurns:
@@ -86,7 +86,7 @@ class ReadingTurns:
         while due and now <= until:
             if (step := due.popleft())():
                 due.append(step)
-                self._steps += 1
+            self._steps += 1
             now = perf_counter()
         if (counted := now - self._counted_from) >= _COUNT_SECONDS:
             self._is_busy = self._steps >= counted * _BUSY_BATCHES_PER_SECOND

@@ -12,14 +12,13 @@ from zmq.utils.monitor import parse_monitor_message
 
 from extproc.errors import ConfigError
 from extproc.events.reading import ReadingTurns
-from extproc.logs import fields, log
+from extproc.logs import at_most_every, log
 
 Context = zmq.Context[zmq.Socket[bytes]]
 
 MAX_BATCH_BYTES = 64 << 20
 _MAX_QUEUED_BATCHES = 2000
 _REDIAL_SECONDS = 0.5
-_LOG_PAUSE_SECONDS = 60.0
 _MONITORED = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _TOO_LARGE = (
@@ -84,12 +83,7 @@ class EventSocket:
     """
 
     def __init__(
-        self,
-        context: Context,
-        url: str,
-        listen: bool,
-        receiver: Receiver,
-        turns: ReadingTurns,
+        self, context: Context, url: str, listen: bool, receiver: Receiver, turns: ReadingTurns
     ) -> None:
         self._url = url
         self._listens = listen
@@ -98,7 +92,6 @@ class EventSocket:
         self._closed_descriptors: list[int] = []
         self._had_handshake = False
         self._redial_timer: asyncio.TimerHandle | None = None
-        self._log_times: dict[str, float] = {}
         self._loop = asyncio.get_running_loop()
         try:
             # Each of these steps may fail, as when the process has no file descriptors left.
@@ -126,7 +119,7 @@ class EventSocket:
         self._loop.call_soon(self._read_monitor)
 
     def _read_one(self) -> bool:
-        """Hands one message to the receiver. Returns False when there is none."""
+        """Hands one message to the receiver. Returns whether there may be more to do."""
         socket = self._socket
         if socket.closed:
             return False
@@ -136,19 +129,19 @@ class EventSocket:
                 while frames[-1].more:
                     frames.append(socket.recv(copy=False))
                 self._receiver.receive(frames)
-                return True
+                # Saying so now spares a lone batch a second turn.
+                if socket.closed or socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+                    return True
             while self._closed_descriptors:
                 self._receiver.disconnected(self._closed_descriptors.pop())
         except Exception:
-            log.exception("an event batch could not be handled", extra=fields(socket=self._url))
+            log.exception("an event batch could not be handled", extra=at_most_every(10, socket=self._url))
             return True
         return False
 
     def redial(self, cause: str) -> None:
         """Logs the cause and opens a new connection. A socket that listens leaves that to the engine."""
-        if time.monotonic() >= self._log_times.get(cause, 0.0):
-            self._log_times[cause] = time.monotonic() + _LOG_PAUSE_SECONDS
-            log.warning(cause, extra=fields(socket=self._url))
+        log.warning(cause, extra=at_most_every(60, (self._url, cause), socket=self._url))
         if not self._listens:
             self._had_handshake = False
             with suppress(zmq.ZMQError):

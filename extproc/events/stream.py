@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from extproc.engines.adapter import EventFormat
 from extproc.events.counters import EventCounters
-from extproc.logs import fields, log
+from extproc.logs import at_most_every, log
 from scorer import Holder, Router
 
 _MAX_HELD_BATCHES = 2000
@@ -29,7 +29,6 @@ _MAX_HELD_BYTES = 64 << 20
 _REPLAY_PAUSE_SECONDS = 10.0
 _QUIET_SECONDS = 1.0
 _STALL_SECONDS = 4.0
-_LOG_PAUSE_SECONDS = 10.0
 
 
 class Received(NamedTuple):
@@ -88,7 +87,6 @@ class EventStream:
         self._decode = event_format.decode
         self._on_restart = on_restart
         self._replay_from = 0.0
-        self._log_from = 0.0
         self._next = 0
         self._last_live = -1
         self._joined_late = False
@@ -120,7 +118,7 @@ class EventStream:
     def start_over(self, reason: str, now: float) -> None:
         """Forgets the blocks, and replays all that the engine still has."""
         if self._holder.blocks:
-            self._forget(reason, now)
+            self._forget(reason)
         self._rewind()
         self._start_catch_up(now)
 
@@ -132,13 +130,13 @@ class EventStream:
     def disconnected(self, now: float) -> None:
         """An engine that restarts and stays idle gives no other sign of the restart."""
         self.is_connected = False
-        self._reset("disconnected", now)
+        self._reset("disconnected")
 
     def receive(self, sequence: int, payload: bytes, now: float) -> None:
         """Takes a live batch."""
         self.is_connected = True
         if sequence <= self._last_live:
-            self._reset("restarted", now)
+            self._reset("restarted")
         self._last_live = sequence
         self._active_at, self._wait, self._earlier_waits = now, 0.0, 0.0
         if sequence > self._next:
@@ -208,7 +206,7 @@ class EventStream:
             if catch_up.got_batches:
                 # The answer broke off twice at the same batch, which may be too large to receive. Skip it.
                 self._counters.gaps["lost"] += 1
-                self._forget("lost_events", now)
+                self._forget("lost_events")
                 self._next, catch_up.got_batches = self._next + 1, False
                 return
             self._replay_from = now + _REPLAY_PAUSE_SECONDS
@@ -241,24 +239,23 @@ class EventStream:
         self.catch_up = None
         self._next, self._joined_late = 0, False
 
-    def _reset(self, reason: str, now: float) -> None:
+    def _reset(self, reason: str) -> None:
         self.catch_up = None
         if self._next:
-            self._forget(reason, now)
+            self._forget(reason)
         self._next, self._last_live, self._replay_from = 0, -1, 0.0
         self._restarts += 1
         self._end_wait()
         self._on_restart()
 
-    def _forget(self, reason: str, now: float) -> None:
+    def _forget(self, reason: str) -> None:
+        holder = self._holder
         self._counters.resets[reason] += 1
-        if now >= self._log_from:
-            self._log_from = now + _LOG_PAUSE_SECONDS
-            log.warning(
-                "forgot an endpoint's blocks, and will learn them again",
-                extra=fields(endpoint=self._holder.endpoint, rank=self._holder.rank, reason=reason),
-            )
-        self._router.clear(self._holder)
+        log.warning(
+            "forgot an endpoint's blocks, and will learn them again",
+            extra=at_most_every(10, holder.slot, endpoint=holder.endpoint, rank=holder.rank, reason=reason),
+        )
+        self._router.clear(holder)
 
     def _apply(self, sequence: int, payload: bytes, now: float, is_live: bool) -> None:
         counters = self._counters
@@ -267,7 +264,7 @@ class EventStream:
         if sequence > self._next:
             counters.gaps["lost" if self._next else "joined_late"] += 1
             if self._next:
-                self._forget("lost_events", now)
+                self._forget("lost_events")
             self._joined_late = is_live
         self._next = sequence
         batch = self._decode(payload)
@@ -287,7 +284,7 @@ class EventStream:
         if batch is None or is_lost:
             # The rest of the batch is left out too, since the unread removal may name its blocks.
             counters.gaps["lost"] += 1
-            self._forget("lost_events", now)
+            self._forget("lost_events")
             return
         self._stored_tokens += batch.stored_tokens
         if is_live:
@@ -295,9 +292,9 @@ class EventStream:
         applied = self._router.apply(self._holder, batch.events, now)
         counters.orphaned_blocks += applied.orphaned
         counters.inferred_blocks += applied.inferred
-        if applied.over_cap and not counters.over_cap_blocks:
+        if applied.over_cap:
             log.warning(
                 "the index is full, so new blocks count as not cached; raise max_index_blocks",
-                extra=fields(endpoint=self._holder.endpoint, max_index_blocks=self._router.index.max_blocks),
+                extra=at_most_every(3600, max_index_blocks=self._router.index.max_blocks),
             )
         counters.over_cap_blocks += applied.over_cap
