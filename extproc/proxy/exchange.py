@@ -141,11 +141,8 @@ class Exchange:
     def hold(self) -> Answers:
         """The request will wait, and what it waits for bounds its memory. In full duplex no timer runs."""
         self.handling.budget.release(self.claim)
-        return (
-            ()
-            if self._is_duplex
-            else (protocol.more_time(self.head.caller.hold_seconds + HOLD_MARGIN_SECONDS),)
-        )
+        seconds = self.head.caller.hold_seconds + HOLD_MARGIN_SECONDS
+        return () if self._is_duplex else (protocol.more_time(seconds),)
 
     def answer(self, answer: Answer | OwnAnswer) -> Answers:
         if isinstance(answer, OwnAnswer):
@@ -301,6 +298,9 @@ class Exchange:
             follower.responded(protocol.read_status(message.response_headers), now)
             if follower.reads_response and self._proxy.modes == (BUFFERED, NO_BODY):
                 answer += protocol.SHOW_RESPONSE
+        # In the other modes the proxy would hold back a streamed response, to show it to us whole.
+        if self._proxy.modes.response not in (NO_BODY, STREAMED, FULL_DUPLEX) and self._proxy.lets_us_leave:
+            self.state = State.OVER
         return (answer,)
 
     def _on_response_body(self, chunk: BodyChunk) -> Answers:

@@ -119,6 +119,15 @@ CASES = {
             (CHUNK, "response_body"),
         ],
     ),
+    "a proxy that would buffer the response": (
+        Proxy(BodyModes(BUFFERED, BUFFERED)),
+        {"audit_share": 1},
+        [
+            (headers(), "request_headers"),
+            (body(), "(scored), request_body pick"),
+            (STATUS, "response_headers, leave"),
+        ],
+    ),
     "no body": (SHIPPED, {}, [(headers(0, ends=True), "(no_body), request_headers pick")]),
     "buffered, past the budget": (SHIPPED, FULL, [(headers(), "(overloaded), request_headers pick, leave")]),
     "buffered, far behind": (
