@@ -53,8 +53,34 @@ def test_lint(mode):
     assert done.returncode == 0, done.stdout
 
 
-def test_envoy_mode_keeps_the_router_to_its_pod(tmp_path):
-    config = router_config(render(EVERYTHING | MODES["envoy"]), tmp_path)
+@pytest.mark.parametrize(
+    ("change", "one_decides"),
+    [
+        ({}, True),
+        ({"standby": False}, False),
+        ({"replicas": 1}, False),
+        ({"rbac": {"create": False}}, False),
+        ({"networkPolicy": {"enabled": False}}, False),
+        ({"standby": True, "rbac": {"create": False}}, True),
+        ({"gateway": {"provider": "istio"}, "engines": {"selector": {"app": "vllm"}}}, False),
+    ],
+)
+def test_one_replica_decides_behind_our_envoy_where_the_chart_can_guard_that(change, one_decides, tmp_path):
+    objects = render(LEAST | change)
+    assert bool(router_config(objects, tmp_path).lease) == one_decides
+    assert ("--standby" in json.dumps(pod_of(objects))) == one_decides
+
+
+@pytest.mark.parametrize("mode", ["envoy", "istio"])
+def test_a_frozen_router_is_killed_within_15_seconds(mode):
+    probe = pod_of(render(EVERYTHING | MODES[mode]))["spec"]["containers"][0]["livenessProbe"]
+    # The kubelet gives a container at least 2 s after the hook.
+    to_kill = probe["timeoutSeconds"] + probe["terminationGracePeriodSeconds"] + 2
+    assert probe["periodSeconds"] * probe["failureThreshold"] + to_kill <= 15
+
+
+def test_without_standby_envoy_mode_keeps_the_router_to_its_pod(tmp_path):
+    config = router_config(render(EVERYTHING | MODES["envoy"] | {"standby": False}), tmp_path)
     assert (config.grpc, config.admin) == ("127.0.0.1:9002", "127.0.0.1:9091")
     assert config.max_index_blocks == 20_000_000
     discovery = config.discovery
@@ -107,7 +133,7 @@ def test_selectors_and_ports_meet_the_pod(mode):
 
 
 def test_the_account_may_only_list_and_watch_in_the_engines_namespace():
-    objects = render(LEAST | {"engines": {"service": "vllm", "namespace": "gpus"}})
+    objects = render(LEAST | {"engines": {"service": "vllm", "namespace": "gpus"}, "standby": False})
     (role,) = [each for (kind, _), each in objects.items() if kind.endswith("Role")]
     assert (role["kind"], role["metadata"]["namespace"]) == ("Role", "gpus")
     assert role["rules"] == [
@@ -313,6 +339,36 @@ def test_naming_the_gateway_brings_tls_and_its_own_policies(provider, policies, 
         "HealthCheckPolicy",
         "GCPBackendPolicy",
     } == policies
+
+
+@pytest.mark.parametrize(
+    ("config", "stated", "path"),
+    [
+        ({}, "", "/health"),
+        ({"engine": "SGLang"}, "", "/ready"),
+        ({"disaggregation": "sidecar"}, "", "/ping"),
+        ({"engine": "sglang"}, "/v1/models", "/v1/models"),
+    ],
+)
+def test_gke_checks_the_engines_at_a_quick_route(config, stated, path):
+    gateway = {"provider": "gke", "healthPath": stated}
+    objects = behind("gke", gateway=gateway, config={"models": ["tiny"], **config})
+    check = objects["HealthCheckPolicy", "prefixroute-engines"]["spec"]["default"]["config"]
+    assert check["httpHealthCheck"]["requestPath"] == path
+
+
+@pytest.mark.parametrize(
+    ("engines", "mode", "fails_open"),
+    [
+        ({"selector": {"a": "b"}}, "", True),
+        ({"inferencePool": "p"}, "", False),
+        ({"inferencePool": "p"}, "FailOpen", True),
+    ],
+)
+def test_istios_retries_fail_open_only_where_the_pool_is_known_to(engines, mode, fails_open):
+    gateway = {"provider": "istio", "failureMode": mode, "istio": {"routes": ["llm.chat.0"]}}
+    patch = behind("istio", gateway=gateway, engines=engines)["EnvoyFilter", "prefixroute-llm"]
+    assert f'"failure_mode_allow": {json.dumps(fails_open)}' in json.dumps(patch)
 
 
 def test_a_secret_of_your_own_replaces_the_generated_one():

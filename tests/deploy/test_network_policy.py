@@ -78,8 +78,8 @@ def test_listed_clients_are_the_only_callers_of_grpc(provider):
     assert [rule["from"] for rule in rules_for(objects, 9002)] == [SUBNET]
 
 
-def test_with_standby_and_our_envoy_only_the_releases_pods_reach_grpc():
-    objects = render(LEAST | {"standby": True})
+def test_with_our_envoy_only_the_releases_pods_reach_grpc():
+    objects = render(LEAST)
     labels = pod_of(objects)["metadata"]["labels"]
     assert admits(objects, Pod("llm", labels), 9002)
     other_release = Pod("llm", labels | {"app.kubernetes.io/instance": "other"})
@@ -115,4 +115,4 @@ def test_enabled_keeps_every_port_to_the_releases_namespace(provider, ports):
 
 def test_there_is_no_policy_where_grpc_is_on_loopback_or_the_user_declines():
     declined = behind("gke", standby=True, networkPolicy={"enabled": False})
-    assert ("NetworkPolicy", "prefixroute") not in render(LEAST) | declined
+    assert ("NetworkPolicy", "prefixroute") not in render(LEAST | {"standby": False}) | declined

@@ -118,6 +118,27 @@ spec:
                   type: object
                   properties:
                     tls: {type: object, properties: {mode: {type: string}, insecureSkipVerify: {type: boolean}}}
+                    connectionPool:
+                      type: object
+                      properties:
+                        tcp: {type: object, properties: {connectTimeout: {type: string}}}
+                        http:
+                          type: object
+                          properties:
+                            http2KeepAlive: {type: object, properties: {interval: {type: string}, timeout: {type: string}}}
+                    outlierDetection:
+                      type: object
+                      properties:
+                        consecutive5xxErrors: {type: integer}
+                        splitExternalLocalOriginErrors: {type: boolean}
+                        consecutiveLocalOriginFailures: {type: integer}
+                        interval: {type: string}
+                        baseEjectionTime: {type: string}
+                        maxEjectionPercent: {type: integer}
+                    loadBalancer:
+                      type: object
+                      properties:
+                        localityLbSetting: {type: object, properties: {enabled: {type: boolean}}}
 ---
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

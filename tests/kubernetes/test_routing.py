@@ -6,6 +6,7 @@ import socket
 import ssl
 from contextlib import closing
 
+import psutil
 import pytest
 import trustme
 import yaml
@@ -131,6 +132,25 @@ def test_a_pod_that_stops_finishes_its_requests(cluster, stack):
         pod.stop()
         assert response.read().endswith(b"data: [DONE]\n\n")
     assert pod.router.exit_code() == 0
+
+
+def test_the_hook_of_a_liveness_kill_leaves_envoy_serving(cluster, stack):
+    _, pod = start_pod(cluster, stack, Slices, A)
+    pod.wait_ready().router.send(signal.SIGSTOP)
+    hook = pod.start_pre_stop()
+
+    def called_ports():
+        with pod.network:
+            return {each.raddr.port for each in psutil.Process(hook.pid).net_connections() if each.raddr}
+
+    wait_until(lambda: 9090 in called_ports())
+    hook.kill()
+    hook.wait()
+    with closing(connect(pod)) as connection:
+        answer = send(connection, new_body())
+        assert answer.status == 200 and not answer.will_close
+    # Nor does it log a line for each request that goes on without the router.
+    assert not any("[ext_proc]" in process.log() for process in stack.processes)
 
 
 @pytest.mark.parametrize("is_secret", [False, True], ids=["values", "secret"])

@@ -8,6 +8,8 @@ CHANGED_DEFAULTS = {
     "paths": None,
     "queue.tenant_header": None,
     # The chart's values.
+    "standby": False,
+    "config.grpc": "127.0.0.1:9002",  # It follows from `standby`.
     "gateway.failureMode": "FailOpen",
     "networkPolicy.enabled": False,
     "networkPolicy.clients": [{"podSelector": {}}],

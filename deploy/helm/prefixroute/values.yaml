@@ -3,8 +3,9 @@
 # Setting gateway.provider chooses gateway mode too.
 mode: envoy
 replicas: 2
-# One replica decides, and the others stand by with warm indexes. See docs/replicas.md.
-standby: false
+# true: one replica decides, and the others stand by with warm indexes. false: all decide.
+# auto: true for several replicas in envoy mode, unless rbac.create or networkPolicy.enabled is false.
+standby: auto
 
 image:
   # Build the repository's Dockerfile, and push it where your cluster can pull it.
@@ -81,12 +82,23 @@ envoy:
 
 gateway:
   # istio, envoy-ai-gateway, agentgateway or gke. It brings TLS with a generated certificate, and the
-  # policies that the gateway needs. See docs/gateways.md.
+  # policies that the gateway needs. See docs/kubernetes.md.
   provider: ""
   # For gke: the longest that a response may take. Other gateways take this from the route.
   timeoutSeconds: 3600
+  # For gke: where it checks the engines. Default: /ready if config.engine is sglang, and otherwise /health.
+  healthPath: ""
+  istio:
+    # HTTP/2 pings, by which the gateway notices a frozen router. Turn them off before Istio 1.31.
+    pings: true
+    # On these routes, a request that a frozen or dead router has not answered goes to another router.
+    # Each is a rule's name, or else NAMESPACE.HTTPROUTE.INDEX, such as llm.chat.0.
+    routes: []
+    # The gateway's namespace, for that EnvoyFilter. Default: the release's.
+    namespace: ""
+    clusterDomain: cluster.local
   # What the gateway does while no router answers, for the chart's own InferencePool: FailOpen or FailClose.
-  # Default: FailOpen, unless that could give a wrong answer. See docs/gateways.md.
+  # Default: FailOpen, unless that could give a wrong answer. See docs/kubernetes.md.
   failureMode: ""
   # A kubernetes.io/tls Secret of your own, in place of the generated certificate.
   tlsSecretName: ""

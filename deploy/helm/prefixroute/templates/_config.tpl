@@ -1,8 +1,9 @@
 {{- define "prefixroute.config" -}}
 {{- $engines := .Values.engines -}}
+{{- $standby := include "prefixroute.standby" . -}}
 {{- $host := include "prefixroute.anyHost" . -}}
 {{- $behindGateway := not (empty (include "prefixroute.behindGateway" .)) -}}
-grpc: "{{ if or $behindGateway .Values.standby }}{{ $host }}{{ else }}127.0.0.1{{ end }}:9002"
+grpc: "{{ if or $behindGateway $standby }}{{ $host }}{{ else }}127.0.0.1{{ end }}:9002"
 {{- if eq (toString .Values.gateway.provider) "gke" }}
 grpc_health: "{{ $host }}:9003"
 {{- end }}
@@ -12,7 +13,7 @@ grace_seconds: {{ ternary (int .Values.shutdown.drainSeconds) 1 $behindGateway }
 {{- if include "prefixroute.tlsSecret" . }}
 tls: {cert: /tls/tls.crt, key: /tls/tls.key}
 {{- end }}
-{{- if .Values.standby }}
+{{- if $standby }}
 lease:
   name: {{ include "prefixroute.name" . | quote }}
   {{- with include "prefixroute.deciderService" . }}

@@ -42,9 +42,32 @@ labels:
 {{- if or (eq .Values.mode "gateway") .Values.gateway.provider }}true{{ end -}}
 {{- end -}}
 
+{{- /*
+Empty where all replicas decide. `auto` needs the chart's own Role for the Lease, and its network policy for
+the gRPC port, which replicas must open to each other.
+*/ -}}
+{{- define "prefixroute.standby" -}}
+{{- if eq (toString .Values.standby) "auto" -}}
+  {{- $isGuarded := and .Values.rbac.create (ne (toString .Values.networkPolicy.enabled) "false") -}}
+  {{- if and $isGuarded (gt (int .Values.replicas) 1) (not (include "prefixroute.behindGateway" .)) }}true{{ end -}}
+{{- else if .Values.standby }}true{{ end -}}
+{{- end -}}
+
+{{- define "prefixroute.failureMode" -}}
+{{- .Values.gateway.failureMode | default (ternary "FailOpen" "FailClose" (empty (include "prefixroute.harmOfFailingOpen" .))) -}}
+{{- end -}}
+
+{{- /* SGLang's /health generates a token, and llm-d's sidecar answers /health itself. */ -}}
+{{- define "prefixroute.engineHealthPath" -}}
+{{- if .Values.gateway.healthPath }}{{ .Values.gateway.healthPath }}
+{{- else if eq (toString .Values.config.engine | lower) "sglang" }}/ready
+{{- else if eq (toString .Values.config.disaggregation | lower) "sidecar" }}/ping
+{{- else }}/health{{ end -}}
+{{- end -}}
+
 {{- /* Empty unless the gateway needs a Service that leads to the holder of the Lease. GKE checks gRPC health. */ -}}
 {{- define "prefixroute.deciderService" -}}
-{{- if and .Values.standby (include "prefixroute.behindGateway" .) (ne (toString .Values.gateway.provider) "gke") -}}
+{{- if and (include "prefixroute.standby" .) (include "prefixroute.behindGateway" .) (ne (toString .Values.gateway.provider) "gke") -}}
 {{- include "prefixroute.name" . }}-decider
 {{- end -}}
 {{- end -}}

@@ -1,4 +1,5 @@
 {{- $withEnvoy := not (include "prefixroute.behindGateway" .) -}}
+{{- $standby := include "prefixroute.standby" . -}}
 {{- $delay := int .Values.shutdown.delaySeconds -}}
 {{- $drain := int .Values.shutdown.drainSeconds -}}
 apiVersion: apps/v1
@@ -51,7 +52,7 @@ spec:
             {{- else if include "prefixroute.envoyAdditions" . }}
             - --add=/config/envoy-additions.yaml
             {{- end }}
-            {{- if .Values.standby }}
+            {{- if $standby }}
             # The holder of the Lease comes first. The pod's own router decides while there is none.
             - --standby
             - --router={{ include "prefixroute.name" . }}-routers.{{ .Release.Namespace }}.svc:9002
@@ -93,9 +94,9 @@ spec:
             - --disable-hot-restart
             - --log-level
             - warn
-            # Without this, Envoy warns ten times a second until the router listens.
+            # While the router is down, Envoy would warn ten times a second, and once for each request.
             - --component-log-level
-            - config:error
+            - config:error,ext_proc:error
           ports:
             - {name: http, containerPort: 8080}
             - {name: envoy-stats, containerPort: 9902}
@@ -121,7 +122,7 @@ spec:
           command: [prefixroute, serve, --config=/config/prefixroute.yaml]
           env:
             - {name: HF_HOME, value: /tmp/hub}
-            {{- if .Values.standby }}
+            {{- if $standby }}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
@@ -142,7 +143,7 @@ spec:
           {{- end }}
           ports:
             - {name: metrics, containerPort: 9090}
-            {{- if or (not $withEnvoy) .Values.standby }}
+            {{- if or (not $withEnvoy) $standby }}
             - {name: grpc, containerPort: 9002}
             {{- end }}
             {{- if eq (toString .Values.gateway.provider) "gke" }}
@@ -163,17 +164,26 @@ spec:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2
             timeoutSeconds: 2
+          # A frozen router cannot drain, and a gateway's requests wait for it. So it is killed within 15 s.
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
-            periodSeconds: 10
-            timeoutSeconds: 5
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 5
+            terminationGracePeriodSeconds: 1
           {{- /* Behind a gateway, a router with a Lease gives it up first, and then waits out the delay itself. */}}
-          {{- if or $withEnvoy (not .Values.standby) }}
+          {{- if or $withEnvoy (not $standby) }}
           lifecycle:
             preStop:
               {{- if $withEnvoy }}
               exec:
-                command: [python, /config/drain.py, "127.0.0.1:9901", "{{ $delay }}", "{{ $drain }}"]
+                command:
+                  - python
+                  - /config/drain.py
+                  - "127.0.0.1:9901"
+                  - "{{ ternary "[::1]" "127.0.0.1" .Values.ipv6 }}:9090"
+                  - "{{ $delay }}"
+                  - "{{ $drain }}"
               {{- else }}
               sleep: {seconds: {{ $delay }}}
               {{- end }}

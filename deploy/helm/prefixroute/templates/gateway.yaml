@@ -22,6 +22,7 @@ data:
   {{- end }}
 {{- end }}
 {{- if eq $provider "istio" }}
+{{- $istio := .Values.gateway.istio }}
 {{- /* With standby, a pool may still name the Service of all replicas. */}}
 {{- range list $name (include "prefixroute.pickerService" .) | uniq }}
 ---
@@ -37,6 +38,65 @@ spec:
   host: {{ . }}
   trafficPolicy:
     tls: {mode: SIMPLE, insecureSkipVerify: true}
+    # A frozen router fails these pings or the TLS handshake, and is then ejected until its pod has been replaced.
+    connectionPool:
+      tcp: {connectTimeout: 2s}
+      {{- if $istio.pings }}
+      http:
+        http2KeepAlive: {interval: 1s, timeout: 2s}
+      {{- end }}
+    outlierDetection:
+      consecutive5xxErrors: 0
+      splitExternalLocalOriginErrors: true
+      consecutiveLocalOriginFailures: 3
+      interval: 1s
+      baseEjectionTime: 20s
+      # The only router is never ejected.
+      maxEjectionPercent: 50
+    # With outlier detection, Istio would otherwise call only the routers of the gateway's own zone.
+    loadBalancer:
+      localityLbSetting: {enabled: false}
+{{- end }}
+{{- with $istio.routes }}
+{{- /* The chart cannot see the mode of a pool that it did not make. */}}
+{{- $failureMode := ternary $.Values.gateway.failureMode (include "prefixroute.failureMode" $) (empty $.Values.engines.selector) | toString }}
+---
+# Sends a request to another router if the first has frozen or died without answering. Istio has no field for
+# this, and a patch replaces the route's whole ext_proc setting, so the rest repeats what Istio sets.
+apiVersion: networking.istio.io/v1alpha3
+kind: EnvoyFilter
+metadata:
+  name: {{ $name }}-{{ $.Release.Namespace }}
+  namespace: {{ $istio.namespace | default $.Release.Namespace | quote }}
+  labels:
+    {{- include "prefixroute.labels" $ | nindent 4 }}
+spec:
+  configPatches:
+    {{- range . }}
+    - applyTo: HTTP_ROUTE
+      match:
+        context: GATEWAY
+        routeConfiguration: {vhost: {route: {name: {{ . | quote }}}}}
+      patch:
+        operation: MERGE
+        value:
+          typed_per_filter_config:
+            envoy.filters.http.ext_proc:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
+              overrides:
+                failure_mode_allow: {{ eq $failureMode "FailOpen" }}
+                grpc_service:
+                  envoy_grpc:
+                    cluster_name: "outbound|9002||{{ include "prefixroute.pickerService" $ }}.{{ $.Release.Namespace }}.svc.{{ $istio.clusterDomain }}"
+                  retry_policy: {retry_on: "reset,connect-failure", num_retries: 4}
+                processing_mode:
+                  request_header_mode: SEND
+                  request_body_mode: FULL_DUPLEX_STREAMED
+                  request_trailer_mode: SEND
+                  response_header_mode: SEND
+                  response_body_mode: FULL_DUPLEX_STREAMED
+                  response_trailer_mode: SEND
+    {{- end }}
 {{- end }}
 {{- end }}
 {{- if eq $provider "gke" }}
@@ -57,7 +117,7 @@ spec:
     timeoutSec: 2
     config:
       type: HTTP
-      httpHealthCheck: {requestPath: /health, portSpecification: USE_SERVING_PORT}
+      httpHealthCheck: {requestPath: {{ include "prefixroute.engineHealthPath" . | quote }}, portSpecification: USE_SERVING_PORT}
 ---
 # The check is frequent because, with standby, it is how GKE learns which replica decides.
 apiVersion: networking.gke.io/v1

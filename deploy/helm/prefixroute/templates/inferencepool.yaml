@@ -14,5 +14,5 @@ spec:
   endpointPickerRef:
     name: {{ include "prefixroute.pickerService" $ }}
     port: {number: 9002}
-    failureMode: {{ $.Values.gateway.failureMode | default (ternary "FailOpen" "FailClose" (empty (include "prefixroute.harmOfFailingOpen" $))) }}
+    failureMode: {{ include "prefixroute.failureMode" $ }}
 {{- end }}

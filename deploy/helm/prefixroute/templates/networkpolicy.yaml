@@ -3,8 +3,9 @@
 {{- $policy := .Values.networkPolicy }}
 {{- $isStrict := eq (toString $policy.enabled) "true" }}
 {{- $behindGateway := include "prefixroute.behindGateway" . }}
-{{- $callsReplicas := and .Values.standby (not $behindGateway) }}
-{{- if or $isStrict (and (ne (toString $policy.enabled) "false") (or $behindGateway .Values.standby)) }}
+{{- $standby := include "prefixroute.standby" . }}
+{{- $callsReplicas := and $standby (not $behindGateway) }}
+{{- if or $isStrict (and (ne (toString $policy.enabled) "false") (or $behindGateway $standby)) }}
 {{- $replicas := list (dict "podSelector" (dict "matchLabels" (include "prefixroute.selector" . | fromYaml))) | toJson }}
 {{- $engines := printf "[{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: %q}}}]" (include "prefixroute.enginesNamespace" .) }}
 {{- $neighbours := list (dict "podSelector" dict) }}

@@ -1,4 +1,4 @@
-{{- if .Values.standby }}
+{{- if include "prefixroute.standby" . }}
 {{- $name := include "prefixroute.name" . }}
 {{- $decider := include "prefixroute.deciderService" . }}
 {{- if $decider }}
