@@ -6,6 +6,12 @@ x-reaches-this-machine: &reaches-this-machine
   restart: unless-stopped
 
 services:
+  config:
+    restart: unless-stopped
+    volumes:
+      - ./vllm:/from/router:ro
+
+  # If the config is broken, this fails and Envoy keeps its last good file.
   prepare:
     entrypoint:
       - sh
@@ -13,9 +19,10 @@ services:
       - >-
         prefixroute envoy-config --config /etc/prefixroute/prefixroute.yaml
         --listen 0.0.0.0:8080 --router router:9002 --envoy-admin 127.0.0.1:9901 --envoy-stats 0.0.0.0:9902
-        > /var/cache/prefixroute/envoy.yaml
+        > /var/cache/prefixroute/envoy.new
+        && mv /var/cache/prefixroute/envoy.new /var/cache/prefixroute/envoy.yaml
     volumes:
-      - ./vllm:/etc/prefixroute:ro
+      - router-config:/etc/prefixroute:ro
 
   envoy:
     <<: *reaches-this-machine
@@ -26,8 +33,6 @@ services:
   router:
     <<: *reaches-this-machine
     environment: [HF_TOKEN, HF_ENDPOINT, PREFIXROUTE_API_KEY]
-    volumes:
-      - ./vllm:/etc/prefixroute:ro
     depends_on: !override
       prepare: {condition: service_completed_successfully}
 

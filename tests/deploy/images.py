@@ -70,7 +70,11 @@ class Images:
     def build(self):
         with ThreadPoolExecutor() as threads:
             list(threads.map(self._run, ("build", "e2e")))
-        # As in the image, only the environment outlives the build stage.
+        # As in the image, only what the runtime copies outlives the build stage.
+        for arguments in self.stages["runtime"].all("COPY"):
+            source, target = map(self.inside, arguments.split()[1:])
+            if source != target:
+                shutil.copytree(source, target, dirs_exist_ok=True)
         shutil.rmtree(self.folder("build"))
 
     def _run(self, name):
@@ -81,7 +85,7 @@ class Images:
         environment = os.environ | {"PATH": path, "PIP_COMPILE": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         for instruction, arguments in self.stages[name].steps:
             if instruction == "COPY":
-                *sources, target = arguments.split()
+                *sources, target = (each for each in arguments.split() if not each.startswith("--"))
                 for source in sources:
                     _copy(Path(source), folder / target)
             elif instruction == "RUN":

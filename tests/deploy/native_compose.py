@@ -2,6 +2,7 @@
 
 Each service gets a loopback address of its own, so ports stay as they are. That address replaces the
 service's name everywhere, and 0.0.0.0 and 127.0.0.1 within the service. Mounts become temporary folders.
+That needs a copy of the config files for each service, so the `config` service is left out.
 """
 
 import json
@@ -24,6 +25,18 @@ def compose_config(*files):
     return json.loads(done.stdout)["services"]
 
 
+def folders_of(services, name):
+    """By a service's mount points, the checkout's folders that the `config` service mirrors there."""
+    mounts = {each["target"]: each["source"] for each in services["config"]["volumes"]}
+    mirrored = {
+        volume: Path(mounts[target.replace("/to/", "/from/")])
+        for target, volume in mounts.items()
+        if target.startswith("/to/")
+    }
+    own = services[name].get("volumes", ())
+    return {each["target"]: mirrored[each["source"]] for each in own if each["source"] in mirrored}
+
+
 def eventually(read, what):
     return waiting.eventually(read, 90, what)
 
@@ -36,7 +49,7 @@ class NativeCompose:
             name: f"{network}.{at}" for at, name in enumerate([*services, "host.docker.internal"], 1)
         }
         for name, service in services.items():
-            if shared := service.get("network_mode", "").removeprefix("service:"):
+            if shared := service.get("network_mode", "").partition("service:")[2]:
                 self.hosts[name] = self.hosts[shared]
         # It listens nowhere, and the one address that it writes down is Envoy's.
         self.hosts["prepare"] = self.hosts["envoy"]
@@ -51,7 +64,7 @@ class NativeCompose:
 
     def run(self, name):
         """Returns the service's exit code and output."""
-        self.up(name)
+        self._start(name)
         process = self._processes[name]
         eventually(lambda: process.exit_code() is not None, f"{name} to end")
         return process.exit_code(), process.log()
@@ -65,7 +78,7 @@ class NativeCompose:
 
     def _start(self, name):
         service = self._services[name]
-        needs = service.get("depends_on", {})
+        needs = {other: need for other, need in service.get("depends_on", {}).items() if other != "config"}
         self.up(*needs)
         for other, need in needs.items():
             if need["condition"] == "service_completed_successfully":
@@ -102,19 +115,14 @@ class NativeCompose:
         return ["env", "--ignore-environment", f"--chdir={folder}", *words]
 
     def _place(self, name, mount):
-        if mount["type"] == "volume":
-            return self._stack.folder / "volumes" / mount["source"]
-        return self._stack.folder / name / Path(mount["source"]).name
+        is_config = mount["target"] in folders_of(self._services, name)
+        return self._stack.folder / (name if is_config else "volumes") / mount["source"]
 
     def _fill(self, name, mount):
-        source, place = Path(mount["source"]), self._place(name, mount)
-        if mount["type"] == "volume":
-            place.mkdir(parents=True, exist_ok=True)
-            return
-        for file in [source] if source.is_file() else filter(Path.is_file, source.iterdir()):
-            copy = place / file.relative_to(source)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_text(self._swap(name, self.edits.get(file, str)(file.read_text())))
+        source, place = folders_of(self._services, name).get(mount["target"]), self._place(name, mount)
+        place.mkdir(parents=True, exist_ok=True)
+        for file in filter(Path.is_file, source.iterdir()) if source else ():
+            (place / file.name).write_text(self._swap(name, self.edits.get(file, str)(file.read_text())))
 
     def _swap(self, name, text):
         places = {each["target"]: self._place(name, each) for each in self._services[name].get("volumes", ())}
