@@ -50,7 +50,7 @@ engines:
   ranks: 0
   # A port on the Service, for engines that connect to the router. It needs replicas: 1.
   eventsListenPort: 0
-  # A Secret with vLLM's --api-key.
+  # A Secret with the engines' --api-key, or several, one on each line. The router follows its changes.
   apiKey: {secretName: "", key: api-key}
 
 tokenizer:

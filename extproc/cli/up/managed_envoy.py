@@ -19,8 +19,8 @@ _WORKERS = 2
 _FLAGS = (
     # A replaced listener closes each connection after its response, and would cut it only after a day.
     *("--drain-strategy", "immediate", "--drain-time-s", "86400"),
-    # Without this, Envoy warns ten times a second while the router restarts.
-    *("--component-log-level", "config:error"),
+    # Without this, Envoy warns ten times a second while the router restarts, and again for each request.
+    *("--component-log-level", "config:error,ext_proc:error"),
 )
 _JSON_LINE = '{"time": "%Y-%m-%dT%T.%e%z", "level": "%l", "message": "Envoy: %j"}'
 _TYPES = "type.googleapis.com/envoy.config"
@@ -37,10 +37,13 @@ class ManagedEnvoy(Child):
     async def configure(self, config: Config) -> None:
         """A config that Envoy would refuse changes nothing."""
         document = bootstrap(config, self._options)
+        whole = self._write("whole.json", document)
         try:
-            await output_of(*envoy_command(self._write("whole.json", document), 1), "--mode", "validate")
+            await output_of(*envoy_command(whole, 1), "--mode", "validate")
         except ConfigError as error:
-            raise ConfigError(f"Envoy refuses the config: {error}") from None
+            # Envoy quotes a client's key that is listed twice.
+            cause = re.sub(r"(key: ').*", r"\1...'", str(error).rpartition(f"{whole}': ")[2], flags=re.DOTALL)
+            raise ConfigError(f"Envoy refuses the config: {cause}") from None
         resources = document["static_resources"]
         (listener,) = resources.pop("listeners")
         # By default Envoy would share the port with another Envoy, without an error.

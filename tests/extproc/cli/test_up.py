@@ -1,6 +1,7 @@
-"""The parts of `prefixroute up` that need no Envoy. tests/e2e/test_day_two.py runs the whole."""
+"""The parts of `prefixroute up` that need no pool. tests/e2e/test_day_two.py runs the whole."""
 
 import asyncio
+import json
 import re
 import socket
 from contextlib import ExitStack
@@ -8,8 +9,12 @@ from contextlib import ExitStack
 import pytest
 
 from extproc.cli.up.child import Child
+from extproc.cli.up.managed_envoy import ManagedEnvoy
 from extproc.cli.up.ports import reserve
+from extproc.config.schema import Config
 from extproc.errors import ConfigError
+from extproc.proxy.bootstrap import EnvoyOptions
+from extproc.proxy.bootstrap.nodes import typed
 from fleetsim.stack import free_port
 from tests.waiting import until
 
@@ -25,6 +30,19 @@ def test_a_default_port_moves_past_other_programs_and_other_reservations():
                 ConfigError, match=rf"metrics: cannot listen on {taken} \(Address already in use\)"
             ):
                 reserve("metrics", taken, held)
+
+
+async def test_a_filter_that_envoy_refuses_is_named_and_its_keys_are_not(tmp_path):
+    auth = typed("filters.http.api_key_auth.v3.ApiKeyAuth", key_sources=[{"header": "authorization"}])
+    auth["credentials"] = [{"client": name, "key": "hush"} for name in "ab"]
+    (additions := tmp_path / "add.yaml").write_text(
+        json.dumps({"http_filters": [{"name": "a", "typed_config": auth}]})
+    )
+    envoy = ManagedEnvoy(EnvoyOptions("127.0.0.1:1", additions=additions), tmp_path, "text")
+    with pytest.raises(ConfigError, match=r"^Envoy refuses the config: Duplicated credential key") as raised:
+        await envoy.configure(Config(models="tiny", endpoints=[]))
+    assert "hush" not in str(raised.value)
+    assert not (tmp_path / "lds.json").exists()
 
 
 async def test_a_child_that_never_starts_is_an_error_and_a_later_crash_waits_longer_each_time(caplog):

@@ -127,12 +127,14 @@ spec:
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             {{- end }}
-            {{- range $name, $secret := dict "HF_TOKEN" .Values.tokenizer.hubToken "PREFIXROUTE_API_KEY" .Values.engines.apiKey }}
-            {{- if $secret.secretName }}
-            - name: {{ $name }}
+            {{- if .Values.tokenizer.hubToken.secretName }}
+            - name: HF_TOKEN
               valueFrom:
-                secretKeyRef: {name: {{ $secret.secretName | quote }}, key: {{ $secret.key | quote }}}
+                secretKeyRef: {name: {{ .Values.tokenizer.hubToken.secretName | quote }}, key: {{ .Values.tokenizer.hubToken.key | quote }}}
             {{- end }}
+            {{- if .Values.engines.apiKey.secretName }}
+            # The kubelet refreshes a mounted Secret, but never a variable or a subPath.
+            - {name: PREFIXROUTE_API_KEY_FILE, value: {{ printf "/keys/%s" .Values.engines.apiKey.key | quote }}}
             {{- end }}
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
@@ -197,6 +199,9 @@ spec:
             {{- if .Values.tokenizer.volume }}
             - {name: tokenizer, mountPath: /tokenizer, readOnly: true}
             {{- end }}
+            {{- if .Values.engines.apiKey.secretName }}
+            - {name: keys, mountPath: /keys, readOnly: true}
+            {{- end }}
             {{- if include "prefixroute.tlsSecret" . }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
@@ -216,6 +221,12 @@ spec:
         {{- with .Values.tokenizer.volume }}
         - name: tokenizer
           {{- toYaml . | nindent 10 }}
+        {{- end }}
+        {{- if .Values.engines.apiKey.secretName }}
+        - name: keys
+          secret:
+            secretName: {{ .Values.engines.apiKey.secretName | quote }}
+            items: [{key: {{ .Values.engines.apiKey.key | quote }}, path: {{ .Values.engines.apiKey.key | quote }}}]
         {{- end }}
         {{- with include "prefixroute.tlsSecret" . }}
         - name: tls
