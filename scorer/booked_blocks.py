@@ -315,7 +315,7 @@ def _has_moved(booking: Booking, cache: TokenCache) -> bool:
 
 def _set_confirmed(match: Match, expected: Column) -> Column:
     for level in match.levels:
-        tokens = match.reusable(level.blocks, level.block_size) * level.weighted_blocks / level.blocks
+        tokens = match.reusable(level.blocks, level.block_size)
         if level.mask & (level.mask - 1):
             expected[slots_of(level.mask)] = tokens
         else:

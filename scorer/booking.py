@@ -8,6 +8,7 @@ from scorer.conversations import Turn
 from scorer.estimates.sent import Use
 from scorer.index.holder import Holder
 from scorer.request import Request
+from scorer.sessions import Session
 
 
 class BookingState(Enum):
@@ -30,6 +31,7 @@ class Booking:
     """The `Decision.prefix` that it was booked with."""
     adapter: str | None = None
     turn: Turn | None = None
+    session: Session | None = None
     use: Use | None = None
     """Its part in the estimate of a cache that sends no events."""
     is_open: bool = True
@@ -41,6 +43,8 @@ class Booking:
     """Its place in the order of booking."""
     cached_tokens: int = 0
     """Those that were expected to be cached when it was booked."""
+    tokens_to_load: float = 0.0
+    """What it loads from slower tiers, while the time of that can still be measured."""
     first_token_at: float = 0.0
     is_timed: bool = False
     """Whether `first_token_at` comes from the event for its last block. Until then it is a prediction."""

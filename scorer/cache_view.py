@@ -14,7 +14,7 @@ Expect = Callable[[Request | None], tuple[list[Match], Column]]
 
 
 class CacheView(NamedTuple):
-    """Each column has an entry for each candidate, in tokens that are weighted by tier."""
+    """Each column has an entry for each candidate, in tokens."""
 
     matches: list[Match]
     known: Column
@@ -25,6 +25,8 @@ class CacheView(NamedTuple):
     """The greater of those two."""
     saved: Column
     """The same, less the tokens by which the candidate's own reading of the body is longer."""
+    to_load: Column | None = None
+    """What the weights of slower tiers take off `known`. None if all of it is on GPUs."""
     masks: tuple[int, ...] = ()
     """For a request with several readings, the holders that each match is about."""
 
@@ -59,7 +61,14 @@ def view_of(
         estimated = estimated[slots]
         expected = np.maximum(known, estimated)
     saved = expected if more_tokens is None else expected - more_tokens[slots]
-    return CacheView(matches, known, estimated, expected, saved, tuple(masks))
+    to_load = None
+    for match in matches:
+        for level in match.levels:
+            if lost := level.blocks - level.weighted_blocks:
+                to_load = np.zeros(holders) if to_load is None else to_load
+                to_load[slots_of(level.mask)] += lost * level.block_size
+    to_load = None if to_load is None else to_load[slots]
+    return CacheView(matches, known, estimated, expected, saved, to_load, tuple(masks))
 
 
 def _only(match: Match, mask: int) -> Match:

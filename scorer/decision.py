@@ -10,6 +10,7 @@ from scorer.cache_view import CacheView
 from scorer.index.holder import Holder
 from scorer.match import Column, Match
 from scorer.request import Request
+from scorer.sessions import Session
 
 
 class Candidates:
@@ -47,6 +48,8 @@ class Decision(NamedTuple):
     rank: float
     """Its place in the queue's order. Lower goes first."""
     conversation: int | None = None
+    session: Session | None = None
+    """The paused turn that it goes on from."""
 
     @property
     def holder(self) -> Holder:
@@ -58,13 +61,21 @@ class Decision(NamedTuple):
 
     @property
     def expected(self) -> Column:
-        """Tokens that each candidate need not compute: confirmed, booked or estimated, weighted by tier."""
+        """Tokens that each candidate need not compute: confirmed in any tier, booked or estimated."""
         return self.view.expected
 
     @property
     def new_tokens(self) -> float:
         """What the picked holder must compute."""
         return float(self.prompt_tokens - self.view.expected[self.position])
+
+    @property
+    def resumes(self) -> bool:
+        """Whether the picked holder still has most of its session."""
+        return self.session is not None and self.session.is_cached(self.view.expected[self.position])
+
+    def tokens_to_load(self, position: int) -> float:
+        return 0.0 if self.view.to_load is None else float(self.view.to_load[position])
 
     @property
     def estimated_tokens(self) -> int:

@@ -16,6 +16,7 @@ from scorer.held_work import HeldWork
 from scorer.index.holder import Holder
 from scorer.match import Column, Slots
 from scorer.saturation import Intake, Pressure
+from scorer.sessions import Paused, Session
 from scorer.speed import OwnFactor, Prefill, Speed, Traffic
 
 # A report counts for three of its holder's report intervals, within these bounds.
@@ -33,6 +34,8 @@ _LONGEST_STEP_TOKENS = 16_384
 _LEAST_TIMED_STEPS = 8
 _LEAST_FULL_STEP_TOKENS = 256
 _USUAL_STEP_TOKENS, _MOST_UNSEEN_STEPS = 8192, 9
+# Sessions grow, so new ones stop being admitted where those that are protected take this share of the cache.
+_FULL_OF_SESSIONS = 0.95
 MAX_ADAPTERS = 64
 
 
@@ -94,6 +97,13 @@ class HolderState:
     busy_at: float = 0.0
     room_tokens: float = math.inf
     """The KV cache that no running request holds, and that no request of ours is about to take."""
+    paused: Paused = field(default_factory=Paused)
+    spare_tokens: float = math.inf
+    """The cache, in any tier, that neither running requests nor protected sessions need."""
+    cache_tokens: float = math.inf
+    """The size of its largest tier."""
+    tiered_tokens: float = 0.0
+    """What all its tiers together held when a slower one last evicted. Infinite until then, if it has one."""
     decoding_since: tuple[float, EngineReport] | None = None
     """A report since which it has done nothing but decode."""
     intake: Intake = field(default_factory=Intake)
@@ -120,13 +130,15 @@ class Loads:
         """Those of them that still have room for a favoured request."""
         self.kv_full = 0
         """A bit for each holder that had no KV cache for the request whose turn it was. The queue sets it."""
+        self.cache_full = 0
+        """The same for a session that would have evicted protected ones."""
         self.is_contested = False
         """The queue sets it while favoured requests are about. The others then leave them more KV cache."""
         self.running = np.zeros(0, np.int64)
         """The requests that this router has open."""
         self.held = HeldWork()
         self._last_turn = np.zeros(0, np.int64)
-        self.table = np.zeros((8, 0))
+        self.table = np.zeros((9, 0))
         """The columns below as the rows of one array, so that one call gathers them."""
         self._name_rows()
 
@@ -146,10 +158,12 @@ class Loads:
         """How much longer an answer takes there because prefills stall it."""
         self.followers = self.table[7]
         """How many requests a second come to it for what it has cached. Each counts by its cached share."""
+        self.fill = self.table[8]
+        """The share of its cache that is in use, or is likely to be used again."""
         # A view reads and writes one number in a fraction of the time that an array takes.
         rows = (cast("memoryview[float]", row.data) for row in self.table)
         self._requests, self._context, self._queued, self._attended, *rest = rows
-        self._prefill_factor, self._step_factor, self._stretch, self._followers = rest
+        self._prefill_factor, self._step_factor, self._stretch, self._followers, self._fill = rest
         self._running, self._turns = self.running.data, self._last_turn.data
 
     def open(self, slot: int, model: str | None = None) -> None:
@@ -185,7 +199,7 @@ class Loads:
         )
         self._prefill_factor[slot] = self._step_factor[slot] = self._stretch[slot] = 1
         self._followers[slot] = 0
-        self._set_room(slot)
+        self._set_room(slot, old.reported_at)
         self._judge(slot)
 
     def set_estimated(self, slot: int, is_estimated: bool) -> None:
@@ -218,6 +232,9 @@ class Loads:
         seconds = speed.per_token * self._queued[slot] + speed.per_attended * self._attended[slot]
         return seconds * self._prefill_factor[slot]
 
+    def prefill_seconds(self, slot: int, prompt_tokens: float, cached_tokens: float) -> float:
+        return self.holders[slot].speed.prefill_seconds(prompt_tokens - cached_tokens, cached_tokens)
+
     def wait_seconds(self, slot: int) -> float:
         """What a new request's TTFT has beside its own prefill: the prompts ahead of it, and decode steps."""
         step = self.holders[slot].traffic.speed.step_seconds(self._context[slot]) * self._step_factor[slot]
@@ -239,9 +256,22 @@ class Loads:
 
     def has_room(self, slot: int, tokens: float) -> bool:
         """Whether the holder's KV cache can take a request now, or we cannot tell that it cannot."""
+        return tokens <= self.holders[slot].room_tokens or not self._is_limited(slot)
+
+    def has_spare(self, slot: int, tokens: float) -> bool:
+        """The same for the caches of all its tiers, without evicting a protected session."""
+        return tokens <= self.holders[slot].spare_tokens or not self._is_limited(slot)
+
+    def _is_limited(self, slot: int) -> bool:
+        intake = self.holders[slot].intake
+        return bool(self._running[slot]) and intake.can_be_judged and not intake.is_on_trial
+
+    def pause(self, slot: int, session: Session, now: float) -> None:
         load = self.holders[slot]
-        is_limited = self._running[slot] and load.intake.can_be_judged and not load.intake.is_on_trial
-        return tokens <= load.room_tokens or not is_limited
+        if load.cache_tokens < math.inf:
+            per_token = load.traffic.speed.prefill_seconds(1, session.shared_tokens + session.tokens / 2)
+            load.traffic.pauses.add_pause(session.tokens, load.cache_tokens * per_token)
+            load.paused.add(session, now)
 
     def add(
         self, booking: Booking, new_tokens: int, kv_tokens: int, expects_events: bool, unknown_tokens: int = 0
@@ -258,7 +288,11 @@ class Loads:
             * load.prefill_factor.value
         )
         booking.cached_tokens = prompt_tokens - new_tokens
-        booking.first_token_at = now + self.wait_seconds(slot) + seconds
+        wait = max(self.wait_seconds(slot), booking.tokens_to_load * load.traffic.per_loaded)
+        booking.first_token_at = now + wait + seconds
+        # A load is timed only where it outweighs the rest, and no other prompt is ahead.
+        if load.open.queue or booking.tokens_to_load < new_tokens:
+            booking.tokens_to_load = 0
         if expects_events:
             booking.done_by = booking.first_token_at + _UNANNOUNCED_SECONDS
         else:
@@ -279,6 +313,8 @@ class Loads:
         self._requests[slot] += 1
         self._context[slot] += prompt_tokens
         load.room_tokens -= kv_tokens
+        load.spare_tokens -= new_tokens
+        self._fill[slot] += new_tokens / load.cache_tokens
         self._turns[slot] = booking.number = self._booked = self._booked + 1
         load.traffic.add_request(prompt_tokens, new_tokens)
         self._add_busy(slot, seconds, now)
@@ -295,6 +331,8 @@ class Loads:
         """The request's blocks were announced, but for `tokens_left`."""
         slot = booking.holder.slot
         load, watched = self.holders[slot], booking.watched_tokens
+        if booking.tokens_to_load:
+            self._learn_loading(booking, tokens_left, now)
         if tokens_left < booking.queued_tokens:
             self._set_queued(booking, tokens_left)
             booking.done_by = now + _UNANNOUNCED_SECONDS
@@ -338,6 +376,16 @@ class Loads:
                 self._learn_prefill(load, prefill, seconds, True)
         load.stepped_at = now
 
+    def _learn_loading(self, booking: Booking, tokens_left: int, now: float) -> None:
+        """The first step of a prompt follows its load, so the load took what that step does not explain."""
+        slot, traffic = booking.holder.slot, self.traffic(booking.holder.slot)
+        rest = traffic.speed.step_seconds(self._context[slot])
+        if not traffic.announces_early:
+            rest += self.prefill_seconds(slot, booking.prompt_tokens - tokens_left, booking.cached_tokens)
+        ratio = (now - booking.sent_at - rest) / (booking.tokens_to_load * traffic.per_loaded)
+        traffic.load_factor.add(max(ratio, 0.5) * traffic.load_factor.value)
+        booking.tokens_to_load = 0
+
     def _learn_prefill(
         self, load: HolderState, prefill: Prefill, seconds: float, is_early: bool = False, steps: float = 1
     ) -> None:
@@ -368,10 +416,10 @@ class Loads:
         if not running:
             self._prefill_factor[slot] = self._step_factor[slot] = 1
             self.kv_full &= ~(1 << slot)
+            self.cache_full &= ~(1 << slot)
+            load.announced = None
         self._requests[slot] -= 1
         self._context[slot] -= booking.prompt_tokens
-        if not self._running[slot]:
-            load.announced = None
         if self.saturated >> slot & 1:
             self._judge(slot)
 
@@ -418,7 +466,7 @@ class Loads:
         if (self.saturated | self.kv_full) >> slot & 1:
             intake.consider_trial(step_seconds, now)
         self._add_busy(slot, 0, now)
-        self._set_room(slot)
+        self._set_room(slot, now)
         self._judge(slot)
 
     def drop_stale_reports(self, now: float) -> None:
@@ -427,7 +475,7 @@ class Loads:
             if load.stale_at < now:
                 load.report, load.stale_at, load.intake.has_reports = None, math.inf, False
                 self._set_others(slot, _Others())
-                self._set_room(slot)
+                self._set_room(slot, now)
                 self._judge(slot)
             if load.report is None:
                 self._add_busy(slot, 0, now)
@@ -458,16 +506,26 @@ class Loads:
             if passed.watched_tokens:
                 self.unwatch(passed)
 
-    def _set_room(self, slot: int) -> None:
+    def _set_room(self, slot: int, now: float) -> None:
         load = self.holders[slot]
-        load.room_tokens = math.inf
-        if (report := load.report) and not load.intake.kv_use.is_stuck:
-            free = (_CONTESTED_KV_USE if self.is_contested else _FULL_KV_USE) - report.kv_use
-            if report.kv_capacity_tokens:
-                load.room_tokens = free * report.kv_capacity_tokens - self._queued[slot]
-            elif free <= 0:
-                load.room_tokens = 0
+        load.room_tokens = load.spare_tokens = load.cache_tokens = math.inf
+        self._fill[slot] = 0
         self.kv_full &= ~(1 << slot)
+        self.cache_full &= ~(1 << slot)
+        if not (report := load.report) or load.intake.kv_use.is_stuck:
+            return
+        free = (_CONTESTED_KV_USE if self.is_contested else _FULL_KV_USE) - report.kv_use
+        if not (on_gpu := report.kv_capacity_tokens):
+            load.room_tokens = math.inf if free > 0 else 0
+            return
+        load.room_tokens = free * on_gpu - self._queued[slot]
+        # A slower tier keeps a copy of what is on the GPU, so their sizes do not add up.
+        load.cache_tokens = size = max(on_gpu, load.tiered_tokens - on_gpu)
+        in_use = report.kv_use * on_gpu + self._queued[slot]
+        protected, likely = load.paused.weigh(load.traffic.pauses, size - in_use, now)
+        self._fill[slot] = (in_use + likely) / size
+        if protected:
+            load.spare_tokens = _FULL_OF_SESSIONS * size - in_use - protected
 
     def _add_busy(self, slot: int, seconds: float, now: float) -> None:
         load = self.holders[slot]

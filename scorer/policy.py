@@ -17,6 +17,8 @@ _FOLLOWERS = 1.5
 _COPY = 30.0
 # A prefix with many running requests is worth another copy, so they lower that weight.
 _POPULARITY = 3.0
+# A new session will grow, and evict others where the cache is nearly all in use.
+_CROWDING = 100.0
 # Up to this many candidates, plain floats are faster than arrays. Both give the same bits.
 _FEW_CANDIDATES = 16
 
@@ -31,17 +33,22 @@ def costs(
     cached: Column,
     held_seconds: Column,
     prefix_requests: int,
+    is_cold: bool = False,
 ) -> Column:
     """One cost for each of `slots`, where `cached` tokens are expected and held requests go first.
 
-    `prefix_requests` is how many running requests share this one's prefix.
+    `prefix_requests` is how many running requests share this one's prefix. `is_cold` says that no holder has
+    its session.
     """
     table = loads.table.take(slots, 1)
-    per_token, per_attended, per_step, per_context, _ = speed = loads.traffic(slots[0]).speed
+    traffic = loads.traffic(slots[0])
+    per_token, per_attended, per_step, per_context, _ = speed = traffic.speed
     warmest = float(cached[cached.argmax()])
     least_work = speed.prefill_seconds(prompt_tokens - warmest, warmest)
     popularity = prefix_requests / (float(table[0].sum()) / len(slots) + 1) if prefix_requests else 0
     copy, brief = _COPY / (1 + _POPULARITY * popularity), _PROMPT_STEPS * per_step
+    claim = speed.prefill_seconds(max(prompt_tokens, traffic.usual_prompt_tokens)) if is_cold else 0.0
+    crowding = _CROWDING * claim * traffic.pauses.chances[0] ** 2
 
     def cost(
         cached: _Value,
@@ -54,6 +61,7 @@ def costs(
         step_factor: _Value,
         stretch: _Value,
         followers: _Value,
+        fill: _Value,
     ) -> _Value:
         new = prompt_tokens - cached
         work = new * (per_token + per_attended * (cached + new / 2))
@@ -64,7 +72,7 @@ def costs(
         own = wait + _PROMPTNESS * start_of_wait + prefill + decode
         running = requests * (_STALL * prefill + output_tokens * step_factor * per_context * prompt_tokens)
         coming = _FOLLOWERS * followers * prefill * prefill
-        return own + running + coming + copy * (work - least_work)
+        return own + running + coming + copy * (work - least_work) + crowding * fill * fill
 
     if len(slots) <= _FEW_CANDIDATES:
         return np.array([*map(cost, cached.tolist(), held_seconds.tolist(), *table.tolist())])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from scorer import detached
+from scorer import detached, sessions
 from scorer.adapters import adapter_cost
 from scorer.booked_blocks import BookedBlocks
 from scorer.booking import Booking, BookingState
@@ -16,11 +16,12 @@ from scorer.cache_view import view_of
 from scorer.conversations import Conversations, Turn
 from scorer.decision import Candidates, Decision
 from scorer.estimates.sent import SentPrompts, marks_of
-from scorer.events import GPU, Event, Stored
+from scorer.events import GPU, Cleared, Event, Removed, Stored
 from scorer.index import Applied, BlockIndex
 from scorer.index.block_index import Watcher
 from scorer.index.holder import Holder
 from scorer.index.keys import prefix_name
+from scorer.index.tokens.cache import TOKENS_A_BLOCK
 from scorer.load import EngineReport, Loads
 from scorer.match import Column, Match
 from scorer.plan import Decide, Plan, SplitRule, costs_less, plan_for, settled
@@ -32,6 +33,11 @@ _EXPIRY_CHECK_SECONDS = 0.5
 _CROWD = 4
 # In the queue, a request is passed by smaller ones for at most this many times the time of its own prefill.
 _AGING = 10.0
+# A request that can meet its TTFT target ranks this far ahead, and so before all that have none.
+_TARGET_LEAD_SECONDS = 1e6
+# It goes where its TTFT is predicted to take at most this share of the time that it has left.
+_TARGET_SHARE = 0.7
+_MOST_TRIED_FOR_TARGET = 32
 
 
 class Router:
@@ -90,6 +96,8 @@ class Router:
         if self.before_apply:
             self.before_apply(holder, events)
         applied, progress = self._booked.apply(holder, events, now)
+        if not (holder.is_plain or holder.is_removed):
+            self._note_tiers(holder, events)
         # They come in the order of secret hashes, and the engine starts them in the order of booking.
         progress.sort(key=lambda each: each[0].number)
         computed = [
@@ -141,11 +149,12 @@ class Router:
         unscored_tokens: int = 0,
         conversation: int | None = None,
         rank: float | None = None,
+        due: float = math.inf,
     ) -> Decision:
         """Picks one of at least one candidate. Books nothing.
 
         With no request it goes by load, and by where the last turn of the same `conversation` went. `rank` is
-        that of a request that is held already.
+        that of a request that is held already. `due` is the time by which it should have its first token.
         """
         self.expire(now)
         slots = candidates.slots
@@ -164,25 +173,48 @@ class Router:
             if not is_sent or self.loads.queued_tokens[slots[warmest]] >= longest:
                 prefix_requests = 0
         loads, traffic = self.loads, self.loads.traffic(slots[0])
+        least_seconds = traffic.speed.prefill_seconds(prompt_tokens - longest, longest)
         if rank is None:
-            rank = now + _AGING * traffic.speed.prefill_seconds(prompt_tokens - longest, longest)
+            is_urgent = now + least_seconds < due < math.inf
+            rank = due - least_seconds - _TARGET_LEAD_SECONDS if is_urgent else now + _AGING * least_seconds
         output = min(traffic.usual_output_tokens, (request and request.max_output_tokens) or math.inf)
         held_seconds = loads.held.seconds_before(rank, slots)
-        cost = costs(loads, slots, prompt_tokens, output, view.saved, held_seconds, prefix_requests)
+        session = sessions.last_turn_of(request, self.conversations) if request else None
+        if session:
+            session.returned_at = min(session.returned_at, now)
+        is_cold = not (session and session.is_cached(longest))
+        cost = costs(loads, slots, prompt_tokens, output, view.saved, held_seconds, prefix_requests, is_cold)
+        if view.to_load is not None:
+            cost += traffic.per_loaded * view.to_load
         if request and (adapter := request.adapter) is not None:
             cost += [adapter_cost(loads, slot, adapter, now) for slot in slots]
         # The size of an unscored request is a guess, so it is not worth telling idle holders apart.
         position = loads.cheapest(slots, cost, idle_ones_tie=not (request or longest))
-        return Decision(
-            request, candidates, position, prompt_tokens, view, cost, prefix, kv_tokens, rank, conversation
+        decision = Decision(
+            request,
+            candidates,
+            position,
+            prompt_tokens,
+            view,
+            cost,
+            prefix,
+            kv_tokens,
+            rank,
+            conversation,
+            session,
         )
+        return self._in_time(decision, due - now) if now + least_seconds < due < math.inf else decision
 
     def ttft_seconds(self, decision: Decision, position: int) -> float:
         """When the request's first token would come on that candidate, with its wait in the queue."""
-        slots, cached = decision.candidates.slots, float(decision.expected[position])
-        held, slot = self.loads.held.seconds_before(decision.rank, slots)[position], slots[position]
-        own = self.loads.holders[slot].speed.prefill_seconds(decision.prompt_tokens - cached, cached)
-        return float(held + self.loads.wait_seconds(slot) + own)
+        loads, slots = self.loads, decision.candidates.slots
+        slot, held = slots[position], loads.held.seconds_before(decision.rank, slots)[position]
+        wait = max(
+            loads.wait_seconds(slot), decision.tokens_to_load(position) * loads.traffic(slot).per_loaded
+        )
+        return float(
+            held + wait + loads.prefill_seconds(slot, decision.prompt_tokens, decision.expected[position])
+        )
 
     def plan(self, decision: Decision, now: float) -> Plan:
         """Adds a prefiller to a decision, if its candidates have any and splitting pays."""
@@ -221,12 +253,20 @@ class Router:
         booking = Booking(
             holder, decision.prompt_tokens, now, decision.prefix, request.adapter if request else None
         )
+        booking.tokens_to_load = (
+            decision.tokens_to_load(decision.position) if holder is decision.holder else 0
+        )
         self._open(
             booking, request, decision.matches[-1] if decision.matches else None, expected, decision.kv_tokens
         )
         if not holder.is_removed:
             if request and self._sent.remembers(holder):
                 booking.use = self._sent.use(holder, marks_of(request))
+            if request:
+                booking.session = sessions.next_turn_of(request, decision.session, expected)
+            if decision.session:
+                self.conversations.by_name.pop(decision.session.name, None)
+                decision.session.resume(self.loads.traffic(holder.slot).pauses)
             if decision.conversation is not None:
                 booking.turn = Turn(holder, holder.resets, booking.prompt_tokens, now)
                 self.conversations.add(decision.conversation, booking.turn)
@@ -245,8 +285,8 @@ class Router:
         moved = Booking(holder, booking.prompt_tokens, now, booking.prefix, booking.adapter)
         if use:
             self._sent.release(booking.holder, use, was_served=False)
-        moved.on_prefilled = booking.on_prefilled
-        booking.turn = booking.use = booking.on_prefilled = None
+        moved.on_prefilled, moved.session = booking.on_prefilled, booking.session
+        booking.turn = booking.use = booking.on_prefilled = booking.session = None
         self._booked.hand_over(booking, moved)
         self.release(booking)
         self._open(moved, request, match, cached, booking.prompt_tokens)
@@ -268,6 +308,10 @@ class Router:
         booking.turn = booking.use = booking.on_end = None
         if not booking.holder.is_removed:
             self.loads.release(booking)
+            if session := booking.session:
+                # The time is at most half a second old, which is exact enough for a pause.
+                self.loads.pause(booking.holder.slot, session, self._expired_at)
+                self.conversations.by_name[session.name] = session
 
     def detach(self, booking: Booking, now: float, on_end: Callable[[bool], None] | None = None) -> None:
         """Takes the place of `release` for a request whose end the caller will not see.
@@ -280,6 +324,26 @@ class Router:
         elif booking.state in (BookingState.QUEUED, BookingState.PREFILLED):
             booking.detached_at, booking.on_end = now, on_end
             self.loads.holders[booking.holder.slot].open.detached[booking] = None
+
+    def _in_time(self, decision: Decision, seconds: float) -> Decision:
+        """Picks the cheapest candidate that should meet a target with time to spare, or else the soonest."""
+        slots, soonest = decision.candidates.slots, (math.inf, decision.position)
+        for position in map(int, decision.costs.argsort(kind="stable")[:_MOST_TRIED_FOR_TARGET]):
+            ttft, slot = self.ttft_seconds(decision, position), int(slots[position])
+            if ttft < seconds and self.loads.has_room(slot, decision.kv_tokens):
+                soonest = min(soonest, (ttft, position))
+                if ttft < _TARGET_SHARE * seconds:
+                    break
+        return decision._replace(position=soonest[1])
+
+    def _note_tiers(self, holder: Holder, events: Sequence[Event]) -> None:
+        """No engine reports the size of a slower tier. It is full when it evicts."""
+        state = self.loads.holders[holder.slot]
+        for event in events:
+            if not isinstance(event, Cleared) and event.tier != GPU:
+                size = TOKENS_A_BLOCK if holder.token_cache else holder.block_size
+                is_full = isinstance(event, Removed)
+                state.tiered_tokens = holder.blocks * size if is_full else state.tiered_tokens or math.inf
 
     def _again(self, decision: Decision, now: float) -> Decide:
         request, tokens, conversation = decision.request, decision.prompt_tokens, decision.conversation

@@ -17,6 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from scorer.sessions import Pauses
+
 # Each sample makes the earlier ones count for this much less, so about the last 200 matter.
 _MEMORY = 0.995
 # Where the samples cannot tell the terms apart, a pull of this weight keeps the guess's proportions.
@@ -30,6 +32,8 @@ _OWN_SAMPLES, _LEAST_DIFFERENCE, _MOST_DIFFERENCE = 16, math.log(1.15), math.log
 _EARLY_MARGIN, _LEAST_EARLY_SAMPLES = 1.3, 3
 _RECENT_REQUESTS = 128
 _GUESSED_OUTPUT_TOKENS = 300
+# Host memory gives 100,000 tokens a second, and by its weight each counts as half a token to load.
+_GUESSED_LOAD_SECONDS = 20e-6
 
 
 class Speed(NamedTuple):
@@ -117,7 +121,7 @@ class _Fit:
 
 @dataclass(slots=True)
 class OwnFactor:
-    """One engine's time over that of its model's engines."""
+    """Measured times over predicted ones, such as one engine's over those of its model's engines."""
 
     value: float = 1.0
     samples: int = 0
@@ -140,12 +144,20 @@ class Traffic:
     speed: Speed = GUESS
     announces_early: bool = False
     """Whether a busy engine announces a step's blocks when the step starts."""
+    pauses: Pauses = field(default_factory=Pauses)
+    load_factor: OwnFactor = field(default_factory=OwnFactor)
+    """The time of loading blocks from slower tiers, over the guess."""
     _requests: int = 0
     _output_tokens: float = 4 * _GUESSED_OUTPUT_TOKENS
     _answers: float = 4
     _prefills: _Fit = field(default_factory=lambda: _Fit(3))
     _early_prefills: _Fit = field(default_factory=lambda: _Fit(3))
     _steps: _Fit = field(default_factory=lambda: _Fit(2))
+
+    @property
+    def per_loaded(self) -> float:
+        """The seconds for each token that a slower tier's weight takes off a match."""
+        return _GUESSED_LOAD_SECONDS * self.load_factor.value
 
     def add_request(self, prompt_tokens: int, new_tokens: int) -> None:
         """A request with no prompt, such as a GET, says nothing about prompts."""

@@ -60,7 +60,5 @@ def _stalled(loads: Loads, slot: int) -> float:
 
 
 def _own_time(loads: Loads, decision: Decision) -> tuple[float, float]:
-    slot, new = decision.holder.slot, decision.new_tokens
-    return loads.queued_seconds(slot), loads.holders[slot].speed.prefill_seconds(
-        new, decision.prompt_tokens - new
-    )
+    slot, cached = decision.holder.slot, decision.expected[decision.position]
+    return loads.queued_seconds(slot), float(loads.prefill_seconds(slot, decision.prompt_tokens, cached))

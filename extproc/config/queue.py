@@ -38,6 +38,11 @@ _HeaderName = Annotated[
 ]
 
 
+class Deadlines(Section):
+    ttft_seconds: Annotated[Number, Field(gt=0, le=LONGEST_WAIT_SECONDS)] | None = None
+    ttl_seconds: _Seconds | None = None
+
+
 class QueueConfig(Section):
     enabled: bool = True
     max_wait_seconds: _Seconds = _DEFAULTS.longest_wait_s
@@ -47,6 +52,8 @@ class QueueConfig(Section):
     overflow: Literal["send", "refuse"] = "send"
     tenant_header: _HeaderName | None = None
     objectives: dict[Text, Count] = {}
+    deadlines: dict[Text, Deadlines] = {}
+    tenant_weights: dict[Text, Annotated[Number, Field(ge=0.001, le=1000)]] = {}
     trust_priority: bool = False
 
     @model_validator(mode="before")

@@ -1,5 +1,9 @@
-"""Tells a request's tenant and priority, for the queue."""
+"""Tells a request's tenant, priority and deadlines, for the queue."""
 
+import math
+import re
+
+from extproc.config.queue import Deadlines
 from extproc.config.schema import Config
 from extproc.fleet.fleet import Fleet
 from extproc.pipeline.request import Head
@@ -7,6 +11,13 @@ from extproc.pipeline.request import Head
 # These are llm-d's headers, each with its older name.
 _TENANT_HEADERS = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairness-id")
 _OBJECTIVE_HEADERS = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
+_TARGET_HEADERS = ("x-llm-d-slo-ttft-ms", "x-slo-ttft-ms")
+_TTL_HEADER = "x-llm-d-inference-ttl"
+# A time to live is one of Go's durations, such as `1m30s`.
+_UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_PART = re.compile(rf"([0-9]{{1,9}}(?:\.[0-9]{{1,9}})?)({'|'.join(_UNIT_SECONDS)})")
+_DURATION = re.compile(rf"(?:{_PART.pattern}){{1,6}}")
+_NO_DEADLINES = Deadlines()
 # Priorities are strict, and each has a line of its own, so their number must be bounded.
 _MOST_PRIORITY = 100
 
@@ -17,8 +28,10 @@ class Tenants:
         self._fleet = fleet
         named = config.queue.tenant_header
         self._tenant_headers = (named,) if named else _TENANT_HEADERS
-        self._listed = None if named else frozenset(config.tenants)
-        self.headers = frozenset((*self._tenant_headers, *_OBJECTIVE_HEADERS, fleet.engine.priority_header))
+        self._listed = None if named else frozenset((*config.tenants, *config.queue.tenant_weights))
+        self._trusts_targets = config.queue.trust_priority or config.trust_clients
+        own = (*_OBJECTIVE_HEADERS, *_TARGET_HEADERS, _TTL_HEADER, fleet.engine.priority_header)
+        self.headers = frozenset((*self._tenant_headers, *own))
         """The headers that `Head.headers` must have."""
 
     def tenant_of(self, head: Head) -> str:
@@ -38,6 +51,27 @@ class Tenants:
             )
             return min(max(priority, -_MOST_PRIORITY), _MOST_PRIORITY)
         return 0
+
+    def deadlines_of(self, head: Head) -> tuple[float, float]:
+        """The TTFT target and the time to live, in seconds. A header that cannot be read sets neither.
+
+        A target moves a request ahead, as a priority does. A time to live cannot, so it needs no trust.
+        """
+        named = self._config.deadlines
+        defaults = named.get(_first(head, _OBJECTIVE_HEADERS), _NO_DEADLINES) if named else _NO_DEADLINES
+        target = defaults.ttft_seconds or math.inf
+        ttl = math.inf if defaults.ttl_seconds is None else defaults.ttl_seconds
+        if self._trusts_targets:
+            target = _seconds(_first(head, _TARGET_HEADERS) + "ms") or target
+        if (text := head.headers.get(_TTL_HEADER)) and (asked := _seconds(text)):
+            ttl = min(ttl, asked)
+        return target, ttl
+
+
+def _seconds(duration: str) -> float:
+    """0 for a text that is no duration."""
+    parts = _PART.findall(duration) if _DURATION.fullmatch(duration) else ()
+    return sum([float(number) * _UNIT_SECONDS[unit] for number, unit in parts], 0.0)
 
 
 def _first(head: Head, names: tuple[str, ...]) -> str:

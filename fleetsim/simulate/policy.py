@@ -1,5 +1,6 @@
 """How the simulator talks to a routing policy."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ class Arrival:
     """A number that its turns share, as they would a session header. Our policy does not read it."""
     is_last_turn: bool = False
     """As the header that ends a session would tell."""
+    target_s: float = math.inf
+    """Its TTFT target."""
     endpoint: int = 0
     """Where it was sent."""
     prefiller: int | None = None

@@ -45,8 +45,11 @@ class Production(Policy):
 
     def arrive(self, arrival: Arrival, now: float) -> None:
         self._now = now
-        ticket = Ticket(self._candidates, partial(self._book, arrival), arrival.tenant)
-        decision = self._router.decide(arrival.request, self._candidates(), now, arrival.prompt_tokens)
+        due = now + arrival.target_s
+        ticket = Ticket(self._candidates, partial(self._book, arrival), arrival.tenant, due=due)
+        decision = self._router.decide(
+            arrival.request, self._candidates(), now, arrival.prompt_tokens, due=due
+        )
         if admitted := self._queue.admit(ticket, self._router.plan(decision, now), now):
             self._book(arrival, Exit.ROOM, admitted)
 

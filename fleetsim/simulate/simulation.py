@@ -128,7 +128,9 @@ class Simulation:
         call, conversation, later_turns = turn
         deployment, rng = self._deployment, self._rng
         job = call.job(deployment.engine.block_size)
-        arrival = Arrival(None, call.prompt_length, (), call.tenant, conversation, not later_turns)
+        arrival = Arrival(
+            None, call.prompt_length, (), call.tenant, conversation, not later_turns, call.target_s
+        )
         if rng.random() >= deployment.unscored:
             prompt = Prompt(job.tokens[: call.prompt_length])
             arrival.request = Request(MODEL, (prompt,), call.adapter, call.salt)

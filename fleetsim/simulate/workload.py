@@ -1,5 +1,6 @@
 """What a simulation is given: requests in time, and a fleet to serve them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -29,6 +30,8 @@ class Call:
     tenant: str = ""
     later_turns: "Sequence[Call]" = ()
     """The rest of the conversation that this request opens."""
+    target_s: float = math.inf
+    """Its TTFT target."""
     _hashes: dict[int, list[int]] = field(default_factory=dict)
 
     @classmethod

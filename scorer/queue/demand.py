@@ -8,7 +8,7 @@ MAX_TENANTS = 1024
 _HALF_LIFE_SECONDS = 20.0
 # A tenant or a priority that has sent nothing for this long is forgotten.
 _RECENT_SECONDS = 60.0
-# A tenant is favoured if it asks for less than this part of an equal share.
+# A tenant is favoured if it asks for less than this part of its share. Within all of it, its targets are.
 _MODEST_SHARE = 0.5
 
 
@@ -37,7 +37,7 @@ class Demand:
         """Whether a favoured request has come recently, so that more are likely."""
         return now - self._favoured_at < _RECENT_SECONDS
 
-    def add(self, tenant: int, priority: int, tokens: float, now: float) -> bool:
+    def add(self, tenant: int, priority: int, tokens: float, has_target: bool, now: float) -> bool:
         """Notes a request, and returns whether it is favoured."""
         tenants = self._tenants
         own = tenants[tenant] = tenants.get(tenant) or _FadingSum()
@@ -47,9 +47,8 @@ class Demand:
             tenants.popitem(last=False)
         if priority <= self._lowest_priority or now - self._lowest_priority_at > _RECENT_SECONDS:
             self._lowest_priority, self._lowest_priority_at = priority, now
-        is_favoured = priority > self._lowest_priority or (
-            len(tenants) > 1 and share < _MODEST_SHARE / len(tenants)
-        )
+        is_modest = share * len(tenants) < (1.01 if has_target else _MODEST_SHARE)
+        is_favoured = priority > self._lowest_priority or is_modest
         if is_favoured:
             self._favoured_at = now
         return is_favoured

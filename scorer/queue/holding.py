@@ -84,7 +84,10 @@ class Queue:
             return self._router.settle(plan, decision, now)
         # Only the name's hash is kept, so a long name takes no memory.
         tenant = hash(ticket.tenant)
-        is_favoured = self._demand.add(tenant, ticket.priority, _tokens_owed(decision), now)
+        has_target = decision.rank < now
+        is_favoured = self._demand.add(
+            tenant, ticket.priority, _tokens_owed(ticket, decision), has_target, now
+        )
         self._loads.is_contested = self._demand.is_contested(now)
         longest_wait_s = min(self.limits.longest_wait_s, ticket.longest_wait_s)
         kind = self._kind_of(decision, is_favoured)
@@ -94,7 +97,7 @@ class Queue:
             return self._router.settle(plan, decision, now)
 
         flow = self._order.join(ticket.priority, decision.holder.model or "", tenant)
-        deadline = now + longest_wait_s, next(self._numbers)
+        deadline = now + min(longest_wait_s, ticket.time_to_live_s), next(self._numbers)
         held = Held(
             ticket,
             decision.request,
@@ -125,7 +128,10 @@ class Queue:
             if held := self._first_movable():
                 self._retry(held, now)
             elif (held := self._by_deadline[0]).deadline[0] <= now:
-                self._put_out(held, Exit.OVERDUE, Exit.REFUSED_OVERDUE, now)
+                if held.ticket.arrived_at + held.ticket.time_to_live_s <= held.deadline[0]:
+                    self._turn_away(held, Exit.EXPIRED)
+                else:
+                    self._put_out(held, Exit.OVERDUE, Exit.REFUSED_OVERDUE, now)
             elif not self._look_elsewhere(now):
                 return False
         return bool(self._held)
@@ -145,7 +151,8 @@ class Queue:
 
     def _open_masks(self) -> OpenMasks:
         loads = self._loads
-        return ~loads.saturated | loads.reserved, ~loads.saturated, ~(loads.saturated | loads.kv_full)
+        usual = ~(loads.saturated | loads.kv_full)
+        return ~loads.saturated | loads.reserved, ~loads.saturated, usual, usual & ~loads.cache_full
 
     def _first_movable(self) -> Held | None:
         open_masks = self._open_masks()
@@ -161,7 +168,7 @@ class Queue:
             return None
         rank = -math.inf if held.is_favoured else held.rank[0]
         decision = self._router.decide(
-            held.request, candidates, now, held.prompt_tokens, held.conversation, rank
+            held.request, candidates, now, held.prompt_tokens, held.conversation, rank, held.ticket.due
         )
         return self._router.plan(decision, now)
 
@@ -170,13 +177,17 @@ class Queue:
             return Kind.FAVOURED
         report = self._loads.holders[decision.holder.slot].report
         capacity = (report and report.kv_capacity_tokens) or 0
-        return Kind.SMALL if decision.kv_tokens <= _SMALL_SHARE * capacity else Kind.USUAL
+        if decision.kv_tokens <= _SMALL_SHARE * capacity:
+            return Kind.SMALL
+        return Kind.USUAL if decision.resumes or decision.new_tokens <= _SMALL_SHARE * capacity else Kind.COLD
 
     def _has_room(self, decision: Decision, kind: Kind) -> bool:
         """A request that finds too little KV cache closes its holder until that reports again."""
         loads, slot = self._loads, decision.holder.slot
-        if kind is Kind.USUAL and not loads.has_room(slot, decision.kv_tokens):
+        if kind >= Kind.USUAL and not loads.has_room(slot, decision.kv_tokens):
             loads.kv_full |= 1 << slot
+        if kind is Kind.COLD and not loads.has_spare(slot, decision.new_tokens):
+            loads.cache_full |= 1 << slot
         return bool(self._open_masks()[kind] >> slot & 1)
 
     def _retry(self, held: Held, now: float, candidates: Candidates | None = None) -> bool:
@@ -199,7 +210,7 @@ class Queue:
         warm = cached[pick.position]
         lost_seconds = (warm - cached) * loads.holders[slot].speed.prefill_seconds(1, warm / 2)
         is_spare = loads.requests[slots] < _SPARE_LOAD * loads.requests[slot]
-        if loads.is_full(slot):
+        if loads.is_full(slot) or loads.cache_full >> slot & 1:
             is_spare |= _PATIENCE * (pick.costs - pick.costs[pick.position]) < waited_seconds
         is_spare &= lost_seconds < waited_seconds
         for position in is_spare.nonzero()[0]:
@@ -259,7 +270,7 @@ class Queue:
             self._turn_away(held, Exit.NO_ENDPOINT)
 
     def _send(self, held: Held, reason: Exit, plan: Plan, lead: Decision, now: float) -> None:
-        self._remove(held, _tokens_owed(lead))
+        self._remove(held, _tokens_owed(held.ticket, lead))
         held.ticket.on_exit(reason, self._router.settle(plan, lead, now))
 
     def _turn_away(self, held: Held, reason: Exit) -> None:
@@ -268,10 +279,12 @@ class Queue:
 
     def _file(self, held: Held, plan: Plan, now: float) -> None:
         decision = plan.lead
-        slot, kind, new = decision.holder.slot, self._kind_of(decision, held.is_favoured), decision.new_tokens
+        slot, kind = decision.holder.slot, self._kind_of(decision, held.is_favoured)
         held.lane, held.candidates_mask, held.looked_at = Lane(slot, kind), decision.candidates.mask, now
         held.open_mask = self._open_masks()[kind]
-        seconds = self._loads.holders[slot].speed.prefill_seconds(new, decision.prompt_tokens - new)
+        seconds = self._loads.prefill_seconds(
+            slot, decision.prompt_tokens, decision.expected[decision.position]
+        )
         held.work = self._loads.held.add(slot, held.rank[0], seconds)
         self._order.file(held)
         if self._stuck_at and self._stuck_at[kind] >> slot & 1:
@@ -289,5 +302,5 @@ class Queue:
         self.bytes -= held.ticket.body_bytes
 
 
-def _tokens_owed(decision: Decision) -> float:
-    return max(_LEAST_TOKENS, decision.new_tokens)
+def _tokens_owed(ticket: Ticket, decision: Decision) -> float:
+    return max(_LEAST_TOKENS, decision.new_tokens) / ticket.weight

@@ -27,6 +27,8 @@ class Kind(IntEnum):
     SMALL = 1
     """It takes so little KV cache that it need not wait for any."""
     USUAL = 2
+    COLD = 3
+    """It brings a session to the holder, so the sessions that are there must leave room for it."""
 
 
 OpenMasks = Sequence[int]

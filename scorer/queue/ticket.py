@@ -18,6 +18,7 @@ class Exit(StrEnum):
     FLUSHED = "flushed"
     REFUSED_OVERDUE = "refused_overdue"
     REFUSED_FULL = "refused_full"
+    EXPIRED = "expired"
     NO_ENDPOINT = "no_endpoint"
 
 
@@ -45,5 +46,11 @@ class Ticket:
     body_bytes: int = 0
     longest_wait_s: float = math.inf
     """The lesser of this and the queue's own limit counts."""
+    weight: float = 1.0
+    """That of its tenant, whose share of the fleet grows with it."""
+    due: float = math.inf
+    """When it should have its first token."""
+    time_to_live_s: float = math.inf
+    """After so long in the queue it is refused. If it were sent on, any client could skip the queue."""
     arrived_at: float = 0.0
     """Is set by the queue."""

@@ -54,7 +54,7 @@ class HandFleet:
                 self.bookings[name] = self._book(plan.decode, tokens)
 
         ticket = self.tickets[name] = Ticket(lambda: Candidates(self.holders), on_exit, **details)
-        decision = self.router.decide(request_of(tokens), Candidates(self.holders), self.now)
+        decision = self.router.decide(request_of(tokens), Candidates(self.holders), self.now, due=ticket.due)
         if plan := self.queue.admit(ticket, self.router.plan(decision, self.now), self.now):
             self.bookings[name] = self._book(plan.decode, tokens)
         return plan and plan.decode.holder

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from scorer import Candidates, EngineReport
+from scorer import Candidates, EngineReport, policy
 from scorer.queue import Ticket
 from scorer.queue.demand import MAX_TENANTS
 from tests.blocks import request_of, stored
@@ -84,7 +84,8 @@ def test_an_idle_engine_takes_a_request_once_waiting_has_cost_more_than_its_pref
     assert fleet.bookings["warm"].holder is idle
 
 
-def test_a_request_does_not_wait_long_for_a_full_engine_that_saves_it_little():
+def test_a_request_does_not_wait_long_for_a_full_engine_that_saves_it_little(monkeypatch):
+    monkeypatch.setattr(policy, "_CROWDING", 0)  # The cost itself would avoid a cache that is so full.
     fleet = HandFleet(2)
     full, other = fleet.holders
     fleet.kv_use[full] = 0.999
