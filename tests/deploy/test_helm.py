@@ -156,7 +156,7 @@ def test_a_changed_config_restarts_the_pods():
 
 
 def test_throwing_a_switch_restarts_no_pod():
-    switches = {"shadow": True, "ejection": False, "queue": False}
+    switches = {"shadow": True, "ejection": False, "queue": False, "rewrites": [{"model": "a", "to": "tiny"}]}
     assert pod_of(render(LEAST)) == pod_of(render(LEAST | {"config": {"models": ["tiny"], **switches}}))
     # Envoy's config states the longest wait, so it must be written again.
     longer = {"models": ["tiny"], "queue": {"max_wait_seconds": 90}}
@@ -280,6 +280,7 @@ def behind(provider, **values):
         ({"models": ["tiny"], "engine": "sglang"}, None),
         ({"models": ["a", "b"], "engine": "vLLM"}, None),
         ({"models": ["a", "b"]}, "answer for another"),
+        ({"models": ["a"], "rewrites": [{"model": "chat", "to": "adapter"}]}, "answer for another"),
         ({"models": ["a", "b"], "engine": "sglang"}, "answer for another"),
         ({"models": ["tiny"], "engine": "vllm", "disaggregation": "direct"}, "prefill pods"),
         ({"models": ["tiny"], "disaggregation": "sidecar"}, "prefill pods"),

@@ -111,7 +111,7 @@ label, whatever the GatewayClass is called. Envoy Gateway has labels of its own.
 {{- define "prefixroute.harmOfFailingOpen" -}}
 {{- if .Values.config.disaggregation -}}
 send clients to prefill pods, and let them name a prefiller
-{{- else if and (ne (include "prefixroute.modelCount" .) "1") (ne (toString .Values.config.engine | lower) "vllm") -}}
+{{- else if and (or .Values.config.rewrites (ne (include "prefixroute.modelCount" .) "1")) (ne (toString .Values.config.engine | lower) "vllm") -}}
 let one model answer for another, since only vLLM checks the model's name and config.engine is not vllm
 {{- end -}}
 {{- end -}}
