@@ -129,6 +129,7 @@ class FakeVllm:
             "cached_tokens": sum(engine.cached_tokens for engine in engines),
             "computed_tokens": sum(engine.computed_tokens for engine in engines),
             "pulled_tokens": sum(engine.pulled_tokens for engine in engines),
+            "loaded_tokens": sum(engine.loaded_tokens for engine in engines),
             "output_tokens": sum(engine.output_tokens for engine in engines),
             "open_transfers": self.connector.open_transfers,
             "running": sum(len(engine.running) for engine in engines),

@@ -55,6 +55,8 @@ class Inference:
         self.admitted = 0
         self.rejected = 0
         """Requests that were refused because the queue was full."""
+        self.sessions: set[str] = set()
+        """Those that are open, with `session_cache`."""
         self._settings = settings
         self._model = model
         self._ranks = ranks
@@ -107,6 +109,8 @@ class Inference:
     def _admit(self, rank: LiveEngine, path: str, body: Json, session_id: str | None) -> _OpenRequest:
         read = self._model.read(path, body)
         read.session_id = read.session_id or session_id
+        if self._settings.session_cache and "session_id" in body:
+            self.sessions.add(body["session_id"])
         reply = self.replies[path](body.get("model") or self._settings.model, body)
         jobs = self._model.jobs(read, body, generates=not isinstance(reply, Embedding))
         handover = Handover(body, rank, self._ranks.index(rank), jobs)

@@ -32,6 +32,11 @@ class FakeSglang(FakeVllm):
 
     def _engine_routes(self) -> list[web.RouteDef]:
         routes = [web.post("/flush_cache", self._flush)]
+        if self.settings.session_cache:
+            routes += [
+                web.post("/close_session", self._close_session),
+                web.get("/fake/sessions", self._sessions),
+            ]
         if not self.settings.old_release:
             routes += [web.get("/ready", self._ready), web.get("/v1/loads", self._loads)]
             routes += [web.get("/server_info", self._server_info)]
@@ -46,6 +51,13 @@ class FakeSglang(FakeVllm):
 
     async def _ready(self, _: web.Request) -> web.Response:
         return web.Response(status=503 if self.faults.paused else 200)
+
+    async def _close_session(self, request: web.Request) -> web.Response:
+        self._inference.sessions.discard((await request.json())["session_id"])
+        return web.Response()
+
+    async def _sessions(self, _: web.Request) -> web.Response:
+        return web.json_response(sorted(self._inference.sessions))
 
     async def _loads(self, _: web.Request) -> web.Response:
         return web.json_response({"version": self._release, "loads": self._collector.loads()})
@@ -66,6 +78,7 @@ class FakeSglang(FakeVllm):
                 "version": self._release,
                 "page_size": settings.block_size,
                 "enable_cache_report": settings.prompt_tokens_details,
+                "enable_session_radix_cache": settings.session_cache,
                 "disaggregation_mode": settings.role if settings.connector else "null",
                 "disaggregation_bootstrap_port": self.connector.port,
                 "kv_events": self._descriptor(),
