@@ -13,21 +13,20 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
-from itertools import accumulate, count
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any
 
 import click
-import numpy as np
 
 from bench.routing_table import OURS, TRACE_FOLDER, head, row, seconds
 from bench.simulated.gpu_runs import read_once
 from fleetsim.engine.job import GPUS
+from fleetsim.simulate.capacity import run_within
 from fleetsim.simulate.outcome import Outcome
 from fleetsim.simulate.production import Production
 from fleetsim.simulate.rivals import POLICIES
-from fleetsim.simulate.simulation import Simulation
 from fleetsim.simulate.workload import Call, Deployment, Workload
 
 TRACES = ("coding-agents", "coding-agents-long-pauses")
@@ -36,7 +35,6 @@ HOST_TOKENS = 1_400_000
 RIVALS = ("weighted", "sticky", "lmetric", "two-tier", "dynamo-tuned", "dynamo-wspt", "thunderagent")
 _SESSIONS = 240
 _COMMON_TOKENS = 8192
-_COPY_SHIFT = 24  # The traces' ids are below 2 ** 24, or as far above 2 ** 31.
 _P90_S, _P99_S = 5.0, 20.0
 _RATE_STEP = 1.07
 _MOST_STRAIN = 2.0
@@ -55,15 +53,7 @@ class Case:
 @lru_cache(maxsize=6)
 def _copy(file: Path, number: int) -> Sequence[Call]:
     """A copy of the trace's sessions that shares only its first 8,192 tokens with other copies."""
-    trace = read_once(file)
-    common = _COMMON_TOKENS // trace.block_size
-
-    def copied(call: Call) -> Call:
-        ids = np.concatenate([call.ids[:common], call.ids[common:] + np.uint32(number << _COPY_SHIFT)])
-        turns = [copied(turn) for turn in call.later_turns]
-        return Call(call.at_s, ids, call.repeats, call.prompt_length, call.output_length, later_turns=turns)
-
-    return [copied(call) for call in trace.calls]
+    return [call.copy(number, lambda _: _COMMON_TOKENS) for call in read_once(file).calls]
 
 
 def workload(case: Case, traces: Path, seed: int) -> Workload:
@@ -83,10 +73,6 @@ def workload(case: Case, traces: Path, seed: int) -> Workload:
     return Workload(calls, Deployment(engine=replace(engine, host_tokens=case.host_tokens)))
 
 
-class _Overloaded(Exception):
-    pass
-
-
 def run(
     case: Case, traces: Path, policy: str, rate: float, seed: int = 0, gives_up: bool = False
 ) -> Outcome | None:
@@ -96,20 +82,12 @@ def run(
     class Ours(Production):
         limits = replace(Production.limits, longest_wait_s=case.max_wait_s)
 
-    def check() -> None:
-        if gives_up and not next(answers) % 100:
-            ttfts = np.array([(each.first_token_at or 0) - each.arrived_at for each in simulation.timings])
-            for share, target_s in ((0.1, _P90_S), (0.01, _P99_S)):
-                if (ttfts > _MOST_STRAIN * target_s).sum() > share * sessions.requests + 1:
-                    raise _Overloaded
-
-    sessions, answers = workload(case, traces, seed), count(1)
-    simulation = Simulation(sessions, Ours if policy == OURS else POLICIES[policy], rate, seed, check)
+    rule = Ours if policy == OURS else POLICIES[policy]
+    limits = {90.0: _MOST_STRAIN * _P90_S, 99.0: _MOST_STRAIN * _P99_S} if gives_up else {}
+    sessions = workload(case, traces, seed)
     gc.freeze()  # The collector would walk the traces again and again.
     try:
-        return simulation.run()
-    except _Overloaded:
-        return None
+        return run_within(sessions, rule, rate, seed, limits)[0]
     finally:
         gc.unfreeze()
 

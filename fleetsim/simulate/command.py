@@ -41,7 +41,12 @@ _BEST = "best"
     help="Each engine is Qwen3-32B on two of these.",
 )
 @click.option("--cache-tokens", type=_COUNT, help="Of each engine.  [default: h100 301808, h200 700000]")
-@click.option("--host-cache-tokens", type=click.IntRange(0), default=0, help="Each engine's CPU tier.")
+@click.option(
+    "--host-cache-tokens",
+    type=click.IntRange(0),
+    default=0,
+    help="Each engine's CPU tier.  [default: none; with --ttft-target, twice the cache]",
+)
 @click.option(
     "--host-load-rate",
     type=_POSITIVE,
@@ -82,9 +87,21 @@ _BEST = "best"
 )
 @click.option("--sweep", is_flag=True, help="Also try more and fewer engines, and larger caches.")
 @click.option("--rate", type=_POSITIVE, help="Requests a second.  [default: the trace's own]")
+@click.option(
+    "--traffic", type=_Positive(0, 100, min_open=True), help="So many times the trace's conversations."
+)
+@click.option(
+    "--ttft-target",
+    type=_POSITIVE,
+    metavar="SECONDS",
+    help="Find the fewest engines that meet it, with and without a CPU tier.",
+)
+@click.option(
+    "--ttft-percentile", type=_Positive(50, 100), default=90, show_default=True, help="Of that target."
+)
 @click.option("--requests", type=_COUNT, help="Stop after about so many.")
 @click.option(
-    "--policy", "policies", multiple=True, help="Repeat for each.  [default: all; in a sweep, ours]"
+    "--policy", "policies", multiple=True, help="Repeat for each.  [default: all; in a search, ours]"
 )
 @click.option("--tokenizer", help="Hub id or folder, for a trace of OpenAI requests.")
 @click.option("--seed", type=int, default=0, show_default=True)
@@ -111,6 +128,9 @@ def simulate(
     sweep: bool,
     prefillers: str | None,
     must_split: bool,
+    traffic: float | None,
+    ttft_target: float | None,
+    ttft_percentile: float,
     **setup: Any,
 ) -> None:
     """Replay a trace in virtual time, with our policy and its rivals.
@@ -122,6 +142,7 @@ def simulate(
     from rich.console import Console
     from rich.progress import Progress
 
+    from fleetsim.simulate.capacity import multiplied
     from fleetsim.simulate.comparison import Trial, compare
     from fleetsim.simulate.plot import draw
     from fleetsim.simulate.simulation import pooled_hit_rate
@@ -131,6 +152,8 @@ def simulate(
     divides = prefillers == _BEST
     if divides and (sweep or plot or timings):
         raise click.UsageError("--prefillers best goes with no --sweep, --plot or --timings; give a number")
+    if ttft_target and (sweep or plot or timings or prefillers):
+        raise click.UsageError("--ttft-target goes with no --sweep, --plot, --timings or --prefillers")
     if timings:
         _check_timings(timings, Path(trace), config)
     if plot:
@@ -138,16 +161,26 @@ def simulate(
     if admin or config:
         setup |= _from_router(config, admin)
     count = _prefiller_count(prefillers, must_split, setup["endpoints"])
-    policies = _policies(policies, has_roles=count > 0, only_ours=sweep or divides or must_split)
+    only_ours = sweep or divides or must_split or bool(ttft_target)
+    policies = _policies(policies, has_roles=count > 0, only_ours=only_ours)
     workload = _workload(trace, **setup)
     workload = replace(
         workload, deployment=replace(workload.deployment, prefillers=count, must_split=must_split)
     )
+    if traffic:
+        if traffic % 1 and not workload.rate:
+            raise click.UsageError(
+                "all the trace's requests come at once, so --traffic must be a whole number"
+            )
+        workload = multiplied(workload, traffic)
     own_rate = workload.rate or 0.0
     plots_load = plot and not sweep
     if (rate or plots_load) and not own_rate:
         raise click.UsageError("all the trace's requests come at once, so --rate and --plot have no meaning")
     speed = rate / own_rate if rate else 1.0
+    if ttft_target:
+        _print_capacity(workload, policies, speed, setup["seed"], ttft_percentile, ttft_target, as_json)
+        return
     loads = _PLOTTED_LOADS if plots_load else (1.0,)
     base = workload.deployment
     trials = [
@@ -188,6 +221,37 @@ def simulate(
         for trial, outcome in outcomes.items():
             curves[trial.policy][own_rate * trial.speed] = outcome.ttft_mean_s
         draw(plot, {Path(trace).name: curves})
+
+
+def _print_capacity(
+    workload: "Workload",
+    policies: tuple[str, ...],
+    speed: float,
+    seed: int,
+    percentile: float,
+    target_s: float,
+    as_json: bool,
+) -> None:
+    from fleetsim.simulate.capacity import capacity_lines, fewest_engines
+    from fleetsim.simulate.rivals import POLICIES
+
+    def on_run(endpoints: int, is_met: bool) -> None:
+        click.echo(f"  {endpoints} engines: {'enough' if is_met else 'too few'}", err=True)
+
+    rows, base = [], workload.deployment
+    for name in policies:
+        for host_tokens in (0, base.engine.host_tokens or 2 * base.engine.cache_tokens):
+            click.echo(f"Simulating {name}, with a CPU tier of {host_tokens:,} tokens.", err=True)
+            engine = replace(base.engine, host_tokens=host_tokens)
+            tiered = replace(workload, deployment=replace(base, engine=engine))
+            found = fewest_engines(tiered, POLICIES[name], speed, seed, percentile, target_s, on_run)
+            rows.append({"policy": name, "host_cache_tokens": host_tokens} | found)
+    rate = (workload.rate or 0.0) * speed
+    if as_json:
+        click.echo(json.dumps({"requests": workload.requests, "rate": rate, "capacity": rows}, indent=2))
+    else:
+        click.echo(f"Simulated: {workload.requests:,} requests, {rate:.3g} a second.")
+        click.echo("\n".join(capacity_lines(rows, percentile, target_s)))
 
 
 def _prefiller_count(prefillers: str | None, must_split: bool, endpoints: int) -> int:
@@ -294,6 +358,7 @@ def _workload(
     speed: dict[str, Any] | None = None,
 ) -> "Workload":
     from fleetsim.engine.job import GPUS
+    from fleetsim.simulate.capacity import MAX_ENDPOINTS
     from fleetsim.simulate.traces import BadTrace, read_trace
     from fleetsim.simulate.workload import Deployment, Workload
     from fleetsim.simulate.workloads import REQUESTS, WORKLOADS, built_in
@@ -335,7 +400,7 @@ def _workload(
         routers=replicas,
         standby=standby,
         sees_ends=not behind_gateway,
-        silent=endpoints if no_events else 0,
+        silent=MAX_ENDPOINTS if no_events else 0,
     )
     return Workload(calls, deployment)
 

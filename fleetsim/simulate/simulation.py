@@ -51,7 +51,8 @@ def pooled_hit_rate(workload: Workload) -> float:
     """The hit rate of one cache as large as all the fleet's, with requests served one at a time."""
     settings = workload.deployment.engine
     size = settings.block_size
-    cache = BlockCache((settings.num_blocks - 1) * workload.deployment.endpoints + 1)
+    blocks = max(settings.num_blocks - 1, settings.host_tokens // size)
+    cache = BlockCache(blocks * workload.deployment.endpoints + 1)
     cached = total = 0
     for _, call in sorted(workload.turns(), key=lambda turn: turn[0]):
         job = call.job(size)

@@ -46,10 +46,7 @@ def sweep_lines(rows: Sequence[Row]) -> list[str]:
         )
         for row in rows
     )
-    note = (
-        "A larger cache shows the most that a CPU tier of that size could buy: loading from it is free here."
-    )
-    return [*table(headings, cells), note]
+    return table(headings, cells)
 
 
 def draw_sweep(path: Path, rows: Sequence[Row]) -> None:

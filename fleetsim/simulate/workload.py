@@ -1,8 +1,8 @@
 """What a simulation is given: requests in time, and a fleet to serve them."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from scorer.request import TokenIds
 
 Piece = tuple[int, int]
 """Made-up text: a token id that no other text uses, and how many times it is repeated."""
+# Its multiples differ in many bits, so the ids of one copy of a text do not become those of another.
+_COPY_MASK = 0x9E3779B1
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +34,9 @@ class Call:
     """The rest of the conversation that this request opens."""
     target_s: float = math.inf
     """Its TTFT target."""
+    copy_number: int = 0
+    common_tokens: int = 0
+    """A copy has other ids than its original, except for so many at the start."""
     _hashes: dict[int, list[int]] = field(default_factory=dict)
 
     @classmethod
@@ -44,8 +49,17 @@ class Call:
         """The most tokens, output included, of any request in its conversation."""
         return max(turn.prompt_length + turn.output_length for turn in (self, *self.later_turns))
 
+    def copy(self, number: int, common_tokens: Callable[["Call"], int]) -> "Call":
+        """The same conversation, held by another user."""
+        turns = [turn.copy(number, common_tokens) for turn in self.later_turns]
+        return replace(
+            self, later_turns=turns, copy_number=number, common_tokens=common_tokens(self), _hashes={}
+        )
+
     def job(self, block_size: int) -> Job:
         tokens = self.ids.repeat(self.repeats)
+        if self.copy_number:
+            tokens[self.common_tokens :] ^= self.copy_number * _COPY_MASK % 2**32
         if block_size not in self._hashes:
             self._hashes[block_size] = block_hashes(tokens, block_size, 0, self.adapter, self.salt)
         return Job(tokens, self.prompt_length, self._hashes[block_size], self.adapter, self.salt)
