@@ -18,7 +18,7 @@ Invariants
 The index is not thread-safe: one event loop owns it.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ from scorer.index.hints import RequestHints
 from scorer.index.holder import Holder
 from scorer.index.keys import Keying, root_key
 from scorer.index.segments import Path, Segment, Segments, SegmentTree
+from scorer.index.stores import Store, lengthened, stores_of
 from scorer.index.tokens.tree import TokenTree
 from scorer.index.writer import Applied, BatchWriter, WriterContext, write_usual
 from scorer.match import Level, Match
@@ -68,6 +69,7 @@ class _Masks:
     layered: dict[Hashable, int] = field(default_factory=dict)
     """They have several groups or tiers, and are listed by shape."""
     every: int = 0
+    stores: list[Store] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -81,13 +83,20 @@ class _Census:
 class BlockIndex:
     """The blocks of every holder. Feed it events with `apply`, and ask it about prompts with `match`."""
 
-    def __init__(self, *, max_blocks: int = MAX_BLOCKS, tier_weights: Mapping[str, float] | None = None):
+    def __init__(
+        self,
+        *,
+        max_blocks: int = MAX_BLOCKS,
+        tier_weights: Mapping[str, float] | None = None,
+        shared_tiers: Collection[str] = (),
+    ):
         self.max_blocks = max_blocks
         self.blocks = 0
         self.holders: list[Holder | None] = []
         """By slot. A slot is reused once its holder is gone."""
         self.media = MediaTable()
         self._tier_weights = {**TIER_WEIGHTS, **(tier_weights or {})}
+        self._shared_tiers = shared_tiers
         self._segments = Segments()
         self._tokens = TokenTree()
         self._census: _Census | None = None
@@ -240,6 +249,13 @@ class BlockIndex:
                 self._match_dropping(path, masks.dropping, size, match)
             if masks.layered:
                 self._match_layered(tree, path, masks.layered.values(), size, match)
+            for store in masks.stores:
+                blocks, weighted = store.hit(self._segments, path, prompt.length, self._tier_weights)
+                if blocks:
+                    stored = Level(
+                        store.readers, size, blocks, weighted, _key_of(path, blocks - 1), lookahead
+                    )
+                    match.levels = list(lengthened(match.levels, stored))
             for level in match.levels if lookahead else ():
                 if level.mask & masks.every:
                     level.lookahead = lookahead
@@ -295,6 +311,12 @@ class BlockIndex:
                     masks.dropping |= 1 << holder.slot
                 else:
                     masks.plain |= 1 << holder.slot
+        for model, walks in census.masks.items():
+            holders = [each for each in self.holders if each and each.model == model]
+            silent = sum(1 << each.slot for each in holders if not each.block_size and len(walks) == 1)
+            for masks in walks.values():
+                alike = [each for each in holders if masks.every >> each.slot & 1]
+                masks.stores = stores_of(alike, silent, self._shared_tiers)
         return census
 
     def _match_dropping(self, path: Path, mask: int, block_size: int, match: Match) -> None:
