@@ -79,7 +79,7 @@ class Exchange:
         self._waited, self._backlog_seconds = waited, waited if is_behind else 0.0
         self._subset: frozenset[str] | None = None
         self._to_drop: tuple[str, ...] = ()
-        self._is_audited = False
+        self._is_audited = self._saw_end = False
         self._leaves = proxy.modes.response is None
         """Whether we want to end the stream once the request has been sent on."""
         self._upload: Upload | None = None
@@ -175,7 +175,7 @@ class Exchange:
     def close(self, now: float) -> None:
         self.handling.budget.release(self.claim)
         if self.follower:
-            self.follower.end(now, is_detached=self.state is State.OVER)
+            self.follower.end(now, is_detached=self.state is State.OVER and not self._saw_end)
 
     def _on_request_headers(self, headers: Headers, now: float) -> Answers:
         handling, mode = self.handling, self._proxy.modes.request
@@ -295,9 +295,14 @@ class Exchange:
                 answer += protocol.decision(follower.summary)
             if self.handling.adds_response_headers:
                 answer += protocol.decision_headers(follower.summary)
-            follower.responded(protocol.read_status(message.response_headers), now)
-            if follower.reads_response and self._proxy.modes == (BUFFERED, NO_BODY):
-                answer += protocol.SHOW_RESPONSE
+            status, is_finished = protocol.read_response(message.response_headers)
+            follower.responded(status, now)
+            if self._proxy.modes == (BUFFERED, NO_BODY):
+                if follower.reads_response:
+                    answer += protocol.SHOW_RESPONSE
+                elif is_finished and self._proxy.lets_us_leave:
+                    # Nothing is left to learn, and ending the stream with this answer saves a round trip.
+                    self.state, self._saw_end = State.OVER, True
         # In the other modes the proxy would hold back a streamed response, to show it to us whole.
         if self._proxy.modes.response not in (NO_BODY, STREAMED, FULL_DUPLEX) and self._proxy.lets_us_leave:
             self.state = State.OVER

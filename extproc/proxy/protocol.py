@@ -16,7 +16,7 @@ from envoy_data_plane.envoy.extensions.filters.http.ext_proc.v3 import (
 from google.protobuf.struct_pb2 import Value
 
 from extproc.pipeline.request import Caller, Head, Summary
-from extproc.proxy.messages import Header, Headers, ProcessingResponse, ProxyMessage
+from extproc.proxy.messages import Headers, ProcessingResponse, ProxyMessage
 from extproc.proxy.names import (
     DECISION_NAMESPACE,
     DESTINATION,
@@ -68,12 +68,15 @@ def read_head(headers: Headers, wanted: frozenset[str], caller: Caller) -> Head:
     return Head(path, found, method, size, not headers.end_of_stream, caller)
 
 
-def read_status(headers: Headers) -> int:
+def read_response(headers: Headers) -> tuple[int, bool]:
+    """Returns the status, and whether the engine has finished. It has if it knows the response's length."""
+    status = key = ""
     for header in headers.headers.headers:
-        if header.key == ":status":
-            status = _text(header)
-            return int(status) if status.isdecimal() else 0
-    return 0
+        if (key := header.key) == ":status":
+            status = header.raw_value.decode("latin-1") or header.value
+        elif key == "content-length":
+            break
+    return int(status) if status.isdecimal() else 0, headers.end_of_stream or key == "content-length"
 
 
 def read_subset(message: ProxyMessage) -> frozenset[str] | None:
@@ -92,10 +95,6 @@ def read_served(message: ProxyMessage) -> str | None:
 def _metadata(message: ProxyMessage, namespace: str, key: str) -> Value | None:
     namespaces = message.metadata_context.filter_metadata
     return namespaces[namespace].fields.get(key) if namespace in namespaces else None
-
-
-def _text(header: Header) -> str:
-    return header.raw_value.decode("latin-1") or header.value
 
 
 def _bytes(answer: Any) -> bytes:

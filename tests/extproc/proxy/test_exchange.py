@@ -35,6 +35,8 @@ TRAILERS = ProcessingRequest(request_trailers={})
 STATUS = ProcessingRequest(
     response_headers={"headers": {"headers": [{"key": ":status", "raw_value": b"200"}]}}
 )
+_SIZED = [{"key": ":status", "raw_value": b"200"}, {"key": "content-length", "raw_value": b"4"}]
+SIZED = ProcessingRequest(response_headers={"headers": {"headers": _SIZED}})
 CHUNK = ProcessingRequest(response_body={"body": b"data"})
 
 
@@ -140,6 +142,23 @@ CASES = {
         {"waited": 30, "disaggregation": "direct"},
         [(headers(), ""), (body(), f"(overloaded), request_headers pick, {WHOLE} end, leave")],
     ),
+    **{
+        f"a response of known length, {name}": (
+            proxy,
+            settings,
+            [(headers(), "request_headers"), (body(), "(scored), request_body pick"), (SIZED, answer)],
+        )
+        for name, proxy, settings, answer in (
+            ("unaudited", SHIPPED, {}, "response_headers, leave"),
+            ("audited", SHIPPED, {"audit_share": 1}, "response_headers audit"),
+            (
+                "and a proxy that we cannot leave",
+                SHIPPED._replace(lets_us_leave=False),
+                {},
+                "response_headers",
+            ),
+        )
+    },
     "a proxy whose modes are unknown": (
         Proxy(BodyModes(BUFFERED, None)),
         {},
@@ -217,8 +236,9 @@ async def test_the_answers(make_rig, proxy, settings, steps):
     assert [await rig.feed(message) for message, _ in steps] == [answers for _, answers in steps]
     rig.exchange.close(0.0)
     assert rig.budget.used == settings.get("taken", 0)
-    # A request that we have left stays booked until the engine's signals end it.
-    assert rig.fleet.endpoints["engine:1"].open_requests == (rig.exchange.state is State.OVER)
+    # A request that we have left stays booked until the engine's signals end it, unless it had finished.
+    is_out_of_sight = rig.exchange.state is State.OVER and steps[-1][0] is not SIZED
+    assert rig.fleet.endpoints["engine:1"].open_requests == is_out_of_sight
 
 
 @pytest.mark.parametrize("proxy", [SHIPPED, GATEWAY])
