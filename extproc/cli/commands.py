@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -173,21 +174,19 @@ def _print(answer: Any, as_json: bool, lines: Callable[[Any], list[str]]) -> Non
 def up(listen: str, add: Path | None, access_log: bool, **options: Any) -> None:
     """Run the router and Envoy together. Ctrl-C drains, and SIGHUP restarts the router."""
     config, source = _load(**options)
+    import asyncio
+
     from extproc import logs
-    from extproc.cli.up import supervisor
+    from extproc.cli.up.supervisor import Supervisor
     from extproc.proxy.bootstrap import EnvoyOptions
 
-    def flags(*names: str) -> list[str]:
-        return [f"--{name.replace('_', '-')}={options[name]}" for name in names if options[name]]
-
-    options["config"] = options["path"]
-    pool = [
-        *flags("config", "model", "tokenizer", "chat_template"),
-        *(f"--endpoint={each}" for each in options["endpoints"]),
-    ]
     logs.set_up(config.log_format, config.log_level)
+    names = {"path": "config", "model": "model", "tokenizer": "tokenizer", "chat_template": "chat-template"}
+    pool = [f"--{flag}={options[name]}" for name, flag in names.items() if options[name]]
+    pool += [f"--endpoint={each}" for each in options["endpoints"]]
     envoy = EnvoyOptions(listen, access_log=access_log, additions=add)
-    supervisor.up(config, source, envoy, pool, flags("log_format", "log_level"))
+    with ExitStack() as held:
+        asyncio.run(Supervisor(config, source, envoy, pool, held).run())
 
 
 @main.command()

@@ -1,10 +1,12 @@
-"""A program that is started again whenever it ends."""
+"""A program that is started again whenever it ends, and the ways to ask it or another."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from subprocess import PIPE
+
+import aiohttp
 
 from extproc.children import child_options
 from extproc.errors import ConfigError
@@ -62,6 +64,15 @@ class Child:
     async def _spawn(self) -> None:
         self._process = await asyncio.create_subprocess_exec(*self._argv, **child_options())
         self._is_told_to_end = False
+
+
+async def answer_of(method: str, url: str, unix_socket: str | None = None) -> str:
+    """It is empty if the program is not running, or its status is an error."""
+    connector = aiohttp.UnixConnector(unix_socket) if unix_socket else None
+    with suppress(aiohttp.ClientError, TimeoutError):
+        async with aiohttp.ClientSession(connector=connector, raise_for_status=True) as session:
+            return await (await session.request(method, url)).text()
+    return ""
 
 
 async def output_of(*argv: str, may_fail: bool = False) -> bytes:

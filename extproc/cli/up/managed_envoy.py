@@ -3,13 +3,10 @@
 import asyncio
 import json
 import re
-from contextlib import suppress
 from pathlib import Path
 
-import aiohttp
-
 from extproc.children import envoy_command
-from extproc.cli.up.child import Child, output_of
+from extproc.cli.up.child import Child, answer_of, output_of
 from extproc.config.schema import Config
 from extproc.errors import ConfigError, cannot_listen
 from extproc.proxy.bootstrap import EnvoyOptions, bootstrap
@@ -32,7 +29,7 @@ class ManagedEnvoy(Child):
         json_log = ["--log-format", _JSON_LINE] if log_format == "json" else []
         super().__init__("Envoy", [*envoy_command(folder / "envoy.json", _WORKERS), *_FLAGS, *json_log])
         self._options = options
-        self._folder = folder
+        self._folder, self._admin_socket = folder, str(folder / "admin")
 
     async def configure(self, config: Config) -> None:
         """A config that Envoy would refuse changes nothing."""
@@ -78,10 +75,6 @@ class ManagedEnvoy(Child):
         while await self._count("http.inference.downstream_(rq_active|cx_tx_bytes_buffered)"):
             await asyncio.sleep(0.1)
 
-    @property
-    def _admin_socket(self) -> str:
-        return str(self._folder / "admin")
-
     def _write(self, name: str, content: Node) -> Path:
         """Envoy notices a file only when it is moved into place."""
         (self._folder / "draft").write_text(json.dumps(content, default=str))
@@ -92,8 +85,4 @@ class ManagedEnvoy(Child):
         return sum(map(int, re.findall(r": (\d+)$", text, re.MULTILINE)))
 
     async def _admin(self, method: str, path: str) -> str:
-        """The answer is empty if Envoy is not running."""
-        with suppress(aiohttp.ClientError):
-            async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(self._admin_socket)) as session:
-                return await (await session.request(method, f"http://envoy{path}")).text()
-        return ""
+        return await answer_of(method, f"http://envoy{path}", self._admin_socket)

@@ -11,39 +11,26 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import click
+
 from extproc import addresses, reload
 from extproc.cli.admin_client import AdminClient
 from extproc.cli.findings import CheckResult, doctor_lines
 from extproc.cli.layout import print_lines, wrapped
-from extproc.cli.up.child import Child, output_of
+from extproc.cli.up.child import Child, answer_of, output_of
 from extproc.cli.up.managed_envoy import ManagedEnvoy
 from extproc.cli.up.ports import reserve
 from extproc.config.file import ConfigSource, read_bytes
 from extproc.config.schema import Config
-from extproc.engines.calls import EngineError, HttpClient
 from extproc.errors import ConfigError
 from extproc.logs import fields, log
 from extproc.proxy.bootstrap import EnvoyOptions
 
 _PORTS = ("grpc", "metrics", "admin")
+_SERVE_FLAGS = ("metrics", "admin", "log_format", "log_level")
 _DRAIN_SECONDS = 300.0
 # Envoy goes on with open responses once the router has left them, so a restart need not wait for their end.
 _HAND_OVER_SECONDS = 2.0
-
-
-def up(config: Config, source: ConfigSource, envoy: EnvoyOptions, pool: list[str], logs: list[str]) -> None:
-    """`pool` has the flags that every command takes, and `logs` those that only `serve` does."""
-    _check(config)
-    with tempfile.TemporaryDirectory(prefix="prefixroute-") as folder, ExitStack() as held:
-        reserve("--listen", envoy.listen, held)
-        ports = {
-            key: reserve(key, getattr(config, key), held, key not in config.model_fields_set)
-            for key in _PORTS
-        }
-        if source.is_pipe:
-            (copy := Path(folder, "config.yaml")).write_bytes(source.data)
-            pool = [*pool, f"--config={copy}"]
-        asyncio.run(_Supervisor(config, source, envoy, ports, Path(folder), pool, logs).run())
 
 
 def _check(config: Config) -> Config:
@@ -52,34 +39,33 @@ def _check(config: Config) -> Config:
     return config
 
 
-class _Supervisor:
+class Supervisor:
     def __init__(
-        self,
-        config: Config,
-        source: ConfigSource,
-        envoy: EnvoyOptions,
-        ports: dict[str, str],
-        folder: Path,
-        pool: list[str],
-        logs: list[str],
+        self, config: Config, source: ConfigSource, envoy: EnvoyOptions, pool: list[str], held: ExitStack
     ) -> None:
-        self._running = self._latest = config
+        """`pool` has the flags that name the config and the engines. `held` frees our folder and ports."""
+        self._running = self._latest = _check(config)
         """The config with which the router last started, and the last that Envoy accepted."""
-        self._source, self._options, self._ports = source, envoy, ports
-        self._pool = [*pool, f"--grpc={ports['grpc']}"]
-        own_ports = f"--metrics={ports['metrics']}", f"--admin={ports['admin']}"
-        self._router = Child("the router", self._command("serve", *own_ports, *logs))
+        self._source, self._options = source, envoy
+        reserve("--listen", envoy.listen, held)
+        stated = config.model_fields_set
+        self._ports = {key: reserve(key, getattr(config, key), held, key not in stated) for key in _PORTS}
+        self._pool = [*pool, f"--grpc={self._ports['grpc']}"]
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="prefixroute-")))
+        if source.is_pipe:
+            (folder / "config.yaml").write_bytes(source.data)
+            self._pool.append(f"--config={folder}/config.yaml")
+        own = {**source.flags, **self._ports}
+        flags = (f"--{key.replace('_', '-')}={own[key]}" for key in _SERVE_FLAGS if key in own)
+        self._router = Child("the router", self._command("serve", *flags))
         self._envoy = ManagedEnvoy(envoy, folder, config.log_format)
         self._one_restart = asyncio.Lock()
 
     async def run(self) -> None:
         loop, stopping, hung_up = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
-        for number, event in (
-            (signal.SIGINT, stopping),
-            (signal.SIGTERM, stopping),
-            (signal.SIGHUP, hung_up),
-        ):
-            loop.add_signal_handler(number, event.set)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, stopping.set)
+        loop.add_signal_handler(signal.SIGHUP, hung_up.set)
         try:
             await _first_of(self._serve(hung_up), stopping.wait())
         finally:
@@ -105,15 +91,13 @@ class _Supervisor:
         applied = self._source.data, self._read()[1]
         await self._envoy.configure(self._running.model_copy(update=self._ports))
         log.info("starting the router, which may have to download tokenizers")
-        await self._router.start(self._is_router_ready)
-        await self._envoy.start(self._envoy.is_listening)
         admin, metrics = (addresses.reachable(self._ports[key]) for key in ("admin", "metrics"))
-        print_lines(
-            [
-                f"Ready. Clients use http://{addresses.reachable(self._options.listen)}/v1",
-                f"  Fleet:    prefixroute status --admin {admin}",
-                f"  Metrics:  http://{metrics}/metrics",
-            ]
+        await self._router.start(lambda: answer_of("GET", f"http://{metrics}/readyz"))
+        await self._envoy.start(self._envoy.is_listening)
+        click.echo(
+            f"Ready. Clients use http://{addresses.reachable(self._options.listen)}/v1\n"
+            f"  Fleet:    prefixroute status --admin {admin}\n"
+            f"  Metrics:  http://{metrics}/metrics"
         )
         await _first_of(
             self._router.keep_running(),
@@ -122,17 +106,6 @@ class _Supervisor:
             self._restart_when(hung_up),
             self._examine(admin),
         )
-
-    async def _is_router_ready(self) -> bool:
-        client = HttpClient()
-        try:
-            return (await client.call(addresses.reachable(self._ports["metrics"]), "/readyz", {}, None, 5))[
-                0
-            ] == 200
-        except EngineError:
-            return False
-        finally:
-            await client.close()
 
     async def _follow(self, applied: tuple[bytes, bytes | None]) -> None:
         """The router follows the file by itself. We see to Envoy, and to the settings that need a restart."""
@@ -175,18 +148,19 @@ class _Supervisor:
         """Runs `doctor`'s checks on each engine of the start, once it is up. It never returns."""
         client, waiting = AdminClient.of(self._running, admin), None
         while waiting != set():
-            with suppress(ConfigError):  # The router may be restarting.
+            # The router may be restarting, and our terminal may be gone.
+            with suppress(ConfigError, OSError):
                 rows = (await asyncio.to_thread(client.status))["endpoints"]
-                absent = {row["address"] for row in rows if row["health"] != "up"}
-                if waiting is None:
-                    waiting = {row["address"] for row in rows}
-                    if absent:
-                        print_lines(
-                            wrapped(f"Not up yet: {', '.join(sorted(absent))}. Each joins once it answers.")
-                        )
-                if due := {row["address"] for row in rows} & waiting - absent:
-                    await self._report(admin, due if waiting & absent else due | {"-"})
-                waiting &= absent
+                is_first, absent = waiting is None, {row["address"] for row in rows if row["health"] != "up"}
+                unchecked = {row["address"] for row in rows if waiting is None or row["address"] in waiting}
+                waiting = unchecked & absent
+                if is_first and absent:
+                    print_lines(
+                        wrapped(f"Not up yet: {', '.join(sorted(absent))}. Each joins once it answers.")
+                    )
+                if due := unchecked - absent:
+                    # What concerns the whole pool is judged once all of it is there.
+                    await self._report(admin, due if waiting else due | {"-"})
             await asyncio.sleep(1)
         await asyncio.Future()
 
