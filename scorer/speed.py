@@ -13,6 +13,7 @@ after an announcement are fitted. The one that grows more with the tokens is the
 
 import math
 from dataclasses import dataclass, field
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ _MEMORY = 0.995
 # Where the samples cannot tell the terms apart, a pull of this weight keeps the guess's proportions.
 _PULL = 0.05
 _SAMPLES_SOLVED_ONE_BY_ONE, _SAMPLES_A_SOLVE = 32, 8
+_WEIGHTS = _MEMORY ** np.arange(_SAMPLES_A_SOLVE)[::-1]
 _LEAST_SHARE = 1e-3
 # An engine's own factor follows about its last 16 samples. Small differences are noise, and would otherwise
 # send every request of a quiet fleet to the same engine.
@@ -85,38 +87,43 @@ class _Fit:
 
     def __init__(self, terms: int) -> None:
         self.samples = 0
-        self.factors = np.ones(terms)
+        self.factors = [1.0] * terms
         self._sums = np.zeros((terms + 1, terms + 1))
+        self._rows: list[list[float]] = []
+        """The samples since the last solve. NumPy costs as much for one as for all."""
 
     def add(self, guessed: tuple[float, ...], seconds: float) -> float:
         """Returns the measured time over the predicted one."""
-        row = np.array((*guessed, seconds))
-        predicted = float(row[:-1] @ self.factors)
+        predicted = self.predict(guessed)
         if not self.samples:
-            self.factors *= seconds / predicted
-            predicted = seconds
-        row /= max(seconds, predicted)
-        self._sums *= _MEMORY
-        self._sums += row[:, None] * row
+            self.factors, predicted = [seconds / predicted] * len(guessed), seconds
+        scale = max(seconds, predicted)
+        self._rows.append([each / scale for each in (*guessed, seconds)])
         self.samples += 1
         if self.samples < _SAMPLES_SOLVED_ONE_BY_ONE or not self.samples % _SAMPLES_A_SOLVE:
             self._solve()
         return seconds / predicted
 
+    def predict(self, guessed: tuple[float, ...]) -> float:
+        return float(sum(map(mul, guessed, self.factors)))
+
     def _solve(self) -> None:
+        rows, self._rows = np.array(self._rows), []
+        self._sums = self._sums * _MEMORY ** len(rows) + (rows.T * _WEIGHTS[-len(rows) :]) @ rows
         normal, factors = self._sums[:-1, :-1].copy(), self.factors
         for term in range(1, len(factors)):
             pull = _PULL / max(factors[0], factors[term]) ** 2
-            normal[[0, term], [0, term]] += pull
-            normal[[0, term], [term, 0]] -= pull
+            for row, column in ((0, term), (term, 0)):
+                normal[row, row] += pull
+                normal[row, column] -= pull
         # No term is negative. One that would be is held just above nothing, and the others are fitted again.
-        is_free, least = np.ones(len(factors), bool), _LEAST_SHARE * factors.max()
+        is_free, least = np.ones(len(factors), bool), _LEAST_SHARE * max(factors)
         solved = np.linalg.solve(normal, self._sums[:-1, -1])
         while solved.min() < least and is_free.sum() > 1:
             is_free[solved.argmin()] = False
             solved[~is_free] = least
             solved[is_free] = np.linalg.solve(normal[is_free][:, is_free], self._sums[:-1, -1][is_free])
-        self.factors = solved.clip(least)
+        self.factors = [max(each, least) for each in solved.tolist()]
 
 
 @dataclass(slots=True)
@@ -188,10 +195,9 @@ class Traffic:
         fit = self._early_prefills if is_early else self._prefills
         ratio = fit.add((GUESS.per_token * tokens, GUESS.per_attended * attended, beside), seconds)
         position = self.usual_prompt_tokens - self.usual_new_tokens / 2
-        usual = np.array((GUESS.per_token, GUESS.per_attended * position, 0))
-        self.announces_early = self._early_prefills.samples >= _LEAST_EARLY_SAMPLES and bool(
-            usual @ self._early_prefills.factors > _EARLY_MARGIN * (usual @ self._prefills.factors)
-        )
+        usual, early = (GUESS.per_token, GUESS.per_attended * position), self._early_prefills
+        is_greater = early.predict(usual) > _EARLY_MARGIN * self._prefills.predict(usual)
+        self.announces_early = is_greater and early.samples >= _LEAST_EARLY_SAMPLES
         self._update()
         return ratio
 
@@ -202,9 +208,9 @@ class Traffic:
 
     def _update(self) -> None:
         prefills = self._early_prefills if self.announces_early else self._prefills
-        per_token, per_attended, beside_prefill = prefills.factors.tolist()
+        per_token, per_attended, beside_prefill = prefills.factors
         # Until a decode step is timed, the rest of the steps with a prefill stands in for it.
-        per_step, per_context = self._steps.factors.tolist() if self._steps.samples else (beside_prefill,) * 2
+        per_step, per_context = self._steps.factors if self._steps.samples else (beside_prefill,) * 2
         self.speed = Speed(
             GUESS.per_token * per_token,
             GUESS.per_attended * per_attended,
