@@ -1,4 +1,4 @@
-"""A request's one or two legs: a decoder, and a prefiller if splitting pays. docs/splitting.md has the rule.
+"""A request's one or two legs: a decoder, and a prefiller if splitting pays. See docs/disaggregation.md.
 
 The cost rule picks once among the decoders and once among that decoder's prefillers, and `split_costs`
 compares the two ways. The queue holds a request for one engine at a time. That is the plan's `lead`:

@@ -1,4 +1,4 @@
-"""The docs' Python examples run and print what they say, and the docs' links lead somewhere."""
+"""The docs' Python examples run and print what they say, and every link in or to the docs leads somewhere."""
 
 import io
 import re
@@ -63,13 +63,27 @@ def _anchors(path):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("path", PAGES, ids=_name)
+def _leads_nowhere(link, folder, page=None):
+    name, _, anchor = link.partition("#")
+    target = folder / name if name else page
+    return not target.exists() or bool(anchor and anchor not in _anchors(target))
+
+
+@pytest.mark.parametrize("path", [*PAGES, *sorted(ROOT.glob("tests/**/README.md"))], ids=_name)
 def test_links(path):
     prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
-    broken = []
-    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose):
-        name, _, anchor = link.partition("#")
-        target = path.parent / name if name else path
-        if not target.exists() or (anchor and anchor not in _anchors(target)):
-            broken.append(link)
-    assert broken == []
+    links = re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose)
+    assert [link for link in links if _leads_nowhere(link, path.parent, path)] == []
+
+
+def test_the_pages_that_code_alerts_and_the_chart_name_exist():
+    folders = ("scorer", "extproc", "fleetsim", "bench", "deploy", "envoy", "scripts", ".github")
+    files = [*ROOT.glob("*"), *(path for folder in folders for path in (ROOT / folder).rglob("*"))]
+    links = [
+        (_name(path), link)
+        for path in files
+        if path.is_file() and path.suffix != ".pyc"
+        for link in re.findall(r"\bdocs/[\w-]+\.md(?:#[\w-]+)?", path.read_text(errors="replace"))
+    ]
+    assert "deploy/prometheus/alerts.yaml" in dict(links)
+    assert [(name, link) for name, link in links if _leads_nowhere(link, ROOT)] == []

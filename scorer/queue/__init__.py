@@ -1,4 +1,4 @@
-"""Holds requests while their engines are saturated. docs/queue.md explains the decisions."""
+"""Holds requests while their engines are saturated. docs/routing.md explains the decisions."""
 
 from scorer.queue.holding import Queue
 from scorer.queue.ticket import Exit, QueueLimits, Ticket
