@@ -66,12 +66,11 @@ def test_guidellm_is_served_by_cache(pool, tmp_path):
     engines, up = pool
     prefixes, prefix_tokens, requests = 3, 256, 18
 
-    def totals(name):
-        pages = (fetch(f"http://{each.address}/metrics").decode() for each in engines)
-        return [sum(map(float, re.findall(rf"^vllm:{name}_total\S* (\S+)", page, re.M))) for page in pages]
+    def cached_tokens():
+        pages = "".join(fetch(f"http://{each.address}/metrics").decode() for each in engines)
+        return sum(map(float, re.findall(r"^vllm:prefix_cache_hits_total\S* (\S+)", pages, re.MULTILINE)))
 
-    names = "request_success", "prefix_cache_queries", "prefix_cache_hits"
-    before = [sum(totals(name)) for name in names]
+    before = cached_tokens()
     data = f"prompt_tokens=16,output_tokens=4,prefix_count={prefixes},prefix_tokens={prefix_tokens}"
     flags = (
         f"--backend kind=openai_http,target={up.url} --profile kind=synchronous "
@@ -81,8 +80,9 @@ def test_guidellm_is_served_by_cache(pool, tmp_path):
         [Path(GUIDELLM).absolute(), "run", *flags.split()], cwd=tmp_path, capture_output=True
     )
     assert done.returncode == 0, (done.stdout + done.stderr).decode()[-4000:]
-    served, tokens, cached = (sum(totals(name)) - start for name, start in zip(names, before, strict=True))
-    print(f"guidellm: {served:.0f} requests, {cached:.0f} of {tokens:.0f} tokens cached")
-    assert served == requests
+    report = json.loads((tmp_path / "benchmarks.json").read_bytes())["benchmarks"][0]["metrics"]
+    cached = cached_tokens() - before
+    print(f"guidellm: {report['request_totals']}, with {cached:.0f} tokens cached")
+    assert report["request_totals"]["successful"] == report["request_totals"]["total"] == requests
     # Each prefix is computed once. Without routing, it would be computed on both engines.
     assert cached >= (requests - prefixes) * prefix_tokens
