@@ -322,6 +322,8 @@ static_resources:
                 initial_metadata:
                 - key: x-prefixroute-fallbacks
                   value: '2'
+                - key: x-prefixroute-limits-retries
+                  value: 'true'
                 - key: x-prefixroute-hold-seconds
                   value: '60'
               failure_mode_allow: true

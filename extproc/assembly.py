@@ -18,6 +18,7 @@ from extproc.pipeline.constraints import StoredResponses
 from extproc.pipeline.dispatch.calls import PASSED_ON_HEADERS, PrefillCalls
 from extproc.pipeline.dispatch.direct import DirectDispatcher
 from extproc.pipeline.dispatch.plain import Dispatcher, PlainDispatcher
+from extproc.pipeline.dispatch.token_ids import TokenIdDispatcher
 from extproc.pipeline.outcomes import Observers
 from extproc.pipeline.paths import PathCheck
 from extproc.pipeline.read import Reader
@@ -57,6 +58,7 @@ class Assembly:
             if is_direct
             else PlainDispatcher(config, observers)
         )
+        self._dispatcher = TokenIdDispatcher(dispatcher, config, fleet, budget.make_room)
         shadow = Shadow(fleet, metrics, observers)
         pipeline = Pipeline(
             fleet,
@@ -64,7 +66,7 @@ class Assembly:
             self.reader,
             StoredResponses(fleet),
             self.scheduler,
-            dispatcher,
+            self._dispatcher,
             observers,
             shadow.watch,
         )
@@ -88,6 +90,6 @@ class Assembly:
         )
 
     def close(self) -> None:
-        for part in (self.trace, self._spans, self.reader):
+        for part in (self.trace, self._spans, self._dispatcher, self.reader):
             if part:
                 part.close()

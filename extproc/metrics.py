@@ -155,6 +155,10 @@ def _rows(router: Router) -> list[_Row]:
          lambda e: e.audits.is_drifting),
         ("endpoint_tokenizer_mismatch", "1 if its /tokenize gave other ids than ours.", None,
          lambda e: e.tokenizer_differs),
+        ("token_ids_total", "Requests sent with our token ids, or why they were not.", "outcome",
+         lambda e: e.counters.token_ids),
+        ("token_id_checks_total", "Real requests whose ids were compared with the engine's.", "result",
+         lambda e: e.counters.token_id_checks),
         ("in_flight_requests", "Requests booked here that have not ended.", None,
          lambda e: sum(map(router.running, e.holders))),
         ("queued_tokens", "Prompt tokens booked and not yet prefilled.", None,
@@ -239,6 +243,12 @@ class _FleetCollector(Collector):
         for model in dict.fromkeys(self._fleet.models.values()):
             saturation.add_metric([model.name], self._fleet.saturation(model.name))
         yield saturation
+        stopped = GaugeMetricFamily(
+            _PREFIX + "token_ids_stopped", "1 once an engine had other ids for a request.", labels=["model"]
+        )
+        for model in dict.fromkeys(self._fleet.models.values()):
+            stopped.add_metric([model.name], model in self._fleet.tokenizer_check.stopped)
+        yield stopped
         renders = CounterMetricFamily(
             _PREFIX + "template_renders",
             "Long chats, by reuse of earlier turns.",

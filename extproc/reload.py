@@ -22,6 +22,7 @@ _POLL_SECONDS = 0.25
 _LOAD_SECONDS = 300
 _RELOADED = {
     **dict.fromkeys(("endpoints", "models", "shadow", "ejection", "api_key", "api_key_file"), True),
+    "send_token_ids": True,
     "queue": {"enabled", "max_wait_seconds", "max_requests", "max_bytes", "overflow"},
 }
 

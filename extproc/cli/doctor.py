@@ -15,7 +15,7 @@ import uvloop
 from extproc.cli.doctor_engine import check_cache, check_load
 from extproc.cli.doctor_pairs import check_pairs
 from extproc.cli.doctor_router import Heard, RunningRouter, find_router, without_own_listeners
-from extproc.cli.doctor_tokens import as_read_by, check_chat, check_probes
+from extproc.cli.doctor_tokens import as_read_by, check_chat, check_probes, check_token_ids
 from extproc.cli.findings import CheckResult, Verdict, failed, judged, passed, skipped
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSet
@@ -148,6 +148,7 @@ class _Examination:
         for verdict in check_probes(endpoint, model):
             yield verdict
         yield await check_chat(endpoint, model, self.reader, _PROBE_SECONDS)
+        yield check_token_ids(endpoint, self.fleet.tokenizer_check)
         for number, rank in list(endpoint.ranks.items()):
             suffix = f" (rank {number})" if len(endpoint.ranks) > 1 else ""
             async for verdict in self._check_rank(rank, model):

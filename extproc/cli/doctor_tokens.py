@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from extproc.cli.findings import Verdict, failed, passed, skipped
 from extproc.engines.calls import EngineError
 from extproc.fleet.endpoint import Endpoint
-from extproc.fleet.tokenizer_check import mismatches
+from extproc.fleet.tokenizer_check import TokenizerCheck, mismatches
 from extproc.pipeline.read import Reader
 from scorer import Request
 from scorer.prompts import Model
@@ -72,6 +72,22 @@ async def check_chat(endpoint: Endpoint, model: Model, reader: Reader, seconds: 
     if refusal is None:
         return skipped("chat", "neither we nor the engine can render a chat for this model")
     return failed("chat", str(refusal), "see the engine's log for why it refuses a plain chat")
+
+
+def check_token_ids(endpoint: Endpoint, check: TokenizerCheck) -> Verdict:
+    """It fails only where `send_token_ids` is on, and the engine's flags keep it from taking the ids."""
+    why, fix = check.proof_for(endpoint), endpoint.engine.fixes.no_token_ids
+    if not isinstance(why, str):
+        return passed(
+            "send_token_ids", "it takes our ids" + ", but the setting is off" * (not check.sends_ids)
+        )
+    if why == "template":
+        return skipped("send_token_ids", "the chat template may print the time, so it gets no ids")
+    if why != "not_taken":
+        return skipped("send_token_ids", "it gets no ids until it passes every token check")
+    if fix and check.sends_ids:
+        return failed("send_token_ids", "it does not take a chat's ids", fix)
+    return skipped("send_token_ids", "it does not take a chat's ids" + f"; {fix}" * bool(fix))
 
 
 def as_read_by(endpoint: Endpoint, request: Request | None) -> Request | None:

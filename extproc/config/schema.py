@@ -204,6 +204,7 @@ class Config(Section):
 
     shadow: bool = False
     ejection: bool = True
+    send_token_ids: bool = False
     record: Text | None = None
     tenants: Annotated[list[Text], Many, Field(max_length=256)] = []
 

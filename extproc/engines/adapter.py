@@ -108,6 +108,7 @@ class Fixes:
     remote_ranks: str
     no_totals: str | None = None
     """It is None where no flag would add running totals to the reports of load."""
+    no_token_ids: str | None = None
 
 
 class UsageReader:

@@ -25,7 +25,6 @@ from extproc.engines.adapter import (
 from extproc.engines.calls import EngineCalls, EngineError
 from extproc.engines.kinds import KINDS, EngineKind, Kind
 from scorer.prompts import Api
-from scorer.prompts.settings import Json
 
 _MAX_NAMES = 4096
 
@@ -109,8 +108,8 @@ class Engine(ABC):
         """Whether it computes and caches a one-token request that no other engine has a part in."""
         return True
 
-    def flag_probes(self, version: str) -> Mapping[str, Json]:
-        """Returns queries for `tokenize` whose answers show the engine's flags."""
+    def id_fields(self, ids: object) -> Mapping[str, object]:
+        """Returns the members of a chat's body that make it use these token ids. It may have none."""
         return {}
 
     @abstractmethod

@@ -6,6 +6,9 @@ from extproc.events.counters import EventCounters, zeros
 from extproc.fleet.health.signals import EJECTIONS
 
 SCORED = "scored"
+_ID_OUTCOMES = """
+    sent inexact shape sidecar stopped unchecked template not_taken too_long new_shape retry no_room
+"""
 
 
 @dataclass(slots=True)
@@ -24,6 +27,8 @@ class EndpointCounters(EventCounters):
     ejections: dict[str, int] = field(default_factory=lambda: zeros(*EJECTIONS.values()))
     prefills: dict[str, int] = field(default_factory=dict)
     """The prompts that it was to compute for a decoder, by their result."""
+    token_ids: dict[str, int] = field(default_factory=lambda: zeros(*_ID_OUTCOMES.split()))
+    token_id_checks: dict[str, int] = field(default_factory=lambda: zeros("equal", "different", "failed"))
 
     def add_scored(
         self, prompt: int, cached: int, best_cached: int, expected: int, best_expected: int, requests: int = 1

@@ -59,6 +59,8 @@ class Endpoint:
         self.pool_expects_events = True
         self.probe_answers: dict[str, list[int]] = {}
         self.tokenizer_differs = False
+        self.starts = 0
+        """How often it has come up, or may have. What it has shown of its tokenizer holds for one run."""
         self.key_refusal: int | None = None
         """The status with which it refuses all our API keys, while it does."""
 

@@ -81,7 +81,7 @@ class Fleet:
         self._default_engine = AdapterChoice(self.connections.calls_for("both"), config.engine).first()
         self.sockets = EventSockets(is_deciding)
         self.senders = Senders(self.endpoints)
-        self._tokenizer_check = TokenizerCheck(self.endpoints)
+        self.tokenizer_check = TokenizerCheck(self.endpoints)
         self.prober = Prober(self.endpoints, self.router)
         self._retried: FIFOCache[int, frozenset[Rank]] = FIFOCache(_MAX_RETRIED)
         self.pick_checks = PickChecks(self.router.index)
@@ -140,6 +140,9 @@ class Fleet:
             self.misses.findings.forget(Cause.ELSEWHERE)
         self.is_shadow = config.shadow
         self._expects_events, self._names_models = config.expect_events, bool(config.models)
+        self.tokenizer_check.sends_ids = config.send_token_ids and not config.shadow
+        if not config.send_token_ids:
+            self.tokenizer_check.stopped.clear()
         # Ejection sends probes, and shadow mode leaves the engines alone.
         self.prober.is_enabled = config.ejection and not config.shadow
         for endpoint in self.endpoints.values():
@@ -268,7 +271,7 @@ class Fleet:
         log.warning("turning ready before every engine's replay has ended")
 
     async def close(self) -> None:
-        self._tokenizer_check.close()
+        self.tokenizer_check.close()
         for poller in self._pollers.values():
             poller.close()
         if self._refresh:
@@ -285,7 +288,7 @@ class Fleet:
     def _add(self, spec: EndpointSpec) -> None:
         choice = AdapterChoice(self.connections.calls_for(spec.role), spec.engine or self._stated_kind)
         endpoint = Endpoint(spec, choice, self._wiring, self._changed, self.prober.start)
-        poller = Poller(endpoint, self.endpoints, self.models, self._tokenizer_check, self.prober)
+        poller = Poller(endpoint, self.endpoints, self.models, self.tokenizer_check, self.prober)
         poller.match_model(None)
         endpoint.pool_expects_events = self._expects_events
         endpoint.rank_set.subscribe()

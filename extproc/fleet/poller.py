@@ -107,6 +107,7 @@ class Poller:
             return self._paced(_RETRY_SECONDS, 2 * _POLLS_PER_SECOND)
         self._timeouts = 0
         is_new, endpoint.rank_set.may_have_restarted = endpoint.rank_set.may_have_restarted, False
+        endpoint.starts += is_new
         if is_new or self._names_are_due:
             self._names_at = time.monotonic()
             await self.learn_names()
@@ -173,11 +174,12 @@ class Poller:
     async def _check_tokenizer(self) -> float:
         endpoint = self._endpoint
         await self._tokenizer_is_due.wait()
+        asked = endpoint.starts, endpoint.model
         try:
             await self._tokenizer_check.run(endpoint)
         finally:
             self._tokenizer_is_due.clear()
-            self._tokenizer_unchecked = False
+            self._tokenizer_unchecked = asked != (endpoint.starts, endpoint.model)
         return _RETRY_SECONDS
 
     async def _poll_metrics(self) -> float:

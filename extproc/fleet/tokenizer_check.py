@@ -1,6 +1,10 @@
-"""Compares our token ids with each engine's, and has each model read requests as most of its engines do."""
+"""Compares our token ids with each engine's, and has each model read requests as most of its engines do.
+
+It also decides which engines may be sent our ids in place of their own.
+"""
 
 import asyncio
+import math
 import time
 from array import array
 from collections import Counter
@@ -8,17 +12,45 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
+from weakref import WeakSet
 
 from extproc.engines.calls import EngineError
 from extproc.fleet.endpoint import Endpoint
 from extproc.logs import fields, log
 from scorer.prompts import Model
 from scorer.prompts.mismatch import Mismatch, explain_mismatch
-from scorer.prompts.probes import ENGINE_PROBES
+from scorer.prompts.probes import CHAT_IDS, ENGINE_PROBES
+from scorer.prompts.shape import Shape, shape_of
 
 _WATCH_SECONDS = 1.0
 _AT_ONCE = 16
+_MAX_FEATURES = 1024
+# Comparisons that are only due by time take at most this share of an engine's time for tokenizing.
+_COMPARING_SHARE, _LEAST_PAUSE_SECONDS = 0.01, 1.0
+_CHAT_IDS = array("I", CHAT_IDS).tobytes()
+_MAY_PASS_LATER = ("unchecked", "not_taken")  # A probe may only have timed out.
 _T = TypeVar("_T")
+
+
+@dataclass(slots=True, eq=False)
+class Proof:
+    """An engine has answered every probe with our ids. It compares one real request at a time."""
+
+    model: Model
+    since: float
+    shapes: Shape
+    """The features of all chats for which it has given our ids."""
+    due_at: float = 0.0
+    takes_new_shapes: bool = True
+    """Whether to compare a new shape at once, without waiting for `due_at`."""
+
+    def comparison_started(self) -> None:
+        self.due_at, self.takes_new_shapes = math.inf, False
+
+    def comparison_ended(self, proved: Shape | None, seconds: float) -> None:
+        self.due_at = time.monotonic() + max(seconds / _COMPARING_SHARE, _LEAST_PAUSE_SECONDS)
+        if proved and len(self.shapes) < _MAX_FEATURES:
+            self.shapes, self.takes_new_shapes = self.shapes | proved, True
 
 
 @dataclass
@@ -28,6 +60,9 @@ class _Ballot:
     model: Model
     answers: dict[str, bytes] = field(default_factory=dict)
     version: str | None = None
+    starts: int = 0
+    """The endpoint's count of starts when it was asked."""
+    proof: Proof | None = None
 
 
 class TokenizerCheck:
@@ -43,6 +78,38 @@ class TokenizerCheck:
         self._our_answers: dict[Model, dict[str, bytes]] = {}
         self._one_at_a_time = asyncio.Lock()
         self._watcher: asyncio.Task[None] | None = None
+        self.sends_ids = False
+        self.stopped: WeakSet[Model] = WeakSet()
+        """The models for which an engine has given other ids than ours for a real request."""
+
+    def proof_for(self, endpoint: Endpoint, read_at: float = math.inf) -> Proof | str:
+        """Returns what lets the engine have ids that we made at that time, or else the reason why not."""
+        if endpoint.model in self.stopped:
+            return "stopped"
+        ballot = self._ballots.get(endpoint)
+        is_same_run = ballot and ballot.starts == endpoint.starts and not endpoint.rank_set.may_have_restarted
+        if not (ballot and is_same_run and ballot.model is endpoint.reader):
+            return "unchecked"
+        if ballot.model.varies:
+            return "template"
+        if ballot.answers.get("chat_ids") != _CHAT_IDS or not endpoint.engine.id_fields(CHAT_IDS):
+            return "not_taken"
+        return ballot.proof if ballot.proof and ballot.proof.since <= read_at else "unchecked"
+
+    def compared(
+        self, endpoint: Endpoint, proof: Proof, is_equal: bool | None, request_id: str | None
+    ) -> None:
+        """Takes the result for a real request. It is None if the engine gave no ids."""
+        if self.proof_for(endpoint) is not proof:
+            return  # The engine may have restarted meanwhile, and its probes will tell.
+        endpoint.counters.token_id_checks[{True: "equal", False: "different", None: "failed"}[is_equal]] += 1
+        if is_equal is False and endpoint.model:
+            self.stopped.add(endpoint.model)
+            log.error(
+                "the engine has other token ids than ours for a real request, so no engine of this model "
+                "gets ours any more; run `prefixroute doctor`",
+                extra=fields(endpoint=endpoint.address, model=proof.model.name, request_id=request_id),
+            )
 
     def close(self) -> None:
         if self._watcher:
@@ -65,7 +132,7 @@ class TokenizerCheck:
         _pass_on_flags(endpoint, model)
         if model is not endpoint.model:
             await asyncio.to_thread(model.wait_until_ready)
-        ballot, answers, failure = _Ballot(model), {}, None
+        ballot, answers, failure = _Ballot(model, starts=endpoint.starts), {}, None
         for name, query in (model.probes() or ENGINE_PROBES).items():
             try:
                 ids = await endpoint.engine.tokenize(endpoint.target, {"model": endpoint.base_name, **query})
@@ -76,11 +143,12 @@ class TokenizerCheck:
                 failure = str(error)
                 if error.status is None:
                     break
-        with suppress(EngineError, OverflowError):
+        with suppress(EngineError):
             ballot.version = await endpoint.engine.version(endpoint.target)
-            for name, query in endpoint.engine.flag_probes(ballot.version).items():
-                ids = await endpoint.engine.tokenize(endpoint.target, {"model": endpoint.base_name, **query})
-                ballot.answers[name] = _packed(ids)
+        with suppress(EngineError, OverflowError):
+            if answers and (with_ids := endpoint.engine.id_fields(CHAT_IDS)):
+                query = {"model": endpoint.base_name, **ENGINE_PROBES["plain"], **with_ids}
+                ballot.answers["chat_ids"] = _packed(await endpoint.engine.tokenize(endpoint.target, query))
         if unchecked := [name for name in model.probes() if name not in answers]:
             log.info(
                 f"the tokenizer is {'partly ' * bool(answers)}unchecked: {failure}",
@@ -99,6 +167,8 @@ class TokenizerCheck:
                     winner.answers[name] = ids
             if winner != adopted or model not in self._our_answers:
                 variant = model.variant
+                for ballot in ballots:
+                    ballot.proof = None  # Our own ids are about to change.
                 answers = {name: array("I", ids) for name, ids in winner.answers.items()}
                 await asyncio.to_thread(model.adopt, answers, winner.version)
                 self._adopted[model], self._our_answers[model] = winner, _answers_of(model)
@@ -125,21 +195,26 @@ class TokenizerCheck:
                 for endpoint, ballot in self._ballots.items():
                     _pass_on_flags(endpoint, ballot.model)
                 if last_round != (last_round := _date_round()):
-                    models |= await self._ask_for_the_date()
+                    models |= await self._ask_again()
                 for model in models:
                     await self._vote(model)
             except Exception:
                 log.exception("the tokenizers could not be checked")
 
-    async def _ask_for_the_date(self) -> set[Model]:
-        """Probes the engines of all models whose prompts show the date, and returns those models."""
-        dated = {endpoint: each.model for endpoint, each in self._ballots.items() if each.model.prints_date}
-        endpoints = list(dated)
+    async def _ask_again(self) -> set[Model]:
+        """Probes the engines whose prompts show the date or that could get our ids. Returns their models."""
+        asked = {
+            endpoint: each.model
+            for endpoint, each in self._ballots.items()
+            if each.model.prints_date or (self.sends_ids and self.proof_for(endpoint) in _MAY_PASS_LATER)
+        }
+        endpoints = list(asked)
         for start in range(0, len(endpoints), _AT_ONCE):
             await asyncio.gather(*map(self._ask, endpoints[start : start + _AT_ONCE]))
-        for model in dated.values():
-            self._our_answers.pop(model, None)  # Our own date may have changed as well.
-        return set(dated.values())
+        for model in asked.values():
+            if model.prints_date:
+                self._our_answers.pop(model, None)  # Our own date may have changed as well.
+        return set(asked.values())
 
 
 def mismatches(endpoint: Endpoint, model: Model) -> dict[str, Mismatch]:
@@ -187,4 +262,9 @@ def _judge(endpoint: Endpoint, ballot: _Ballot, ours: Mapping[str, bytes]) -> No
             extra=fields(endpoint=endpoint.address, model=ballot.model.name, probes=",".join(found)),
         )
     endpoint.tokenizer_differs = differs
+    if differs or not ours or not ours.keys() <= ballot.answers.keys():
+        ballot.proof = None
+    elif ballot.proof is None:
+        shapes = filter(None, map(shape_of, ballot.model.probes().values()))
+        ballot.proof = Proof(ballot.model, time.monotonic(), frozenset().union(*shapes))
     endpoint.choose_estimates()

@@ -43,8 +43,10 @@ class EngineTokenizer:
             raise Unscorable(Reason.ENGINE_TOKENIZE, "no endpoint is there to tokenize")
         self._turn += 1
         endpoint = catalog.endpoint_of[holders[self._turn % len(holders)]]
+        return await self.ask(endpoint, base.for_engine(endpoint.engine.kind), body, adapter)
+
+    async def ask(self, endpoint: Endpoint, model: Model, body: Body, adapter: str | None = None) -> Request:
         engine, name = endpoint.engine, body.model or endpoint.base_name
-        model = base.for_engine(engine.kind)
         in_pool = partial(asyncio.get_running_loop().run_in_executor, self._pool)
         off_until = self._render_off_until.setdefault(endpoint, {})
         is_wanted = True

@@ -29,6 +29,7 @@ from extproc.pipeline.screening import Screening
 from extproc.pipeline.tenants import Tenants
 from scorer import Reason, Unscorable
 from scorer.prompts import Api, api_of
+from scorer.prompts.shape import shape_of
 
 _INLINE_BYTES = 48 << 10
 _INLINE_SECONDS = 0.004
@@ -139,6 +140,7 @@ class Reader:
         # After the deadline a thread may still be adding to the job.
         has_kinds = len(job.by_readers) > 1 and not (problem and problem.reason is Reason.DEADLINE)
         is_split = bool(self._config.disaggregation and body and body.fields)
+        may_get_ids = tokens and api is Api.CHAT and self._fleet.tokenizer_check.sends_ids
         return Request(
             head=head,
             arrived_at=upload.arrived_at,
@@ -164,6 +166,7 @@ class Reader:
             refusal=refusal,
             can_split=is_split and can_split(values),
             must_stay_whole=is_split and needs_whole_engine(values),
+            shape=shape_of(values) if may_get_ids else None,
         )
 
     async def _read_form(self, job: _Job, content_type: str, deadline: float) -> str:

@@ -9,6 +9,7 @@ from extproc.config.schema import EngineKind
 from extproc.engines.body import Changes
 from extproc.fleet.counters import SCORED
 from scorer.prompts import Api, Body
+from scorer.prompts.shape import Shape
 
 RETRIED_STATUSES_HEADER = "x-envoy-retriable-status-codes"
 MAX_RETRIES_HEADER = "x-envoy-max-retries"
@@ -46,6 +47,8 @@ class Caller(NamedTuple):
     """Its own trace context, which wins over the client's."""
     is_shipped_envoy: bool = False
     """Whether it has our bootstrap, with its `paths`, its guards and its own balancing."""
+    limits_retries: bool = False
+    """Whether it tries our targets in turn, and stops where `MAX_RETRIES_HEADER` says."""
 
 
 class Head(NamedTuple):
@@ -127,6 +130,8 @@ class Request(NamedTuple):
     can_split: bool
     must_stay_whole: bool
     """Whether a split would lose part of the answer, also where a decoder cannot serve alone."""
+    shape: Shape | None
+    """That of a chat which may be sent with its token ids."""
 
     @property
     def unscored_tokens(self) -> int:

@@ -1,5 +1,6 @@
 """One budget for all the request bodies that we hold or have asked the proxy for."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -29,8 +30,11 @@ class BodyBudget:
         self._uploads: dict[Claim, None] = {}
         """The claims whose bodies are still coming, oldest first."""
 
-    def make_room(self, size: int, now: float, held: int = 0) -> bool:
-        """Returns whether a body of that size fits, of which `held` bytes are counted already."""
+    def make_room(self, size: int, now: float = -math.inf, held: int = 0) -> bool:
+        """Returns whether a body of that size fits, of which `held` bytes are counted already.
+
+        Without `now`, no upload counts as slow.
+        """
         limit = self._limit if size <= SMALL_BODY_BYTES else self._limit * 3 // 4
         while self.used - held + size > limit:
             slow = next((each for each in self._uploads if each.on_evicted), None)
@@ -52,6 +56,11 @@ class BodyBudget:
         elif claim not in self._uploads:
             self._uploads[claim], claim.since = None, now
         return True
+
+    def grow(self, claim: Claim, size: int) -> None:
+        """Counts a body that we have made ourselves. It is there already, so it cannot be refused."""
+        self.used += max(size - claim.size, 0)
+        claim.size = max(size, claim.size)
 
     def release(self, claim: Claim) -> None:
         self.used -= claim.size

@@ -269,6 +269,7 @@ class Exchange:
 
     def _rewrite(self, answer: Answer) -> bytes:
         headers, body = answer.headers, answer.body
+        self.handling.budget.grow(self.claim, len(body or b""))
         if body is not None and self.head.content_length:
             headers = {**headers, "content-length": str(len(body))}
         if body is not None and self._is_duplex:

@@ -15,6 +15,8 @@ SCREENED_NAMESPACE = "prefixroute.screened"
 
 FALLBACKS_METADATA = "x-prefixroute-fallbacks"
 """gRPC metadata in which a proxy says how many fallback endpoints it can use after the picked one."""
+RETRY_LIMIT_METADATA = "x-prefixroute-limits-retries"
+"""gRPC metadata in which a proxy says that the router may set `x-envoy-max-retries`."""
 HOLD_METADATA = "x-prefixroute-hold-seconds"
 """gRPC metadata in which a proxy says how long it lets the router hold a request."""
 HOLD_MARGIN_SECONDS = 2

@@ -173,6 +173,11 @@ class Model:
         """Whether prompts show the date. If so, `adopt` needs fresh answers whenever a day may have begun."""
         return bool(self._calibration and self._calibration.dated)
 
+    @property
+    def varies(self) -> bool:
+        """Whether the same chat may give another prompt a moment later."""
+        return self._renderer.varies or self.prints_date
+
     def read(
         self, body: Body, adapter: str | None = None, keep_going: Callable[[], bool] | None = None
     ) -> Request:

@@ -65,24 +65,15 @@ ENGINE_PROBES: dict[str, Json] = {
 """Where the engine tokenizes, these tell what we must know to adjust its answers."""
 TOOL_CHATS = [*_CHATS["tools"], *reversed(_CHATS["plain"])]
 """From a chat with a system prompt, tools and a tool's result, down to a single question."""
-_CHAT_IDS = [1, 2, 3]
-
-
-def flag_probes(version: str | None) -> dict[str, Json]:
-    """What to POST to /tokenize to learn the flags that no route of this vLLM version shows.
-
-    From 0.36 on, a chat's own ids count only with `--enable-prompt-token-ids` or a transfer connector.
-    """
-    if (release_of(version) or (0, 0)) < (0, 36):
-        return {}
-    return {"chat_ids": {"messages": [_QUESTION], "kv_transfer_params": {"prompt_token_ids": _CHAT_IDS}}}
+CHAT_IDS = [1, 2, 3]
+"""The probe `chat_ids` sends these beside a chat. An engine that takes a chat's ids gives them back."""
 
 
 def traits_of(known: EngineTraits, answers: Mapping[str, Sequence[int]], version: str | None) -> EngineTraits:
-    """Adds what an engine's version and its answers to the `flag_probes` tell."""
+    """From vLLM 0.36 on, a chat's own ids count only with a flag or a transfer connector."""
     if (release := release_of(version)) is None:
         return known
-    takes_chat_ids = not flag_probes(version) or list(answers.get("chat_ids", ())) == _CHAT_IDS
+    takes_chat_ids = release < (0, 36) or list(answers.get("chat_ids", ())) == CHAT_IDS
     return replace(known, release=release, takes_chat_ids=takes_chat_ids)
 
 

@@ -36,6 +36,7 @@ SGLANG_FIXES = Fixes(
     no_cached_tokens="start SGLang with --enable-cache-report",
     no_offload_tokens="SGLang's host tier announces its tokens; check which storage backend sends these",
     no_load="start SGLang with --enable-metrics",
+    no_token_ids="use SGLang 1.0 or later, with the model's own template or a --chat-template in Jinja",
     no_totals="for audits and ejection in full duplex, start SGLang with --enable-metrics",
     remote_ranks=(
         "give this endpoint an `events_listen`, and set endpoint to that host and port in SGLang's "
@@ -92,6 +93,10 @@ class SglangEngine(Engine):
     def priority(self, header: str | None, in_body: int | None) -> int:
         """SGLang serves higher numbers first by default, and does not read vLLM's header."""
         return (in_body or 0) * (-1 if self._info.schedule_low_priority_values_first else 1)
+
+    def id_fields(self, ids: object) -> Mapping[str, object]:
+        """With ids, SGLang would leave out the stop strings of a template that is not in Jinja."""
+        return {"input_ids": ids} if (self._info.chat_template or ".jinja").endswith(".jinja") else {}
 
     def usage_reader(self) -> UsageReader:
         return _SglangUsageReader(self)

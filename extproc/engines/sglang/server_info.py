@@ -32,6 +32,7 @@ class ServerInfo(msgspec.Struct):
     disable_radix_cache: bool = False
     schedule_low_priority_values_first: bool = False
     disaggregation_mode: str | None = None
+    chat_template: str | None = None
     reasoning_parser: str | None = None
     enable_multimodal: bool | None = None
     kv_events: _Descriptor | None = None

@@ -12,8 +12,7 @@ from extproc.engines.engine import Engine
 from extproc.engines.vllm.kv_wire import VllmEvents
 from extproc.engines.vllm.metrics import read_metrics
 from scorer.prompts import Api
-from scorer.prompts.probes import flag_probes
-from scorer.prompts.settings import Json, release_of
+from scorer.prompts.settings import release_of
 
 _RENDER_PATHS = {
     Api.CHAT: "/v1/chat/completions/render",
@@ -41,6 +40,7 @@ VLLM_FIXES = Fixes(
     no_cached_tokens="start vLLM with --enable-prompt-tokens-details",
     no_offload_tokens='set "self_describing_kv_events": true in kv_connector_extra_config',
     no_load="start vLLM without --disable-log-stats",
+    no_token_ids="use vLLM 0.33 or later, and from 0.36 on start it with --enable-prompt-token-ids",
     remote_ranks=(
         "set endpoint and replay_endpoint to tcp://*:0 in vLLM's --kv-events-config, "
         "and set no event ports here, so that each rank reports its own address"
@@ -79,8 +79,8 @@ class VllmEngine(Engine):
                 self.release, self._has_answered_version = None, (error.status or 500) < 500
         return self.release != before
 
-    def flag_probes(self, version: str) -> Mapping[str, Json]:
-        return flag_probes(version)
+    def id_fields(self, ids: object) -> Mapping[str, object]:
+        return {"kv_transfer_params": {"prompt_token_ids": ids}}
 
     async def metrics(self, target: str) -> EngineMetrics:
         return read_metrics(await self._calls.call(target, "/metrics"))

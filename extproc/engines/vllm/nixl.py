@@ -60,7 +60,13 @@ def needs_whole_engine(fields: Mapping[str, object]) -> bool:
     )
 
 
-def prefill_changes(body: bytes, api: Api | None) -> Changes:
+def own_params(edits: Changes) -> Changes:
+    """Our own parameters among a request's edits, such as its token ids. Both legs must keep them."""
+    params = edits.get(FIELD)
+    return params if isinstance(params, dict) else {}
+
+
+def prefill_changes(body: bytes, api: Api | None, own: Changes | None = None) -> Changes:
     """Asks for one token, and for the prompt's blocks to be kept."""
     changes: dict[str, object] = {"stream": False, "stream_options": None, "min_tokens": None}
     if api is Api.RESPONSES:
@@ -73,15 +79,16 @@ def prefill_changes(body: bytes, api: Api | None) -> Changes:
         changes["max_tokens"] = 1
         if "max_completion_tokens" in (members(body) or ()):
             changes["max_completion_tokens"] = 1
-    return changes | {FIELD: PREFILL_PARAMS}
+    return changes | {FIELD: {**PREFILL_PARAMS, **(own or {})}}
 
 
-def decoder_fields(answer: bytes) -> dict[str, object]:
+def decoder_fields(answer: bytes, own: Changes | None = None) -> dict[str, object]:
     """Each release adds parameters, so the prefiller's are copied whole."""
     try:
         params = msgspec.json.decode(answer, type=_PrefillAnswer).kv_transfer_params
         if len(params) <= _MAX_PARAMS_BYTES and msgspec.json.decode(params, type=_Offer).do_remote_prefill:
-            return {FIELD: params}
+            merged = own and edited(bytes(params), own)
+            return {FIELD: msgspec.Raw(merged) if merged else params}
     except (msgspec.MsgspecError, ValueError, RecursionError):
         pass
     raise EngineError(f"the answer has no usable {FIELD}; start the engine with the NixlConnector", 200)

@@ -72,8 +72,8 @@ class DirectDispatcher:
             raise
 
     async def _prefill_first(self, request: Request, booked: Booked, must_end_at: float) -> Answer:
-        flight, failed = booked.flight, list[Endpoint]()
-        asked = edited(request.raw, {**request.edits, **nixl.prefill_changes(request.raw, request.api)})
+        flight, failed, own = booked.flight, list[Endpoint](), nixl.own_params(request.edits)
+        asked = edited(request.raw, {**request.edits, **nixl.prefill_changes(request.raw, request.api, own)})
         until = min(must_end_at, time.monotonic() + self._config.prefill_seconds)
         outcome = "unsplittable" if asked is None else "prefill_failed"
         while (leg := flight.prefill) and asked is not None:
@@ -82,7 +82,7 @@ class DirectDispatcher:
                 outcome = outcome if failed else "no_time" if seconds <= 0 else "overloaded"
                 break
             try:
-                offer = nixl.decoder_fields(await self._calls.start(leg, request, asked, seconds))
+                offer = nixl.decoder_fields(await self._calls.start(leg, request, asked, seconds), own)
             except EngineError as error:
                 _failed(flight, leg, error)
                 failed.append(leg.endpoint)

@@ -26,6 +26,7 @@ from extproc.proxy.names import (
     HOLD_METADATA,
     LB_NAMESPACE,
     LIVE_LIST_KEY,
+    RETRY_LIMIT_METADATA,
     SCREENED_NAMESPACE,
     SUBSET_NAMESPACE,
 )
@@ -127,6 +128,7 @@ def _ext_proc(config: Config) -> Node:
             "envoy_grpc": {"cluster_name": "prefixroute"},
             "initial_metadata": [
                 {"key": FALLBACKS_METADATA, "value": str(_FALLBACKS)},
+                {"key": RETRY_LIMIT_METADATA, "value": "true"},
                 {"key": HOLD_METADATA, "value": f"{config.hold_seconds:g}"},
             ],
         },

@@ -23,6 +23,7 @@ from extproc.proxy.names import (
     FALLBACKS_METADATA,
     GRACEFUL_CLOSE_FLAG,
     HOLD_METADATA,
+    RETRY_LIMIT_METADATA,
     TRACE_HEADERS,
 )
 from extproc.proxy.protocol import BodyModes
@@ -182,19 +183,22 @@ def _describe_proxy(
 ) -> Proxy:
     """A proxy gets a fallback list, and has requests held, only if it or the config says that it can."""
     fallbacks, hold_seconds = config.fallbacks, config.queue.proxy_hold_seconds or 0.0
-    trace_context, is_shipped_envoy = {}, False
+    trace_context, is_shipped_envoy, limits_retries = {}, False, False
     for key, value in metadata:
         if key == FALLBACKS_METADATA and value.isdecimal():
             fallbacks = fallbacks or min(int(value[:2]), _MAX_FALLBACKS)
             # Only the shipped config sends this.
             is_shipped_envoy = True
+        elif key == RETRY_LIMIT_METADATA:
+            limits_retries = True
         elif key == HOLD_METADATA:
             with suppress(ValueError):
                 hold_seconds = max(0.0, float(value))
         elif key in TRACE_HEADERS:
             trace_context[key] = value
     lets_us_leave = is_envoy or modes.response is None
-    return Proxy(modes, Caller(fallbacks, hold_seconds, trace_context, is_shipped_envoy), lets_us_leave)
+    caller = Caller(fallbacks, hold_seconds, trace_context, is_shipped_envoy, limits_retries)
+    return Proxy(modes, caller, lets_us_leave)
 
 
 async def _is_evicted(reader: MessageReader, claim: Claim) -> bool:

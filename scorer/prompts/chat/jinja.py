@@ -56,6 +56,7 @@ class JinjaRenderer(Renderer):
         self._plain = self._compile(plain)
         self._with_tools = self._plain if with_tools == plain else self._compile(with_tools)
         templates = (self._plain, self._with_tools)
+        self.varies = any(each and each.varies for each in templates)
         self.merges_system = not all(each and each.accepts_late_system_message() for each in templates)
         self.shows_tool_references = bool(
             self._with_tools and self._with_tools.takes_parts and "tool_reference" in with_tools

@@ -29,6 +29,8 @@ class Renderer:
     """Whether /v1/messages moves system messages to the front. None if we lack the template that tells."""
     shows_tool_references = False
     """Whether the prompt can name a tool that a tool search has loaded, in place of its schema."""
+    varies = False
+    """Whether its template may read the clock or draw lots, for any chat at all."""
 
     def __init__(self, settings: ModelSettings) -> None:
         self.settings = settings

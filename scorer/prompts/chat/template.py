@@ -17,6 +17,7 @@ from scorer.request import Reason, Unscorable
 # This must be the very marker that transformers uses, since a template may change its case or escape it.
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\b")
+_CLOCK_OR_CHANCE = re.compile(r"""strftime_now|\|\s*random\b|["']random["']""")
 _MIN_REUSED_ITEMS = 12  # With fewer messages and tools, looking for known passes costs more than it saves.
 
 
@@ -28,6 +29,7 @@ class ChatTemplate:
         self._source = source
         self._template = sandbox.compile_template(source)
         self._knows_developer = '"developer"' in source or "'developer'" in source
+        self.varies = bool(_CLOCK_OR_CHANCE.search(source))
         self.takes_parts = content_format == "openai" or (
             content_format == "auto" and loops_over_content(sandbox.parse(source))
         )

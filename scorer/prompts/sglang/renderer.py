@@ -76,6 +76,7 @@ class SglangJinjaRenderer(SglangRenderer):
     ) -> None:
         super().__init__(settings, config, special_tokens)
         self._template = ChatTemplate(source, "string", settings.name) if source else None
+        self.varies = bool(self._template and self._template.varies)
         self._defaults = {"documents": None, **special_tokens}
         tree = sandbox.parse(source)
         self._takes_parts = bool(_MEDIA_WORD.search(source)) or _loops_over_content(tree)
