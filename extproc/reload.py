@@ -1,12 +1,10 @@
 """Follows the config file and the key file while the router runs."""
 
 import asyncio
-import threading
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from extproc.config.event_ports import check_event_ports
 from extproc.config.file import ConfigSource, api_keys, read_bytes
@@ -15,11 +13,10 @@ from extproc.errors import ConfigError
 from extproc.fleet.fleet import Fleet, load_models
 from extproc.logs import fields, log
 from extproc.metrics import Metrics
+from extproc.threads import in_thread
 
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.25
-# This is longer than the hub may take to serve a few tokenizers.
-_LOAD_SECONDS = 300
 _RELOADED = {
     **dict.fromkeys(("endpoints", "models", "shadow", "ejection", "api_key", "api_key_file"), True),
     "send_token_ids": True,
@@ -63,14 +60,14 @@ async def follow(
         try:
             if isinstance(seen, str):
                 raise ConfigError(seen)
-            config = await _in_thread(_load, source, seen[0], running)
+            config = await in_thread(_load, source, seen[0], running)
             key_file = config.api_key_file
-            fleet.connections.set_keys(await _in_thread(api_keys, config))
+            fleet.connections.set_keys(await in_thread(api_keys, config))
             # A tokenizer takes seconds to load, and a switch must not wait for that.
             apply(config)
             if config.models != loaded:
                 kept = "the models stay as they are"
-                fleet.set_models(await _in_thread(load_models, config, list(fleet.models.values())))
+                fleet.set_models(await in_thread(load_models, config, list(fleet.models.values())))
                 loaded = config.models
         # Whatever a file provokes, the router must go on.
         except Exception as error:
@@ -84,10 +81,11 @@ async def follow(
         if others := needing_a_restart(running, config):
             log.warning("these settings change only at a restart", extra=fields(keys=",".join(others)))
 
+    # The key file may have changed since the start, so it is always read once more.
+    applied: tuple[bytes, bytes | None] = source.data, None
     reloading: asyncio.Task[None] | None = None
     async with asyncio.TaskGroup() as tasks:
-        # The key file may have changed since the start, so it is always read once more.
-        async for seen in changes(read, (source.data, None)):
+        async for seen in changes(read, applied):
             # A load that hangs must not keep out the file that repairs it.
             if reloading:
                 reloading.cancel()
@@ -101,29 +99,6 @@ def _load(source: ConfigSource, data: bytes, running: Config) -> Config:
     # The router's own ports stay as they are until a restart.
     check_event_ports(running.model_copy(update={"endpoints": config.endpoints}))
     return config
-
-
-async def _in_thread(call: Callable[..., _T], *arguments: Any) -> _T:
-    """Unlike with `asyncio.to_thread`, a call that never returns holds up neither later ones nor the exit."""
-    outcome: Future[_T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call(*arguments))
-        except ConfigError as error:
-            outcome.set_exception(error)
-        # A panic in the tokenizer's Rust code is no `Exception`.
-        except BaseException as error:
-            outcome.set_exception(ConfigError(f"loading it raised {error!r:.200}"))
-
-    threading.Thread(target=run, name="reload", daemon=True).start()
-    try:
-        return await asyncio.wait_for(asyncio.wrap_future(outcome), _LOAD_SECONDS)
-    except TimeoutError:
-        raise ConfigError(
-            f"it did not load in {_LOAD_SECONDS} s; check its tokenizers and templates"
-        ) from None
 
 
 def needing_a_restart(running: Config, config: Config) -> list[str]:

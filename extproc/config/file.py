@@ -152,7 +152,7 @@ def _parse(path: Path, data: bytes, lines: dict[Place, int]) -> dict[str, Any]:
             f"{path}: is not plain YAML ({type(error).__name__}); save it as UTF-8 text, without tags"
         ) from None
     if not isinstance(settings, dict):
-        raise ConfigError(f"{path}: holds no settings; it needs at least `models:` and `endpoints:`")
+        raise ConfigError(f"{path}: holds no settings; it needs at least `endpoints:`")
     # A key with nothing after it, as when all its entries are commented out, is not set.
     return {
         key: value for key, value in settings.items() if value is not None or key not in Config.model_fields

@@ -191,7 +191,8 @@ class Config(Section):
     ]
     trust_clients: bool = False
 
-    models: Annotated[list[ModelConfig], Many, Field(min_length=1)]
+    models: Annotated[list[ModelConfig], Many] = []
+    """With none, the models are those that the engines list."""
     endpoints: Annotated[list[EndpointConfig], Many] = []
     discovery: DiscoveryConfig | None = None
     events_listen: Annotated[list[Socket], Many] = []

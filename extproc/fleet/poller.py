@@ -156,7 +156,7 @@ class Poller:
                 return  # An engine always serves something, so this is one odd answer.
             self._must_ask_again |= bool(names) and endpoint.identify(names)
             model = self.match_model(names)
-            if model is None:
+            if model is None and self._models:
                 served = ", ".join(name.id for name in names[:5])[:300]
                 complaint = f"the endpoint serves {served or 'nothing'}; add that under `models:` to score it"
         if complaint and complaint != self._complaint:

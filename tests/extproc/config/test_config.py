@@ -186,7 +186,7 @@ edits = st.builds(
 @given((shapes | edits).map(str.encode) | st.binary(max_size=30))
 def test_any_file_gives_a_config_or_a_message(data):
     try:
-        assert load_config(ROOT / "c.yaml", data=data).models
+        assert isinstance(load_config(ROOT / "c.yaml", data=data), Config)
     except ConfigError as error:
         assert "c.yaml" in str(error)
 
