@@ -1,4 +1,4 @@
-# Scales the engines on the router's queue. docs/scaling.md explains the two triggers.
+# Scales the engines on the router's queue. docs/scaling.md explains the triggers.
 # Change the Deployment's name, the replica counts and Prometheus's address. If that Prometheus watches
 # several pools, add this pool's `namespace` label to each selector.
 apiVersion: keda.sh/v1alpha1
@@ -8,8 +8,12 @@ metadata:
 spec:
   scaleTargetRef:
     name: vllm
-  # The router holds no request while there is no engine, so keep at least one.
-  minReplicaCount: 2
+  # With no engine the router holds each request for its longest wait, which wakes the pool. Give it as long
+  # as an engine takes to start (`queue.max_wait_seconds`), or keep at least one engine here.
+  minReplicaCount: 0
+  pollingInterval: 5
+  # The last engine goes once no trigger has been above 0 for this long. It must outlast an engine's start.
+  cooldownPeriod: 1800
   maxReplicaCount: 16
   advanced:
     horizontalPodAutoscalerConfig:
@@ -40,3 +44,13 @@ spec:
         query: max(avg_over_time(prefixroute_saturation[2m]))
         threshold: "0.7"
         ignoreNullValues: "false"
+    # Light traffic neither waits nor saturates. This keeps one engine for it, and never asks for a second.
+    - type: prometheus
+      name: traffic
+      metricType: AverageValue
+      metadata:
+        serverAddress: http://prometheus:9090
+        query: |
+          (sum(rate(prefixroute_requests_total[5m])) or vector(0))
+            + (sum(prefixroute_in_flight_requests) or vector(0))
+        threshold: "1000000"

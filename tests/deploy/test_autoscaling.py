@@ -24,16 +24,27 @@ IN_ENGINES = {
         ("waiting", HELD, [15]),
         ("waiting", {}, []),
         ("saturation", {'saturation{instance="decider"}': 0.75, 'saturation{instance="standby"}': 0}, [0.75]),
+        ("traffic", {'requests_total{endpoint="a:1"}': "0+15"}, [1]),
+        ("traffic", {'requests_total{endpoint="a:1"}': 7, 'in_flight_requests{endpoint="a:1"}': 2}, [2]),
+        ("traffic", {"queue_requests": 0}, [0]),
     ],
-    ids=["each engine counts once", "engines with no metrics", "no router", "a standby"],
+    ids=[
+        "each engine counts once",
+        "engines with no metrics",
+        "no router",
+        "a standby",
+        "short requests",
+        "long requests",
+        "no engine",
+    ],
 )
 def test_a_query_gives_one_number_for_the_pool(tmp_path, trigger, series, expected):
     check = {
         "expr": QUERIES[trigger],
-        "eval_time": "3m",
+        "eval_time": "5m",
         "exp_samples": [{"value": each} for each in expected],
     }
-    inputs = [{"series": f"prefixroute_{name}", "values": f"{value}x12"} for name, value in series.items()]
+    inputs = [{"series": f"prefixroute_{name}", "values": f"{value}x20"} for name, value in series.items()]
     case = {"interval": "15s", "input_series": inputs, "promql_expr_test": [check]}
     path = tmp_path / "case.yaml"
     path.write_text(yaml.safe_dump({"tests": [case]}))
