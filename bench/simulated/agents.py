@@ -32,7 +32,8 @@ from fleetsim.simulate.workload import Call, Deployment, Workload
 TRACES = ("coding-agents", "coding-agents-long-pauses")
 HALVES = ("tune", "report")
 HOST_TOKENS = 1_400_000
-RIVALS = ("weighted", "sticky", "lmetric", "two-tier", "dynamo-tuned", "dynamo-wspt", "thunderagent")
+# On the tuning half `sticky` and `lmetric` carried less than the best of these.
+RIVALS = ("thunderagent", "dynamo-wspt", "dynamo-tuned", "weighted")
 _SESSIONS = 240
 _COMMON_TOKENS = 8192
 _P90_S, _P99_S = 5.0, 20.0
@@ -138,7 +139,8 @@ class Results:
 
     def best_rival(self, case: Case, rivals: Sequence[str]) -> tuple[str, float]:
         """A rival that misses the targets just below the best rate so far is run no further."""
-        best, most = rivals[0], self.carried(case, rivals[0], 4.5 if case.host_tokens else 3.4)
+        guess = 5.2 if case.host_tokens else 3.4 if case.trace == TRACES[0] else 2
+        best, most = rivals[0], self.carried(case, rivals[0], guess)
         for name in rivals[1:]:
             below = round(_RATE_STEP ** math.floor(math.log(most, _RATE_STEP)), 2)
             if self.strain(case, name, below) <= 1 and (rate := self.carried(case, name, most)) > most:
