@@ -62,9 +62,9 @@ class NativeCompose:
             if name not in self._processes:
                 self._start(name)
 
-    def run(self, name):
+    def run(self, name, again=False):
         """Returns the service's exit code and output."""
-        self._start(name)
+        (self._start if again else self.up)(name)
         process = self._processes[name]
         eventually(lambda: process.exit_code() is not None, f"{name} to end")
         return process.exit_code(), process.log()

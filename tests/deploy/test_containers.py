@@ -204,6 +204,6 @@ def test_the_stack_for_real_servers_runs_natively(images):
         written = stack.folder / "volumes/files/envoy.yaml"
         good = written.read_text()
         compose.edits[ROOT / "deploy/vllm/prefixroute.yaml"] = lambda text: text + "endponts: []"
-        code, output = compose.run("prepare")
+        code, output = compose.run("prepare", again=True)
         assert code and "endponts" in output
         assert written.read_text() == good
