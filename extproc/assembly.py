@@ -18,6 +18,7 @@ from extproc.pipeline.constraints import StoredResponses
 from extproc.pipeline.dispatch.calls import PASSED_ON_HEADERS, PrefillCalls
 from extproc.pipeline.dispatch.direct import DirectDispatcher
 from extproc.pipeline.dispatch.plain import Dispatcher, PlainDispatcher
+from extproc.pipeline.dispatch.sessions import EngineSessions, SessionDispatcher
 from extproc.pipeline.dispatch.token_ids import TokenIdDispatcher
 from extproc.pipeline.outcomes import Observers
 from extproc.pipeline.paths import PathCheck
@@ -39,7 +40,9 @@ class Assembly:
         recorder = Recorder(self.trace, fleet.router.conversations) if self.trace else None
         spans = DecisionSpans(fleet, self._spans) if self._spans else None
         spread = AdapterSpread(fleet)
+        self.sessions = EngineSessions()
         always = (
+            self.sessions,
             Counters(fleet, metrics),
             HealthSignals(fleet),
             Auditor(fleet),
@@ -58,6 +61,7 @@ class Assembly:
             if is_direct
             else PlainDispatcher(config, observers)
         )
+        dispatcher = SessionDispatcher(dispatcher, config, fleet, self.sessions)
         self._dispatcher = TokenIdDispatcher(dispatcher, config, fleet, budget.make_room)
         shadow = Shadow(fleet, metrics, observers)
         pipeline = Pipeline(

@@ -103,6 +103,7 @@ class _Service:
             stack.push_async_callback(fleet.close)
             stack.push_async_callback(self._backlog.close)
             stack.callback(self._parts.close)
+            stack.push_async_callback(self._parts.sessions.close)
             await self._endpoint_set.refresh()
             fleet.listen()
             apps = {

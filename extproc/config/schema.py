@@ -211,6 +211,7 @@ class Config(Section):
 
     score: Scale = Scale.SHARE
     tier_weights: dict[Annotated[str, StringConstraints(to_lower=True)], Share] = {}
+    shared_tiers: Annotated[list[Annotated[str, StringConstraints(to_lower=True)]], Many] = []
     fallbacks: Annotated[Count, Field(ge=0, le=8)] = 0
     max_waiting: Annotated[Count, Field(ge=0)] | None = None
     queue: QueueConfig = QueueConfig()

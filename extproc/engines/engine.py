@@ -76,6 +76,8 @@ class Engine(ABC):
         """It is False for a decoder that says that it has none. In another engine, that is a fault."""
         self.server_flags: Mapping[str, object] = {}
         """The engine's settings that change token ids, as far as it shows them."""
+        self.keeps_sessions = False
+        """Whether it evicts the blocks of open sessions last."""
         self.release: str | None = None
         """Its version, where that decides which engines it can pair with."""
 
@@ -96,6 +98,13 @@ class Engine(ABC):
     def session_headers(self, session_id: str) -> Mapping[str, str]:
         """Returns the headers that make the engine repeat `session_id` in the request's events."""
         return {"x-session-id": session_id}
+
+    def session_fields(self, api: Api | None, session: str | None) -> Mapping[str, object]:
+        """Returns the edits that put a body into that session, or into none, where it `keeps_sessions`."""
+        return {"session_id": session} if api in (Api.CHAT, Api.COMPLETIONS, Api.RESPONSES) else {}
+
+    async def close_session(self, target: str, session: str, seconds: float) -> None:
+        await self._calls.call(target, "/close_session", {"session_id": session}, seconds)
 
     def usage_reader(self) -> UsageReader:
         return UsageReader()

@@ -72,7 +72,12 @@ class Fleet:
         self.models = dict(models)
         self.misses = MissCounter(config.tenants)
         self.shares = Shares()
-        self.router = Router(BlockIndex(max_blocks=config.max_index_blocks, tier_weights=config.tier_weights))
+        index = BlockIndex(
+            max_blocks=config.max_index_blocks,
+            tier_weights=config.tier_weights,
+            shared_tiers=config.shared_tiers,
+        )
+        self.router = Router(index)
         self.queue = Queue(self.router, config.queue.limits())
         self.endpoints: dict[str, Endpoint] = {}
         self.connections = Connections(config)

@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from xxhash import xxh3_64_intdigest
+
 import scorer
 from extproc.config.schema import Config
 from extproc.engines.vllm.nixl import can_split, needs_whole_engine
@@ -141,6 +143,11 @@ class Reader:
         has_kinds = len(job.by_readers) > 1 and not (problem and problem.reason is Reason.DEADLINE)
         is_split = bool(self._config.disaggregation and body and body.fields)
         may_get_ids = tokens and api is Api.CHAT and self._fleet.tokenizer_check.sends_ids
+        session, ends_session = self._tenants.session_of(head, values)
+        if session:
+            conversation = xxh3_64_intdigest(session + ascii(name).encode())
+            for reading in filter(None, (tokens, *(each for _, each in tokens.readings)) if tokens else ()):
+                reading.session, reading.ends_session = session, ends_session
         return Request(
             head=head,
             arrived_at=upload.arrived_at,
@@ -158,6 +165,8 @@ class Reader:
             problem_by_kind=job.problems() if has_kinds else {},
             read_seconds=time.monotonic() - started,
             conversation=conversation,
+            session=session,
+            ends_session=ends_session,
             stored_id=_stored_id(head.path, api, values) if "/responses" in head.path else None,
             session_id=_tag_media(tokens, head) if tokens else None,
             tenant=self._tenants.tenant_of(head),

@@ -117,7 +117,9 @@ class Request(NamedTuple):
     """In a pool of several kinds of engine, why some of them have no token ids."""
     read_seconds: float
     conversation: int | None
-    """A hash of its leading messages."""
+    """A hash of its leading messages, or of its session and model."""
+    session: bytes | None
+    ends_session: bool
     stored_id: str | None
     """The stored response that it reads, cancels or continues."""
     session_id: str | None

@@ -1,7 +1,9 @@
-"""Tells a request's tenant, priority and deadlines, for the queue."""
+"""Tells a request's tenant, session, priority and deadlines, for the queue."""
 
 import math
 import re
+from collections.abc import Mapping
+from hashlib import blake2b
 
 from extproc.config.queue import Deadlines
 from extproc.config.schema import Config
@@ -13,6 +15,13 @@ _TENANT_HEADERS = ("x-llm-d-inference-fairness-id", "x-gateway-inference-fairnes
 _OBJECTIVE_HEADERS = ("x-llm-d-inference-objective", "x-gateway-inference-objective")
 _TARGET_HEADERS = ("x-llm-d-slo-ttft-ms", "x-slo-ttft-ms")
 _TTL_HEADER = "x-llm-d-inference-ttl"
+# Those that llm-d reads, in its order, and then Dynamo's and vLLM's.
+_SESSION_HEADERS = (
+    *("x-claude-code-session-id", "x-session-affinity", "session-id", "session_id"),
+    *("x-dynamo-session-id", "x-session-id"),
+)
+# Claude Code's subagents share its session id, but each has a conversation of its own.
+_AGENT_HEADER, _FINAL_HEADER = "x-claude-code-agent-id", "x-dynamo-session-final"
 # A time to live is one of Go's durations, such as `1m30s`.
 _UNIT_SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _PART = re.compile(rf"([0-9]{{1,9}}(?:\.[0-9]{{1,9}})?)({'|'.join(_UNIT_SECONDS)})")
@@ -31,13 +40,25 @@ class Tenants:
         self._listed = None if named else frozenset((*config.tenants, *config.queue.tenant_weights))
         self._trusts_targets = config.queue.trust_priority or config.trust_clients
         own = (*_OBJECTIVE_HEADERS, *_TARGET_HEADERS, _TTL_HEADER, fleet.engine.priority_header)
-        self.headers = frozenset((*self._tenant_headers, *own))
+        self.headers = frozenset(
+            (*self._tenant_headers, *own, *_SESSION_HEADERS, _AGENT_HEADER, _FINAL_HEADER)
+        )
         """The headers that `Head.headers` must have."""
 
     def tenant_of(self, head: Head) -> str:
         """A client could make up a tenant for each request. So the config must name it, or its header."""
         tenant = _first(head, self._tenant_headers)
         return tenant if self._listed is None or tenant in self._listed else ""
+
+    def session_of(self, head: Head, fields: Mapping[str, object]) -> tuple[bytes | None, bool]:
+        """A hash of the session and its tenant, also an unlisted one, and whether the request ends it."""
+        named = next(filter(None, map(head.headers.get, _SESSION_HEADERS)), fields.get("session_id"))
+        # With `session_params`, a client of SGLang's opens and closes sessions of another kind.
+        if not named or not isinstance(named, str) or fields.get("session_params"):
+            return None, False
+        parts = _first(head, self._tenant_headers), head.headers.get(_AGENT_HEADER, ""), named
+        ends = head.headers.get(_FINAL_HEADER, "").lower() == "true"
+        return blake2b(ascii(parts).encode(), digest_size=16).digest(), ends
 
     def priority_of(self, head: Head, in_body: object) -> int:
         """Higher goes first. A source that the config does not trust counts for nothing."""

@@ -7,6 +7,7 @@ forgotten with them.
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from scorer.events import GPU
 from scorer.index.holder import Holder
 from scorer.index.segments import HeldSegments, Path, Segments
 from scorer.match import Level
@@ -40,7 +41,7 @@ def stores_of(holders: list[Holder], silent: int, shared_tiers: Collection[str])
     every = sum(1 << holder.slot for holder in holders)
     for holder in sorted(holders, key=lambda each: -len(each.tiers)):
         for (group, tier), table in holder.tiers.items():
-            if tier in shared_tiers or tier.startswith(REMOTE):
+            if tier != GPU and (tier in shared_tiers or tier.startswith(REMOTE)):
                 store = stores.setdefault(tier, Store(holder, silent))
                 store.readers |= every if tier in shared_tiers else 1 << holder.slot
                 store.tables[id(table)] = store.sample.tiers.get((group, tier), table)

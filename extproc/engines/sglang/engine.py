@@ -120,7 +120,7 @@ class SglangEngine(Engine):
 
     async def event_sources(self, target: str) -> dict[int, EventSource]:
         self._info = info = await self._calls.json(target, "/server_info", ServerInfo)
-        self.reports_hits = info.enable_cache_report
+        self.reports_hits, self.keeps_sessions = info.enable_cache_report, info.enable_session_radix_cache
         is_decoder = info.disaggregation_mode == "decode"
         self.has_prefix_cache = not (is_decoder and info.disable_radix_cache)
         self.server_flags = {

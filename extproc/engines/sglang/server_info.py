@@ -29,6 +29,7 @@ class _EventsFlag(msgspec.Struct):
 class ServerInfo(msgspec.Struct):
     version: str = ""
     enable_cache_report: bool = False
+    enable_session_radix_cache: bool = False
     disable_radix_cache: bool = False
     schedule_low_priority_values_first: bool = False
     disaggregation_mode: str | None = None
