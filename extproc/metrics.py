@@ -15,7 +15,7 @@ from extproc.discovery.endpoint_set import EndpointSet
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from scorer import Reason, Router
-from scorer.prompts.reuse.outcomes import render_counts
+from scorer.prompts.reuse.passes import render_counts
 from scorer.queue import Exit
 
 _PREFIX = "prefixroute_"

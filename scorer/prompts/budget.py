@@ -6,6 +6,9 @@ from scorer.request import Reason, Unscorable
 
 _MAX_STEPS = 3_000_000
 _MAX_BUILT_CHARS = 512_000_000
+PART_CHARS = 2500  # what a message's part costs the budget, so that a request can have about 200,000
+VARIABLE_CHARS = 200  # what copying a template's variable costs
+_VALUE_CHARS = 500  # what a parsed value costs, so that a request can have about a million
 
 
 class Budget:
@@ -29,6 +32,10 @@ class Budget:
         """Count text that a template makes on the way to its output, and take a step."""
         self.count(chars)
         self.step()
+
+    def parse(self, text: str) -> None:
+        """Count the values of JSON inside a string. Escapes hide them from the count of the whole body."""
+        self.build(_VALUE_CHARS * (text.count(",") + text.count("[") + text.count("{")))
 
     def count(self, chars: int) -> None:
         self._chars -= chars

@@ -14,10 +14,8 @@ from msgspec import ValidationError
 
 from scorer.prompts import engine
 from scorer.prompts.apis.body import Api, Body
-from scorer.prompts.apis.inputs import Input, inputs_of, token_ids
-from scorer.prompts.apis.options import ChatRequest, Options
-from scorer.prompts.apis.tokens import TokensRequest
-from scorer.prompts.apis.truncation import truncate
+from scorer.prompts.apis.inputs import Input, TokensRequest, inputs_of, token_ids
+from scorer.prompts.apis.options import ChatRequest, Options, truncate
 from scorer.prompts.budget import Budget
 from scorer.prompts.calibration import Calibration
 from scorer.prompts.chat.media import Part, count_media
@@ -29,9 +27,8 @@ from scorer.prompts.probes import traits_of
 from scorer.prompts.settings import Json, ModelError, ModelSettings
 from scorer.prompts.sglang import inputs as sglang_inputs
 from scorer.prompts.sglang.choice import choose_renderer
-from scorer.prompts.sglang.continuation import encode_continued
 from scorer.prompts.sglang.renderer import SglangRenderer
-from scorer.prompts.sglang.tokenizer import SglangVariants
+from scorer.prompts.sglang.tokenizer import SglangVariants, encode_continued
 from scorer.prompts.tokenizer.files import ModelFiles, read_model
 from scorer.prompts.tokenizer.variants import EXPORT_FIX, HfVariants, Variants
 from scorer.request import Prompt, Reason, Request, TokenIds, Unscorable
@@ -314,10 +311,8 @@ class Model:
             if self.engine_kind == "sglang":
                 _adopt_tool_keys(self._calibration, answers)
             differing = self._calibration.adopt(answers, version)
-            self.variant, self._renderer = (
-                self._calibration.reading.variant,
-                self._calibration.reading.renderer,
-            )
+            reading = self._calibration.reading
+            self.variant, self._renderer = reading.variant, reading.renderer
             return differing
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -330,12 +325,16 @@ class Model:
     def _inputs(self, body: Body, budget: Budget) -> tuple[Options, Sequence[Input]]:
         if self.settings.tokenize == "none" and body.api in (Api.MESSAGES, Api.RESPONSES):
             raise self._no_tokenizer()
+        if body.api is Api.GENERATE and self.engine_kind == "vllm":
+            raise Unscorable(Reason.UNKNOWN_PATH, "only SGLang serves /generate")
+        if body.oversized:
+            raise Unscorable(Reason.TOO_LARGE, "the body holds too many JSON values")
+        if body.api is Api.RESPONSES and body.fields.get("previous_response_id") is not None:
+            raise Unscorable(Reason.SERVER_STATE, "previous_response_id names history that one engine holds")
         options: Options
         if isinstance(self._renderer, SglangRenderer):
             options, inputs = sglang_inputs.inputs_of(body, self._renderer, self.server_flags, budget)
             options.unnamed_keys = self.server_flags.get("unnamed_keys", ())
-        elif body.api is Api.GENERATE:
-            raise Unscorable(Reason.UNKNOWN_PATH, "only SGLang serves /generate")
         else:
             options, inputs = inputs_of(body, self._renderer, budget)
         if isinstance(options, ChatRequest) and not self.settings.trust_request_chat_template:

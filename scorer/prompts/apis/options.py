@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from msgspec import Meta, Struct
 
 from scorer.prompts.settings import Json
 from scorer.request import Prompt, Request
 
-_Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Options(Struct, kw_only=True):
@@ -15,7 +16,7 @@ class Options(Struct, kw_only=True):
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] | None = None
     add_special_tokens: bool = True
-    max_tokens: _Count | None = None
+    max_tokens: Count | None = None
     n: Annotated[int, Meta(ge=1, le=16_384)] | None = 1
     stream: bool | None = False
     stream_options: Json | None = None
@@ -62,7 +63,7 @@ class CompletionRequest(Options, kw_only=True):
     prompt: Any = None
     prompt_embeds: Any = None
     suffix: str | None = None
-    max_tokens: _Count | None = 16
+    max_tokens: Count | None = 16
     logprobs: int | None = None
 
     @property
@@ -86,7 +87,7 @@ class ChatRequest(Options, kw_only=True):
     chat_template: str | None = None
     chat_template_kwargs: Json | None = None
     kv_transfer_params: Json | None = None
-    max_completion_tokens: _Count | None = None
+    max_completion_tokens: Count | None = None
     top_logprobs: int | None = 0
     return_prompt_text: bool | None = None
     response_format: Json | None = None
@@ -100,3 +101,31 @@ class ChatRequest(Options, kw_only=True):
     @property
     def echoes_logprobs(self) -> bool:
         return bool(self.echo) and self.top_logprobs is not None
+
+
+def truncate(
+    prompt: Prompt,
+    options: Options,
+    pooling: bool,
+    max_model_len: int | None,
+    specials: tuple[int, int],
+    release: tuple[int, int],
+) -> Prompt:
+    """Shorten a prompt as vLLM does. `specials` counts the ids that the tokenizer put before and after it."""
+    keep = options.truncate_prompt_tokens
+    if keep == -1:
+        keep = max_model_len and max_model_len - options.leaves_room_for_output
+    if keep is None or prompt.length <= keep:
+        return prompt
+    # The special tokens stay, unless vLLM slices the ids: with a side, before 0.36 or in a prompt with media.
+    is_sliced = options.truncation_side and (release < (0, 36) or prompt.media)
+    before, after = (0, 0) if is_sliced or keep < sum(specials) else specials
+    tokens = prompt.tokens
+    if (options.truncation_side or ("right" if pooling else "left")) == "left":
+        if prompt.unknown_tokens:
+            return Prompt(tokens[:before], keep - before)
+        return Prompt(np.concatenate((tokens[:before], tokens[len(tokens) - keep + before :])))
+    if prompt.unknown_tokens:
+        head = tokens[: keep - after]
+        return Prompt(head, keep - len(head))
+    return Prompt(np.concatenate((tokens[: keep - after], tokens[len(tokens) - after :])))

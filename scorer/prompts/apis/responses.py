@@ -1,9 +1,9 @@
 """A /v1/responses body as the chat request that vLLM makes of it."""
 
 import json
+from collections.abc import Iterator
 
 from scorer.prompts.apis.harmony_responses import harmony_messages
-from scorer.prompts.apis.responses_tools import TOOL_SEARCH, functions, search_result, with_added_tools
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.messages import Message
 from scorer.prompts.chat.renderer import Renderer
@@ -15,11 +15,21 @@ _SHARED = (
     *("session_id", "mm_processor_kwargs", "media_io_kwargs"),
 )
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
+TOOL_SEARCH = "tool_search"
+# vLLM describes a custom tool, and a tool search that brings no description, in these words.
+_INPUT = "The text payload for this tool."
+FREEFORM_INPUT = "The freeform text payload for this tool."
+_GRAMMAR = "The `input` argument must match this {syntax} grammar:\n{definition}"
+_SEARCH_DESCRIPTION = "Search for tools that are not loaded yet and load the matching ones."
+_SEARCH_PARAMETERS = {
+    "type": "object",
+    "properties": {"query": {"type": "string", "description": "What to search the available tools for."}},
+    "required": ["query"],
+}
+_SHOWN_FIELDS = ("name", "parameters", "type", "allowed_callers", "description", "output_schema")
 
 
 def responses_as_chat(fields: Json, renderer: Renderer, budget: Budget) -> Json:
-    if fields.get("previous_response_id") is not None:
-        raise Unscorable(Reason.SERVER_STATE, "previous_response_id names history that only one engine holds")
     items, tools = fields["input"], fields.get("tools") or []
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
@@ -122,3 +132,78 @@ def _tool_call(item: Json, release: tuple[int, int]) -> Json:
 
 def _call_id(item: Json) -> str:
     return str(item.get("call_id") or item.get("id") or "")
+
+
+def functions(tools: list[Json], release: tuple[int, int], budget: Budget) -> Iterator[Json]:
+    """Built-in tools, such as web search, never reach the prompt."""
+    for tool in tools:
+        budget.step()
+        kind = tool.get("type", "function")
+        if kind == "function":
+            yield tool
+        elif kind == "custom":
+            yield _custom(tool, release)
+        elif kind == "namespace":
+            for inner in tool["tools"]:
+                is_custom = inner.get("type") == "custom" and release >= (0, 36)
+                if is_custom or inner.get("type") == "function":
+                    budget.build(len(tool["name"]) * 8)
+                    function = _custom(inner, release) if is_custom else inner
+                    yield function | {"name": f"{tool['name']}__{inner['name']}"}
+        elif kind == TOOL_SEARCH and release >= (0, 35) and tool.get("execution") == "client":
+            yield {
+                "name": TOOL_SEARCH,
+                "description": tool.get("description") or _SEARCH_DESCRIPTION,
+                "parameters": tool.get("parameters") or _SEARCH_PARAMETERS,
+            }
+
+
+def one_string(description: str) -> Json:
+    """The parameters of a custom tool, which is shown as a function of one string."""
+    properties = {"input": {"type": "string", "description": description}}
+    return {"type": "object", "properties": properties, "required": ["input"], "additionalProperties": False}
+
+
+def _custom(tool: Json, release: tuple[int, int]) -> Json:
+    parameters = one_string(_INPUT if release >= (0, 36) else FREEFORM_INPUT)
+    function = {"name": tool["name"], "description": tool.get("description"), "parameters": parameters}
+    if release >= (0, 36):
+        function["defer_loading"] = tool.get("defer_loading")
+        if (form := tool.get("format")) and form["type"] == "grammar":
+            function["description"] = "\n\n".join(
+                filter(None, (function["description"], _GRAMMAR.format_map(form)))
+            )
+    return function
+
+
+def with_added_tools(tools: list[Json], added: list[Json], budget: Budget) -> list[Json]:
+    """Merge the tools of `additional_tools` items. One of a known type and name takes the old one's place."""
+    merged: dict[object, Json] = {}
+    for at, tool in enumerate([*tools, *added]):
+        budget.step()
+        key = (tool.get("type"), tool["name"]) if "name" in tool else at
+        if key in merged and at < len(tools):
+            key = at
+        elif key in merged and tool.get("type") == "namespace":
+            tool = tool | {"tools": with_added_tools(merged[key]["tools"], tool["tools"], budget)}
+        merged[key] = tool
+    return list(merged.values())
+
+
+def search_result(
+    tools: list[Json], referable: frozenset[str], release: tuple[int, int], budget: Budget
+) -> str | list[Json]:
+    """The content of a tool message that gives the tools which a search found.
+
+    It holds only their names if all are `referable`, as the template then looks them up itself.
+    """
+    found = list(functions([each for each in tools if each.get("type") != TOOL_SEARCH], release, budget))
+    if found and all(function["name"] in referable for function in found):
+        return [{"type": "tool_reference", "name": function["name"]} for function in found]
+    lines = []
+    for function in found:
+        fields = dict.fromkeys(_SHOWN_FIELDS) | function | {"type": "function"}
+        fields |= dict.fromkeys(("strict", "defer_loading"))
+        shown = {key: value for key, value in fields.items() if value is not None}
+        lines.append(json.dumps(shown, ensure_ascii=False))
+    return "\n".join(lines)

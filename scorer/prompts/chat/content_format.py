@@ -1,4 +1,4 @@
-"""Whether a chat template wants each message's content as a list of parts, judged as vLLM judges it."""
+"""Whether a chat template wants each message's content as a list of parts, as each engine judges it."""
 
 from collections.abc import Iterator
 
@@ -15,12 +15,8 @@ def loops_over_content(tree: nodes.Template) -> bool:
     messages = {_dotted_name(target) for target in targets}
 
     def is_content(node: nodes.Node) -> bool:
-        match _unwrap(node):
-            case nodes.Getattr(node=owner, attr="content"):
-                return _dotted_name(owner) in messages
-            case nodes.Getitem(node=owner, arg=nodes.Const(value="content")):
-                return _dotted_name(owner) in messages
-        return False
+        owner = _content_owner(node)
+        return owner is not None and _dotted_name(owner) in messages
 
     # For each loop inside a macro, the parameters that some call hands a message's content to.
     parameters: dict[int, set[str]] = {}
@@ -32,6 +28,21 @@ def loops_over_content(tree: nodes.Template) -> bool:
         if is_content(loop.iter) or (isinstance(loop.iter, nodes.Name) and loop.iter.name in names):
             return isinstance(loop.target, nodes.Name)
     return False
+
+
+def sglang_loops_over_content(tree: nodes.Template) -> bool:
+    """SGLang knows a message only by these three names."""
+    owners = (_content_owner(loop.iter) for loop in tree.find_all(nodes.For))
+    return any(_dotted_name(owner) in ("message", "msg", "m") for owner in owners)
+
+
+def _content_owner(node: nodes.Node) -> nodes.Node | None:
+    match _unwrap(node):
+        case nodes.Getattr(node=owner, attr="content"):
+            return owner
+        case nodes.Getitem(node=owner, arg=nodes.Const(value="content")):
+            return owner
+    return None
 
 
 def _aliases_of_messages(tree: nodes.Template) -> set[str]:

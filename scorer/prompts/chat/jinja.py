@@ -1,8 +1,7 @@
 """Renders a chat with the model's Jinja template, chosen as vLLM chooses it."""
 
-import datetime
+from bisect import bisect_left
 from collections.abc import Mapping
-from functools import lru_cache
 
 from jinja2 import TemplateSyntaxError
 
@@ -11,12 +10,11 @@ from scorer.prompts.budget import Budget
 from scorer.prompts.chat.media import STAND_INS, Part, end_at_first_item, split_at_markers
 from scorer.prompts.chat.messages import Conversation
 from scorer.prompts.chat.renderer import SAMPLE_STEPS, Renderer, refusal
-from scorer.prompts.chat.template import ChatTemplate
+from scorer.prompts.chat.template import ChatTemplate, request_template
 from scorer.prompts.settings import Json, ModelError, ModelSettings
 from scorer.prompts.tokenizer.files import NAMED_TEMPLATES, json_file, read_template
-from scorer.request import Reason, Unscorable
+from scorer.request import Unscorable
 
-_MAX_REQUEST_TEMPLATE_CHARS = 64_000  # compiling cannot be interrupted
 _TEXT_FOR_MEDIA = "\U0010fffd"
 # Arguments of `apply_chat_template` and Jinja's own globals: a kwarg of such a name never reaches a template.
 _RESERVED = frozenset(
@@ -53,49 +51,41 @@ class JinjaRenderer(Renderer):
             # Multimodal models keep their processor's template in a file of its own.
             plain = json_file(files, "chat_template.json").get("chat_template") or sources.get("default", "")
             with_tools = sources.get("tool_use") or sources.get("default") or plain
-        self._plain = self._compile(plain)
-        self._with_tools = self._plain if with_tools == plain else self._compile(with_tools)
-        templates = (self._plain, self._with_tools)
-        self.varies = any(each and each.varies for each in templates)
-        self.merges_system = not all(each and each.accepts_late_system_message() for each in templates)
+        compiled = {source: self._compile(source) for source in {plain, with_tools} if source}
+        self._plain, self._with_tools = templates = compiled.get(plain), compiled.get(with_tools)
+        self.varies = any(each.varies for each in compiled.values())
+        self.merges_system = any(not each or each.with_late_system_message() is None for each in templates)
         self.shows_tool_references = bool(
             self._with_tools and self._with_tools.takes_parts and "tool_reference" in with_tools
         )
-        self._markers = {each: self._find_markers(each) for each in set(templates) if each}
+        self._markers = {each: self._find_markers(each) for each in compiled.values()}
 
     def render(self, chat: ChatRequest, validated: bool, budget: Budget) -> list[Part]:
         variables = self.variables(chat, self._defaults, budget)
         if chat.chat_template_kwargs:
             variables = _without_reserved(variables)
-        if (date := self.traits.date) is not None:
-            now = datetime.datetime.combine(date, datetime.datetime.now().time())
-            variables["strftime_now"] = lambda pattern: now.strftime(pattern)
+        self.set_date(variables)
         template, salt = self._choose(chat, variables), chat.cache_salt
-        conversation = Conversation(chat.messages, template.takes_parts, budget, validated, self.traits)
-        if not conversation.media:
-            return [
-                template.render(conversation.messages, variables, conversation.has_developer, budget, salt)
-            ]
-        text = template.render(
-            conversation.messages, dict(variables), conversation.has_developer, budget, salt
-        )
-        if parts := split_at_markers(text, self._markers.get(template, {}), conversation.media, chat):
+
+        def rendered(as_text: str) -> tuple[str, list[Json]]:
+            turns = Conversation(chat.messages, template.takes_parts, budget, validated, self.traits, as_text)
+            text = template.render(turns.messages, {**variables}, turns.has_developer, budget, salt)
+            return text, turns.media
+
+        text, media = rendered("")
+        if not media:
+            return [text]
+        if parts := split_at_markers(text, self._markers.get(template, {}), media, chat):
             return parts
         # The items' places are unknown. The first is where the prompt changes once they all become text.
-        other = Conversation(
-            chat.messages, template.takes_parts, budget, validated, self.traits, _TEXT_FOR_MEDIA
-        )
-        other_text = template.render(other.messages, variables, other.has_developer, budget, salt)
-        return end_at_first_item(text, _common_length(text, other_text), len(conversation.media))
+        return end_at_first_item(text, _common_length(text, rendered(_TEXT_FOR_MEDIA)[0]), len(media))
 
     def _choose(self, chat: ChatRequest, variables: Json) -> ChatTemplate:
         in_kwargs = variables.pop("chat_template", None)
         source = chat.chat_template or (in_kwargs if self.settings.chat_template is None else None)
         if source:
             source = self._named.get(source, source)
-            if len(source) > _MAX_REQUEST_TEMPLATE_CHARS:
-                raise Unscorable(Reason.TOO_LARGE, "the request's chat template is too long")
-            return _request_template(source, self.settings.chat_template_content_format)
+            return request_template(source, self.settings.chat_template_content_format)
         template = self._plain if variables["tools"] is None else self._with_tools
         if template is None:
             raise refusal(
@@ -103,12 +93,9 @@ class JinjaRenderer(Renderer):
             )
         return template
 
-    def _compile(self, source: str) -> ChatTemplate | None:
-        settings = self.settings
+    def _compile(self, source: str) -> ChatTemplate:
         try:
-            return (
-                ChatTemplate(source, settings.chat_template_content_format, settings.name) if source else None
-            )
+            return ChatTemplate(source, self.settings.chat_template_content_format, self.settings.name)
         except TemplateSyntaxError as error:
             raise ModelError(
                 f"the chat template does not compile: line {error.lineno}: {error.message} "
@@ -138,25 +125,10 @@ class JinjaRenderer(Renderer):
         return markers
 
 
-@lru_cache(maxsize=16)
-def _request_template(source: str, content_format: str) -> ChatTemplate:
-    try:
-        return ChatTemplate(source, content_format)
-    except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
-        raise refusal(f"the request's template does not compile: {error}") from None
-
-
 def _without_reserved(variables: Mapping[str, object]) -> Json:
     return {key: value for key, value in variables.items() if key not in _RESERVED}
 
 
 def _common_length(first: str, second: str) -> int:
     """The length of the texts' common prefix. A binary search lets `startswith` do the comparing."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if second.startswith(first[low:middle], low):
-            low = middle
-        else:
-            high = middle - 1
-    return low
+    return bisect_left(range(len(first)), True, key=lambda at: not second.startswith(first[: at + 1]))

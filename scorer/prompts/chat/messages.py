@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from scorer.prompts.budget import Budget
+from scorer.prompts.budget import PART_CHARS, Budget
 from scorer.prompts.chat.media import MODALITIES, STAND_INS, modality_of
 from scorer.prompts.chat.tools import rebuild_tool_call
 from scorer.prompts.settings import EngineTraits, Json
@@ -12,7 +12,6 @@ from scorer.request import Reason, Unscorable
 Message = Json
 
 BILLING_HEADER = "x-anthropic-billing-header"
-_PART_CHARS = 2500  # what a part costs the budget, so that a request can have about 200,000
 _TEXT_KEYS = {
     "text": "text",
     "input_text": "text",
@@ -98,7 +97,7 @@ class Conversation:
         media_before = len(self.media)
         parts = []
         for part in [content] if isinstance(content, str) else content or ():
-            self._budget.build(_PART_CHARS)
+            self._budget.build(PART_CHARS)
             if (rebuilt := self._part(role, part)) is not None:
                 parts.append(rebuilt)
         media = self.media[media_before:]

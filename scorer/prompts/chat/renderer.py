@@ -1,11 +1,12 @@
 """What all renderers share. A renderer turns a chat request into the parts of its prompt."""
 
 import copy
+import datetime
 from collections.abc import Mapping
 from typing import Self
 
 from scorer.prompts.apis.options import ChatRequest
-from scorer.prompts.budget import Budget
+from scorer.prompts.budget import VARIABLE_CHARS, Budget
 from scorer.prompts.chat.media import Part
 from scorer.prompts.chat.tools import rebuild_tool
 from scorer.prompts.settings import EngineTraits, Json, ModelSettings
@@ -13,7 +14,6 @@ from scorer.request import Reason, Unscorable
 
 SAMPLE_STEPS = 50_000
 """The budget of the small chats that are rendered at start-up, so that an endless template cannot hang it."""
-_VARIABLE_CHARS = 200  # what copying a variable costs the budget
 
 
 class Renderer:
@@ -72,6 +72,12 @@ class Renderer:
             self._disabled_effort = "low" if any(others) and (none is None or none in others) else "none"
         return self._disabled_effort
 
+    def set_date(self, variables: Json) -> None:
+        """Have a template print the engines' date, where that is not ours."""
+        if (date := self.traits.date) is not None:
+            now = datetime.datetime.combine(date, datetime.datetime.now().time())
+            variables["strftime_now"] = lambda pattern: now.strftime(pattern)
+
     def effort(self, chat: ChatRequest) -> str | None:
         given = chat.reasoning_effort
         return given and self.settings.reasoning_effort_map.get(given, given)
@@ -84,9 +90,7 @@ class Renderer:
     def request_variables(self, chat: ChatRequest) -> Json:
         """The template variables that the request itself sets, apart from its tools."""
         given = chat.chat_template_kwargs or {}
-        variables = (
-            {key: value for key, value in given.items() if value not in (None, "auto")} if given else {}
-        )
+        variables = {key: value for key, value in given.items() if value not in (None, "auto")}
         variables["add_generation_prompt"] = chat.add_generation_prompt
         variables["continue_final_message"] = chat.continue_final_message
         if chat.documents is not None:
@@ -103,7 +107,7 @@ class Renderer:
         variables = {**defaults, **self.request_variables(chat)}
         kwargs = chat.chat_template_kwargs
         if kwargs:
-            budget.build(len(variables) * _VARIABLE_CHARS)
+            budget.build(len(variables) * VARIABLE_CHARS)
         tools = None if chat.tools is None else self.tools(chat, budget)
         if tools is not None and (kwargs or {}).get("tools") in (None, "auto"):
             variables["tools"] = tools

@@ -19,8 +19,8 @@ from jinja2.visitor import NodeTransformer
 
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat import size_limits
-from scorer.prompts.chat.json_filter import to_json
 from scorer.prompts.reuse import loops, passes, rewrite
+from scorer.prompts.reuse.loops import call_filter
 
 # No template or request can spell these names.
 _BUDGET = " budget"
@@ -144,19 +144,20 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 class _Metering(NodeTransformer):
     """Adds the calls that spend the budget to a template's syntax tree."""
 
-    def __init__(self) -> None:
-        self._buffered = False
+    _buffered = False
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
-        self._visit_children(node, buffered=node.recursive)
-        node.body.insert(0, nodes.ExprStmt(_call(_STEP, nodes.Const(None))))
+        outer, self._buffered = self._buffered, self._buffered or node.recursive
+        self.generic_visit(node)
+        self._buffered = outer
+        node.body.insert(0, nodes.ExprStmt(call_filter(_STEP, nodes.Const(None))))
         if node.test is not None:
-            node.test = nodes.And(_call(_STEP, nodes.Const(True)), node.test)
+            node.test = nodes.And(call_filter(_STEP, nodes.Const(True)), node.test)
         return node
 
     def visit_Macro(self, node: nodes.Macro | nodes.CallBlock) -> nodes.Node:
         self._visit_block(node)
-        node.body.insert(0, nodes.ExprStmt(_call(_STEP, nodes.Const(None))))
+        node.body.insert(0, nodes.ExprStmt(call_filter(_STEP, nodes.Const(None))))
         return node
 
     def _visit_block(self, node: Any) -> nodes.Node:
@@ -171,11 +172,11 @@ class _Metering(NodeTransformer):
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
         inner: list[Any] = [self._visit_operands(child) for child in node.nodes]
-        node.nodes = [_call(_BUFFERED, child) for child in inner] if self._buffered else inner
+        node.nodes = [call_filter(_BUFFERED, child) for child in inner] if self._buffered else inner
         return node
 
     def _visit_builder(self, node: nodes.Expr) -> nodes.Node:
-        return _call(_BUILT, self._visit_operands(node))
+        return call_filter(_BUILT, self._visit_operands(node))
 
     visit_Add = visit_Concat = visit_Mul = visit_Call = _visit_builder
 
@@ -193,20 +194,9 @@ class _Metering(NodeTransformer):
             return node
         return self.generic_visit(node)
 
-    def _visit_children(self, node: nodes.Node, buffered: bool) -> None:
-        outer = self._buffered
-        self._buffered |= buffered
-        self.generic_visit(node)
-        self._buffered = outer
-
 
 def _text(node: nodes.Expr) -> str:
     return node.value if isinstance(node, nodes.Const) and type(node.value) is str else ""
-
-
-def _call(name: str, value: nodes.Expr) -> nodes.Filter:
-    # A filter is the cheapest call that Jinja compiles, and one that takes the context is never folded.
-    return nodes.Filter(value, name, [], [], None, None)
 
 
 @pass_context
@@ -233,7 +223,7 @@ def _buffered(context: Context, value: Any) -> Any:
 
 @pass_context
 def _tojson(context: Context, value: Any, *args: Any, **kwargs: Any) -> str:
-    return to_json(context.parent[_BUDGET], value, *args, **kwargs)
+    return size_limits.to_json(context.parent[_BUDGET], value, *args, **kwargs)
 
 
 def _raise_exception(message: str) -> NoReturn:

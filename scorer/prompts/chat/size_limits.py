@@ -1,13 +1,17 @@
 """Checks before the template operations that can make a huge value in one step."""
 
+import json
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NoReturn
 
+import msgspec
 from jinja2 import pass_context
 from jinja2.filters import FILTERS as JINJA_FILTERS
 from jinja2.runtime import Context
 
+from scorer.prompts.budget import Budget
 from scorer.request import Reason, Unscorable
 
 MAX_CHARS = 40_000_000
@@ -18,6 +22,9 @@ _MAX_INTEGER_BITS = 100_000
 _ITEM_CHARS = 8
 _PADS = frozenset(("center", "ljust", "rjust", "zfill", "batch", "slice"))
 _WIDE_FIELD = re.compile(r"%[-+ #0.]*(\d{6}|\*)")
+_PLAIN = json.JSONEncoder(ensure_ascii=False)
+_MAX_SPACING = 100
+_MAX_QUICK_CHARS = 4_000_000
 
 
 def refuse() -> NoReturn:
@@ -91,3 +98,42 @@ def checked_filter(name: str) -> Callable[..., Any]:
 
 def _joined_size(items: list[Any], separator: str) -> int:
     return len(items) * len(separator) + sum(len(item) for item in items if isinstance(item, str))
+
+
+def to_json(
+    budget: Budget,
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """The `tojson` of chat templates: Python's `json.dumps`, within the request's budget."""
+    if not ensure_ascii and separators is None and not sort_keys:
+        text = _PLAIN.encode(value)
+        if indent is None:
+            return text
+        # Python's encoder is slow when it indents, and tool lists are long, so msgspec does the indenting.
+        if type(indent) is int and indent > 0:
+            containers = text.count("{") + text.count("[")
+            if (text.count(",") + 2 * containers) * containers * indent < _MAX_QUICK_CHARS:
+                with suppress(ValueError, msgspec.DecodeError):  # NaN, or a lone surrogate
+                    return msgspec.json.format(text, indent=indent)
+    spacing = [*(separators or ()), indent or 0]
+    if any((each if isinstance(each, int) else len(each)) > _MAX_SPACING for each in spacing):
+        refuse()
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    if indent is None:
+        return encoder.encode(value)
+    # Indenting multiplies the size of deeply nested input by its depth.
+    chunks = []
+    size = 0
+    for chunk in encoder.iterencode(value):
+        budget.step()
+        size += len(chunk)
+        if size > MAX_CHARS:
+            refuse()
+        chunks.append(chunk)
+    return "".join(chunks)

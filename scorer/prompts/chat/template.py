@@ -2,15 +2,16 @@
 
 import re
 from contextlib import suppress
+from functools import lru_cache
 
-from jinja2 import Undefined
+from jinja2 import TemplateSyntaxError, Undefined
 
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat import sandbox
 from scorer.prompts.chat.content_format import loops_over_content
 from scorer.prompts.chat.messages import Message, without_developer
-from scorer.prompts.chat.renderer import SAMPLE_STEPS
-from scorer.prompts.reuse import outcomes, passes
+from scorer.prompts.chat.renderer import SAMPLE_STEPS, refusal
+from scorer.prompts.reuse import passes
 from scorer.prompts.settings import Json
 from scorer.request import Reason, Unscorable
 
@@ -18,6 +19,8 @@ from scorer.request import Reason, Unscorable
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG"
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\b")
 _CLOCK_OR_CHANCE = re.compile(r"""strftime_now|\|\s*random\b|["']random["']""")
+LATE_SYSTEM_TEXT = "\U0010fffd"
+_MAX_REQUEST_TEMPLATE_CHARS = 64_000  # compiling cannot be interrupted
 _MIN_REUSED_ITEMS = 12  # With fewer messages and tools, looking for known passes costs more than it saves.
 
 
@@ -57,19 +60,20 @@ class ChatTemplate:
         # A template that trimmed the space after the mark would have trimmed the message too.
         return head if tail.startswith(" ") else head.rstrip()
 
-    def accepts_late_system_message(self) -> bool:
-        """vLLM tries this in plain Jinja, so a template that needs more than that counts as refusing."""
-        messages = [{"role": role, "content": "t"} for role in ("system", "user", "system", "user")]
-        variables = {"add_generation_prompt": False, "strftime_now": Undefined()}
-        try:
-            self._render(messages, variables, Budget(steps=SAMPLE_STEPS))
-        except Unscorable:
-            return False
-        return not _GENERATION_TAG.search(self._source)
+    def with_late_system_message(self) -> str | None:
+        """Returns None if the template refuses such a chat.
 
-    def _render(
-        self, messages: list[Message], variables: Json, budget: Budget, salt: str | None = None
-    ) -> str:
+        The engines try this in plain Jinja, so a template that needs more than that counts as refusing.
+        """
+        turns = (("system", "t"), ("user", "t"), ("system", LATE_SYSTEM_TEXT), ("user", "t"))
+        messages = [{"role": role, "content": content} for role, content in turns]
+        variables = {"add_generation_prompt": False, "strftime_now": Undefined()}
+        with suppress(Unscorable):
+            if not _GENERATION_TAG.search(self._source):
+                return self._render(messages, variables, Budget(steps=SAMPLE_STEPS), None)
+        return None
+
+    def _render(self, messages: list[Message], variables: Json, budget: Budget, salt: str | None) -> str:
         variables["messages"] = messages
         try:
             if self._model is not None and self._gains_from_reuse(messages, variables.get("tools")):
@@ -90,10 +94,20 @@ class ChatTemplate:
             run = passes.Passes((self._resumable, hash(salt)), sandbox.PURE_FUNCTIONS)
             with suppress(passes.CannotResume):
                 text = sandbox.render_resuming(self._resumable, variables, budget, run)
-                outcomes.count(model, run.outcome(len(variables["messages"])))
+                passes.count_render(model, run.outcome(len(variables["messages"])))
                 return text
-        outcomes.count(model, outcomes.UNSUPPORTED)
+        passes.count_render(model, passes.UNSUPPORTED)
         return sandbox.render(self._template, variables, budget)
+
+
+@lru_cache(maxsize=16)
+def request_template(source: str, content_format: str) -> ChatTemplate:
+    if len(source) > _MAX_REQUEST_TEMPLATE_CHARS:
+        raise Unscorable(Reason.TOO_LARGE, "the request's chat template is too long")
+    try:
+        return ChatTemplate(source, content_format)
+    except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
+        raise refusal(f"the request's template does not compile: {error}") from None
 
 
 def _text_chars(messages: list[Message]) -> int:

@@ -8,7 +8,6 @@ from scorer.prompts.budget import Budget
 from scorer.prompts.settings import Json
 from scorer.request import Reason, Unscorable
 
-_VALUE_CHARS = 500  # what a parsed value costs the budget, so that a request can have about a million
 _decode = msgspec.json.Decoder().decode
 
 
@@ -36,8 +35,7 @@ def rebuild_tool_call(call: Json, validated: bool, budget: Budget) -> Json:
     function = call["function"]
     if call.get("type", "function") != "function" or not isinstance(text := function["arguments"], str):
         raise Unscorable(Reason.BAD_REQUEST, "a tool call must be a function whose arguments are a string")
-    # Escapes can hide these values from the count that was made of the whole body.
-    budget.build(_VALUE_CHARS * (text.count(",") + text.count("[") + text.count("{")))
+    budget.parse(text)
     # A key keeps the place where it first stands, and the value that it is given last.
     if validated:
         function = {"arguments": None, "name": function["name"], **function}

@@ -79,10 +79,9 @@ def load_format(name: str, settings: ModelSettings, files: ModelFiles) -> tuple[
         from scorer.prompts.formats.mistral import load_mistral
 
         return load_mistral(settings, files.mistral_tokenizer)
-    if name == "harmony":
-        _require("gpt-oss", "openai_harmony")
     variants = HfVariants(files.source, files.data, as_is=name.startswith("deepseek"))
     if name == "harmony":
+        _require("gpt-oss", "openai_harmony")
         from scorer.prompts.formats.harmony import HarmonyRenderer
 
         return HarmonyRenderer(settings), variants

@@ -149,11 +149,8 @@ class _TekkenEncoder(Encoder):
         super().__init__()
         self._tokenizer = tokenizer
         self.ids_before = array("I", [tokenizer.bos_id]).tobytes()
-        self.cuts_at_word_ends = self._splits_words()
-
-    def _splits_words(self) -> bool:
-        assert isinstance(self._tokenizer, Tekkenizer)
-        return self._tokenizer._model._pat_str in WORD_PATTERNS.values()
+        pattern = tokenizer._model._pat_str if isinstance(tokenizer, Tekkenizer) else None
+        self.cuts_at_word_ends = pattern in (None, *WORD_PATTERNS.values())
 
     def encode_piece(self, piece: str) -> bytes:
         return array("I", self._tokenizer.encode(piece, bos=False, eos=False)).tobytes()
@@ -165,9 +162,6 @@ class _TekkenEncoder(Encoder):
 
 class _SentencePieceEncoder(_TekkenEncoder):
     """This tokenizer puts a space before each text. So every piece is given with one, and encoded without."""
-
-    def _splits_words(self) -> bool:
-        return True
 
     def encode(
         self, text: str, add_special_tokens: bool, salt: str | None, budget: Budget, known: int | None = None

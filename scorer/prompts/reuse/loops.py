@@ -94,4 +94,5 @@ def is_name(node: nodes.Node | None, *names: str) -> bool:
 
 
 def call_filter(name: str, value: nodes.Node, *args: nodes.Node) -> nodes.Filter:
+    # A filter is the cheapest call that Jinja compiles, and one that takes the context is never folded.
     return nodes.Filter(value, name, list(args), [], None, None)

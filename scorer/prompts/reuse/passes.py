@@ -1,7 +1,9 @@
 """Runs a template's top-level loops, and skips each stretch of passes whose result is known."""
 
 import marshal
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+import threading
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 from sys import getsizeof
@@ -13,7 +15,6 @@ from jinja2.sandbox import MAX_RANGE, safe_range
 from jinja2.utils import Namespace, missing
 
 from scorer.prompts.byte_cache import ByteCache
-from scorer.prompts.reuse import outcomes
 
 # No template or request can spell these names.
 PASSES = " passes"
@@ -24,6 +25,15 @@ POSITIONS = frozenset(
 """The attributes of `loop` that a resumed loop can have."""
 STRETCH_PASSES = 8
 _MAX_AHEAD_ITEMS = 64  # Each stretch keeps a copy of the items that it looked ahead to.
+REUSED = "reused"
+"""Most passes of the template's loops were known."""
+RENDERED = "rendered"
+"""Most passes were new, and are now kept."""
+UNSUPPORTED = "unsupported"
+"""The template reads its input in a way that keeps its passes from being reused."""
+
+_counts: Counter[tuple[str, str]] = Counter()
+_lock = threading.Lock()
 
 
 @dataclass(slots=True)
@@ -71,8 +81,8 @@ class Passes:
     def outcome(self, messages: int) -> str:
         # A loop over the tools, or one that only searches, must not hide that the main loop ran in full.
         if self._unkept > STRETCH_PASSES or self._longest_written < messages / 2:
-            return outcomes.UNSUPPORTED
-        return outcomes.REUSED if self._skipped > self._kept else outcomes.RENDERED
+            return UNSUPPORTED
+        return REUSED if self._skipped > self._kept else RENDERED
 
     def run(
         self, source: Any, number: int, macros: tuple[str | None, ...], outer: tuple[Any, ...]
@@ -225,10 +235,15 @@ def _whole(context: Context, value: Any) -> Any:
     return value
 
 
-FILTERS: dict[str, Callable[..., Any]] = {
-    RESUME: _resume,
-    POSITION: _position,
-    ITEM: _item,
-    SCAN: _scan,
-    WHOLE: _whole,
-}
+FILTERS: dict[str, Any] = {RESUME: _resume, POSITION: _position, ITEM: _item, SCAN: _scan, WHOLE: _whole}
+
+
+def count_render(model: str, outcome: str) -> None:
+    """Count how a long chat was rendered, so that a template that allows no reuse shows."""
+    with _lock:
+        _counts[model, outcome] += 1
+
+
+def render_counts(model: str) -> dict[str, int]:
+    with _lock:
+        return {outcome: _counts[model, outcome] for outcome in (REUSED, RENDERED, UNSUPPORTED)}

@@ -6,8 +6,7 @@ from typing import Any
 
 from scorer.prompts.chat.jinja import template_sources
 from scorer.prompts.settings import Json, ModelSettings
-from scorer.prompts.sglang.deepseek import SglangDeepSeekRenderer
-from scorer.prompts.sglang.renderer import SglangJinjaRenderer, SglangRenderer
+from scorer.prompts.sglang.renderer import SglangDeepSeekRenderer, SglangJinjaRenderer, SglangRenderer
 from scorer.prompts.tokenizer.files import ModelFiles, json_file, read_template
 
 # Unless --chat-template is given, SGLang has a template of its own for these model paths and model types.

@@ -6,32 +6,24 @@ from typing import Annotated, Any
 from msgspec import Meta, convert
 
 from scorer.prompts.apis.body import Api, Body
-from scorer.prompts.apis.inputs import Input, token_ids
+from scorer.prompts.apis.inputs import Input, check_count, prompts_of, token_ids
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.media import count_media
 from scorer.prompts.settings import Json
 from scorer.prompts.sglang.anthropic import messages_as_chat
 from scorer.prompts.sglang.choice import is_multimodal
-from scorer.prompts.sglang.options import (
-    SglangFields,
-    SglangRequest,
-    engine_only,
-    invalid,
-    one_for_all,
-    request_of,
-)
+from scorer.prompts.sglang.options import SglangFields, SglangRequest, engine_only, one_for_all, request_of
 from scorer.prompts.sglang.renderer import SglangRenderer
 from scorer.prompts.sglang.responses import responses_as_chat
 from scorer.request import Reason, Unscorable
 
-_MAX_PROMPTS = 4096
-_MAX_MESSAGES = 100_000
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "ultra", "max")
 # What bears on a chat's prompt, in any format.
 _CHAT_FIELDS = (
     *("messages", "tools", "tool_choice", "parallel_tool_calls", "response_format", "continue_final_message"),
     *("chat_template_kwargs", "reasoning_effort", "reasoning", "thinking", "task"),
 )
+_WITH_USAGE = {"stream_options": {"include_usage": True}}  # The other routes' streams always end with it.
 _NOT_ONLY_TEXT = (
     *("image_data", "video_data", "audio_data", "input_embeds"),
     *("positional_embed_overrides", "bidir_prefix_len", "embed_overrides"),
@@ -60,34 +52,29 @@ class _CompletionFields(SglangFields, kw_only=True):
 def inputs_of(
     body: Body, renderer: SglangRenderer, server_flags: Mapping[str, Any], budget: Budget
 ) -> tuple[SglangRequest, Sequence[Input]]:
-    if body.oversized:
-        raise Unscorable(Reason.TOO_LARGE, "the body holds too many JSON values")
     if body.api is Api.TOKENS:
         raise Unscorable(Reason.UNKNOWN_PATH, "only vLLM serves /inference/v1/generate")
     fields = body.fields
     if body.api is Api.COMPLETIONS:
         completion = convert({"max_tokens": 16} | fields, _CompletionFields, strict=False)
         limit = 0 if completion.echo and completion.logprobs else None
-        request = request_of(completion, body.model, add_special_tokens=True, cache_limit=limit)
+        request = request_of(completion, body.model, cache_limit=limit)
         return request, _prompts(completion.prompt)
     if body.api in (Api.GENERATE, Api.EMBEDDINGS):
         if any(fields.get(key) is not None for key in _NOT_ONLY_TEXT):
             raise engine_only("a prompt that is more than text")
         return _generation(fields) if body.api is Api.GENERATE else _embedding(body)
     sees_images = is_multimodal(renderer.config, server_flags)
-    more: Json = {}
     if body.api is Api.MESSAGES:
         parser = (server_flags["reasoning_parser"] or "") if "reasoning_parser" in server_flags else None
         shared = _only(fields, "cache_salt", "max_tokens", "stream")
-        fields, more = shared | messages_as_chat(fields, renderer, parser, budget), {"streams_usage": True}
+        fields = shared | _WITH_USAGE | messages_as_chat(fields, renderer, parser, budget)
     elif body.api is Api.RESPONSES:
         shared = _only(fields, "cache_salt", "extra_key", "session_id", "stream")
         shared["max_tokens"] = fields.get("max_output_tokens")
-        fields = shared | responses_as_chat(fields, renderer, sees_images, budget)
-        more = {"streams_usage": True, "adapter_in_name": False}
+        fields = shared | _WITH_USAGE | responses_as_chat(fields, renderer, sees_images, budget)
     chat = convert(fields, _ChatFields, strict=False)
-    if len(chat.messages) > _MAX_MESSAGES:
-        raise Unscorable(Reason.TOO_LARGE, f"the chat has more than {_MAX_MESSAGES} messages")
+    check_count(chat.messages, "messages")
     effort, kwargs = _effort_and_kwargs(chat)
     request = request_of(
         chat,
@@ -101,7 +88,7 @@ def inputs_of(
         reasoning_effort=effort,
         add_special_tokens=sees_images or renderer.adds_special_tokens,
         chat_body=fields,
-        **more,
+        adapter_in_name=body.api is not Api.RESPONSES,
     )
     return request, (request if chat.input_ids is None else token_ids(chat.input_ids),)
 
@@ -120,17 +107,9 @@ def _only(fields: Json, *keys: str) -> Json:
 
 
 def _prompts(given: Any) -> Sequence[Input]:
-    if not given or not isinstance(given, str | list):
-        raise invalid("the prompt must be text, token ids or a list of either")
-    if isinstance(given, str):
-        return (given,)
-    if isinstance(given[0], int):
-        return (token_ids(given),)
-    if len(given) > _MAX_PROMPTS:
-        raise Unscorable(Reason.TOO_LARGE, f"the request has more than {_MAX_PROMPTS} prompts")
-    if isinstance(given[0], dict):
+    if isinstance(given, list) and given and isinstance(given[0], dict):
         raise engine_only("a prompt that is more than text")
-    return [each if isinstance(each, str) else token_ids(each) for each in given]
+    return prompts_of(given)
 
 
 def _generation(fields: Json) -> tuple[SglangRequest, Sequence[Input]]:
@@ -144,22 +123,15 @@ def _generation(fields: Json) -> tuple[SglangRequest, Sequence[Input]]:
     if one_for_all(fields.get("return_logprob"), "return_logprob"):
         start = convert(one_for_all(fields.get("logprob_start_len"), "logprob_start_len"), int | None)
         limit = start if start is not None and start >= 0 else None
-    request = request_of(
-        convert(shared, SglangFields, strict=False),
-        None,
-        add_special_tokens=True,
-        cache_limit=limit,
-        streams_usage=True,
-    )
+    options = convert(shared | _WITH_USAGE, SglangFields, strict=False)
+    request = request_of(options, None, cache_limit=limit)
     given = fields.get("input_ids")
     return request, _prompts(fields.get("text") if given is None else given)
 
 
 def _embedding(body: Body) -> tuple[SglangRequest, Sequence[Input]]:
     shared = convert(_only(body.fields, "lora_path"), SglangFields)
-    return request_of(shared, body.model, add_special_tokens=True, max_tokens=0), _prompts(
-        body.fields["input"]
-    )
+    return request_of(shared, body.model, max_tokens=0), _prompts(body.fields["input"])
 
 
 def _effort_and_kwargs(chat: _ChatFields) -> tuple[str | float | None, Json | None]:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from scorer.prompts.budget import Budget
+from scorer.prompts.budget import PART_CHARS, Budget
 from scorer.prompts.chat.messages import Message
 from scorer.prompts.settings import Json
 from scorer.prompts.sglang.options import engine_only, invalid
@@ -13,8 +13,6 @@ MEDIA_PARTS = ("image_url", "video_url", "audio_url", "input_audio")
 _INSTRUCTING_ROLES = ("root", "system", "developer")
 _ROLES = frozenset((*_INSTRUCTING_ROLES, "assistant", "tool", "function", "latest_reminder"))
 _FUNCTION_KEYS = ("description", "name", "parameters", "strict", "defer_loading")
-_PART_CHARS = 2500  # what a part costs the budget, so that a request can have about 200,000
-_VALUE_CHARS = 500  # and a parsed value, so that it can have about a million
 
 
 def rebuild_messages(
@@ -74,7 +72,7 @@ def _parts(content: Any, role: str, budget: Budget) -> tuple[list[Json], list[st
         raise invalid("a message's content must be a string or a list of parts")
     parts, thoughts = [], []
     for part in content:
-        budget.build(_PART_CHARS)
+        budget.build(PART_CHARS)
         match part:
             case {"type": "text", "text": str(text)}:
                 parts.append({"type": "text", "text": text})
@@ -120,8 +118,7 @@ _decode = json.JSONDecoder(parse_int=_number, parse_constant=_no_constant).decod
 
 def parse_arguments(text: str, budget: Budget) -> Json | None:
     """Returns None unless the text is a JSON object."""
-    # Escapes can hide these values from the count that was made of the whole body.
-    budget.build(_VALUE_CHARS * (text.count(",") + text.count("[") + text.count("{")))
+    budget.parse(text)
     try:
         arguments = _decode(text)
     except ValueError:

@@ -4,12 +4,11 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from scorer.prompts.apis.options import ChatRequest
+from scorer.prompts.apis.options import ChatRequest, Count
 from scorer.prompts.settings import Json
 from scorer.request import Prompt, Reason, Request, Unscorable
 
 _MAX_KEY_CHARS = 1024
-_Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _PerPrompt = str | list[str | None] | None
 
 
@@ -20,8 +19,8 @@ class SglangFields(Struct, kw_only=True):
     extra_key: _PerPrompt = None
     lora_path: _PerPrompt = None
     session_id: str | None = None
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
     n: Annotated[int, Meta(ge=1, le=16_384)] = 1
     stream: bool | None = False
     stream_options: Json | None = None
@@ -30,6 +29,7 @@ class SglangFields(Struct, kw_only=True):
 class SglangRequest(ChatRequest, kw_only=True):
     """A request to any route. For a text or token ids, it has no messages."""
 
+    add_special_tokens: bool = True
     adapter: str | None = None
     """The adapter that the body's `lora_path` names."""
     adapter_in_name: bool = True
@@ -40,7 +40,6 @@ class SglangRequest(ChatRequest, kw_only=True):
     has_extra_key: bool = False
     unnamed_keys: tuple[str, ...] = ()
     """Those of `salt` and `adapter` that this release's events leave out, so that no match finds them."""
-    streams_usage: bool = False
     chat_body: Json | None = None
     """The same chat as a body for the chat route."""
 
@@ -55,18 +54,9 @@ class SglangRequest(ChatRequest, kw_only=True):
                 raise Unscorable(Reason.SERVER_STATE, f"the events of this SGLang release name no {key}")
         # Events do not tell an `extra_key`, and the usage of a list is a sum. Neither can be audited.
         is_predictable = len(prompts) == 1 and not self.has_extra_key
-        return Request(
-            model,
-            prompts,
-            adapter,
-            self.cache_salt,
-            samples=self.n or 1,
-            max_output_tokens=self.max_tokens,
-            reads_cache=self.cache_limit != 0,
-            has_hidden_key=self.has_extra_key,
-            reports_usage=has_usage and is_predictable and (self.streams_usage or not self.stream),
-            session_id=self.session_id if isinstance(self.session_id, str) else None,
-        )
+        request = super().request(model, adapter, prompts, has_usage and is_predictable)
+        request.reads_cache, request.has_hidden_key = self.cache_limit != 0, self.has_extra_key
+        return request
 
     def _named_adapter(self, base: str, listed: str | None) -> str | None:
         """`listed` is the adapter that the caller takes the name for. Alone, it gets the base model."""
@@ -91,7 +81,7 @@ def request_of(fields: SglangFields, model: str | None, **more: Any) -> SglangRe
             "max_tokens": fields.max_tokens if limit is None else limit,
             "n": fields.n,
             "stream": fields.stream,
-            "streams_usage": bool(fields.stream_options and fields.stream_options.get("include_usage")),
+            "stream_options": fields.stream_options,
             **more,
         }
     )

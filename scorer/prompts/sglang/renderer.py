@@ -1,30 +1,28 @@
 """Renders a chat as SGLang does: with the model's Jinja template, or in DeepSeek V3.2's format."""
 
-import datetime
 import re
 from collections.abc import Mapping
-from functools import lru_cache
 
-from jinja2 import TemplateSyntaxError, Undefined, nodes
+from jinja2 import nodes
 
 from scorer.prompts.apis.options import ChatRequest
-from scorer.prompts.budget import Budget
+from scorer.prompts.budget import VARIABLE_CHARS, Budget
 from scorer.prompts.chat import sandbox
+from scorer.prompts.chat.content_format import sglang_loops_over_content
 from scorer.prompts.chat.media import Part
-from scorer.prompts.chat.renderer import SAMPLE_STEPS, Renderer, refusal
-from scorer.prompts.chat.template import ChatTemplate
+from scorer.prompts.chat.renderer import Renderer, refusal
+from scorer.prompts.chat.template import LATE_SYSTEM_TEXT, ChatTemplate, request_template
+from scorer.prompts.formats.deepseek import BOS, DeepSeekV32Renderer, last_user_index, tool_list
+from scorer.prompts.formats.deepseek_texts import V32_TOOLS
 from scorer.prompts.settings import Json, ModelSettings
 from scorer.prompts.sglang.messages import rebuild_messages, rebuild_tool, split_last_answer, with_fixed_keys
 from scorer.prompts.sglang.options import engine_only, invalid
 from scorer.request import Reason, Unscorable
 
-_MAX_REQUEST_TEMPLATE_CHARS = 64_000  # compiling cannot be interrupted
-_VARIABLE_CHARS = 200  # what copying a variable costs the budget
 # Arguments of `apply_chat_template`. SGLang passes the first ones itself, and refuses them as kwargs.
 _TAKEN = frozenset(("conversation", "messages", "tools", "add_generation_prompt", "tokenize", "return_dict"))
 _NOT_VARIABLES = ("padding", "truncation", "max_length", "return_tensors", "tokenizer_kwargs")
 _MEDIA_WORD = re.compile("image|audio|video|vision")
-_GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\b")
 
 
 class SglangRenderer(Renderer):
@@ -60,7 +58,7 @@ class SglangRenderer(Renderer):
         """The request's template variables. The server's default effort beats the field of that name."""
         given = dict(chat.chat_template_kwargs or ())
         if given:
-            budget.build(len(given) * _VARIABLE_CHARS)
+            budget.build(len(given) * VARIABLE_CHARS)
             if given.get("reasoning_effort") is None:
                 given.pop("reasoning_effort", None)
         effort = {} if chat.reasoning_effort is None else {"reasoning_effort": chat.reasoning_effort}
@@ -79,18 +77,22 @@ class SglangJinjaRenderer(SglangRenderer):
         self.varies = bool(self._template and self._template.varies)
         self._defaults = {"documents": None, **special_tokens}
         tree = sandbox.parse(source)
-        self._takes_parts = bool(_MEDIA_WORD.search(source)) or _loops_over_content(tree)
+        self._takes_parts = bool(_MEDIA_WORD.search(source)) or sglang_loops_over_content(tree)
         self._has_low_effort = "low_effort" in source and "truncate_history_thinking" in source
         names = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
         self._reads_response_format = "response_format" in names
         self.thinking_switch = next((name for name in ("enable_thinking", "thinking") if name in names), None)
         self.reads_reasoning = any(map(_reads_reasoning, tree.find_all((nodes.Getattr, nodes.Const))))
         self.mentions_thinking = "think" in source.lower() or "reasoning" in source
-        self.merges_system = bool(_GENERATION_TAG.search(source)) or not self._shows_late_system_message()
+        shown = self._template and self._template.with_late_system_message()
+        self.merges_system = LATE_SYSTEM_TEXT not in (shown or "")
 
     def render(self, chat: ChatRequest, validated: bool, budget: Budget) -> list[Part]:
         variables = self._variables(chat, budget)
-        template = self._choose(variables.pop("chat_template", None))
+        source = variables.pop("chat_template", None)
+        template = self._template if source is None else request_template(source, "string")
+        if template is None:
+            raise refusal("the model has no chat template: set `chat_template` as SGLang's --chat-template")
         messages = rebuild_messages(chat.messages, self._takes_parts, validated, budget)
         answer = split_last_answer(messages, chat.continue_final_message)
         tools = self.shown_tools(chat, validated, budget)
@@ -117,58 +119,43 @@ class SglangJinjaRenderer(SglangRenderer):
             if self._has_low_effort and (asked or variables.get("reasoning_effort")) == "low":
                 variables.setdefault("low_effort", True)
         variables = self._defaults | variables | {"add_generation_prompt": True}
-        if (date := self.traits.date) is not None:
-            now = datetime.datetime.combine(date, datetime.datetime.now().time())
-            variables["strftime_now"] = lambda pattern: now.strftime(pattern)
+        self.set_date(variables)
         return variables
-
-    def _choose(self, source: str | None) -> ChatTemplate:
-        if source is not None:
-            if len(source) > _MAX_REQUEST_TEMPLATE_CHARS:
-                raise Unscorable(Reason.TOO_LARGE, "the request's chat template is too long")
-            return _compile(source)
-        if self._template is None:
-            raise refusal("the model has no chat template: set `chat_template` as SGLang's --chat-template")
-        return self._template
-
-    def _shows_late_system_message(self) -> bool:
-        """SGLang tries this in plain Jinja with no special tokens. A template that needs more fails."""
-        mark = "\U0010fffd"
-        turns = (("system", "t"), ("user", "t"), ("system", mark), ("user", "t"))
-        messages = [{"role": role, "content": content} for role, content in turns]
-        variables = {"add_generation_prompt": False, "strftime_now": Undefined()}
-        try:
-            return mark in self._choose(None).render(messages, variables, False, Budget(steps=SAMPLE_STEPS))
-        except Unscorable:
-            return False
-
-
-@lru_cache(maxsize=16)
-def _compile(source: str) -> ChatTemplate:
-    try:
-        return ChatTemplate(source, "string")
-    except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
-        raise refusal(f"the request's template does not compile: {error}") from None
-
-
-def _loops_over_content(tree: nodes.Template) -> bool:
-    """SGLang knows a message only by these three names."""
-    for loop in tree.find_all(nodes.For):
-        node: nodes.Node | None = loop.iter
-        while isinstance(node, nodes.Filter | nodes.Test) or (
-            isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
-        ):
-            node = node.node
-        match node:
-            case (
-                nodes.Getattr(node=nodes.Name(name="message" | "msg" | "m"), attr="content")
-                | nodes.Getitem(
-                    node=nodes.Name(name="message" | "msg" | "m"), arg=nodes.Const(value="content")
-                )
-            ):
-                return True
-    return False
 
 
 def _reads_reasoning(node: nodes.Node) -> bool:
     return "reasoning_content" in (getattr(node, "attr", None), getattr(node, "value", None))
+
+
+class SglangDeepSeekRenderer(SglangRenderer):
+    """SGLang puts the tools after the system prompt, and not before it."""
+
+    format = "deepseek_v32"
+    is_local = True
+    thinking_switch = "thinking"
+    reads_reasoning = True
+    adds_special_tokens = True
+
+    def __init__(self, settings: ModelSettings, config: Json, special_tokens: Mapping[str, str]) -> None:
+        super().__init__(settings, config, special_tokens)
+        self._writer = DeepSeekV32Renderer(settings)
+
+    def render(self, chat: ChatRequest, validated: bool, budget: Budget) -> list[Part]:
+        thinks = bool(self.kwargs(chat, budget).get("thinking"))
+        messages = rebuild_messages(chat.messages, False, validated, budget)
+        answer = split_last_answer(messages, chat.continue_final_message)
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": ""})
+        if chat.tools and self.shown_tools(chat, False, budget):
+            # Here a `tool_choice` that names one function hides none of the others.
+            messages[0]["tools"] = self.rebuilt_tools(chat.tools, validated, budget)
+        if thinks:
+            last_user = last_user_index(messages)
+            messages = [m for at, m in enumerate(messages) if at >= last_user or m["role"] != "developer"]
+        for message in messages:
+            message["reasoning"] = message.get("reasoning_content")
+            tools = message.setdefault("tools", None)
+            if message["role"] == "system":
+                message["content"] += tool_list(V32_TOOLS, tools)
+        text = BOS + "".join(self._writer.write(messages, {"thinking": thinks}, budget))
+        return [text, answer] if answer else [text]

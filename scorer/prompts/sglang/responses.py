@@ -5,6 +5,7 @@ import json
 import zlib
 from typing import Any
 
+from scorer.prompts.apis.responses import FREEFORM_INPUT, one_string
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.messages import Message
 from scorer.prompts.settings import Json
@@ -21,17 +22,9 @@ _MAX_UNPACKED_BYTES = 1_000_000
 # The wording below is SGLang's. It reaches the prompt, so not a byte may change.
 _DEVELOPER = "Developer instructions:"
 _GRAMMAR = "The payload must conform to this {} grammar:\n{}"
-_FREE_TEXT = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The freeform text payload for this tool."}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
 
 
 def responses_as_chat(fields: Json, renderer: SglangRenderer, sees_images: bool, budget: Budget) -> Json:
-    if fields.get("previous_response_id") is not None:
-        raise Unscorable(Reason.SERVER_STATE, "previous_response_id names history that only one engine holds")
     if renderer.config.get("model_type") in _OWN_CODE:
         raise engine_only("a request to /v1/responses, for this model")
     items = fields["input"]
@@ -171,7 +164,7 @@ def _tools(fields: Json, renderer: SglangRenderer, budget: Budget) -> Json:
         if not renderer.is_local and (kind in ("tool_search", "namespace") or tool.get("defer_loading")):
             raise engine_only("a chat with deferred tools, for this model")
         if kind == "custom" and tool.get("name"):
-            form, parameters = tool.get("format") or {}, _FREE_TEXT
+            form, parameters = tool.get("format") or {}, one_string(FREEFORM_INPUT)
             grammar = _GRAMMAR.format(form.get("syntax") or "lark", form.get("definition") or "")
             texts = (description, grammar if form.get("type") == "grammar" else None)
             description = "\n\n".join(filter(None, texts)) or None

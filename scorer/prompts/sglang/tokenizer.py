@@ -1,16 +1,21 @@
 """The tokenizer that SGLang makes of a model's files. It undoes some of what `transformers` 5 changes."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
+import numpy as np
 
+from scorer.prompts.budget import Budget
+from scorer.prompts.chat.media import Part
+from scorer.prompts.parts import encode_parts
 from scorer.prompts.tokenizer import hf_classes
-from scorer.prompts.tokenizer.encoder import Encoder
+from scorer.prompts.tokenizer.encoder import CHARS_PER_TOKEN, Encoder
 from scorer.prompts.tokenizer.files import json_file
 from scorer.prompts.tokenizer.hf_classes import FILE
 from scorer.prompts.tokenizer.hf_encoder import HfEncoder
 from scorer.prompts.tokenizer.variants import HfVariants
+from scorer.request import Prompt
 
 _WITH_BOS = "+bos"
 # The file's steps around a class's model, which merges even a word that the vocabulary has whole.
@@ -88,3 +93,22 @@ def special_id(encoder: Encoder, token: str) -> bytes:
         encoder = copy.copy(encoder)
         encoder.is_plain = False
     return encoder.encode_piece(token)
+
+
+def encode_continued(
+    parts: Sequence[Part],
+    encoder: Encoder,
+    add_special_tokens: bool,
+    salt: str | None,
+    budget: Budget,
+    max_chars: int,
+    bos_token: str | None,
+) -> Prompt:
+    """`parts` is a rendered chat, and then an answer to continue. SGLang encodes that apart from the rest."""
+    head = encode_parts(parts[:1], encoder, add_special_tokens, salt, budget, max_chars)
+    chat, answer = map(str, parts)
+    if head.unknown_tokens:
+        return Prompt(head.tokens, head.unknown_tokens + len(answer) // CHARS_PER_TOKEN)
+    tail = encode_parts([answer], encoder, True, salt, budget, max_chars - len(chat))
+    has_bos = bos_token is not None and tail.tokens[:1].tobytes() == special_id(encoder, bos_token)
+    return Prompt(np.concatenate((head.tokens, tail.tokens[int(has_bos) :])), tail.unknown_tokens)

@@ -164,9 +164,7 @@ def _cached_paths(repo: str, revision: str | None, wants_mistral: bool) -> dict[
 def _download(repo: str, revision: str | None, wants_mistral: bool, seconds: float) -> dict[str, Path]:
     from huggingface_hub import list_repo_files
 
-    def start(name: str) -> Future[Path | None]:
-        return _in_background(partial(_download_file, repo, name, revision))
-
+    start = partial(in_background, _download_file, repo, revision)
     # One small file first, so that a silent hub is told apart from a slow download.
     found = {_NAMES[0]: start(_NAMES[0]).result(FIRST_ANSWER_SECONDS)}
     deadline = time.monotonic() + seconds
@@ -177,7 +175,7 @@ def _download(repo: str, revision: str | None, wants_mistral: bool, seconds: flo
         raise LookupError(repo)
     config = paths["config.json"].read_bytes() if "config.json" in paths else b""
     if wants_mistral or "params.json" in paths or any(kind in config for kind in _MISTRAL_TYPES):
-        listing = _in_background(partial(list_repo_files, repo, revision=revision))
+        listing = in_background(partial(list_repo_files, repo, revision=revision))
         try:
             name = _choose_mistral_tokenizer(listing.result(FIRST_ANSWER_SECONDS), wants_mistral)
         except Exception:
@@ -188,7 +186,7 @@ def _download(repo: str, revision: str | None, wants_mistral: bool, seconds: flo
     return paths
 
 
-def _download_file(repo: str, name: str, revision: str | None) -> Path | None:
+def _download_file(repo: str, revision: str | None, name: str) -> Path | None:
     """Returns None if the repository has no such file."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
@@ -204,17 +202,18 @@ def _download_file(repo: str, name: str, revision: str | None) -> Path | None:
         raise
 
 
-def _in_background(call: Callable[[], _T]) -> Future[_T]:
+def in_background(call: Callable[..., _T], *arguments: object) -> Future[_T]:
     """Run it on a daemon thread. The hub's client cannot be cancelled, and its timeouts may be very long."""
     outcome: Future[_T] = Future()
+    outcome.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            outcome.set_result(call())
+            outcome.set_result(call(*arguments))
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="hub-download", daemon=True).start()
+    threading.Thread(target=run, name="load", daemon=True).start()
     return outcome
 
 

@@ -18,7 +18,7 @@ from scorer.prompts.byte_cache import ByteCache
 from scorer.prompts.chat import sandbox
 from scorer.prompts.chat.template import ChatTemplate
 from scorer.prompts.reuse import passes
-from scorer.prompts.reuse.outcomes import render_counts
+from scorer.prompts.reuse.passes import render_counts
 from scorer.request import Reason, Unscorable
 from tests.scorer.prompts.small_models import body, load
 from tests.tools import missing
