@@ -41,6 +41,10 @@ _PROBE_BLOCKS = 3
 _LEAST_PROBE_BLOCK = 256
 _AT_ONCE = 16
 _DROPS_BLOCK = "it computes a hit's last block again, as with EAGLE or MTP, which audits teach the router"
+_EMBEDDINGS_FIX = (
+    "set `expect_events: false`, since most embedding models cannot cache a prefix; "
+    "one with causal attention and last-token pooling can, and needs --kv-events-config"
+)
 _PREDICTION_FIX = "fix any failed token check; else see the limits in docs/exactness.md"
 
 
@@ -122,6 +126,11 @@ class _Examination:
 
     async def checks(self) -> AsyncIterator[Verdict]:
         endpoint, engine = self.endpoint, self.endpoint.engine
+        if endpoint.spec.target is None:
+            yield failed(
+                "reachable", "its name does not resolve", "correct it, or run this where DNS knows it"
+            )
+            return
         try:
             await engine.check_health(endpoint.target)
         except EngineError as error:
@@ -194,6 +203,10 @@ class _Examination:
                 yield passed(
                     "events", f"blocks of {block_size}" + ", heard by the running router" * bool(router)
                 )
+            elif path == "/v1/embeddings" and not endpoint.expects_events:
+                yield skipped("events", "none came, and none are expected")
+            elif path == "/v1/embeddings":
+                yield failed("events", "none came for an embedding", _EMBEDDINGS_FIX)
             elif router:
                 yield failed("events", "the running router heard none for the probe", fixes.no_events)
             else:

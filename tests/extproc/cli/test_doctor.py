@@ -1,5 +1,7 @@
 """The token checks of `doctor`, against fake engines in this process."""
 
+import asyncio
+import socket
 from contextlib import AsyncExitStack
 
 import pytest
@@ -88,3 +90,34 @@ async def test_an_engine_that_does_not_tokenize_is_still_checked(folder, monkeyp
     assert results(await examine(folder, CHATML, chat_template="Hello " + CHATML)) == ["skipped"] * 4 + [
         "FAIL"
     ]
+
+
+async def checks_of(folder, endpoint):
+    config = Config.model_validate(
+        {"models": [{"name": "tiny", "tokenizer": folder}], "endpoints": [endpoint]}
+    )
+    return {each.check: each for each in await doctor._examine(config, load_models(config))}
+
+
+async def test_a_name_that_does_not_resolve_is_named_as_the_cause(folder, monkeypatch):
+    async def unknown(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", unknown)
+    (finding,) = (await checks_of(folder, "engine.invalid:8000")).values()
+    assert (finding.result, finding.found) == ("FAIL", "its name does not resolve")
+
+
+@pytest.mark.parametrize(("expect_events", "result"), [(True, "FAIL"), (False, "skipped")])
+async def test_an_embedding_model_is_not_told_to_cache_prefixes(folder, monkeypatch, expect_events, result):
+    async def only_embeds(_, __, path, *___):
+        if path != "/v1/embeddings":
+            raise EngineError(f"{path} answered 404", 404)
+
+    monkeypatch.setattr(VllmEngine, "send", only_embeds)
+    monkeypatch.setattr(doctor, "_EVENT_WAIT_SECONDS", 0.1)
+    async with FakeVllm(FakeSettings(tokenizer=folder)) as fake:
+        findings = await checks_of(folder, {"address": fake.address, "expect_events": expect_events})
+    assert findings["events"].result == result
+    assert ("`expect_events: false`" in (findings["events"].fix or "")) is expect_events
+    assert "--enable-prefix-caching" not in " ".join(doctor_lines(list(findings.values())))
