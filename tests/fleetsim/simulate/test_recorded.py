@@ -77,6 +77,14 @@ def test_the_fleet_is_that_of_the_router():
         fleet_settings({"endpoints": []})
 
 
+def test_a_guessed_speed_is_not_taken_from_the_router():
+    row = {"drain": False, "ranks": 1, "prefill_rate": 18_797, "is_speed_measured": False}
+    settings, notes = fleet_settings({"endpoints": [row]}, {"cache_tokens", "block_size"})
+    assert "prefill_rate" not in settings and "Give --prefill-rate" in notes[0]
+    timed = row | {"prefill_rate": 85, "is_speed_measured": True}
+    assert fleet_settings({"endpoints": [row, timed]})[0]["prefill_rate"] == 85
+
+
 def test_the_sweep_shows_what_engines_and_cache_buy(write, tmp_path):
     # Six documents come round three times, and one engine's cache holds two of them.
     trace = write(
