@@ -9,6 +9,8 @@ from scorer.load import HolderState
 
 # A request may still be on its way to the engine, or its event on the way to us, for this long.
 _IN_TRANSIT_SECONDS = 1.0
+# An engine updates its report only between steps, and a step computes at most about this many tokens.
+_LONGEST_STEP_TOKENS = 16_384
 # An engine that was not expected to send events gets this long to send its first.
 _FIRST_EVENT_SECONDS = 5.0
 # With no report to go by, a request is taken to end this long after its prefill.
@@ -21,27 +23,32 @@ def ended_by_report(state: HolderState, excess: int, now: float) -> list[Booking
     """`excess` is how many more requests we have open than the engine has."""
     ended: list[Booking] = []
     unannounced: list[Booking] = []
+    step = state.speed.prefill_seconds(_LONGEST_STEP_TOKENS) if excess > 0 else 0
     for booking in state.open.detached:
         if len(ended) >= excess:
             break
         if not booking.is_unannounced:
             ended.append(booking)
-        elif _age(booking, now) > _IN_TRANSIT_SECONDS:
+        elif _age(booking, now) > _IN_TRANSIT_SECONDS + 2 * min(
+            booking.first_token_at - booking.sent_at, step
+        ):
             unannounced.append(booking)
     return [*ended, *unannounced][: max(excess, 0)]
 
 
 def ended_by_time(state: HolderState, now: float) -> list[Booking]:
-    return [each for each in state.open.detached if _is_over(each, state.report is not None, now)]
+    return [each for each in state.open.detached if _is_over(each, state, now)]
 
 
 def _age(booking: Booking, now: float) -> float:
     return now - (booking.detached_at or 0.0)
 
 
-def _is_over(booking: Booking, is_reported: bool, now: float) -> bool:
+def _is_over(booking: Booking, state: HolderState, now: float) -> bool:
     if (age_s := _age(booking, now)) > _LONGEST_SECONDS:
         return True
     if booking.is_unannounced:
-        return not booking.queued_tokens and booking.done_by < now and age_s > _FIRST_EVENT_SECONDS
-    return not is_reported and now > booking.done_by + _GUESSED_DECODE_SECONDS
+        # While the engine announces other prompts, this one may only be later than predicted.
+        is_silent = min(age_s, now - state.stepped_at) > _FIRST_EVENT_SECONDS
+        return not booking.queued_tokens and booking.done_by < now and is_silent
+    return not state.report and now > booking.done_by + _GUESSED_DECODE_SECONDS

@@ -57,7 +57,18 @@ def test_a_waiting_request_stays_and_one_that_runs_unannounced_does_not(gateway)
     gateway.report(0, 1, 60)
     assert gateway.ends == []
     gateway.report(1, 0, 61)
+    assert gateway.ends == [], "its prefill has only just begun"
+    gateway.report(1, 0, 66)
     assert gateway.ends == [(0, False)]
+
+
+def test_a_request_outlasts_reports_that_stand_still_during_a_long_step(gateway):
+    tokens = ids(16_000, start=1000)
+    decision = gateway.router.decide(request_of(tokens), Candidates([gateway.holder]), 0)
+    gateway.router.detach(booking := gateway.router.book(decision, 0), 0)
+    gateway.report(0, 0, 1.5)
+    gateway.router.apply(gateway.holder, [stored(tokens)], 2)
+    assert (booking.is_timed, booking.first_token_at) == (True, 2)
 
 
 def test_with_no_reports_they_end_by_time(gateway):
