@@ -74,8 +74,10 @@ async def follow(
             metrics.reloads.labels("failed").inc()
             is_expected = isinstance(error, ConfigError)
             cause = error if is_expected else "it could not be loaded"
-            log.error(f"the config file is broken, so {kept}: {cause}", exc_info=not is_expected)
+            fleet.reload_error = f"the config file is broken, so {kept}: {cause}"
+            log.error(fleet.reload_error, exc_info=not is_expected)
             return
+        fleet.reload_error = None
         metrics.reloads.labels("ok").inc()
         log.info("reloaded the config", extra=fields(endpoints=len(config.endpoints), shadow=config.shadow))
         if others := needing_a_restart(running, config):

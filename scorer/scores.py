@@ -1,11 +1,14 @@
 """Cache scores in 0..1, and the cached tokens that an engine would report."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 
 from scorer.index.block_index import BlockIndex
 from scorer.index.holder import Holder
+from scorer.match import Match
 from scorer.request import Request, common_tokens
+
+_MOST_SAMPLES = 128
 
 
 class Scale(StrEnum):
@@ -35,6 +38,21 @@ def score(
         return tokens / sum(prompt.length - prompt.length % holder.block_size for prompt in request.prompts)
 
     return {holder: scaled(holder, tokens) if tokens else 0.0 for holder, tokens in matched.items()}
+
+
+def repeated_tokens(request: Request, matches: Sequence[Match], holder: Holder) -> tuple[int, int]:
+    """The prompt tokens and the hits that an engine counts beyond the matches of the request's prompts.
+
+    It counts each sample as a request, and each sample or prompt hits the blocks of the one before it.
+    """
+    prompts, copies = request.prompts, min(max(request.samples, 1), _MOST_SAMPLES) - 1
+    size, cached = holder.block_size or 16, 0
+    for at in range(-min(len(matches), len(prompts)), 0):
+        match, tokens = matches[at], prompts[at].tokens
+        shared = common_tokens(tokens, prompts[at - 1].tokens) if at > -len(prompts) else 0
+        cached += max(match.reusable(shared // size, size) - match.cached_tokens(holder), 0)
+        cached += copies * match.reusable(len(tokens) // size, size)
+    return copies * request.prompt_tokens, cached
 
 
 def cached_tokens(index: BlockIndex, request: Request, holders: Iterable[Holder]) -> dict[Holder, int]:

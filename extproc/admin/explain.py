@@ -1,15 +1,11 @@
-"""The admin port's answers: why a request would go where, where two prompts part, and the fleet's state."""
+"""The admin port's answers: why a request would go where, and where two prompts part."""
 
-import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from extproc.fleet.counters import SCORED
-from extproc.fleet.draining import removal_rows
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from scorer import Decision, Holder, Request, Scale, cached_tokens, score
-from scorer.load import HolderState
 from scorer.request import TokenIds, common_tokens
 
 _SHOWN_TOKENS = 24
@@ -111,99 +107,4 @@ def compare(fleet: Fleet, first: Request, second: Request) -> dict[str, Any]:
         "before": text(one.tokens[max(shared - _SHOWN_TOKENS, 0) : shared]),
         "first": text(one.tokens[shared : shared + _SHOWN_TOKENS]),
         "second": text(other.tokens[shared : shared + _SHOWN_TOKENS]),
-    }
-
-
-def status(fleet: Fleet) -> dict[str, Any]:
-    rows, removal = [], removal_rows(fleet, time.monotonic())
-    for endpoint in fleet.endpoints.values():
-        counters, totals = endpoint.counters, endpoint.totals
-        report = fleet.router.last_report(endpoint.holders[0], time.monotonic())
-        states = [fleet.router.loads.holders[holder.slot] for holder in endpoint.holders]
-        problems = {
-            f"ejected: {endpoint.ejection}": bool(endpoint.ejection),
-            f"answers {endpoint.key_refusal} to the router; add its key to api_key": endpoint.key_refusal,
-            "picks not followed": fleet.pick_checks.is_ignored_for(endpoint),
-            "blind": endpoint.is_blind,
-            "drifting": endpoint.audits.is_drifting,
-            "starts new requests while it reports others as waiting": any(
-                each.intake.waiting.is_stuck for each in states
-            ),
-            "its gauge of KV use is stuck": any(each.intake.kv_use.is_stuck for each in states),
-            "tokenizer mismatch": endpoint.tokenizer_differs,
-            "unknown model": endpoint.model is None and endpoint.names is not None,
-        }
-        rows.append(
-            {
-                "address": endpoint.address,
-                "health": endpoint.availability,
-                "ejected": endpoint.ejection,
-                "responses": counters.responses
-                if any(counters.responses.values()) or not totals
-                else totals.responses,
-                "drain": bool(endpoint.spec.drain),
-                **removal[endpoint],
-                "models": [name.id for name in endpoint.names or ()],
-                "ranks": len(endpoint.ranks),
-                "events_connected": all(rank.stream.is_connected for rank in endpoint.ranks.values()),
-                "engine": endpoint.engine.kind,
-                "role": endpoint.spec.role,
-                "estimated": any(map(fleet.router.is_estimated, endpoint.holders)),
-                "block_size": max(holder.block_size for holder in endpoint.holders) or None,
-                "blocks": sum(holder.blocks for holder in endpoint.holders),
-                "in_flight": sum(map(fleet.router.running, endpoint.holders)),
-                "requests": sum(counters.requests.values()),
-                "scored_requests": counters.requests[SCORED],
-                **_hit_rates([endpoint]),
-                "prompt_tokens": counters.prompt_tokens,
-                "weight": endpoint.spec.weight,
-                "kv_tokens": report.kv_capacity_tokens if report else None,
-                **_speed(states[0]),
-                "open_requests": int(endpoint.open_requests),
-                "problems": [name for name, holds in problems.items() if holds],
-            }
-        )
-    notes = [
-        f"{each.address}: {each.rank_set.problem}"
-        for each in fleet.endpoints.values()
-        if each.rank_set.problem
-    ]
-    if fleet.pick_checks.are_ignored:
-        notes.append(
-            "Requests are not going where we pick. Compare the proxy with `prefixroute envoy-config`."
-        )
-    return {
-        "endpoints": rows,
-        "problems": notes,
-        "shadow": fleet.is_shadow,
-        **_hit_rates(fleet.endpoints.values()),
-        "queue": {"requests": len(fleet.queue), "saturation": fleet.saturation("")},
-    }
-
-
-def _speed(state: HolderState) -> dict[str, float | None]:
-    speed = state.speed
-    return {
-        "is_speed_measured": speed.is_measured,
-        "prefill_rate": round(1 / speed.per_token),
-        "doubling_position": round(speed.per_token / speed.per_attended),
-        "step_seconds": speed.per_step,
-        "context_seconds": speed.per_context,
-        "usual_output_tokens": round(state.traffic.usual_output_tokens),
-    }
-
-
-def _hit_rates(endpoints: Collection[Endpoint]) -> dict[str, float | None]:
-    def rate(tokens: int, of: int) -> float | None:
-        return tokens / of if of else None
-
-    prompt = sum(each.counters.prompt_tokens for each in endpoints)
-    audited = sum(each.audits.actual_prompt + each.audits.of_estimates["prompt"] for each in endpoints)
-    found = sum(each.audits.actual_cached + each.audits.of_estimates["cached"] for each in endpoints)
-    estimated = sum(each.counters.estimated_tokens["sent"] for each in endpoints)
-    return {
-        "hit_rate": rate(sum(each.counters.expected_tokens for each in endpoints), prompt),
-        "estimated_hit_rate": rate(estimated, prompt) if estimated else None,
-        "audited_hit_rate": rate(found, audited),
-        "possible_hit_rate": rate(sum(each.counters.best_expected_tokens for each in endpoints), prompt),
     }

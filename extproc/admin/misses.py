@@ -11,6 +11,7 @@ _FIXES = {
         "Unless engines have restarted or send no events, add KV cache, by engines or a CPU tier. "
         "`prefixroute simulate` shows what that buys."
     ),
+    Cause.EVICTED_WAITING: "The engines get more requests at once than their KV cache holds. Add engines.",
     Cause.ELSEWHERE: "Unless this is shadow mode, the warm engines were too busy. Add engines.",
 }
 
@@ -40,6 +41,8 @@ def _describe(finding: Finding, now: float) -> dict[str, object]:
             fix = "Send the same tools in the same order, with their keys in the same order."
     elif finding.cause is Cause.EVICTED:
         summary = f"the cache is too small; {each:,} tokens a request were evicted before they came back"
+    elif finding.cause is Cause.EVICTED_WAITING:
+        summary = f"{each:,} tokens a request were cached when it was sent, and gone when its turn came"
     else:
         summary = f"{each:,} tokens a request were cached on another engine"
     return {

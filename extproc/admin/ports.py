@@ -17,6 +17,7 @@ from extproc import addresses
 from extproc.admin import explain
 from extproc.admin.explain_split import add_split
 from extproc.admin.misses import describe_misses
+from extproc.admin.status import status
 from extproc.config.schema import Config
 from extproc.errors import cannot_listen
 from extproc.fleet.fleet import Fleet
@@ -130,8 +131,8 @@ def admin_app(config: Config, fleet: Fleet, reader: Reader, scheduler: Scheduler
         first, second = [(await read(request, bytes(body)))[1] for body in bodies]
         return _json(explain.compare(fleet, first, second))
 
-    async def status(_: web.Request) -> web.Response:
-        return _json(explain.status(fleet))
+    async def state(_: web.Request) -> web.Response:
+        return _json(status(fleet))
 
     async def misses(_: web.Request) -> web.Response:
         return _json(describe_misses(fleet.misses))
@@ -141,7 +142,7 @@ def admin_app(config: Config, fleet: Fleet, reader: Reader, scheduler: Scheduler
         [
             web.post("/explain/{path:.*}", explain_one),
             web.post("/compare/{path:.*}", compare_two),
-            web.get("/status", status),
+            web.get("/status", state),
             web.get("/misses", misses),
         ]
     )

@@ -6,6 +6,7 @@ _CAUSES = {
     "never_seen": "never seen",
     "diverged": "diverged from a known prefix",
     "evicted": "evicted",
+    "evicted_waiting": "evicted while waiting",
     "elsewhere": "cached on another engine",
 }
 

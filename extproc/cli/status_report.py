@@ -6,6 +6,17 @@ from extproc.cli.layout import Answer, counted, paragraphs, percent, table, wrap
 from extproc.engines.kinds import DEFAULT_KIND, KINDS
 
 _SHOWN_MODELS = 3
+RATES = {
+    "audited": ("achieved", "engine_prompt_tokens"),
+    "predicted": ("predicted", "prompt_tokens"),
+    "possible": ("possible", "prompt_tokens"),
+}
+"""The name of each hit rate, and the tokens of which it is a share."""
+_MOSTLY = {
+    "queue": "waiting for its share in the router's queue",
+    "cache": "computing what missed the cache; `prefixroute misses` says why",
+    "engine": "on a slow or busy engine, above all {slowest_endpoint}",
+}
 _GUESSED_SPEED = "No prefill has been timed yet, so the engines' speed is a guess."
 
 
@@ -15,6 +26,7 @@ def status_lines(answer: Answer) -> list[str]:
         engine_lines(answer),
         speed_lines(answer),
         fleet_lines(answer),
+        tenant_lines(answer),
         removal_lines(answer),
         problem_lines(answer),
     )
@@ -23,11 +35,8 @@ def status_lines(answer: Answer) -> list[str]:
 def endpoint_table(answer: Answer) -> list[str]:
     if not answer["endpoints"]:
         return ["The router has no endpoints. Check `endpoints` and `discovery`."]
-    rates = (
-        {"hit rate\nnow": "hit_rate", "hit rate\npossible": "possible_hit_rate"}
-        if answer.get("shadow")
-        else {"predicted\nhit rate": "hit_rate", "audited\nhit rate": "audited_hit_rate"}
-    )
+    beside = "possible" if answer.get("shadow") else "predicted"
+    rates = {"achieved\nhit rate": "audited_hit_rate", f"{beside}\nhit rate": f"{beside}_hit_rate"}
     return table(
         ["endpoint", "state", "events", "blocks", "in\nflight", "requests", "4xx", "5xx", *rates],
         (
@@ -47,10 +56,10 @@ def endpoint_table(answer: Answer) -> list[str]:
     )
 
 
-def _rate(row: Answer, key: str) -> str | None:
-    if key == "hit_rate" and row.get("estimated") and row.get("estimated_hit_rate"):
-        return f"~{percent(row['estimated_hit_rate'])}"
-    return percent(row.get(key))
+def _rate(row: Answer, key: str) -> str:
+    if key != "predicted_hit_rate":
+        return percent(row.get(key))
+    return "~" * bool(row.get("estimated_hit_rate")) + percent(row.get(key, row["hit_rate"]))
 
 
 def _state(row: Answer) -> str:
@@ -121,17 +130,34 @@ def fleet_lines(answer: Answer) -> list[str]:
     lines = []
     if answer.get("shadow"):
         lines += wrapped("Shadow mode: the router scores and counts requests, and steers none.")
-    if answer.get("hit_rate") is not None:
-        rates = predicted_rates(answer["hit_rate"], answer.get("possible_hit_rate"), answer.get("shadow"))
-        audited = answer.get("audited_hit_rate")
-        audit = "none audited yet" if audited is None else f"{percent(audited)} audited"
-        if estimated := answer.get("estimated_hit_rate"):
-            rates += f"; {percent(estimated)} estimated where there are no events"
-        lines += wrapped(f"Hit rate since the start: {rates}; {audit}.")
-    if queue := answer.get("queue"):
+    if rates := hit_rates(answer):
+        lines += wrapped(f"Hit rate since the start: {rates}.")
+    if (evicted := answer.get("evicted_waiting_tokens", 0) / (answer.get("prompt_tokens") or 1)) >= 0.001:
+        lines += wrapped(f"{percent(evicted)} of prompt tokens were evicted while their request waited.")
+    if (queue := answer.get("queue")) and queue.get("off"):
+        lines += wrapped(f"Queue: off, since {queue['off']}.")
+    elif queue:
         waiting = counted(queue["requests"], "request")
         lines += wrapped(f"Queue: {waiting} waiting. The fleet is {queue['saturation']:.0%} saturated.")
     return lines
+
+
+def tenant_lines(answer: Answer) -> list[str]:
+    rows = answer.get("tenants", [])
+    times = {"TTFT\np50, s": "ttft_p50", "TTFT\np90, s": "ttft_p90"}
+    times |= {"in our\nqueue, s": "queue", "cache\nmisses, s": "cache", "in the\nengine, s": "engine"}
+    has_models = len({row["model"] for row in rows}) > 1
+    cells, notes = [], []
+    for row in rows:
+        name = f"{row['tenant']} on {row['model'] or 'no known model'}" if has_models else row["tenant"]
+        seconds = (
+            None if (value := row[f"{key}_seconds"]) is None else f"{value:.2f}" for key in times.values()
+        )
+        cells.append((name, row["requests"], row["refused"], percent(row["hit_rate"]), *seconds))
+        if row["mostly"]:
+            notes += wrapped(f"{name} spends most of its TTFT {_MOSTLY[row['mostly']].format_map(row)}.")
+    headings = ["last 5 minutes\ntenant", "requests", "refused", "hit\nrate", *times]
+    return table(headings, cells) + notes if rows else []
 
 
 def removal_lines(answer: Answer) -> list[str]:
@@ -147,14 +173,10 @@ def removal_lines(answer: Answer) -> list[str]:
     return lines
 
 
-def predicted_rates(hit_rate: float, possible: float | None, is_shadow: bool | None) -> str:
-    if is_shadow:
-        return f"{percent(hit_rate)} now, {percent(possible)} possible (both predicted)"
-    return f"{percent(hit_rate)} predicted" + ("" if possible is None else f", {percent(possible)} possible")
+def hit_rates(answer: Answer) -> str:
+    rates = ((answer.get(f"{key}_hit_rate"), name) for key, (name, _) in RATES.items())
+    return ", ".join(f"{percent(rate)} {name}" for rate, name in rates if rate is not None)
 
 
 def problem_lines(answer: Answer) -> list[str]:
-    problems = [
-        f"{row['address']}: {', '.join(row['problems'])}" for row in answer["endpoints"] if row["problems"]
-    ]
-    return [line for each in (*problems, *answer.get("problems", ())) for line in wrapped(each, "Problem: ")]
+    return [line for each in answer.get("problems", ()) for line in wrapped(each, "Problem: ")]

@@ -4,7 +4,7 @@ import json
 import signal
 import sys
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -72,6 +72,8 @@ def _frames(address: str, answers: Iterator[Answer | str]) -> Iterator[list[str]
             title,
             status_report.fleet_lines(answer) + recent_lines(oldest, answer, now - since),
             status_report.problem_lines(answer),
+            status_report.removal_lines(answer),
+            status_report.tenant_lines(answer),
             status_report.endpoint_table(answer),
             status_report.engine_lines(answer),
         )
@@ -82,21 +84,20 @@ def recent_lines(before: Answer, after: Answer, seconds: float) -> list[str]:
     if not seconds:
         return []
     earlier = {row["address"]: row for row in before["endpoints"]}
-    requests = tokens = cached = possible = 0.0
+    rises, rates = defaultdict[str, float](float), status_report.RATES
     for row in after["endpoints"]:
         old = earlier.get(row["address"])
         # An endpoint that is new, or that was replaced, has counted from zero.
         for sign, each in [(1, row), (-1, old)] if old and old["requests"] <= row["requests"] else [(1, row)]:
-            prompt_tokens = sign * each.get("prompt_tokens", 0)
-            requests += sign * each["requests"]
-            tokens += prompt_tokens
-            cached += prompt_tokens * (each["hit_rate"] or 0)
-            possible += prompt_tokens * (each.get("possible_hit_rate") or 0)
-    line = f"Last {seconds:.0f} s: {requests / seconds:,.1f} requests/s"
-    if tokens > 0:
-        rates = (max(0.0, cached / tokens), max(0.0, possible / tokens))
-        line += f"; hit rate {status_report.predicted_rates(*rates, after.get('shadow'))}"
-    return wrapped(f"{line}.")
+            for key in ("requests", "prompt_tokens", "engine_prompt_tokens"):
+                rises[key] += sign * each.get(key, 0)
+            for key, (_, of) in rates.items():
+                rises[key] += sign * each.get(of, 0) * (each.get(f"{key}_hit_rate") or 0)
+    shares = {
+        f"{key}_hit_rate": max(0, rises[key] / rises[of]) for key, (_, of) in rates.items() if rises[of] > 0
+    }
+    hits = f"; hit rate {status_report.hit_rates(shares)}" if shares else ""
+    return wrapped(f"Last {seconds:.0f} s: {rises['requests'] / seconds:,.1f} requests/s{hits}.")
 
 
 def _cropped(lines: list[str], height: int) -> list[str]:

@@ -42,6 +42,11 @@ class EventSource:
     replay: str | None = None
 
 
+class Usage(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+
+
 class RankWork(NamedTuple):
     """Running totals of one rank, by which we can tell that it should have sent events."""
 
@@ -60,6 +65,14 @@ class Totals:
     responses: Mapping[str, int]
     """Responses to inference requests, by status class such as `5xx`."""
     finished_requests: int = 0
+    usage: Usage | None = None
+    """The sum of its responses' usage. The two counts above may count a waiting request at each try."""
+    pulled_tokens: int = 0
+    """The part of that usage's hits that came from another engine or tier."""
+
+    @property
+    def served(self) -> Usage:
+        return self.usage or Usage(self.prompt_tokens, self.cached_tokens)
 
     @property
     def errors(self) -> int:
@@ -78,11 +91,6 @@ class EngineMetrics:
     is_asleep: bool
     progress: dict[int, int] = field(default_factory=dict)
     """For each rank, a number that changes while it computes."""
-
-
-class Usage(NamedTuple):
-    prompt_tokens: int
-    cached_tokens: int
 
 
 class ChatPrompt(NamedTuple):

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from extproc.events.counters import EventCounters, zeros
 from extproc.fleet.health.signals import EJECTIONS
+from scorer import Decision, Holder
+from scorer.scores import repeated_tokens
 
 SCORED = "scored"
 _ID_OUTCOMES = """
@@ -20,6 +22,10 @@ class EndpointCounters(EventCounters):
     expected_tokens: int = 0
     """The cached tokens, and those that requests just ahead are computing."""
     best_expected_tokens: int = 0
+    predicted_tokens: int = 0
+    """The expected tokens, or the estimated ones where those are more."""
+    evicted_tokens: int = 0
+    """Those of them that were evicted while their request waited."""
     estimated_tokens: dict[str, int] = field(default_factory=lambda: zeros("sent", "conversation"))
     """Tokens that were probably cached, by what the estimate rests on."""
     responses: dict[str, int] = field(default_factory=lambda: zeros("2xx", "3xx", "4xx", "5xx"))
@@ -30,13 +36,25 @@ class EndpointCounters(EventCounters):
     token_ids: dict[str, int] = field(default_factory=lambda: zeros(*_ID_OUTCOMES.split()))
     token_id_checks: dict[str, int] = field(default_factory=lambda: zeros("equal", "different", "failed"))
 
-    def add_scored(
-        self, prompt: int, cached: int, best_cached: int, expected: int, best_expected: int, requests: int = 1
+    def add_tokens(
+        self, decision: Decision, cached: int, holder: Holder | None = None, best: int = 0
     ) -> None:
-        """A split request counts on its decoder, and only its tokens count on its prefiller."""
-        self.requests[SCORED] += requests
+        """`holder` and `best` are for a request that went where it liked, and so was booked nowhere."""
+        request, known, estimated = decision.request, decision.view.known, 0
+        if decision.view.estimated is not None and not holder:
+            estimated = decision.estimated_tokens
+            self.estimated_tokens["sent" if request else "conversation"] += estimated
+        if not request:
+            return
+        expected, more_prompt, more = cached, 0, 0
+        if not holder:
+            expected, best = max(cached, int(known[decision.position])), int(known[known.argmax()])
+        if request.samples > 1 or len(request.prompts) > 1:
+            more_prompt, more = repeated_tokens(request, decision.matches, holder or decision.holder)
+        prompt, best_cached = decision.prompt_tokens + more_prompt, decision.best_cached_tokens()
         self.prompt_tokens += prompt
-        self.cached_tokens += cached
-        self.best_cached_tokens += best_cached
-        self.expected_tokens += expected
-        self.best_expected_tokens += best_expected
+        self.cached_tokens += cached + more
+        self.expected_tokens += expected + more
+        self.predicted_tokens += max(expected, estimated) + more
+        self.best_cached_tokens += min(best_cached + more, prompt)
+        self.best_expected_tokens += min(max(best, best_cached) + more, prompt)

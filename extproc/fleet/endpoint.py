@@ -51,12 +51,12 @@ class Endpoint:
         self.rank_set = RankSet(spec, wiring, _PresentFormat(self), self.counters, changed)
         self.rank_set.remote_ranks_fix = self.engine.fixes.remote_ranks
         self.ranks = self.rank_set.by_number
-        self.audits = Audits(self.address, self.engine.fixes.no_cached_tokens)
+        self.audits = Audits(self.address, self.counters, self.engine.fixes.no_cached_tokens)
         self.totals: Totals | None = None
         """The engine's counters at the last scrape."""
         self.context_tokens = sys.maxsize
         """The longest prompt and output that it takes."""
-        self.pool_expects_events = True
+        self.pool_expects_events, self.pool_splits = True, False
         self.probe_answers: dict[str, list[int]] = {}
         self.tokenizer_differs = False
         self.starts = 0
@@ -116,6 +116,19 @@ class Endpoint:
     @property
     def is_down(self) -> bool:
         return self.availability == "down"
+
+    @property
+    def state(self) -> str:
+        """A drained engine may stop. But discovery also drains a pod that has failed, and that is down."""
+        is_failing = self.availability != "up" and (self.spec.is_discovered or not self.spec.drain)
+        if is_failing or not (self.ejection or self.spec.drain):
+            return self.availability
+        return "ejected" if self.ejection else "draining"
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether it is up, and some rank of it is not ejected."""
+        return self.is_up and any(rank.health.state not in EJECTIONS for rank in self.ranks.values())
 
     @property
     def ejection(self) -> str | None:
@@ -202,7 +215,7 @@ class Endpoint:
         if engine is before or (has_blocks and not is_confirmed):
             return False
         self.engine, self._next_engine = engine, None
-        self.audits = Audits(self.address, engine.fixes.no_cached_tokens)
+        self.audits = Audits(self.address, self.counters, engine.fixes.no_cached_tokens)
         self.rank_set.remote_ranks_fix = engine.fixes.remote_ranks
         self.totals = None
         if type(engine.events) is not type(before.events):
@@ -230,14 +243,9 @@ class Endpoint:
         before, totals, was_blind = self.totals, metrics.totals, self.is_blind
         self.totals = totals or before
         self.rank_set.saw_in_metrics(metrics.reports)
-        has_new_errors = False
-        if before and totals:
-            self.audits.add_counted(
-                totals.prompt_tokens - before.prompt_tokens,
-                totals.cached_tokens - before.cached_tokens,
-                totals.errors - before.errors,
-            )
-            has_new_errors = totals.responses.get("5xx", 0) > before.responses.get("5xx", 0)
+        has_new_errors = bool(
+            before and totals and totals.responses.get("5xx", 0) > before.responses.get("5xx", 0)
+        )
         # An engine of one rank may number it otherwise than we do.
         is_matched = len(metrics.reports) == len(self.ranks)
         reported = sorted(metrics.reports) if is_matched else [-1] * len(self.ranks)
@@ -246,9 +254,19 @@ class Endpoint:
             if report := metrics.reports.get(its_number):
                 self._router.report(rank.holder, report, now)
             self.observe(self._polled(rank, metrics, its_number, has_new_errors), now, rank.holder)
+        self.audits.add_counted(*self._counted_since(before), now)
         self.rank_set.settle()
         if self.is_blind and not was_blind:
             log.warning(self.rank_set.problem or _BLIND, extra=fields(endpoint=self.address))
+
+    def _counted_since(self, before: Totals | None) -> tuple[int, int, int]:
+        """The rise of its prompt tokens, hits and errors. What a decoder pulls counts on the prefiller."""
+        if not before or not (totals := self.totals) or self.needs_prefiller:
+            return 0, 0, 0
+        is_decoder = self.pool_splits and self.spec.role != "prefill"
+        pulled = totals.pulled_tokens - before.pulled_tokens if is_decoder else 0
+        (prompt, cached), (prompt_before, cached_before) = totals.served, before.served
+        return prompt - prompt_before - pulled, cached - cached_before - pulled, totals.errors - before.errors
 
     def _polled(self, rank: Rank, metrics: EngineMetrics, number: int, has_new_errors: bool) -> Polled:
         progress, work = metrics.progress.get(number), metrics.work.get(number)

@@ -24,6 +24,7 @@ from extproc.fleet.poller import Poller
 from extproc.fleet.prober import Prober
 from extproc.fleet.ranks import EventWiring, Rank
 from extproc.fleet.shared_listener import Senders, SharedListener
+from extproc.fleet.tenant_counts import TenantCounts
 from extproc.fleet.tokenizer_check import TokenizerCheck
 from extproc.fleet.weights import Shares
 from extproc.logs import fields, log
@@ -71,6 +72,11 @@ class Fleet:
         """A backlog of events waits while `is_deciding` says that a request needs the event loop."""
         self.models = dict(models)
         self.misses = MissCounter(config.tenants)
+        self.tenants = TenantCounts(config)
+        self.reload_error: str | None = None
+        """Why the config file was not applied, until it is repaired."""
+        self.proxy_without_time = ""
+        """`envoy` or `gateway`, if the last request's proxy would not have let us hold it."""
         self.shares = Shares()
         index = BlockIndex(
             max_blocks=config.max_index_blocks,
@@ -81,7 +87,7 @@ class Fleet:
         self.queue = Queue(self.router, config.queue.limits())
         self.endpoints: dict[str, Endpoint] = {}
         self.connections = Connections(config)
-        self._stated_kind = config.engine
+        self._stated_kind, self._splits = config.engine, config.disaggregation is not None
         self._proxy_health_path = proxy_health_path(config)
         self._default_engine = AdapterChoice(self.connections.calls_for("both"), config.engine).first()
         self.sockets = EventSockets(is_deciding)
@@ -120,6 +126,16 @@ class Fleet:
         if self._eligibility is None:
             self._eligibility = Eligibility(self.catalog)
         return self._eligibility
+
+    @property
+    def is_queue_disarmed(self) -> bool:
+        """Whether the config has the queue on, and the shipped Envoy has a bootstrap that keeps it off."""
+        return self.proxy_without_time == "envoy" and self.queue.limits.longest_wait_s > 0
+
+    def serving(self) -> dict[str, int]:
+        """For each model, how many of its endpoints are up and not ejected."""
+        live = [each.model.name for each in self.endpoints.values() if each.model and each.is_serving]
+        return {model.name: live.count(model.name) for model in self.models.values()}
 
     def endpoint_at(self, target: str) -> Endpoint | None:
         return next((each for each in self.endpoints.values() if each.target == target), None)
@@ -207,6 +223,7 @@ class Fleet:
             now = time.monotonic()
             self.router.expire(now)
             self.pick_checks.check(now)
+            self.tenants.turn(now)
             for endpoint in self.endpoints.values():
                 endpoint.choose_estimates()
 
@@ -295,7 +312,7 @@ class Fleet:
         endpoint = Endpoint(spec, choice, self._wiring, self._changed, self.prober.start)
         poller = Poller(endpoint, self.endpoints, self.models, self.tokenizer_check, self.prober)
         poller.match_model(None)
-        endpoint.pool_expects_events = self._expects_events
+        endpoint.pool_expects_events, endpoint.pool_splits = self._expects_events, self._splits
         endpoint.rank_set.subscribe()
         endpoint.choose_estimates()
         self.endpoints[spec.address], self._pollers[spec.address] = endpoint, poller

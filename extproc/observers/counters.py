@@ -2,8 +2,10 @@
 
 import logging
 import time
+from bisect import bisect_left
 
 from extproc.fleet.fleet import Fleet
+from extproc.fleet.tenant_counts import TTFT_BUCKETS
 from extproc.logs import at_most_every, fields, log
 from extproc.metrics import Metrics
 from extproc.pipeline.outcomes import (
@@ -11,10 +13,11 @@ from extproc.pipeline.outcomes import (
     Ending,
     LeftQueue,
     Moved,
+    NotPlanned,
     Planned,
+    Prefilled,
     Previewed,
     Responded,
-    Sent,
     Split,
 )
 from extproc.pipeline.request import Request
@@ -40,7 +43,40 @@ class Counters:
             self._metrics.removed_transfer_params.inc()
         if leg.prompt_tokens and self._fleet.catalog.has_weights:
             self._fleet.shares.count(leg.holder, leg.endpoint.spec.weight)
-        _count_tokens(computes)
+        computes.leg.endpoint.counters.add_tokens(computes.decision, computes.leg.cached_tokens)
+        caller = request.head.caller
+        self._fleet.proxy_without_time = (
+            "" if caller.hold_seconds else "envoy" if caller.is_shipped_envoy else "gateway"
+        )
+
+    def on_not_planned(self, refused: NotPlanned) -> None:
+        request, fleet = refused.request, self._fleet
+        model = fleet.models.get(request.tokens.model if request.tokens else request.name or "")
+        fleet.tenants.row(model.name if model else "", request.tenant, request.priority)[
+            "refused", refused.code
+        ] += 1
+        fleet.tenants.refused_at[refused.code] = time.monotonic()
+
+    def on_prefilled(self, prefilled: Prefilled) -> None:
+        arrival, endpoint, booking, serves, _ = prefilled
+        holder, router, first_token_at = booking.holder, self._fleet.router, serves.first_token_at
+        if not serves.is_timed:
+            first_token_at = time.monotonic()
+            # One that has ended while its event was due had no token before that.
+            is_due = serves.queued_tokens and serves.is_unannounced and serves.detached_at is None
+            if not is_due or router.is_estimated(holder):
+                factor = 1 if booking.is_timed else endpoint.audits.ttft_factor.value
+                predicted = booking.sent_at + (booking.first_token_at - booking.sent_at) * factor
+                first_token_at = min(first_token_at, predicted)
+        seconds, cached = first_token_at - arrival.at, max(booking.cached_tokens - booking.evicted_tokens, 0)
+        row = self._fleet.tenants.row(holder.model or "", arrival.tenant, arrival.priority)
+        row[bisect_left(TTFT_BUCKETS, seconds)] += 1
+        row["ttft_seconds"] += seconds
+        row["endpoint", endpoint.address] += first_token_at - booking.sent_at
+        row["prompt_tokens"] += booking.prompt_tokens
+        row["cached_tokens"] += cached
+        speed = router.loads.traffic(holder.slot).speed
+        row["prefill_seconds"] += speed.prefill_seconds(booking.prompt_tokens - cached, cached)
 
     def on_previewed(self, previewed: Previewed) -> None:
         self._decided(previewed.request, previewed.outcome, 0.0, previewed.decision)
@@ -73,6 +109,12 @@ class Counters:
     def _decided(self, request: Request, outcome: str, held_seconds: float, decision: Decision) -> None:
         """Counts what belongs to the router, wherever the request then goes."""
         self._metrics.decision_seconds.observe(time.monotonic() - request.arrived_at - held_seconds)
+        if request.api:
+            row = self._fleet.tenants.row(decision.holder.model or "", request.tenant, request.priority)
+            row["requests"] += 1
+            if held_seconds:
+                row["held_requests"] += 1
+                row["wait_seconds"] += held_seconds
         if decision.request:
             self._metrics.tokenize_seconds(decision.request.model).observe(request.read_seconds)
         else:
@@ -91,17 +133,3 @@ def details_of(fleet: Fleet, request: Request, decision: Decision) -> dict[str, 
         "prompt_tokens": decision.prompt_tokens if decision.request else None,
         "cached_tokens": decision.cached_tokens(decision.holder),
     }
-
-
-def _count_tokens(computes: Sent) -> None:
-    leg, decision = computes
-    counters, known = leg.endpoint.counters, decision.view.known
-    if decision.view.estimated is not None:
-        counters.estimated_tokens["sent" if decision.request else "conversation"] += decision.estimated_tokens
-    if decision.request:
-        cached, best_cached = leg.cached_tokens, decision.best_cached_tokens()
-        expected, best = (
-            max(cached, int(known[decision.position])),
-            max(best_cached, int(known[known.argmax()])),
-        )
-        counters.add_scored(leg.prompt_tokens, cached, best_cached, expected, best, requests=0)

@@ -3,7 +3,7 @@
 The proxy may tell us with the response. Otherwise the engine that announces the whole prompt has got it. A
 prompt that was already cached in full causes no event, so if no other engine announces it, it went there.
 
-A request is booked on its engine as soon as that is known, so that the engine's speed is learned as usual.
+A request is booked on its engine as soon as that is known, so that its events time it as usual.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from itertools import islice
 
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
-from scorer import Candidates, Decision, Holder, Match, Request, Stored
+from scorer import Booking, Candidates, Decision, Holder, Match, Request, Stored
 from scorer.events import Event
 from scorer.index.keys import prefix_name
 from scorer.request import common_tokens
@@ -34,14 +34,15 @@ class _Sought:
     decision: Decision
     request: Request
     sent_at: float
-    found: Callable[[Holder | None], None]
+    found: Callable[[Booking], None]
     new_prefix: int
     size: int
     timer: asyncio.TimerHandle | None = None
+    is_booked: bool = False
 
 
 class Locator:
-    """It calls each request's `found` once, with None if it cannot locate the request."""
+    """It calls each request's `found` with its booking, unless it cannot locate the request."""
 
     def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
         self._fleet = fleet
@@ -58,19 +59,14 @@ class Locator:
         return max(cached_tokens, shared - shared % _NEW_TOKENS_NAMED)
 
     def seek(
-        self,
-        number: int,
-        decision: Decision,
-        request: Request,
-        found: Callable[[Holder | None], None],
-        now: float,
+        self, number: int, decision: Decision, request: Request, found: Callable[[Booking], None], now: float
     ) -> None:
         new_prefix = prefix_name(request, decision.best_cached_tokens() + _NEW_TOKENS_NAMED)
         sought = _Sought(decision, request, now, found, new_prefix, request.kept_bytes)
         self._sought[number] = sought
         self._by_new_prefix[new_prefix] = request
         self._bytes += sought.size
-        if request.prompt_tokens - decision.best_cached_tokens() > 2 * _NEW_TOKENS_NAMED:
+        if request.prompt_tokens - decision.expected.min() > 2 * _NEW_TOKENS_NAMED:
             self._unbooked[sought] = None
             self._fleet.router.before_apply = self._book_announced
         sought.timer = asyncio.get_running_loop().call_later(_FIRST_LOOK_SECONDS, self._look, number)
@@ -81,7 +77,6 @@ class Locator:
         endpoint = self._fleet.endpoint_at(target)
         # Of several ranks, only the events can tell which.
         if number in self._sought and endpoint and len(endpoint.ranks) == 1:
-            self._book(self._sought[number], endpoint.holders[0])
             self._settle(number, endpoint.holders[0])
 
     def failed(self, number: int) -> None:
@@ -100,11 +95,13 @@ class Locator:
                     self._book(found, holder)
 
     def _book(self, sought: _Sought, holder: Holder) -> None:
-        if sought in self._unbooked and not holder.is_removed:
-            del self._unbooked[sought]
-            router = self._fleet.router
+        if not sought.is_booked and not holder.is_removed:
+            self._unbooked.pop(sought, None)
+            sought.is_booked, router = True, self._fleet.router
             decision = router.decide(sought.request, Candidates([holder]), sought.sent_at)
-            router.detach(router.book(decision, sought.sent_at), time.monotonic())
+            booking = router.book(decision, sought.sent_at)
+            router.detach(booking, time.monotonic())
+            sought.found(booking)
 
     def _look(self, number: int) -> None:
         sought = self._sought[number]
@@ -132,6 +129,8 @@ class Locator:
     def _settle(self, number: int, holder: Holder | None) -> None:
         sought = self._sought.pop(number)
         self._bytes -= sought.size
+        if holder:
+            self._book(sought, holder)
         self._unbooked.pop(sought, None)
         if not self._unbooked:
             self._fleet.router.before_apply = None
@@ -139,5 +138,4 @@ class Locator:
             del self._by_new_prefix[sought.new_prefix]
         if sought.timer:
             sought.timer.cancel()
-        self._results.labels("located" if holder else "not_located").inc()
-        sought.found(holder)
+        self._results.labels("located" if sought.is_booked else "not_located").inc()

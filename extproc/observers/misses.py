@@ -10,10 +10,10 @@ from typing import NamedTuple
 import scorer
 from extproc.fleet.fleet import Fleet
 from extproc.observers.recorder import Recorder
-from extproc.pipeline.outcomes import Planned, Previewed
+from extproc.pipeline.outcomes import Planned, Prefilled, Previewed
 from extproc.pipeline.request import Request
 from scorer import Holder
-from scorer.misses import Finding, Miss
+from scorer.misses import Cause, Finding, Miss
 from scorer.misses.parts import name_part
 
 _LONGEST_DEFERRAL_SECONDS = 0.1
@@ -53,6 +53,13 @@ class Misses:
         number, request, _, decision, best = previewed
         if decision.request:
             self._observe(_Scored(number, request, decision.request, decision.holder, best, best))
+
+    def on_prefilled(self, prefilled: Prefilled) -> None:
+        arrival, endpoint, booking = prefilled[:3]
+        if booking.evicted_tokens and (tokens := min(booking.evicted_tokens, booking.cached_tokens)):
+            endpoint.counters.evicted_tokens += tokens
+            model, by_cause = booking.holder.model or "", {Cause.EVICTED_WAITING: tokens}
+            self._fleet.misses.count(model, by_cause, time.monotonic(), arrival.tenant, arrival.request_id)
 
     def _observe(self, scored: _Scored) -> None:
         if self._recorder is None:

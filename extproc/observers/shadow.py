@@ -5,12 +5,14 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
+from extproc.fleet.counters import SCORED
 from extproc.fleet.fleet import Fleet
 from extproc.metrics import Metrics
 from extproc.observers.locator import Locator
-from extproc.pipeline.outcomes import Ending, Observers, Passed, Previewed
-from extproc.pipeline.request import Request, Summary
-from scorer import Decision, Holder
+from extproc.pipeline.outcomes import Ending, Observers, Passed, Prefilled, Previewed
+from extproc.pipeline.request import Arrival, Request, Summary
+from scorer import Booking, Decision
+from scorer.misses import Cause
 
 
 @dataclass(slots=True)
@@ -53,37 +55,45 @@ class Shadow:
 
     def watch(self, request: Request, decision: Decision | None) -> _Watched:
         """`decision` is None if we would have refused the request."""
-        number, locator = next(self._numbers), self._locator
+        number, locator, arrival, now = next(self._numbers), self._locator, request.arrival, time.monotonic()
         if decision is None:
-            return _Watched(Summary("", 0, "no_endpoint"), number, locator, self._observers)
+            return _Watched(Summary("", 0, "no_endpoint", arrival=arrival), number, locator, self._observers)
         holder, tokens, best = decision.holder, decision.request, 0
         endpoint = self._fleet.catalog.endpoint_of[holder]
+        outcome = request.outcome_on(endpoint.engine.kind, tokens is not None)
+        first_token_at = now + self._fleet.router.ttft_seconds(decision, decision.position)
+        details = None, arrival, decision.prompt_tokens if tokens else 0, arrival.at, first_token_at
+        summary = Summary(
+            endpoint.address, decision.cached_tokens(holder), outcome, endpoint.rank_shown(holder), *details
+        )
+        watched = _Watched(summary, number, locator, self._observers)
         if tokens:
             best = locator.best_tokens(tokens, decision.best_cached_tokens())
-            found = partial(
-                self._count, decision, tokens.model, best, request.tenant, request.head.request_id
+            locator.seek(
+                number, decision, tokens, partial(self._count, watched, arrival, decision, best), now
             )
-            locator.seek(number, decision, tokens, found, time.monotonic())
-        outcome = request.outcome_on(endpoint.engine.kind, tokens is not None)
         self._observers.emit(Previewed(number, request, outcome, decision, best))
-        summary = Summary(
-            endpoint.address, decision.cached_tokens(holder), outcome, endpoint.rank_shown(holder)
-        )
-        return _Watched(summary, number, locator, self._observers)
+        return watched
 
     def _count(
-        self,
-        decision: Decision,
-        model: str,
-        best: int,
-        tenant: str,
-        request_id: str | None,
-        holder: Holder | None,
+        self, watched: _Watched, arrival: Arrival, decision: Decision, best: int, booking: Booking
     ) -> None:
-        endpoint = self._fleet.catalog.endpoint_of.get(holder) if holder else None
-        if holder and endpoint:
-            cached = decision.cached_tokens(holder)
-            endpoint.counters.add_scored(
-                decision.prompt_tokens, cached, decision.best_cached_tokens(), cached, best
-            )
-            self._fleet.misses.add_elsewhere(model, best - cached, time.monotonic(), tenant, request_id)
+        """Takes the request's booking on the engine where it really went."""
+        holder, now = booking.holder, time.monotonic()
+        endpoint, cached = self._fleet.catalog.endpoint_of[holder], decision.cached_tokens(holder)
+        endpoint.counters.requests[SCORED] += 1
+        endpoint.counters.add_tokens(decision, cached, holder, best)
+        elsewhere = {Cause.ELSEWHERE: max(best - cached, 0)}
+        self._fleet.misses.count(holder.model or "", elsewhere, now, arrival.tenant, arrival.request_id)
+        # It is booked only now, so the index may have changed since it came.
+        bounds, booking.evicted_tokens = (
+            (cached, max(best, booking.cached_tokens)),
+            max(cached - booking.cached_tokens, 0),
+        )
+        booking.cached_tokens = cached
+
+        def prefilled(_: Booking) -> None:
+            if (watched.status or 0) < 400:
+                self._observers.emit(Prefilled(arrival, endpoint, booking, booking, bounds))
+
+        booking.on_prefilled = prefilled

@@ -5,12 +5,25 @@ from functools import partial
 
 from extproc.engines.adapter import UsageReader
 from extproc.fleet.fleet import Fleet
-from extproc.pipeline.outcomes import Ended, Ending, Leg, Moved, Observers, Responded, Unannounced, UsageRead
-from extproc.pipeline.request import Refused, Summary
+from extproc.pipeline.outcomes import (
+    Ended,
+    Ending,
+    FirstToken,
+    Leg,
+    Moved,
+    Observers,
+    Prefilled,
+    Responded,
+    Unannounced,
+    UsageRead,
+)
+from extproc.pipeline.request import Arrival, Refused, Summary
 from scorer import Booking, Match
+from scorer.prompts import Api
 
 # A short reply can overtake the answer of the prefiller that ran beside its decoder.
 _LATE_ANSWER_SECONDS = 1.0
+_STREAMS_TOKENS = (Api.CHAT, Api.COMPLETIONS)
 
 
 class Flight:
@@ -24,6 +37,7 @@ class Flight:
         booking: Booking,
         outcome: str,
         matches: list[Match],
+        arrival: Arrival,
     ) -> None:
         self._fleet = fleet
         self._emit = observers.emit
@@ -37,7 +51,12 @@ class Flight:
         self.interrupt: Callable[[], object] | None = None
         """Makes the proxy's stream look at `failure`."""
         self._booking = booking
+        booking.on_prefilled = self._prefilled
         self._prefill_booking: Booking | None = None
+        """Only while the prefill's leg is open."""
+        self._pulled: Booking | None = None
+        self._arrival = arrival
+        self._has_chunks = False
         self._outcome = outcome
         self._matches = matches
         self._status: int | None = None
@@ -47,14 +66,19 @@ class Flight:
     def summary(self) -> Summary:
         leg, prefill = self.leg, self.prefill
         rank, prefiller = leg.endpoint.rank_shown(leg.holder), prefill.endpoint.address if prefill else None
-        return Summary(leg.endpoint.address, (prefill or leg).cached_tokens, self._outcome, rank, prefiller)
+        cached, first_token_at = (
+            (prefill or leg).cached_tokens,
+            (self._pulled or self._booking).first_token_at,
+        )
+        details = self._arrival, leg.prompt_tokens if leg.is_scored else 0, leg.sent_at, first_token_at
+        return Summary(leg.endpoint.address, cached, self._outcome, rank, prefiller, *details)
 
     @property
     def reads_response(self) -> bool:
         return self._usage is not None
 
     def pull_from(self, prefill: Leg, booking: Booking) -> None:
-        self.prefill, self._prefill_booking = prefill, booking
+        self.prefill, self._prefill_booking, self._pulled = prefill, booking, booking
 
     def hand_prefill_to_sidecar(self, now: float) -> None:
         """The engine's events and reports must then tell when the prefill has ended."""
@@ -72,7 +96,7 @@ class Flight:
     def compute_alone(self, now: float) -> None:
         """The decoder must compute the prompt after all."""
         self.end_prefill(None, now, Ending.CANCELLED)
-        self.prefill, self.leg = None, self.leg._replace(role="whole")
+        self.prefill, self._pulled, self.leg = None, None, self.leg._replace(role="whole")
         self._booking = self._fleet.router.move(self._booking, self._booking.holder, now)
 
     def fail(self, failure: Refused) -> None:
@@ -121,6 +145,10 @@ class Flight:
 
     def read_response(self, chunk: bytes, is_last: bool) -> None:
         if self._usage:
+            # The streams of other APIs may begin before the first token.
+            if not self._has_chunks and chunk.startswith(b"data:") and self.leg.api in _STREAMS_TOKENS:
+                self._emit(FirstToken(self.leg, self._booking))
+            self._has_chunks = True
             self._usage.feed(chunk)
             if is_last:
                 self._finish_reading(is_whole=True)
@@ -141,6 +169,8 @@ class Flight:
         self._end_leg(self.leg, self._booking, Ending.CANCELLED, None, now)
 
     def _end_leg(self, leg: Leg, booking: Booking, ending: Ending, status: int | None, now: float) -> None:
+        if ending is Ending.CANCELLED or (status or 0) >= 400:
+            booking.on_prefilled = None
         if ending is Ending.DETACHED:
             self._fleet.router.detach(booking, now, partial(_detached_ended, self._emit, leg, now))
         else:
@@ -149,10 +179,18 @@ class Flight:
             self._fleet.router.release(booking)
         self._emit(Ended(leg, ending, status, now))
 
+    def _prefilled(self, booking: Booking) -> None:
+        if (leg := self.prefill or self.leg).api:
+            cached = leg.cached_tokens
+            bounds = (cached, max(cached, leg.expected_tokens)) if leg.is_scored else None
+            self._emit(Prefilled(self._arrival, leg.endpoint, self._pulled or booking, booking, bounds))
+
     def _finish_reading(self, is_whole: bool) -> None:
         reader, self._usage = self._usage, None
         if reader:
-            self._emit(UsageRead(self.prefill or self.leg, reader.usage(), reader.output_tokens(), is_whole))
+            leg, booking = self.prefill or self.leg, self._pulled or self._booking
+            usage, output_tokens = reader.usage(), reader.output_tokens()
+            self._emit(UsageRead(leg, usage, output_tokens, is_whole, booking))
 
 
 def _detached_ended(emit: Callable[[object], None], leg: Leg, since: float, is_announced: bool) -> None:

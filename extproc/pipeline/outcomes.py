@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, get_type_hints
 from extproc.engines.adapter import Usage
 from extproc.fleet.audits import Prediction
 from extproc.fleet.endpoint import Endpoint
-from extproc.pipeline.request import Request
-from scorer import Decision, Holder
+from extproc.pipeline.request import Arrival, Request
+from scorer import Booking, Decision, Holder
 from scorer.prompts import Api
 
 
@@ -110,6 +110,26 @@ class Responded(NamedTuple):
     now: float
 
 
+class Prefilled(NamedTuple):
+    """A request's last block is announced, or it has ended with no such event and no error."""
+
+    arrival: Arrival
+    endpoint: Endpoint
+    booking: Booking
+    """This and `endpoint` are those that computed the prompt."""
+    serves: Booking
+    """The same, unless the request is split."""
+    bounds: tuple[int, int] | None
+    """The least and the most that a scored request should hit, unless blocks are evicted."""
+
+
+class FirstToken(NamedTuple):
+    """An audited stream has begun."""
+
+    leg: Leg
+    booking: Booking
+
+
 class UsageRead(NamedTuple):
     leg: Leg
     """The one that computed the prompt."""
@@ -117,6 +137,7 @@ class UsageRead(NamedTuple):
     output_tokens: int | None
     is_whole: bool
     """Whether we read the response to its end."""
+    booking: Booking
 
 
 class Ended(NamedTuple):

@@ -31,6 +31,7 @@ class Refused(Exception):
         super().__init__(message)
         self.status = status
         self.code = code
+        self.arrival: Arrival | None = None
 
 
 def no_endpoint() -> Refused:
@@ -94,6 +95,16 @@ class Upload(NamedTuple):
     is_audited: bool = False
 
 
+class Arrival(NamedTuple):
+    """The little of a request that is kept until its first token."""
+
+    at: float
+    name: str | None
+    tenant: str
+    priority: int
+    request_id: str | None
+
+
 class Request(NamedTuple):
     """All that was read from an upload. It has either token ids, or the problem that prevented them."""
 
@@ -136,6 +147,10 @@ class Request(NamedTuple):
     """That of a chat which may be sent with its token ids."""
 
     @property
+    def arrival(self) -> Arrival:
+        return Arrival(self.arrived_at, self.name, self.tenant, self.priority, self.head.request_id)
+
+    @property
     def unscored_tokens(self) -> int:
         """It is 0 for a request that gives the GPU no work, which therefore never waits."""
         if self.api is None and self.head.path.partition("?")[0].rstrip("/").endswith(_WITHOUT_COMPUTE):
@@ -165,6 +180,11 @@ class Summary(NamedTuple):
     """`scored`, or why the request was routed by load alone or refused."""
     rank: int | None = None
     prefiller: str | None = None
+    arrival: Arrival | None = None
+    """Only the access log has this and the rest."""
+    prompt_tokens: int = 0
+    sent_at: float = 0.0
+    first_token_at: float = 0.0
 
 
 class Follower(Protocol):

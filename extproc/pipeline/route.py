@@ -58,6 +58,7 @@ class Pipeline(NamedTuple):
             return await self.dispatcher.send(request, booked, ask_for_time)
         except Refused as refused:
             self.observers.emit(NotPlanned(request, refused.code))
+            refused.arrival = request.arrival
             raise
 
     async def shadow(self, upload: Upload, _: AskForTime) -> Answer:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from extproc.config.schema import Config
+from extproc.engines.adapter import Usage
 from extproc.fleet.audits import Prediction
 from extproc.fleet.draining import keeper_of
 from extproc.fleet.eligibility import ANSWERS_ANY, NOT_ALONE, ONLY_PREFILLS, Eligible, Need
@@ -23,6 +24,7 @@ from scorer import Candidates, Decision, Holder, cached_tokens, score
 from scorer.plan import Plan
 from scorer.prompts import Api
 from scorer.queue import Exit, QueueLimits, Ticket
+from scorer.scores import repeated_tokens
 
 _DISPATCH_SECONDS = 0.005
 
@@ -226,7 +228,9 @@ class Scheduler:
         leg, decision = serves
         booking, prefill_booking = self._router.book_plan(plan, now)
         outcome = request.outcome_on(leg.endpoint.engine.kind, decision.request is not None)
-        flight = Flight(self._fleet, self._observers, leg, booking, outcome, decision.matches)
+        flight = Flight(
+            self._fleet, self._observers, leg, booking, outcome, decision.matches, request.arrival
+        )
         emit(serves)
         if prefill_booking:
             flight.pull_from(computes.leg, prefill_booking)
@@ -313,4 +317,6 @@ class Scheduler:
         cached = cached_tokens(self._router.index, request, [holder])[holder]
         booked = int(decision.expected[decision.position])
         media = tuple(each.fingerprint for each in request.prompts[-1].media)
-        return Prediction(request.prompt_tokens, cached, max(cached, booked), media)
+        more_prompt, more_cached = repeated_tokens(request, decision.matches, holder)
+        unreported = Usage(more_prompt, max(decision.cached_tokens(holder) + more_cached - cached, 0))
+        return Prediction(request.prompt_tokens, cached, max(cached, booked), media, unreported=unreported)

@@ -4,6 +4,7 @@ Protobuf merges serialized messages that are joined, so an answer is put togethe
 """
 
 import json
+import struct
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -36,6 +37,9 @@ FULL_DUPLEX = int(ProcessingModeBodySendMode.FULL_DUPLEX_STREAMED)
 # Some Envoy builds refuse a streamed piece above 64 KiB.
 _PIECE_BYTES = 62_000
 _RETRY_AFTER_SECONDS = 5
+_DECISION_NUMBERS = ("cached_tokens", "prompt_tokens", "wait_ms", "predicted_ttft_ms")
+_DOUBLE = struct.Struct("<d")
+_MOST_TEXT = 128
 HEAD_HEADERS = frozenset((":path", ":method", "content-length"))
 
 
@@ -169,18 +173,36 @@ def scores(targets: str, by_target: Mapping[str, float]) -> bytes:
     return _bytes(answer)
 
 
-@lru_cache(maxsize=8192)
 def decision(summary: Summary) -> bytes:
-    answer = ProcessingResponse()
+    """For the access log. Its numbers differ each time, so they are written into a cached form."""
+    endpoint, cached, reason, rank, prefiller, arrival, prompt_tokens, sent_at, first_token_at = summary
+    at, name, tenant = arrival[:3] if arrival else (sent_at, None, None)
+    form, places = _decision_form(
+        endpoint, reason, rank, prefiller, name and name[:_MOST_TEXT], tenant and tenant[:_MOST_TEXT]
+    )
+    message = bytearray(form)
+    numbers = cached, prompt_tokens, round((sent_at - at) * 1e3), round(max(first_token_at - at, 0) * 1e3)
+    for place, number in zip(places, numbers, strict=False):
+        _DOUBLE.pack_into(message, place, number)
+    return bytes(message)
+
+
+@lru_cache(maxsize=8192)
+def _decision_form(*values: str | int | None) -> tuple[bytes, list[int]]:
+    """Returns the message, and the place of each number in it. No text has the bytes that mark those."""
+    answer, is_read = ProcessingResponse(), values[-1] is not None
+    marks = [b"\xff" * 7 + bytes([at]) for at in range(len(_DECISION_NUMBERS) if is_read else 1)]
     entries = answer.dynamic_metadata.fields[DECISION_NAMESPACE].struct_value.fields
-    entries["endpoint"].string_value = summary.endpoint
-    entries["cached_tokens"].number_value = summary.cached_tokens
-    entries["reason"].string_value = summary.reason
-    if summary.rank is not None:
-        entries["rank"].number_value = summary.rank
-    if summary.prefiller is not None:
-        entries["prefiller"].string_value = summary.prefiller
-    return _bytes(answer)
+    for key, value in zip(
+        ("endpoint", "reason", "rank", "prefiller", "model", "tenant"), values, strict=True
+    ):
+        if isinstance(value, str):
+            entries[key].string_value = value.encode(errors="replace").decode()
+        elif value is not None:
+            entries[key].number_value = value
+    for key, mark in zip(_DECISION_NUMBERS, marks, strict=False):
+        (entries[key].number_value,) = _DOUBLE.unpack(mark)
+    return (form := _bytes(answer)), [form.index(mark) for mark in marks]
 
 
 def _screened() -> bytes:
@@ -195,7 +217,9 @@ SCREENED = _screened()
 
 def decision_headers(summary: Summary) -> bytes:
     answer = ProcessingResponse()
-    shown = ((name, value) for name, value in summary._asdict().items() if value is not None)
+    shown = (
+        (name, value) for name, value in zip(summary._fields, summary[:5], strict=False) if value is not None
+    )
     headers = {f"x-prefixroute-{name.replace('_', '-')}": str(value) for name, value in shown}
     _set_headers(answer.response_headers.response.header_mutation, headers)
     return _bytes(answer)

@@ -34,7 +34,7 @@ def take_tour(stack: Stack, fakes: list[Fake]) -> tuple[Envoy, RouterProcess]:
     unrouted = traffic.run("shadow", envoy.url, seed=0)
     status = admin.status()
     click.echo(
-        f"   `prefixroute status` predicts a hit rate of {status['hit_rate']:.1%} now, and "
+        f"   `prefixroute status` shows a hit rate of {status['hit_rate']:.1%} now, and "
         f"{status['possible_hit_rate']:.1%} possible. The servers report {unrouted.hit_rate:.1%}.\n"
     )
 

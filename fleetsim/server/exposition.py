@@ -23,7 +23,7 @@ _COUNTERS: dict[str, Callable[[LiveEngine], float]] = {
     "prefix_cache_queries": lambda rank: rank.engine.prompt_tokens,
     "prefix_cache_hits": lambda rank: rank.engine.cached_tokens,
     "prompt_tokens": lambda rank: rank.engine.prompt_tokens,
-    "prompt_tokens_cached": lambda rank: rank.engine.cached_tokens,
+    "prompt_tokens_cached": lambda rank: rank.engine.cached_tokens + rank.engine.pulled_tokens,
     "generation_tokens": lambda rank: rank.output_tokens,
     "num_preemptions": lambda rank: rank.engine.preemptions,
 }
@@ -69,7 +69,10 @@ class MetricsCollector(Collector):
         ttft = HistogramMetricFamily("vllm:time_to_first_token_seconds", "TTFT", labels=names)
         steps = HistogramMetricFamily("vllm:iteration_tokens_total", "tokens a step", labels=names)
         waiting = GaugeMetricFamily("vllm:num_requests_waiting_by_reason", "why", labels=[*names, "reason"])
+        sources = CounterMetricFamily("vllm:prompt_tokens_by_source", "sources", labels=[*names, "source"])
         for labels, rank in ranks:
+            sources.add_metric([*labels, "local_cache_hit"], rank.engine.cached_tokens)
+            sources.add_metric([*labels, "external_kv_transfer"], rank.engine.pulled_tokens)
             steps.add_metric(labels, [("+Inf", rank.steps)], rank.engine.computed_tokens + rank.output_tokens)
             waiting.add_metric([*labels, "capacity"], len(rank.engine.waiting))
             waiting.add_metric([*labels, "deferred"], rank.engine.num_pulling + rank.slots.waiting)
@@ -79,7 +82,7 @@ class MetricsCollector(Collector):
                 finished.add_metric([*labels, reason], rank.finished[reason])
             for state, level in _SLEEP_LEVELS.items():
                 sleep.add_metric([*labels, state], self._faults.sleep_level == level)
-        yield from (finished, sleep, ttft, steps, waiting)
+        yield from (finished, sleep, ttft, steps, waiting, sources)
 
     def _http_metrics(self) -> Iterator[Metric]:
         responses = CounterMetricFamily("http_requests", "responses", labels=["handler", "method", "status"])

@@ -112,7 +112,7 @@ class MissCounter:
 
         miss = Miss(by_cause, prints, seen)
         self._findings.add_prompt(prompt_tokens, now)
-        self._count(request.model, by_cause, now, tenant, request_id)
+        self.count(request.model, by_cause, now, tenant, request_id)
         if diverged >= _LEAST_DIVERGED_TOKENS:
             finding = self._findings.add(
                 Cause.DIVERGED, request.model, tenant, origin, diverged, request_id, now
@@ -121,10 +121,6 @@ class MissCounter:
             miss.diverged = finding
             miss.diverged_at = finding.broke_at(new_from, history.token_prints(tokens[new_from:]))
         return miss
-
-    def add_elsewhere(self, model: str, tokens: int, now: float, tenant: str, request_id: str | None) -> None:
-        """For a request that was added as if it had gone to its best engine, and then went to another."""
-        self._count(model, {Cause.ELSEWHERE: max(tokens, 0)}, now, tenant, request_id)
 
     def _remember(self, prints: Prints, cached_steps: int) -> int:
         """Stores a prompt's fingerprints. Returns how many of its steps an earlier prompt had."""
@@ -137,14 +133,15 @@ class MissCounter:
             self._prefixes.swap(prints[:start:_STRIDE])
         return start + int(found[-1]) + 1
 
-    def _count(
+    def count(
         self, model: str, by_cause: Mapping[Cause, int], now: float, tenant: str, request_id: str | None
     ) -> None:
+        """It also takes the misses that show only later: where a request went, and what was evicted first."""
         key = model, tenant if tenant in self._named_tenants else "other"
         totals = self._totals.get(key) or self._totals.setdefault(key, dict.fromkeys(Cause, 0))
         for cause, tokens in by_cause.items():
             totals[cause] += tokens
-            if tokens and cause in (Cause.ELSEWHERE, Cause.EVICTED):
+            if tokens and cause not in (Cause.NEVER_SEEN, Cause.DIVERGED):
                 self._findings.add(cause, model, tenant, 0, tokens, request_id, now)
 
     def _search(self, tokens: TokenIds, seed: int) -> tuple[int, Prints, int]:

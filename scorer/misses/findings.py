@@ -21,12 +21,18 @@ class Cause(StrEnum):
 
     NEVER_SEEN = "never_seen"
     EVICTED = "evicted"
+    EVICTED_WAITING = "evicted_waiting"
     ELSEWHERE = "elsewhere"
     DIVERGED = "diverged"
 
 
 # A finding is shown once it wastes this share of all prompt tokens. Some evictions and copies are normal.
-_LEAST_SHARE = {Cause.DIVERGED: 0.005, Cause.EVICTED: 0.05, Cause.ELSEWHERE: 0.15}
+_LEAST_SHARE = {
+    Cause.DIVERGED: 0.005,
+    Cause.EVICTED: 0.05,
+    Cause.EVICTED_WAITING: 0.05,
+    Cause.ELSEWHERE: 0.15,
+}
 
 
 @dataclass(slots=True)

@@ -184,7 +184,10 @@ def test_the_decision_is_in_both_logs_and_the_prompt_in_neither(pool):
     decision = eventually(lambda: entry(pool.envoy))["decision"]
     has_ranks = answer.endpoint == pool.fakes[2].address
     rank = {"rank": int(answer.headers["x-prefixroute-rank"])} if has_ranks else {}
-    assert decision == {"endpoint": answer.endpoint, "cached_tokens": 0, "reason": "scored", **rank}
+    assert 0 <= decision.pop("wait_ms") <= decision.pop("predicted_ttft_ms")
+    assert decision.pop("prompt_tokens") == answer.json["usage"]["prompt_tokens"]
+    whose = {"model": "tiny", "tenant": ""}
+    assert decision == {"endpoint": answer.endpoint, "cached_tokens": 0, "reason": "scored", **whose, **rank}
     assert "private" not in pool.router.log() + pool.envoy.log()
 
 

@@ -85,7 +85,7 @@ def test_shadow_steers_nothing_and_counts_what_really_happened(shadow, mode):
     assert now == sum(each.cached_tokens for each in answers) < possible
     assert missed == uncached(answers)
     assert admin(router, "/status")["shadow"]
-    assert router.metric("in_flight_requests") == 0
+    eventually(lambda: router.metric("in_flight_requests") == 0)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -189,7 +189,10 @@ def test_models_and_ejection_reload(pool):
     assert predicted(router, sick, body) == 0
     reload(router, "failed", models=[models[0] | {"tokenizer": str(pool.stack.folder)}])
     assert "the models stay as they are" in router.log()
+    assert any("the models stay as they are" in each for each in admin(router, "/status")["problems"])
+    assert router.metric("config_last_reload_successful") == 0
     reload(router, models=models)
+    assert router.metric("config_last_reload_successful") == 1
     assert predicted(router, sick, body) == cached
 
     send(sick, {}, "/fake/fault?kind=status&status=500")

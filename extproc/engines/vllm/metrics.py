@@ -3,13 +3,13 @@
 import time
 
 from extproc.config.values import MAX_RANKS
-from extproc.engines.adapter import EngineMetrics, RankWork, Totals
+from extproc.engines.adapter import EngineMetrics, RankWork, Totals, Usage
 from extproc.engines.samples import Labels, Series, labels_of
 from scorer import EngineReport
 
 _PER_RANK = (
     rb"num_requests_(?:running|waiting)|(?:kv|gpu)_cache_usage_perc|prefix_cache_(?:queries|hits)_total"
-    rb"|(?:prompt|generation)_tokens_total|request_success_total"
+    rb"|(?:prompt|generation)_tokens_total|request_success_total|prompt_tokens_(?:cached|by_source)_total"
 )
 _OTHERS = rb"cache_config_info|engine_sleep_state|lora_requests_info"
 _SERIES = Series(rb"(?:vllm:|(?=http_))", b"|".join((_PER_RANK, _OTHERS, b"http_requests_total")))
@@ -38,7 +38,7 @@ def read_metrics(text: bytes) -> EngineMetrics:
         elif name == b"lora_requests_info":
             if value > adapters_at:
                 adapters, adapters_at = label_text, value
-        elif len(by_rank) <= MAX_RANKS:
+        elif len(by_rank) <= MAX_RANKS and b'source="local_' not in label_text:
             values = by_rank.setdefault(_number(labels_of(label_text), b"engine"), {})
             values[name] = values.get(name, 0) + value
 
@@ -101,10 +101,13 @@ def _totals(ranks: list[dict[bytes, float]], responses: dict[str, int]) -> Total
     )
     if b"generation_tokens_total" not in sums and b"prompt_tokens_total" not in sums:
         return None
+    cached = sums.get(b"prompt_tokens_cached_total")
     return Totals(
         processed_tokens=_processed(sums),
         prompt_tokens=int(sums.get(b"prefix_cache_queries_total", 0)),
         cached_tokens=int(sums.get(b"prefix_cache_hits_total", 0)),
         responses=responses,
         finished_requests=int(sums.get(b"request_success_total", 0)),
+        usage=None if cached is None else Usage(int(sums.get(b"prompt_tokens_total", 0)), int(cached)),
+        pulled_tokens=int(sums.get(b"prompt_tokens_by_source_total", 0)),
     )

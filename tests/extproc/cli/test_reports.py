@@ -29,7 +29,7 @@ RELEASED_ROW = {
     "hit_rate": 0.25,
     "problems": [],
 }
-RATES = {"hit_rate": 0.25, "audited_hit_rate": 0.24, "possible_hit_rate": 0.75}
+RATES = {"hit_rate": 0.24, "predicted_hit_rate": 0.25, "audited_hit_rate": 0.24, "possible_hit_rate": 0.75}
 
 
 def row(**changes):
@@ -43,18 +43,17 @@ def shown(lines):
 
 def test_status_labels_its_hit_rates():
     text = shown(status_lines({"endpoints": [row()], **RATES}))
-    assert re.search(r"predicted +audited\n.*\n-+\n10.0.0.1:8000 +up .* 25.0% +24.0%\n", text)
-    assert "25.0% predicted, 75.0% possible; 24.0% audited" in text
+    assert re.search(r"achieved +predicted\n.*\n-+\n10.0.0.1:8000 +up .* 24.0% +25.0%\n", text)
+    assert "24.0% achieved, 25.0% predicted, 75.0% possible" in text
 
 
-def test_shadow_mode_shows_now_beside_possible():
+def test_shadow_mode_shows_achieved_beside_possible():
     text = shown(status_lines({"endpoints": [row()], "shadow": True, **RATES}))
-    assert re.search(r"now +possible\n-+\n.* 25.0% +75.0%\n", text)
-    assert "25.0% now, 75.0% possible" in text
+    assert re.search(r"achieved +possible\n.*\n-+\n.* 24.0% +75.0%\n", text)
 
 
 def test_status_reads_a_router_of_the_first_release():
-    assert re.search(r"10.0.0.1:8000 +up .* 25.0% +-\n", shown(status_lines({"endpoints": [RELEASED_ROW]})))
+    assert re.search(r"10.0.0.1:8000 +up .* 25.0%\n", shown(status_lines({"endpoints": [RELEASED_ROW]})))
 
 
 @pytest.mark.parametrize("is_shadow", [False, True])
@@ -70,19 +69,24 @@ def test_status_fits_with_long_names_and_large_counts(is_shadow):
         row(address="a." * 120 + "b:8000", ranks=8, weight=0.5),
         row(ejected="errors"),
     ]
-    text = shown(status_lines({"endpoints": rows, "shadow": is_shadow, "problems": [ODD_TEXT], **RATES}))
+    problems = [ODD_TEXT, f"{LONG_ADDRESS}: blind"]
+    text = shown(status_lines({"endpoints": rows, "shadow": is_shadow, "problems": problems, **RATES}))
     assert f"\n{LONG_ADDRESS}\n" in text and f"Problem: {LONG_ADDRESS}: blind" in text
     assert all(words in text for words in (SPELLED_OUT, " draining ", " ejected ", "8 ranks; weight 0.5"))
 
 
 def test_the_live_view_reports_recent_traffic_alone():
     before = {"endpoints": [row(), row(address="replaced:1", requests=500)]}
-    later = row(requests=25, prompt_tokens=2000, hit_rate=0.5, possible_hit_rate=0.875)
+    later = row(requests=25, prompt_tokens=2000, predicted_hit_rate=0.5, possible_hit_rate=0.875)
+    later |= {"engine_prompt_tokens": 500, "audited_hit_rate": 0.1}
     after = {
-        "endpoints": [later, row(address="replaced:1", requests=5, hit_rate=0.05, possible_hit_rate=0.2)]
+        "endpoints": [
+            later,
+            row(address="replaced:1", requests=5, predicted_hit_rate=0.05, possible_hit_rate=0.2),
+        ]
     }
     assert recent_lines(before, after, 10) == [
-        "Last 10 s: 2.0 requests/s; hit rate 40.0% predicted, 60.0% possible."
+        "Last 10 s: 2.0 requests/s; hit rate 10.0% achieved, 40.0% predicted, 60.0% possible."
     ]
     assert recent_lines(after, after, 10) == ["Last 10 s: 0.0 requests/s."]
 

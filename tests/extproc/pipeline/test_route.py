@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from extproc.admin.explain import status
+from extproc.admin.status import status
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.pipeline.request import Refused
 from scorer import EngineReport
