@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from extproc.admin.explain import status
+from extproc.admin.status import status
 from extproc.cli.status_report import removal_lines
 from extproc.config.schema import Config, EndpointConfig
 from extproc.discovery.endpoint_set import EndpointSet, EndpointSpec, Pod

@@ -8,7 +8,7 @@ import time
 import pytest
 import zmq
 
-from extproc.admin.explain import status
+from extproc.admin.status import status
 from extproc.config.schema import Config, EndpointConfig
 from extproc.events import reading
 from extproc.fleet.fleet import load_models
