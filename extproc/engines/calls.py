@@ -7,7 +7,7 @@ import math
 import ssl
 import time
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Self, TypeVar
 
 import aiohttp
@@ -30,6 +30,8 @@ _CONNECT_SHARE = 0.95
 """Connecting times out a little before the call does, so that we know that nothing was sent."""
 
 _T = TypeVar("_T")
+# A URL works out its parts when it is first used, and polls ask for the same few again and again.
+_polled_url = lru_cache(_MAX_TARGETS)(URL)
 
 
 class EngineError(Exception):
@@ -70,10 +72,11 @@ class HttpClient:
     ) -> tuple[int, bytes]:
         """Sends a GET, or a POST of `body`. Returns the answer's status and body."""
         limit = max(seconds, 0.001)  # To aiohttp, 0 means no limit.
+        url = f"{'https' if self._tls else 'http'}://{target}{path}"
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
-                URL(f"{'https' if self._tls else 'http'}://{target}{path}", encoded=True),
+                (_polled_url if body is None else URL)(url, encoded=True),
                 headers=headers,
                 data=None if body is None else io.BytesIO(body),
                 allow_redirects=False,
