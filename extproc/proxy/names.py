@@ -22,7 +22,7 @@ HOLD_METADATA = "x-prefixroute-hold-seconds"
 HOLD_MARGIN_SECONDS = 2
 """The router asks for this much more time than it may hold a request, to pick and answer in."""
 GRACEFUL_CLOSE_FLAG = "envoy.reloadable_features.ext_proc_graceful_grpc_close"
-"""Without it Envoy resets nearly every stream, and grpcio leaks memory for each."""
+"""Without it Envoy resets nearly every stream."""
 ENGINES_CLUSTER = "engines"
 RUNTIME_LAYER = "prefixroute"
 LIVE_LIST_KEY = "prefixroute.live_list"

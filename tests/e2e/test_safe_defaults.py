@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing
 import pytest
 
 from extproc import addresses
-from extproc.proxy.names import GRACEFUL_CLOSE_FLAG
 from fleetsim.stack import Stack
 from tests.e2e.clients import CHAT, begin, chat, ext_proc_of, send, text
 from tests.e2e.modes import MODES, start_envoys
@@ -239,16 +238,3 @@ def test_a_slow_upload_that_lost_its_claim_is_still_served_whole(plain, mode):
         slow.sendall(body[1000:])
         assert slow.recv(12) == b"HTTP/1.1 200"
     assert plain.engines[0].seen[-1].body == body
-
-
-def test_the_router_warns_of_an_envoy_that_resets_its_streams(start):
-    pool = start(StubEngine(), transport="grpcio")
-
-    def without_the_flag(document):
-        assert document["layered_runtime"]["layers"].pop(0)["static_layer"] == {GRACEFUL_CLOSE_FLAG: True}
-
-    for _ in range(60):
-        assert PICKED in pool.ask(chat())[1][0].headers
-    assert GRACEFUL_CLOSE_FLAG not in pool.router.log()
-    own = pool.stack.start_envoy(pool.router, edit=without_the_flag)
-    eventually(lambda: send(own, chat()) and GRACEFUL_CLOSE_FLAG in pool.router.log())

@@ -38,7 +38,10 @@ class MessageReader:
         return self._ahead is not None and self._ahead.done() and self._ahead.result() is not None
 
     def read_ahead(self) -> asyncio.Task[bytes | None]:
-        self._ahead = self._ahead or asyncio.create_task(read_message(self._stream))
+        """Such a read ends with the stream, and is never cancelled."""
+        if self._ahead is None:
+            self._ahead = asyncio.create_task(read_message(self._stream))
+            self._ahead.add_done_callback(lambda read: read.cancelled() or read.exception())
         return self._ahead
 
     async def comes_within(self, seconds: float) -> bool:
@@ -48,9 +51,4 @@ class MessageReader:
     def next(self) -> Awaitable[object]:
         """Gives the next message's bytes, or anything else at the end of the stream."""
         ahead, self._ahead = self._ahead, None
-        return ahead or self._stream.read()
-
-    def close(self) -> None:
-        """A read that is under way ends with the stream. Cancelling it would make grpcio leak 100 bytes."""
-        if self._ahead:
-            self._ahead.add_done_callback(lambda read: read.cancelled() or read.exception())
+        return asyncio.shield(ahead) if ahead else self._stream.read()

@@ -1,17 +1,22 @@
-"""The ext_proc gRPC method. It carries the messages of each request's stream to and from an `Exchange`."""
+"""The ext_proc gRPC method. It carries the messages of each request's stream to and from an `Exchange`.
+
+grpcio never frees an operation that is cancelled or that fails, and an Envoy that is not ours resets nearly
+every stream when its response ends. So after a reset we are wary for a while: we shield each late read from
+cancellation, and at a stream's end we wait for its reset rather than write to it.
+"""
 
 import asyncio
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Protocol
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from extproc.config.schema import Config
-from extproc.logs import at_most_every, fields, log
+from extproc.logs import fields, log
 from extproc.metrics import Metrics
 from extproc.pipeline.request import Caller, Refused
 from extproc.proxy import protocol
@@ -21,7 +26,6 @@ from extproc.proxy.messages import ProxyMessage, parse_message
 from extproc.proxy.names import (
     EXT_PROC_SERVICE,
     FALLBACKS_METADATA,
-    GRACEFUL_CLOSE_FLAG,
     HOLD_METADATA,
     RETRY_LIMIT_METADATA,
     TRACE_HEADERS,
@@ -34,8 +38,7 @@ from extproc.proxy.server.unstated_modes import BODY_WAIT_SECONDS, UnstatedModes
 
 _METHOD = f"/{EXT_PROC_SERVICE}/Process"
 _MAX_FALLBACKS = 8
-# We see only some of the resets. Eight among the last 200 or so streams are more than leaving clients cause.
-_RESET_MEMORY, _MANY_RESETS = 0.995, 8
+_WARY_STREAMS, _RESET_SECONDS = 1000, 0.05
 # Envoy's own gRPC client sends this, and no other proxy does.
 _ENVOY_METADATA = "x-envoy-internal"
 
@@ -62,32 +65,44 @@ class Processor:
         self._metrics = metrics
         self._streams = streams
         self._backlog = backlog
-        self._resets = 0.0
+        self._wary_streams = 0
         self._unstated = UnstatedModes()
-        self._last_proxy: tuple[object, Proxy] | None = None
-        # A unary handler may write too, and gRPC sends its result and the status in one write. With any gap
-        # between the two, Envoy could send us the start of a quick response, and would lose it.
-        self._for_envoy = grpc.stream_unary_rpc_method_handler(self._process)
-        self._for_others = grpc.stream_stream_rpc_method_handler(self._serve_other)
+        # Unless it traces them, a proxy opens all its streams alike.
+        self._handler_for = lru_cache(64)(self._new_handler)
 
     def service(self, call: _CallDetails) -> grpc.RpcMethodHandler | None:
-        if call.method != _METHOD:
-            return None
-        is_envoy = any(key == _ENVOY_METADATA for key, _ in call.invocation_metadata)
-        return self._for_envoy if is_envoy else self._for_others
+        return self._handler_for(call.invocation_metadata) if call.method == _METHOD else None
 
-    async def _serve_other(self, _: object, stream: Stream) -> None:
-        if (last := await self._process(None, stream, is_envoy=False)) is not protocol.NOTHING:
-            await stream.write(last)
+    def _new_handler(self, metadata: tuple[tuple[str, str], ...]) -> grpc.RpcMethodHandler:
+        caller = _describe_caller(self._config, metadata)
+        is_envoy = any(key == _ENVOY_METADATA for key, _ in metadata)
 
-    async def _process(self, _: object, stream: Stream, is_envoy: bool = True) -> bytes:
-        """Returns the last answer if we are the side that ends the stream, and otherwise `NOTHING`."""
+        async def serve(_: object, stream: Stream) -> bytes | None:
+            try:
+                last = await self._process(stream, caller, is_envoy)
+                if last is None and self._wary_streams:
+                    self._wary_streams -= 1
+                    await asyncio.sleep(_RESET_SECONDS)
+            except asyncio.CancelledError:
+                self._wary_streams = _WARY_STREAMS * (self._config.transport == "grpcio")
+                raise
+            if last and last is not protocol.NOTHING and not is_envoy:
+                await stream.write(last)
+            return (last or protocol.NOTHING) if is_envoy else None
+
+        # A unary handler may write too, and gRPC sends its result and the status in one write. With any gap
+        # between the two, Envoy could send us the start of a quick response, and would lose it.
+        return (grpc.stream_unary_rpc_method_handler if is_envoy else grpc.stream_stream_rpc_method_handler)(
+            serve
+        )
+
+    async def _process(self, stream: Stream, caller: Caller, is_envoy: bool) -> bytes | None:
+        """Returns the last answer if we are the side that ends the stream."""
         task = asyncio.current_task()
         assert task is not None
         waited = self._backlog.wait_of_new_stream(self._streams.is_deciding(), time.monotonic())
         is_behind = self._backlog.is_behind
         self._streams.opened(task)
-        self._resets *= _RESET_MEMORY
         reader = MessageReader(stream)
         exchange = None
         try:
@@ -101,8 +116,8 @@ class Processor:
                         modes = protocol.read_modes(message) or await self._guess_modes(
                             stream.peer(), reader, message
                         )
-                        proxy = self._proxy_of(stream, modes, is_envoy)
-                        if proxy.caller.is_shipped_envoy:
+                        proxy = Proxy(modes, caller, lets_us_leave=is_envoy or modes.response is None)
+                        if caller.is_shipped_envoy:
                             self._backlog.note_wait(waited, time.monotonic())
                         exchange = Exchange(self.handling, proxy, waited, is_behind)
                     answers = exchange.receive(message, time.monotonic())
@@ -121,18 +136,20 @@ class Processor:
                     return last
                 del answers
                 exchange.sent()
+                if self._wary_streams and exchange.state is State.FOLLOWING:
+                    reader.read_ahead()
         except Refused as refused:
             return self._refusal(refused, exchange)
         except asyncio.CancelledError:
             if exchange and exchange.follower and exchange.follower.failure and not task.uncancel():
                 return self._refusal(exchange.follower.failure, exchange)
             if not self._streams.is_closing:
-                self._was_reset()
                 raise
             task.uncancel()
             # After an OK status Envoy carries on without us, and would hide the bytes that it had sent us.
             if exchange is None or exchange.carries_bytes:
                 await stream.abort(grpc.StatusCode.UNAVAILABLE, "the router is stopping")
+            return protocol.NOTHING
         except DecodeError:
             await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, "not a ProcessingRequest")
         except (grpc.aio.BaseError, grpc._cython.cygrpc.ExecuteBatchError):
@@ -145,19 +162,9 @@ class Processor:
             await stream.abort(grpc.StatusCode.INTERNAL, "see the router's log")
         finally:
             self._streams.closed(task)
-            reader.close()
             if exchange:
                 exchange.close(time.monotonic())
-        return protocol.NOTHING
-
-    def _was_reset(self) -> None:
-        self._resets += 1
-        if self._resets > _MANY_RESETS and self._config.transport == "grpcio":
-            log.warning(
-                "the proxy resets its streams, and grpcio leaks memory for each; "
-                f"set Envoy's runtime flag {GRACEFUL_CLOSE_FLAG}, or use `transport: nghttp2`",
-                extra=at_most_every(3600),
-            )
+        return None
 
     def _refusal(self, refused: Refused, exchange: Exchange | None) -> bytes:
         self._metrics.refused.labels(refused.code).inc()
@@ -170,17 +177,8 @@ class Processor:
             self._unstated.note(peer, await reader.comes_within(BODY_WAIT_SECONDS))
         return self._unstated.of(peer, sends_headers)
 
-    def _proxy_of(self, stream: Stream, modes: BodyModes, is_envoy: bool) -> Proxy:
-        """Unless it traces them, a proxy opens all its streams alike. So the last description often fits."""
-        stated = stream.invocation_metadata(), modes, is_envoy
-        if self._last_proxy is None or self._last_proxy[0] != stated:
-            self._last_proxy = stated, _describe_proxy(self._config, *stated)
-        return self._last_proxy[1]
 
-
-def _describe_proxy(
-    config: Config, metadata: Iterable[tuple[str, str]], modes: BodyModes, is_envoy: bool
-) -> Proxy:
+def _describe_caller(config: Config, metadata: Iterable[tuple[str, str]]) -> Caller:
     """A proxy gets a fallback list, and has requests held, only if it or the config says that it can."""
     fallbacks, hold_seconds = config.fallbacks, config.queue.proxy_hold_seconds or 0.0
     trace_context, is_shipped_envoy, limits_retries = {}, False, False
@@ -196,9 +194,7 @@ def _describe_proxy(
                 hold_seconds = max(0.0, float(value))
         elif key in TRACE_HEADERS:
             trace_context[key] = value
-    lets_us_leave = is_envoy or modes.response is None
-    caller = Caller(fallbacks, hold_seconds, trace_context, is_shipped_envoy, limits_retries)
-    return Proxy(modes, caller, lets_us_leave)
+    return Caller(fallbacks, hold_seconds, trace_context, is_shipped_envoy, limits_retries)
 
 
 async def _is_evicted(reader: MessageReader, claim: Claim) -> bool:

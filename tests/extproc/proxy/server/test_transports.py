@@ -81,7 +81,6 @@ async def test_a_read_ahead_ends_with_its_call_and_is_not_cancelled_on_grpcio(ca
         reads.append(reader.read_ahead())
         await stream.write(b"last")
         await asyncio.sleep(0)
-        reader.close()
 
     async with calls(leave=leave) as (_, open_call):
         call = open_call("leave")
