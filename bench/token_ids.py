@@ -45,14 +45,19 @@ _FLAGS = (
     "--enable-auto-tool-choice --tool-call-parser hermes"
 )
 _STRAIGHT, _WITH_IDS, _WITHOUT_IDS = "straight to vLLM", "Envoy, with ids", "Envoy, without ids"
+_FLOOR = "straight, with ids"
+"""The client adds the ids before its clock starts, so no router could do better."""
 _WARM_UP_ROUNDS, _PAUSE_SECONDS, _MOST_UNCACHED = 3, 0.05, 64
 _numbers = itertools.count()
 
 
-def _turn(run: AgentRun, turns: int) -> bytes:
+def _turn(run: AgentRun, turns: int, model: Model | None = None) -> bytes:
     body = json.loads(run.body(turns))
     body["messages"][-1]["content"] += f" {next(_numbers):06}"
     body |= {"max_tokens": 1, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    if model:
+        ids = model.read(parse_body(PATH, json.dumps(body).encode())).prompts[0].tokens
+        body["kv_transfer_params"] = {"prompt_token_ids": ids.tolist()}
     return json.dumps(body, ensure_ascii=False).encode()
 
 
@@ -71,7 +76,7 @@ def _ask(connection: http.client.HTTPConnection, body: bytes) -> tuple[float, in
 
 
 def _measure(
-    sides: Mapping[str, str], router: RouterProcess, turn: tuple[AgentRun, int], rounds: int
+    sides: Mapping[str, str], router: RouterProcess, model: Model, turn: tuple[AgentRun, int], rounds: int
 ) -> float:
     """Prints a line for each side. Returns the ratio of the medians with ids and straight."""
     _ask(http.client.HTTPConnection(sides[_STRAIGHT]), _turn(*turn))
@@ -82,7 +87,7 @@ def _measure(
         if number == 0:
             sent = router.metric("token_ids_total", outcome="sent")
         for side in names[number % len(names) :] + names[: number % len(names)]:
-            body = _turn(*turn)
+            body = _turn(*turn, model if side == _FLOOR else None)
             time.sleep(_PAUSE_SECONDS)
             seconds, tokens, uncached = _ask(connections[side], body)
             if uncached > _MOST_UNCACHED:
@@ -91,7 +96,7 @@ def _measure(
     if router.metric("token_ids_total", outcome="sent") != sent + rounds:
         raise click.ClickException("some requests went without their ids")
     straight = statistics.median(times[_STRAIGHT])
-    click.echo(f"{tokens:,} tokens, {len(body) // 1000} kB, {rounds} requests a side")
+    click.echo(f"{tokens:,} tokens, {len(_turn(*turn)) // 1000} kB, {rounds} requests a side")
     for side, seconds_of in times.items():
         low, median, high = statistics.quantiles(seconds_of)
         quartiles = f"{1000 * low:.1f} to {1000 * high:.1f}"
@@ -122,7 +127,10 @@ def write_model(folder: Path) -> Path:
 
 
 def compare(stack: Stack, engine: Fake, folder: Path, rounds: int, seed: int) -> bool:
-    models, sides = [{"name": MODEL, "tokenizer": str(folder)}], {_STRAIGHT: engine.address}
+    models, sides = (
+        [{"name": MODEL, "tokenizer": str(folder)}],
+        dict.fromkeys((_STRAIGHT, _FLOOR), engine.address),
+    )
     for side in (_WITHOUT_IDS, _WITH_IDS):
         router = stack.start_router([engine], models=models, send_token_ids=side == _WITH_IDS)
         sides[side] = stack.start_envoy(router).address
@@ -135,7 +143,7 @@ def compare(stack: Stack, engine: Fake, folder: Path, rounds: int, seed: int) ->
     are_met = []
     for tokens, goal in _GOALS.items():
         turns = min(lengths, key=lambda each: abs(lengths[each] - tokens))
-        are_met.append(_measure(sides, router, (run, turns), rounds) <= goal)
+        are_met.append(_measure(sides, router, model, (run, turns), rounds) <= goal)
         click.echo(f"  The goal with ids is {goal}: {'met' if are_met[-1] else 'missed'}")
     checks = {each: router.metric("token_id_checks_total", result=each) for each in ("equal", "different")}
     click.echo(f"Comparisons with the engine's own ids meanwhile: {checks}")
