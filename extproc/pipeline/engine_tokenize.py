@@ -73,7 +73,10 @@ def _whole(model: Model, body: Body, name: str | None) -> bytes | None:
 
 
 def _query(model: Model, body: Body, name: str | None, keep_going: Callable[[], bool]) -> bytes:
-    return _encoded({"model": name, **model.engine_query(body, keep_going)})
+    query = {"model": name, **model.engine_query(body, keep_going)}
+    if body.api is Api.CHAT and "tools" in query:
+        query["tools"] = body.fields["tools"]  # The engine rebuilds them, and perhaps not as we do.
+    return _encoded(query)
 
 
 def _encoded(fields: object) -> bytes:

@@ -98,7 +98,7 @@ def tokenize_query(
         budget.step()
         messages.append(_as_the_chat_route_has_it(message, api is not Api.RESPONSES, renderer.format))
     optional = {
-        "tools": renderer.tools(prompt, budget) and prompt.tools,
+        "tools": renderer.tools(prompt, budget),
         "chat_template": prompt.chat_template,
         "chat_template_kwargs": variables,
         "response_format": renderer.traits.release >= (0, 34) and prompt.response_format,
