@@ -111,7 +111,8 @@ class SentPrompts:
 
     def use(self, holder: Holder, marks: Marks) -> Use | None:
         """Returns None if the holder has no room to remember them."""
-        cache, held, bit = self._cache(holder), self._holders_of, 1 << holder.slot
+        cache = self._caches.get(holder.slot) or self._caches.setdefault(holder.slot, _Cache())
+        held, bit = self._holders_of, 1 << holder.slot
         in_use, known = cache.in_use, 0
         if len(in_use) + len(marks) > _MAX_MARKS // len(self._caches):
             return None
@@ -162,9 +163,6 @@ class SentPrompts:
         if cache := self._caches.pop(holder.slot, None):
             for mark in (*cache.in_use, *cache.unused):
                 self._drop(mark, holder.slot)
-
-    def _cache(self, holder: Holder) -> _Cache:
-        return self._caches.get(holder.slot) or self._caches.setdefault(holder.slot, _Cache())
 
     def _evict(self, holder: Holder) -> None:
         cache = self._caches[holder.slot]

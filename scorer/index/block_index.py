@@ -24,7 +24,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from scorer.events import GPU, Cleared, Event, Removed, Stored
-from scorer.index.hints import RequestHints
+from scorer.index.hints import SentRequests
 from scorer.index.holder import Holder
 from scorer.index.keys import Keying, root_key
 from scorer.index.segments import Path, Segment, Segments, SegmentTree
@@ -159,7 +159,7 @@ class BlockIndex:
             for watcher in self._watchers:
                 watcher.cleared(holder)
 
-    def apply(self, holder: Holder, events: Sequence[Event], *, hints: RequestHints | None = None) -> Applied:
+    def apply(self, holder: Holder, events: Sequence[Event], *, hints: SentRequests | None = None) -> Applied:
         """Applies one batch. Its groups may come in any order."""
         if holder not in self:
             return Applied()
@@ -252,9 +252,8 @@ class BlockIndex:
             for store in masks.stores:
                 blocks, weighted = store.hit(self._segments, path, prompt.length, self._tier_weights)
                 if blocks:
-                    stored = Level(
-                        store.readers, size, blocks, weighted, _key_of(path, blocks - 1), lookahead
-                    )
+                    key = _key_of(path, blocks - 1)
+                    stored = Level(store.readers, size, blocks, weighted, key, lookahead)
                     match.levels = list(lengthened(match.levels, stored))
             for level in match.levels if lookahead else ():
                 if level.mask & masks.every:
@@ -275,24 +274,21 @@ class BlockIndex:
     def _make_room(self, holder: Holder, new_blocks: int) -> int:
         """Returns how many blocks fit. In a full index, those that never remove blocks lose them."""
         self._recount(holder)
-        if self.blocks + new_blocks <= self.max_blocks:
-            return self.max_blocks - self.blocks
-        if offloaders := [each for each in self.holders if each and each.offload_without_removals()]:
-            largest = max(offloaders, key=lambda each: each.blocks)
-            self._take_from(largest, partial(largest.drop_tiers, largest.offload_without_removals()))
-            return self.max_blocks - self.blocks
-        hoarder = max(filter(None, self.holders), key=lambda each: each.stored_since_removal)
-        # A healthy engine with a full cache removes about as much as it stores, in every batch.
-        if hoarder.stored_since_removal > max(
-            2 * (holder.stored_since_removal + new_blocks), hoarder.blocks // 4
-        ):
-            self._take_from(hoarder, hoarder.drop_blocks)
+        if self.blocks + new_blocks > self.max_blocks and (found := self._hoarder(holder, new_blocks)):
+            hoarder, drop = found
+            before = hoarder.blocks
+            self._change(hoarder, drop)
+            hoarder.unreported_over_cap += before - hoarder.blocks
         return self.max_blocks - self.blocks
 
-    def _take_from(self, holder: Holder, drop: Callable[[], None]) -> None:
-        before = holder.blocks
-        self._change(holder, drop)
-        holder.unreported_over_cap += before - holder.blocks
+    def _hoarder(self, asking: Holder, new_blocks: int) -> tuple[Holder, Callable[[], None]] | None:
+        if offloaders := [each for each in self.holders if each and each.offload_without_removals()]:
+            largest = max(offloaders, key=lambda each: each.blocks)
+            return largest, partial(largest.drop_tiers, largest.offload_without_removals())
+        hoarder = max(filter(None, self.holders), key=lambda each: each.stored_since_removal)
+        # A healthy engine with a full cache removes about as much as it stores, in every batch.
+        usual = max(2 * (asking.stored_since_removal + new_blocks), hoarder.blocks // 4)
+        return (hoarder, hoarder.drop_blocks) if hoarder.stored_since_removal > usual else None
 
     def _take_census(self) -> _Census:
         self._censuses_taken += 1
@@ -389,15 +385,8 @@ def _match_plain(tree: SegmentTree[Any], path: Path, unbroken: int, block_size: 
                 if held_prefix >= passed:
                     going_on |= holders
                 else:
-                    match.levels.append(
-                        Level(
-                            holders,
-                            block_size,
-                            depth + held_prefix,
-                            depth + held_prefix,
-                            segment.key(held_prefix - 1),
-                        )
-                    )
+                    blocks, key = depth + held_prefix, segment.key(held_prefix - 1)
+                    match.levels.append(Level(holders, block_size, blocks, blocks, key))
         if unbroken and depth:
             match.levels.append(Level(unbroken, block_size, depth, depth, last_key))
         if not going_on:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,20 +29,6 @@ class Sender(NamedTuple):
     """How many blocks from the range's start a repeat of the prompt could hit, if its length is known."""
 
 
-class RequestHints(Protocol):
-    def sender(self, holder: Holder, event: Stored) -> Sender | None:
-        """The request whose tokens fit the event, unless several fit with different prefixes or salts."""
-
-    def inferred_prefix(self, holder: Holder, orphan: Stored) -> list[int] | None:
-        """The keys from block 0 up to the event's unknown parent, if exactly one prefix fits."""
-
-    def tokens_before(self, holder: Holder, orphan: Stored) -> TokenIds | None:
-        """Like `inferred_prefix` for pages of one token: the ids that the keys before the event cover."""
-
-    def is_reannouncement(self, holder: Holder, event: Stored) -> bool:
-        """Whether the event only repeats blocks that a request reused, and so stores no second copy."""
-
-
 class _Repeating(NamedTuple):
     """A request whose events list blocks that are already held, and the groups that have done so."""
 
@@ -54,7 +40,7 @@ class _Repeating(NamedTuple):
 
 
 class SentRequests:
-    """Gives `RequestHints` from the requests whose blocks a holder has not announced yet."""
+    """The requests whose blocks a holder has not announced yet."""
 
     def __init__(self, unannounced: Callable[[Holder], Iterable[Request]]) -> None:
         """`unannounced` gives a holder's requests, the newest first."""
@@ -72,6 +58,7 @@ class SentRequests:
             self._repeating[new_ticket] = found._replace(holder=holder, groups=set())
 
     def is_reannouncement(self, holder: Holder, event: Stored) -> bool:
+        """Whether the event only repeats blocks that a request reused, and so stores no second copy."""
         if event.parent is not None or not holder.position_of(event.hashes[-1]):
             return False
         head = event_tokens(event)[:_HEAD_TOKENS].tobytes()
@@ -87,10 +74,12 @@ class SentRequests:
         return is_one_chain and all(map(holder.position_of, event.hashes))
 
     def inferred_prefix(self, holder: Holder, orphan: Stored) -> list[int] | None:
+        """The keys from block 0 up to the event's unknown parent, if exactly one prefix fits."""
         sender = None if orphan.opaque else self.sender(holder, orphan)
         return sender.prefix if sender else None
 
     def tokens_before(self, holder: Holder, orphan: Stored) -> TokenIds | None:
+        """Like `inferred_prefix` for pages of one token: the ids that the keys before the event cover."""
         if len(orphan.hashes) < TOKENS_A_BLOCK:
             return None  # Many prompts end in the same few tokens.
         announced, found = event_tokens(orphan), None
@@ -105,6 +94,7 @@ class SentRequests:
         return found
 
     def sender(self, holder: Holder, event: Stored) -> Sender | None:
+        """The request whose tokens fit the event, unless several fit with different prefixes or salts."""
         size, announced = event.block_size, None
         found: Sender | None = None
         for request in islice(self._unannounced(holder), _MAX_REQUESTS_TRIED):

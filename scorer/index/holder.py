@@ -108,14 +108,8 @@ class Holder:
         self.drop_blocks()
 
     def drop_blocks(self) -> None:
-        if self.token_cache:
-            self.token_cache.drop()
-        for held in (*self.tiers.values(), self.inferred):
+        for held in self.tables():
             held.drop()
-        for small_blocks in self.small_tiers.values():
-            small_blocks.drop()
-        for placer in self.placers.values():
-            placer.unconfirmed.drop()
         self._start_empty()
         self._note_shape()
 
@@ -173,7 +167,7 @@ class Holder:
         return self.inferred.position_of(block_hash)
 
     def tables(self) -> list[HeldSegments]:
-        """All whose bitmaps `match` reads."""
+        """All that have bitmaps, which `match` reads."""
         if self.token_cache:
             return [*self.token_cache.tiers.values()]
         tables = [self.inferred, *self.tiers.values()]
@@ -202,7 +196,9 @@ class Holder:
     ) -> tuple[int, float]:
         """The hit in blocks, plain and weighted by tier, from bitmaps over the first `depth` blocks."""
         if self.token_cache:
-            return _match_tiers(self.token_cache, bitmaps, tier_weights)
+            by_tier = {name: bitmaps.get(tier, 0) for name, tier in self.token_cache.tiers.items()}
+            tokens = leading_blocks(reduce(or_, by_tier.values()))
+            return tokens, tokens - _lost_to_slow_tiers(tokens, by_tier, tier_weights)
         groups, size = self.layout.groups, self.block_size
         inferred = bitmaps.get(self.inferred, 0)
         whole, tails = dict.fromkeys(groups, 0), dict.fromkeys(groups, 0)
@@ -237,14 +233,6 @@ class Holder:
         if len(by_tier) == 1:
             return blocks, blocks
         return blocks, blocks - _lost_to_slow_tiers(blocks, by_tier, tier_weights)
-
-
-def _match_tiers(
-    cache: TokenCache, bitmaps: Mapping[HeldSegments, int], tier_weights: Mapping[str, float]
-) -> tuple[int, float]:
-    by_tier = {name: bitmaps.get(tier, 0) for name, tier in cache.tiers.items()}
-    tokens = leading_blocks(reduce(or_, by_tier.values()))
-    return tokens, tokens - _lost_to_slow_tiers(tokens, by_tier, tier_weights)
 
 
 def _lost_to_slow_tiers(blocks: int, by_tier: Mapping[str, int], tier_weights: Mapping[str, float]) -> float:

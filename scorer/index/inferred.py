@@ -69,10 +69,8 @@ class InferredPrefixes(HeldSegments):
         for child_hash in self._parent_of_proof.keys() & hashes:
             if tier_blocks.position_of(child_hash) is None:
                 parent_hash = self._parent_of_proof.pop(child_hash)
-                proofs = self.by_last_hash[parent_hash].proofs
-                proofs.remove(child_hash)
-                if not proofs:
-                    self._forget(parent_hash)
+                self.by_last_hash[parent_hash].proofs.remove(child_hash)
+                self.drop_if_unproved(parent_hash)
 
     def _forget(self, last_hash: int) -> None:
         prefix = self.by_last_hash.pop(last_hash)

@@ -35,10 +35,8 @@ class OffloadWriter:
     def store(self, held: TierBlocks | SmallBlocks, event: Stored) -> int:
         """Stores the event's chunks. Returns how many of its hashes are orphaned."""
         if isinstance(held, SmallBlocks):
-            if on_gpu := self.holder.small_tiers.get((event.group, GPU)):
-                placed = [(each, part) for each in event.hashes for part in on_gpu.parts_of(each)]
-            else:
-                placed = []
+            on_gpu = self.holder.small_tiers.get((event.group, GPU))
+            placed = [(each, part) for each in event.hashes if on_gpu for part in on_gpu.parts_of(each)]
             held.add(event.hashes, placed)
             return 0
         if not self._learn_chunk(held, event):

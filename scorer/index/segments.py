@@ -130,10 +130,7 @@ class Segments(SegmentTree[Segment]):
         return self.by_number[position >> OFFSET_BITS], position & OFFSET_MASK
 
     def key_at(self, position: int) -> int:
-        key: int = _unpack_key(
-            self.by_number[position >> OFFSET_BITS].packed, (position & OFFSET_MASK) * _KEY_BYTES
-        )[0]
-        return key
+        return self.by_number[position >> OFFSET_BITS].key(position & OFFSET_MASK)
 
     def before(self, position: int) -> int | None:
         """The position of the block's parent."""
@@ -226,11 +223,8 @@ class Segments(SegmentTree[Segment]):
         pieces = self.extend(parent, keys)
         last = pieces[-1][0]
         last.pins += 1
-        yield [
-            at
-            for each, offset, count in pieces
-            for at in range(each.position(offset), each.position(offset) + count)
-        ]
+        starts = [(each.position(offset), count) for each, offset, count in pieces]
+        yield [at for start, count in starts for at in range(start, start + count)]
         last.pins -= 1
         self.release(last)
 

@@ -95,10 +95,6 @@ class SmallBlocks:
                 self._set_parts(self._parts_by_hash.get(block_hash, ()), False, changed)
         self._update(changed)
 
-    def drop(self) -> None:
-        self.whole.drop()
-        self.tails.drop()
-
     def _set_parts(self, parts: Iterable[tuple[int, int]], is_present: bool, changed: set[int]) -> None:
         for position, number in parts:
             self._present[position] = self._present.get(position, 0) & ~(1 << number) | is_present << number

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from scorer.events import GPU, Attention, Event, Removed, Stored
-from scorer.index.hints import RequestHints
+from scorer.index.hints import SentRequests
 from scorer.index.holder import Holder
 from scorer.index.keys import TOKEN_BYTES, Announcement, chain, event_keys, root_key
 from scorer.index.offload import OffloadWriter
@@ -138,7 +138,7 @@ class BatchWriter:
 
     context: WriterContext
     holder: Holder
-    hints: RequestHints | None
+    hints: SentRequests | None
     batch: Sequence[Stored | Removed]
     applied: Applied
     room: int
@@ -383,21 +383,14 @@ class BatchWriter:
         """The blocks before a sparse event's range, the key that it follows, and `Sender.reusable_blocks`."""
         parent = None if event.parent is None else self.holder.position_of(event.parent)
         sender = self.hints.sender(self.holder, event) if self.hints and not is_output(event) else None
+        reusable = sender.reusable_blocks if sender else None
         if parent:
             key = self.context.segments.key_at(parent)
-            return (
-                Span(parent, []),
-                key,
-                sender.reusable_blocks if sender and sender.prefix[-1:] == [key] else None,
-            )
+            return Span(parent, []), key, reusable if sender and sender.prefix[-1:] == [key] else None
         if event.parent is None and (event.salt is not None or blocks == len(event.hashes)):
-            return (
-                Span(None, []),
-                root_key(event.adapter, event.salt),
-                sender.reusable_blocks if sender else None,
-            )
+            return Span(None, []), root_key(event.adapter, event.salt), reusable
         if sender:
-            return Span(None, sender.prefix), (sender.prefix or [sender.root])[-1], sender.reusable_blocks
+            return Span(None, sender.prefix), (sender.prefix or [sender.root])[-1], reusable
         if event.parent is None:
             root = self._assume_unsalted(event)
             return None if root is None else (Span(None, []), root, None)

@@ -94,10 +94,6 @@ class TokenCache:
     def blocks(self) -> int:
         return as_blocks(sum([tier.runs.tokens for tier in self.tiers.values()]))
 
-    def drop(self) -> None:
-        for tier in self.tiers.values():
-            tier.drop()
-
     def has_passed(self, parent: int, is_root: bool, tokens: memoryview) -> bool:
         """Whether a prompt that was matched up to `parent` and goes on with `tokens` needs a new match."""
         if found := self._tree.after(parent, tokens):
