@@ -27,10 +27,9 @@ from extproc.pipeline.route import Pipeline
 from extproc.pipeline.schedule import Scheduler
 from extproc.pipeline.screening import Screening
 from extproc.proxy.body_budget import BodyBudget
-from extproc.proxy.exchange import Handling
+from extproc.proxy.exchange import Handling, Sampler
 from extproc.proxy.names import TRACE_HEADERS
 from extproc.proxy.protocol import HEAD_HEADERS
-from extproc.proxy.sampler import Sampler
 
 
 class Assembly:

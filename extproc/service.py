@@ -112,7 +112,7 @@ class _Service:
             }
             for key, app in apps.items():
                 stack.push_async_callback((await listen(app, key, getattr(config, key))).cleanup)
-            handlers: list[Handler] = [self._processor, self._xds.handler(), self._backlog.handler()]
+            handlers: list[Handler] = [self._processor, self._xds.handler(), self._backlog]
             port = GrpcPort(config, handlers, self._backlog.address)
             jobs = await open_sources(config, self._endpoint_set)
             jobs += [fleet.keep_up(), fleet.follow_listed_models(), self._backlog.watch_for_stalls()]

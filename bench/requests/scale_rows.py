@@ -10,7 +10,7 @@ from bench.requests.load import Client
 from bench.requests.sides import OURS, Side, started
 from bench.run import Run, in_turn
 from extproc.config.schema import Config
-from extproc.proxy.sampler import Sampler
+from extproc.proxy.exchange import Sampler
 
 ROWS = ("prompt-10x", "endpoints", "output")
 

@@ -1,6 +1,7 @@
-"""Reads and checks the gRPC port's certificates."""
+"""Reads and checks the gRPC port's certificates, and follows their files."""
 
 import ssl
+import threading
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from cryptography import x509
 
 from extproc.config.schema import TlsConfig
 from extproc.errors import ConfigError
+from extproc.logs import fields, log
 from scorer.prompts.tokenizer.files import checked_file
 
 MAX_PEM_MIB = 16
@@ -62,3 +64,43 @@ def _date_problem(certificate: x509.Certificate, now: datetime) -> str | None:
     if now < first:
         return f"is not valid before {first:%Y-%m-%d %H:%M} UTC; check this machine's clock"
     return None
+
+
+class Certificates:
+    """The last files that could be used.
+
+    An expired certificate is logged and still served: gateways do not verify it, and some fail closed.
+    """
+
+    def __init__(self, tls: TlsConfig) -> None:
+        self._tls = tls
+        self._lock = threading.Lock()
+        self._logged: str | None = None
+        self.files = read_tls(tls)
+        self._check_dates()
+
+    def renew(self) -> bool:
+        """Reads the files again, and returns whether there are new ones to use."""
+        with self._lock:
+            try:
+                files = read_tls(self._tls)
+            except ConfigError as error:
+                self._log_once(f"{error}. The last certificate stays in use")
+                return False
+            is_changed, self.files = files != self.files, files
+            self._check_dates()
+            if is_changed:
+                log.info("reloaded the TLS certificate", extra=fields(cert=self._tls.cert))
+            return is_changed
+
+    def _check_dates(self) -> None:
+        try:
+            check_dates(self._tls, self.files)
+            self._logged = None
+        except ConfigError as error:
+            self._log_once(str(error))
+
+    def _log_once(self, problem: str) -> None:
+        if problem != self._logged:
+            self._logged = problem
+            log.error(problem)

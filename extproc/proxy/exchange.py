@@ -8,6 +8,8 @@ keeps nothing: every byte that it sends us is lost unless we send it back. So th
 request has been sent back, and the response never depends on us.
 """
 
+import math
+import random
 from collections.abc import Awaitable, Callable, Iterable
 from enum import Enum, auto
 from itertools import chain
@@ -20,10 +22,28 @@ from extproc.proxy.body_budget import SMALL_BODY_BYTES, BodyBudget, Claim
 from extproc.proxy.messages import BodyChunk, Headers, ProxyMessage
 from extproc.proxy.names import HOLD_MARGIN_SECONDS
 from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
-from extproc.proxy.sampler import Sampler
 
+# At the default share of 1%, audits may read one chunk for each request routed.
+_CHUNKS_PER_AUDIT = 100
+_MOST_SAVED_CHUNKS = 20_000
 Answers = Iterable[bytes]
 """Serialized messages, in the order in which they must be sent."""
+
+
+class Sampler:
+    """Chooses the responses to audit. A chunk costs a message, so it takes fewer when they are long."""
+
+    def __init__(self, share: float) -> None:
+        self._share = share
+        self._earned = _CHUNKS_PER_AUDIT * share / (1 - share) if share < 1 else math.inf
+        self._allowance: float = _MOST_SAVED_CHUNKS
+
+    def takes_next(self) -> bool:
+        self._allowance = min(self._allowance + self._earned, _MOST_SAVED_CHUNKS)
+        return self._allowance > 0 and random.random() < self._share
+
+    def count_chunk(self) -> None:
+        self._allowance -= 1
 
 
 class Proxy(NamedTuple):
@@ -203,9 +223,9 @@ class Exchange:
             return ()
         # Unless we steer, the destination header may be another picker's, so it stays.
         answer = protocol.AWAIT_BODY if handling.steers else protocol.go_on("request_headers")
-        return (
-            answer + protocol.drop_headers("request_headers", self._to_drop) if self._to_drop else answer,
-        )
+        if self._to_drop:
+            answer += protocol.drop_headers("request_headers", self._to_drop)
+        return (answer,)
 
     def _expect_body(self, now: float) -> bool:
         """A small body, or a piece of one, fits the stream's window. So it needs no claim until it comes."""
@@ -278,15 +298,9 @@ class Exchange:
 
     def _give_back(self) -> Answers:
         """In full duplex, the body that we have kept follows the destination."""
-        chunks, self._chunks = self._chunks, []
-        pieces = (
-            protocol.echo("request_body", chunks[0], self._request_end == "request_body") if chunks else ()
-        )
-        return (
-            chain(pieces, (protocol.go_on("request_trailers"),))
-            if self._request_end == "request_trailers"
-            else pieces
-        )
+        chunks, self._chunks, end = self._chunks, [], self._request_end
+        pieces = protocol.echo("request_body", chunks[0], end == "request_body") if chunks else ()
+        return chain(pieces, (protocol.go_on(end),)) if end == "request_trailers" else pieces
 
     def _on_response_headers(self, message: ProxyMessage, now: float) -> Answers:
         self.stay()

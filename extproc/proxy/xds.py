@@ -6,6 +6,7 @@ runtime key (RTDS) switches its route over. It keeps both when we are gone.
 
 import asyncio
 import time
+from typing import SupportsBytes
 
 import grpc
 from envoy_data_plane.envoy.config.endpoint.v3 import ClusterLoadAssignment
@@ -112,21 +113,15 @@ class _Proxy:
             self.changed.set()
 
 
-def _response(type_url: str, resource: bytes, version: int) -> bytes:
-    resources = [AnyMessage(type_url=type_url, value=resource)]
-    return bytes(
-        DiscoveryResponse(
-            version_info=str(version), nonce=str(version), type_url=type_url, resources=resources
-        )
-    )
+def _response(type_url: str, resource: SupportsBytes, version: str) -> bytes:
+    resources = [AnyMessage(type_url=type_url, value=bytes(resource))]
+    return bytes(DiscoveryResponse(version, resources, type_url=type_url, nonce=version))
 
 
 def _endpoints(members: Members, version: int) -> bytes:
     assignment = ClusterLoadAssignment.from_dict(load_assignment(ENGINES_CLUSTER, *members))
-    return _response(_ENDPOINTS, bytes(assignment), version)
+    return _response(_ENDPOINTS, assignment, str(version))
 
 
 def _switch() -> bytes:
-    return _response(
-        _RUNTIME, bytes(Runtime.from_dict({"name": RUNTIME_LAYER, "layer": {LIVE_LIST_KEY: 100}})), 1
-    )
+    return _response(_RUNTIME, Runtime.from_dict({"name": RUNTIME_LAYER, "layer": {LIVE_LIST_KEY: 100}}), "1")

@@ -8,11 +8,7 @@ import yaml
 from extproc import addresses
 from extproc.errors import ConfigError
 from extproc.proxy.bootstrap.clusters import load_assignment
-from extproc.proxy.bootstrap.nodes import (
-    Node,
-    http_listener,
-    router_filter,
-)
+from extproc.proxy.bootstrap.nodes import Node, http_listener, router_filter
 
 _KINDS = {"http_filters": list, "clusters": list, "transport_socket": dict, "tracing": dict}
 _STATS_PATH = "/stats/prometheus"

@@ -6,24 +6,9 @@ from extproc import addresses
 from extproc.config.schema import Config, EndpointTlsConfig
 from extproc.engines.calls import BEHIND_SIDECAR_PATH
 from extproc.engines.choice import HEALTH_PATH, checks_model, proxy_health_path
-from extproc.proxy.bootstrap.nodes import (
-    AT_START,
-    MAX_OPEN,
-    EnvoyOptions,
-    Node,
-    duration,
-    extension,
-    from_router,
-    socket_address,
-    typed,
-)
-from extproc.proxy.names import (
-    DESTINATION,
-    ENGINES_CLUSTER,
-    EXT_PROC_SERVICE,
-    LB_NAMESPACE,
-    SERVED,
-)
+from extproc.proxy import names
+from extproc.proxy.bootstrap import nodes
+from extproc.proxy.bootstrap.nodes import AT_START, EnvoyOptions, Node, extension
 
 _ROUTER_CHECK_SECONDS = 0.25
 _TAKES_UNPICKED = {"takes_unpicked": True}
@@ -36,10 +21,13 @@ _UNCHECKED = {"health_check_config": {"disable_active_health_check": True}}
 def load_assignment(
     cluster: str, members: list[str], unchecked: Collection[str] = (), takes_unpicked: Collection[str] = ()
 ) -> Node:
-    mark = {"metadata": {"filter_metadata": {LB_NAMESPACE: _TAKES_UNPICKED}}}
+    mark = {"metadata": {"filter_metadata": {names.LB_NAMESPACE: _TAKES_UNPICKED}}}
     endpoints = [
         {
-            "endpoint": {"address": socket_address(member), **(_UNCHECKED if member in unchecked else {})},
+            "endpoint": {
+                "address": nodes.socket_address(member),
+                **(_UNCHECKED if member in unchecked else {}),
+            },
             **(mark if member in takes_unpicked else {}),
         }
         for member in members
@@ -49,7 +37,7 @@ def load_assignment(
 
 def _cluster(name: str, **values: object) -> Node:
     limits = dict.fromkeys(
-        ("max_connections", "max_pending_requests", "max_requests", "max_retries"), MAX_OPEN
+        ("max_connections", "max_pending_requests", "max_requests", "max_retries"), nodes.MAX_OPEN
     )
     return {"name": name, "connect_timeout": "1s", **values, "circuit_breakers": {"thresholds": [limits]}}
 
@@ -69,11 +57,12 @@ def _members(name: str, members: list[str], takes_unpicked: Collection[str] = ()
 
 def _http_options(**values: object) -> Node:
     message = "upstreams.http.v3.HttpProtocolOptions"
-    return {f"envoy.extensions.{message}": typed(message, **values)}
+    options = {f"envoy.extensions.{message}": nodes.typed(message, **values)}
+    return {"typed_extension_protocol_options": options}
 
 
 def _health_check(seconds: float, timeout: str, **check: object) -> Node:
-    interval = duration(seconds)
+    interval = nodes.duration(seconds)
     return {
         "interval": interval,
         "no_traffic_interval": interval,
@@ -105,8 +94,10 @@ def pool_clusters(config: Config, listed: list[str]) -> list[Node]:
             "override_host",
             "OverrideHost",
             # Metadata, unlike a header, can only come from the router.
-            override_host_sources=[{"metadata": {"key": LB_NAMESPACE, "path": [{"key": DESTINATION}]}}],
-            selected_host_key={"key": LB_NAMESPACE, "path": [{"key": SERVED}]},
+            override_host_sources=[
+                {"metadata": {"key": names.LB_NAMESPACE, "path": [{"key": names.DESTINATION}]}}
+            ],
+            selected_host_key={"key": names.LB_NAMESPACE, "path": [{"key": names.SERVED}]},
             fallback_policy=policy(
                 "subset",
                 "Subset",
@@ -116,7 +107,7 @@ def pool_clusters(config: Config, listed: list[str]) -> list[Node]:
                 subset_lb_policy=policy("least_request", "LeastRequest"),
             ),
         ),
-        "typed_extension_protocol_options": _http_options(
+        **_http_options(
             # vLLM closes a connection after 5 idle seconds; a request that races that would fail.
             common_http_protocol_options={"idle_timeout": "4s"},
             explicit_http_config={"http_protocol_options": {}},
@@ -126,9 +117,9 @@ def pool_clusters(config: Config, listed: list[str]) -> list[Node]:
         engines["transport_socket"] = _tls_to_engines(config.endpoint_tls)
     health_path = BEHIND_SIDECAR_PATH if config.disaggregation == "sidecar" else proxy_health_path(config)
     live = _cluster(
-        ENGINES_CLUSTER,
+        names.ENGINES_CLUSTER,
         type="EDS",
-        eds_cluster_config={"eds_config": from_router("1s")},
+        eds_cluster_config={"eds_config": nodes.from_router("1s")},
         ignore_health_on_host_removal=True,
         # These steer only Envoy's own balancing. A pick of ours is followed whatever they say.
         health_checks=[_health_check(2, "2s", http_health_check=_engine_check(health_path))],
@@ -142,20 +133,33 @@ def pool_clusters(config: Config, listed: list[str]) -> list[Node]:
     return [live, _cluster(AT_START, **_members(AT_START, listed, safe), **engines)] if listed else [live]
 
 
+def _tls(context: Node, **settings: object) -> Node:
+    message = "transport_sockets.tls.v3.UpstreamTlsContext"
+    return extension("transport_sockets.tls", message, common_tls_context=context, **settings)
+
+
+def _trusting(ca: str | None, hosts: list[str]) -> Node:
+    kinds = {host: "IP_ADDRESS" if addresses.is_ip(host) else "DNS" for host in hosts}
+    matchers = [{"san_type": kind, "matcher": {"exact": host}} for host, kind in kinds.items()]
+    named = {"match_typed_subject_alt_names": matchers} if matchers else {}
+    return {"validation_context": {"trusted_ca": {"filename": ca}, **named}} if ca else {}
+
+
 def _tls_to_engines(tls: EndpointTlsConfig) -> Node:
-    context: Node = {}
-    if tls.ca:
-        context["validation_context"] = {"trusted_ca": {"filename": tls.ca}}
-        if tls.server_name:
-            names = [{"san_type": "DNS", "matcher": {"exact": tls.server_name}}]
-            context["validation_context"]["match_typed_subject_alt_names"] = names
-    return extension(
-        "transport_sockets.tls",
-        "transport_sockets.tls.v3.UpstreamTlsContext",
-        # Without this Envoy offers TLS 1.2 at most, which a server may refuse.
-        common_tls_context={"tls_params": {"tls_maximum_protocol_version": "TLSv1_3"}, **context},
-        **({"sni": tls.server_name} if tls.server_name else {}),
-    )
+    # Without this Envoy offers TLS 1.2 at most, which a server may refuse.
+    versions = {"tls_params": {"tls_maximum_protocol_version": "TLSv1_3"}}
+    if tls.server_name:
+        return _tls(versions | _trusting(tls.ca, [tls.server_name]), sni=tls.server_name)
+    return _tls(versions | _trusting(tls.ca, []))
+
+
+def _tls_to_routers(options: EnvoyOptions, routers: list[str]) -> Node:
+    hosts = [addresses.split(router)[0] for router in routers]
+    context = {"alpn_protocols": ["h2"], **_trusting(options.router_ca, hosts)}
+    if options.client_cert:
+        files = {"certificate_chain": options.client_cert, "private_key": options.client_key}
+        context["tls_certificates"] = [{key: {"filename": name} for key, name in files.items()}]
+    return _tls(context)
 
 
 def router_clusters(config: Config, options: EnvoyOptions) -> list[Node]:
@@ -165,14 +169,12 @@ def router_clusters(config: Config, options: EnvoyOptions) -> list[Node]:
     keepalive = {
         "connection_keepalive": {"interval": "1s", "timeout": "1.5s", "interval_jitter": {"value": 0}}
     }
-    common: Node = {
-        "typed_extension_protocol_options": _http_options(
-            explicit_http_config={"http2_protocol_options": keepalive}
-        )
-    }
+    common = _http_options(explicit_http_config={"http2_protocol_options": keepalive})
     if options.router_ca:
-        common["transport_socket"] = _tls(options, routers)
-    check = _health_check(_ROUTER_CHECK_SECONDS, "1s", grpc_health_check={"service_name": EXT_PROC_SERVICE})
+        common["transport_socket"] = _tls_to_routers(options, routers)
+    check = _health_check(
+        _ROUTER_CHECK_SECONDS, "1s", grpc_health_check={"service_name": names.EXT_PROC_SERVICE}
+    )
     # With a Lease the last router is the pod's own, and the pod is ready once that one has sent its list.
     listers = routers[-1:] if options.standby and config.lease else routers
     deciders = _members("prefixroute", routers)
@@ -193,30 +195,6 @@ def router_clusters(config: Config, options: EnvoyOptions) -> list[Node]:
         ),
         _cluster("prefixroute_xds", **_members("prefixroute_xds", listers), **common),
     ]
-
-
-def _tls(options: EnvoyOptions, routers: list[str]) -> Node:
-    names = [
-        {"san_type": "IP_ADDRESS" if addresses.is_ip(host) else "DNS", "matcher": {"exact": host}}
-        for host in dict.fromkeys(addresses.split(router)[0] for router in routers)
-    ]
-    context: Node = {
-        "alpn_protocols": ["h2"],
-        "validation_context": {
-            "trusted_ca": {"filename": options.router_ca},
-            "match_typed_subject_alt_names": names,
-        },
-    }
-    if options.client_cert:
-        context["tls_certificates"] = [
-            {
-                "certificate_chain": {"filename": options.client_cert},
-                "private_key": {"filename": options.client_key},
-            }
-        ]
-    return extension(
-        "transport_sockets.tls", "transport_sockets.tls.v3.UpstreamTlsContext", common_tls_context=context
-    )
 
 
 def _by_priority(assignment: Node, has_lease: bool) -> Node:

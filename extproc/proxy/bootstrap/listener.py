@@ -6,30 +6,9 @@ from extproc.config.schema import Config
 from extproc.pipeline.paths import NOT_SERVED, Conditions, refusals
 from extproc.pipeline.request import RETRIED_STATUSES_HEADER
 from extproc.pipeline.screening import Screening
-from extproc.proxy.bootstrap import transfer_guard
-from extproc.proxy.bootstrap.nodes import (
-    AT_START,
-    EnvoyOptions,
-    Node,
-    duration,
-    extension,
-    http_listener,
-    router_filter,
-    typed,
-)
-from extproc.proxy.names import (
-    DECISION_NAMESPACE,
-    DESTINATION,
-    ENGINES_CLUSTER,
-    FALLBACKS_METADATA,
-    HOLD_MARGIN_SECONDS,
-    HOLD_METADATA,
-    LB_NAMESPACE,
-    LIVE_LIST_KEY,
-    RETRY_LIMIT_METADATA,
-    SCREENED_NAMESPACE,
-    SUBSET_NAMESPACE,
-)
+from extproc.proxy import names
+from extproc.proxy.bootstrap import nodes, transfer_guard
+from extproc.proxy.bootstrap.nodes import AT_START, EnvoyOptions, Node, extension
 
 _FALLBACKS = 2
 _EXT_PROC_FILTER = "filters.http.ext_proc"
@@ -67,7 +46,7 @@ def _route(config: Config, cluster: str, **match: object) -> Node:
 
 def _without_router(route: Node) -> Node:
     """Turns off our filter alone, so that a filter ahead of it, such as authentication, still runs."""
-    disabled = typed("filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
+    disabled = nodes.typed("filters.http.ext_proc.v3.ExtProcPerRoute", disabled=True)
     return route | {"typed_per_filter_config": {f"envoy.{_EXT_PROC_FILTER}": disabled}}
 
 
@@ -79,10 +58,13 @@ def _for_websockets(route: Node) -> Node:
 
 
 def _routes(config: Config, has_list: bool) -> list[Node]:
-    to_engines = [_route(config, ENGINES_CLUSTER)]
+    to_engines = [_route(config, names.ENGINES_CLUSTER)]
     if has_list:
-        once_sent = {"default_value": {"numerator": 0}, "runtime_key": LIVE_LIST_KEY}
-        to_engines = [_route(config, ENGINES_CLUSTER, runtime_fraction=once_sent), _route(config, AT_START)]
+        once_sent = {"default_value": {"numerator": 0}, "runtime_key": names.LIVE_LIST_KEY}
+        to_engines = [
+            _route(config, names.ENGINES_CLUSTER, runtime_fraction=once_sent),
+            _route(config, AT_START),
+        ]
     not_found = [_without_router(_not_found(each)) for each in refusals(config.paths)]
     unread = [*not_found, *map(_for_websockets, to_engines)]
     if Screening(config).screens_transfers:
@@ -96,13 +78,13 @@ def inference_listener(config: Config, options: EnvoyOptions, has_list: bool) ->
     strip_destination = extension(
         "http.early_header_mutation.header_mutation",
         "http.early_header_mutation.header_mutation.v3.HeaderMutation",
-        mutations=[{"remove": name} for name in (DESTINATION, *screening.headers)],
+        mutations=[{"remove": name} for name in (names.DESTINATION, *screening.headers)],
     )
     guards = [transfer_guard.lua_filter()] if screening.screens_transfers else []
     # A path is normalised, matched against `paths`, and sent on as it was matched. Any other spelling gets
     # 404, so nothing depends on how an engine would have read it. With `all`, each path stays as written.
     normalisation = {} if "all" in config.paths else {"normalize_path": True, "merge_slashes": True}
-    return http_listener(
+    return nodes.http_listener(
         "inference",
         options.listen,
         # Every client counts as outside, so its x-envoy-* headers cannot set retries or timeouts.
@@ -115,7 +97,7 @@ def inference_listener(config: Config, options: EnvoyOptions, has_list: bool) ->
         upgrade_configs=[{"upgrade_type": "websocket"}],
         early_header_mutation_extensions=[strip_destination],
         route_config={"virtual_hosts": [{"name": "inference", "domains": ["*"], "routes": routes}]},
-        http_filters=[_ext_proc(config), *guards, router_filter()],
+        http_filters=[_ext_proc(config), *guards, nodes.router_filter()],
         **({"access_log": [_access_log()]} if options.access_log else {}),
     )
 
@@ -127,15 +109,15 @@ def _ext_proc(config: Config) -> Node:
         grpc_service={
             "envoy_grpc": {"cluster_name": "prefixroute"},
             "initial_metadata": [
-                {"key": FALLBACKS_METADATA, "value": str(_FALLBACKS)},
-                {"key": RETRY_LIMIT_METADATA, "value": "true"},
-                {"key": HOLD_METADATA, "value": f"{config.hold_seconds:g}"},
+                {"key": names.FALLBACKS_METADATA, "value": str(_FALLBACKS)},
+                {"key": names.RETRY_LIMIT_METADATA, "value": "true"},
+                {"key": names.HOLD_METADATA, "value": f"{config.hold_seconds:g}"},
             ],
         },
         failure_mode_allow=True,
-        message_timeout=duration(config.deadline_seconds + 0.5),
+        message_timeout=nodes.duration(config.deadline_seconds + 0.5),
         # A second more than the router will ask for, since Envoy ignores a longer time without a word.
-        max_message_timeout=duration(config.hold_seconds + HOLD_MARGIN_SECONDS + 1),
+        max_message_timeout=nodes.duration(config.hold_seconds + names.HOLD_MARGIN_SECONDS + 1),
         allow_mode_override=True,
         processing_mode={
             "request_header_mode": "SEND",
@@ -145,8 +127,10 @@ def _ext_proc(config: Config) -> Node:
             "response_trailer_mode": "SEND",
         },
         metadata_options={
-            "forwarding_namespaces": {"untyped": [LB_NAMESPACE, SUBSET_NAMESPACE]},
-            "receiving_namespaces": {"untyped": [LB_NAMESPACE, DECISION_NAMESPACE, SCREENED_NAMESPACE]},
+            "forwarding_namespaces": {"untyped": [names.LB_NAMESPACE, names.SUBSET_NAMESPACE]},
+            "receiving_namespaces": {
+                "untyped": [names.LB_NAMESPACE, names.DECISION_NAMESPACE, names.SCREENED_NAMESPACE]
+            },
         },
         # The router limits the retries of a request that must not reach another engine.
         mutation_rules={"allow_envoy": True},
@@ -161,7 +145,7 @@ def _access_log() -> Node:
         "status": "%RESPONSE_CODE%",
         "duration_ms": "%DURATION%",
         "upstream": "%UPSTREAM_HOST%",
-        "decision": f"%DYNAMIC_METADATA({DECISION_NAMESPACE})%",
+        "decision": f"%DYNAMIC_METADATA({names.DECISION_NAMESPACE})%",
     }
     return extension(
         "access_loggers.stdout", "access_loggers.stream.v3.StdoutAccessLog", log_format={"json_format": line}

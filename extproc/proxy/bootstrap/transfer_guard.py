@@ -7,11 +7,7 @@ in. The router takes such fields out of each body that it reads, and a Lua filte
 import json
 
 from extproc.pipeline.screening import LOCAL_PARAMS
-from extproc.proxy.bootstrap.nodes import (
-    Node,
-    extension,
-    typed,
-)
+from extproc.proxy.bootstrap.nodes import Node, extension, typed
 from extproc.proxy.names import SCREENED_NAMESPACE
 
 _FILTER = "filters.http.lua"

@@ -1,22 +1,88 @@
 """One gRPC call, which is one HTTP/2 stream. Its handler sees it as it would see grpcio's context."""
 
 import asyncio
+import struct
+from collections import deque
 from collections.abc import Awaitable, Callable
 from inspect import iscoroutinefunction
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from urllib.parse import quote
 
 import grpc
 import ngh2
 
 from extproc.logs import log
-from extproc.proxy.nghttp2.framing import Aborted, MessageSplitter, frame
 from extproc.proxy.server.limits import WINDOW_BYTES
 
+if TYPE_CHECKING:
+    from extproc.proxy.nghttp2.connection import Http2Connection
+
+_PREFIX = struct.Struct(">?I")
+"""Whether the message is compressed, and its length."""
 _RESPONSE = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 _OK = ((b"grpc-status", b"0"),)
 _GATHERED_BYTES = 16 << 10
 """A writer goes on without waiting while at most this much of its stream waits for a common write."""
+
+
+class Aborted(Exception):
+    """Ends a call with a status other than OK."""
+
+    def __init__(self, code: grpc.StatusCode, details: str = "") -> None:
+        self.code, self.details = code, details
+
+
+def frame(message: bytes) -> bytes:
+    return _PREFIX.pack(False, len(message)) + message
+
+
+class MessageSplitter:
+    """Takes a stream's bytes in pieces of any size, and copies each byte once."""
+
+    __slots__ = ("_is_in_prefix", "_max_bytes", "_parts", "messages", "missing")
+
+    def __init__(self, max_bytes: int) -> None:
+        self.messages: deque[bytes] = deque()
+        self.missing = _PREFIX.size
+        """The bytes that are needed to finish the prefix or the message that has begun."""
+        self._max_bytes = max_bytes
+        self._parts: list[bytes | memoryview] = []
+        self._is_in_prefix = True
+
+    def feed(self, data: bytes) -> None:
+        """Raises `Aborted` as soon as a message is announced that we will not take."""
+        size = len(data)
+        if size < self.missing:
+            if size:
+                self._parts.append(data)
+                self.missing -= size
+            return
+        # Nearly every small message comes whole, and alone.
+        if self._is_in_prefix and not self._parts and self._length_in(data) == size - _PREFIX.size:
+            self.messages.append(data[_PREFIX.size :])
+            return
+        rest = memoryview(data)
+        while len(rest) >= self.missing:
+            whole = b"".join((*self._parts, rest[: self.missing]))
+            rest, self._parts = rest[self.missing :], []
+            if self._is_in_prefix:
+                self.missing = self._length_in(whole)
+            else:
+                self.messages.append(whole)
+                self.missing = _PREFIX.size
+            self._is_in_prefix = not self._is_in_prefix
+        if rest:
+            self._parts.append(rest)
+            self.missing -= len(rest)
+
+    def _length_in(self, prefix: bytes) -> int:
+        is_compressed, length = _PREFIX.unpack_from(prefix)
+        if is_compressed:
+            raise Aborted(grpc.StatusCode.UNIMPLEMENTED, "transport nghttp2 takes no compressed messages")
+        if length > self._max_bytes:
+            details = f"a message of {length} bytes is larger than the limit of {self._max_bytes}"
+            raise Aborted(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
+        return int(length)
 
 
 class CallDetails(NamedTuple):
@@ -40,25 +106,12 @@ def method_of(details: CallDetails, handler: Any) -> Method:
     return Method(details, handler, run if iscoroutinefunction(run) else None)
 
 
-class Wire(Protocol):
-    """The connection, as its calls use it."""
-
-    http2: ngh2.Connection
-    peer: str
-    loop: asyncio.AbstractEventLoop
-    is_gathering: bool
-
-    def flush(self) -> None: ...
-
-    def when_sent(self, stream_id: int) -> Awaitable[None]: ...
-
-
 class Http2Call:
-    def __init__(self, wire: Wire, stream_id: int, method: Method, max_message_bytes: int) -> None:
+    def __init__(self, wire: "Http2Connection", stream_id: int, method: Method) -> None:
         self._wire = wire
         self._id = stream_id
         self._method = method
-        self._splitter = MessageSplitter(max_message_bytes)
+        self._splitter = MessageSplitter(wire.limits.max_message_bytes)
         self._reader: asyncio.Future[None] | None = None
         self._unacknowledged = 0
         self._has_all_input = self._has_responded = self._is_over = False

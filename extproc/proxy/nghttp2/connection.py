@@ -37,7 +37,7 @@ class Http2Connection(asyncio.Protocol):
         """Whether answers wait a moment, at most until this turn of the loop ends, to leave in one write."""
         self._gather_until = 0.0
         self._find_handler = find_handler
-        self._limits = limits
+        self.limits = limits
         self._others = others
         self._last_method: tuple[object, Method] | None = None
         self._writers: dict[int, asyncio.Future[None]] = {}
@@ -51,8 +51,8 @@ class Http2Connection(asyncio.Protocol):
         self.http2.initiate_connection(_SETTINGS)
         self.http2.set_local_window_size(_CONNECTION_WINDOW_BYTES)
         self._timers["ping"] = self.loop.call_later(KEEPALIVE_SECONDS, self._ping)
-        if self._limits.connection_seconds:
-            self._timers["age"] = self.loop.call_later(self._limits.connection_seconds, self.retire)
+        if self.limits.connection_seconds:
+            self._timers["age"] = self.loop.call_later(self.limits.connection_seconds, self.retire)
         self.flush()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -149,9 +149,7 @@ class Http2Connection(asyncio.Protocol):
                 calls[event.stream_id].received(event.data, event.end_stream)
             elif kind is ngh2.RequestReceived:
                 method = self._method_for(event.headers)
-                calls[event.stream_id] = Http2Call(
-                    self, event.stream_id, method, self._limits.max_message_bytes
-                )
+                calls[event.stream_id] = Http2Call(self, event.stream_id, method)
                 if event.end_stream:
                     calls[event.stream_id].received(b"", True)
             elif kind is ngh2.StreamClosed:

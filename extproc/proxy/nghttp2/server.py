@@ -9,7 +9,7 @@ from typing import Any
 
 from extproc import addresses
 from extproc.config.schema import TlsConfig
-from extproc.proxy.credentials import Certificates
+from extproc.config.tls import Certificates
 from extproc.proxy.nghttp2.call import CallDetails
 from extproc.proxy.nghttp2.connection import Http2Connection
 from extproc.proxy.server.limits import PortLimits

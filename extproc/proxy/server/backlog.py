@@ -2,17 +2,26 @@
 
 When the event loop falls behind, new streams wait where we cannot see their age. So while streams overlap, we
 send a probe the same way now and then, and time it. A timer notices a single long stall of the loop as well.
+
+On grpcio they wait in a queue, so the probe is an empty call to ourselves. On nghttp2 they wait in their
+socket, for the next turn of the event loop.
 """
 
 import asyncio
 import math
+import secrets
+import tempfile
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import grpc
 
 from extproc.config.schema import Config
 from extproc.logs import at_most_every, log
-from extproc.proxy.server.probes import CallProbe, LoopProbe
 
+_METHOD = "/prefixroute.Backlog/Measure"
 _GAP_SECONDS = 0.05
 _TICK_SECONDS = 0.1
 # A wait below this is the cost of the probe itself.
@@ -27,10 +36,16 @@ _PAUSE_SECONDS = 2.0
 
 class Backlog:
     def __init__(self, config: Config) -> None:
-        notes = self._sent, self._arrived
-        self._probe = CallProbe(config, *notes) if config.transport == "grpcio" else LoopProbe(*notes)
-        self.address = self._probe.address
+        self.address: str | None = None
         """Where the gRPC port must also listen for the probe, if anywhere."""
+        self._folder = self._channel = None
+        if config.transport == "grpcio":
+            self.address = f"unix-abstract:prefixroute-{secrets.token_hex(8)}"
+            # It has no TLS. Where the gRPC port lets only some clients in, only our user may reach it.
+            if config.tls and config.tls.client_ca:
+                self._folder = tempfile.TemporaryDirectory(prefix="prefixroute-")
+                self.address = f"unix:{self._folder.name}/backlog"
+            self._channel = grpc.aio.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)])
         self._patience = config.patience_seconds
         self._late_streams = self._very_late_streams = 0
         self._keeping_up_at = self._noted_at = -math.inf
@@ -45,8 +60,8 @@ class Backlog:
         """Whether many streams in a row were late. The few that one stall holds up are still tokenized."""
         return self._late_streams > _LATE_STREAMS
 
-    def handler(self) -> LoopProbe:
-        return self._probe
+    def service(self, call: Any) -> grpc.RpcMethodHandler | None:
+        return grpc.unary_unary_rpc_method_handler(self._arrived) if call.method == _METHOD else None
 
     async def watch_for_stalls(self) -> None:
         loop = asyncio.get_running_loop()
@@ -101,21 +116,30 @@ class Backlog:
             await set_paused(False)
 
     async def close(self) -> None:
-        await self._probe.close()
+        if self._channel:
+            await self._channel.close()
+        if self._folder:
+            self._folder.cleanup()
 
     def _is_current(self, now: float) -> bool:
         return self._measuring is not None or now - self._measured_at < 2 * _GAP_SECONDS
 
     async def _measure(self) -> None:
         try:
-            await self._probe.send()
+            if self._channel:
+                await self._channel.channel_ready()
+                self._sent_at = time.monotonic()
+                with suppress(grpc.RpcError):
+                    await self._channel.unary_unary(_METHOD)(b"", timeout=10)
+            else:
+                self._sent_at = time.monotonic()
+                await asyncio.sleep(0)
+                await self._arrived()
         finally:
             self._measuring = self._sent_at = None
 
-    def _sent(self) -> None:
-        self._sent_at = time.monotonic()
-
-    def _arrived(self) -> None:
+    async def _arrived(self, *_: object) -> bytes:
         if self._sent_at is not None:
             self._measured_at = time.monotonic()
             self._wait, self._sent_at = self._measured_at - self._sent_at, None
+        return b""

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import grpc
 
 from extproc.config.schema import Config, TlsConfig
+from extproc.config.tls import Certificates
 from extproc.errors import ConfigError, cannot_listen
-from extproc.proxy.credentials import server_credentials
 from extproc.proxy.server.limits import KEEPALIVE_SECONDS, MAX_STREAMS, WINDOW_BYTES, PortLimits, limits_of
 
 
@@ -37,11 +37,24 @@ def bind(server: Any, key: str, address: str, tls: TlsConfig | None = None) -> N
         if not isinstance(server, grpc.aio.Server):
             server.bind(address, tls)
         elif tls:
-            server.add_secure_port(address, server_credentials(tls))
+            server.add_secure_port(address, _credentials(tls))
         else:
             server.add_insecure_port(address)
     except (RuntimeError, OSError):
         raise cannot_listen(key, address, "in use, or not an address of this machine") from None
+
+
+def _credentials(tls: TlsConfig) -> Any:
+    """The threads of grpcio ask before each handshake. Open connections are not affected."""
+    certificates = Certificates(tls)
+
+    def current() -> Any:
+        key, cert, client_ca = certificates.files
+        return grpc.ssl_server_certificate_configuration([(key, cert)], client_ca)
+
+    return grpc.dynamic_ssl_server_credentials(
+        current(), lambda: current() if certificates.renew() else None, bool(tls.client_ca)
+    )
 
 
 def _options(limits: PortLimits) -> list[tuple[str, int]]:

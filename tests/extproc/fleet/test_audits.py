@@ -6,7 +6,7 @@ import pytest
 from extproc.engines.adapter import UsageReader
 from extproc.fleet.audits import Audits, Prediction
 from extproc.fleet.counters import EndpointCounters
-from extproc.proxy.sampler import Sampler
+from extproc.proxy.exchange import Sampler
 
 DECOY = json.dumps({"content": '"cached_tokens": 7, "prompt_tokens": 7,'})
 RESPONSES = {

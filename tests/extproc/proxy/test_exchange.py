@@ -9,10 +9,9 @@ import pytest
 
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.pipeline.request import Caller, Refused
-from extproc.proxy.exchange import Exchange, Proxy, State
+from extproc.proxy.exchange import Exchange, Proxy, Sampler, State
 from extproc.proxy.messages import ProcessingRequest, ProcessingResponse
 from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, STREAMED, BodyModes
-from extproc.proxy.sampler import Sampler
 from tests.extproc import rig as router_rig
 from tests.waiting import until
 

@@ -10,7 +10,7 @@ import ngh2
 
 from extproc import addresses
 from extproc.proxy.nghttp2 import connection
-from extproc.proxy.nghttp2.framing import frame
+from extproc.proxy.nghttp2.call import frame
 from tests.extproc.proxy.ports import serve
 from tests.waiting import until
 

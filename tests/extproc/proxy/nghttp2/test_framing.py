@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extproc.proxy.nghttp2.framing import Aborted, MessageSplitter, frame
+from extproc.proxy.nghttp2.call import Aborted, MessageSplitter, frame
 
 
 @given(st.lists(st.binary(max_size=12)), st.lists(st.integers(0, 80)))

@@ -26,7 +26,7 @@ CASES = {
 async def test_only_lasting_long_waits_pause_ext_proc_and_the_pod_stays_ready(transport, waits, steps_aside):
     config = Config(models="tiny", endpoints=[], grpc=f"127.0.0.1:{free_port()}", transport=transport)
     backlog = Backlog(config)
-    port = GrpcPort(config, [backlog.handler()], backlog.address)
+    port = GrpcPort(config, [backlog], backlog.address)
     await port.start()
     await port.set_ready(True)
     pauses = []
