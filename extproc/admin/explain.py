@@ -1,14 +1,20 @@
 """The admin port's answers: why a request would go where, and where two prompts part."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from scorer import Decision, Holder, Request, Scale, cached_tokens, score
+from scorer.plan import Plan
 from scorer.request import TokenIds, common_tokens
 
 _SHOWN_TOKENS = 24
+_WHY_WHOLE = {
+    "unsplittable": "one transfer cannot serve this request",
+    "no_time": "the proxy gives no time for a prefill",
+}
 
 
 def explain(
@@ -87,6 +93,34 @@ def _why(decision: Decision | None) -> str:
     if (decision.costs == decision.costs[decision.position]).sum() > 1:
         return f"it is next in turn of the least loaded, {holding}"
     return f"it is the least loaded, {holding}"
+
+
+def add_split(answer: dict[str, Any], plan: Plan, stays_whole: str | None) -> None:
+    """Adds the prefillers to the explanation of a decoder's pick, and why it would or would not split."""
+    if prefill := plan.prefill or plan.best_prefill:
+        rows = {(row["address"], row["rank"]): row for row in answer["endpoints"] if row["cost"] is None}
+        for at, holder in enumerate(prefill.candidates.holders):
+            if row := rows.get((holder.endpoint, holder.rank)):
+                expected, cost = int(prefill.view.known[at]), float(prefill.costs[at])
+                row |= {"expected_tokens": expected, "cost": cost, "skipped": None}
+    ways = {"local": plan.costs.local, "split": plan.costs.split} if plan.costs else {}
+    answer["split"] = {
+        "prefiller": plan.prefill and plan.prefill.holder.endpoint,
+        "prefiller_rank": plan.prefill and plan.prefill.holder.rank,
+        "why": _why_split(plan, stays_whole),
+        "costs": {way: asdict(cost) | {"total": cost.total} for way, cost in ways.items()} or None,
+    }
+
+
+def _why_split(plan: Plan, stays_whole: str | None) -> str:
+    is_cheaper = plan.costs and plan.costs.split.total < plan.costs.local.total
+    if plan.prefill:
+        return "that costs less than on the decoder" if is_cheaper else "the decoder cannot serve alone"
+    if stays_whole:
+        return _WHY_WHOLE[stays_whole]
+    if plan.costs and not is_cheaper:
+        return "computing the prompt on the decoder costs no more"
+    return "no prefiller can work with this decoder now"
 
 
 def compare(fleet: Fleet, first: Request, second: Request) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from prometheus_client.registry import Collector
 import scorer
 from extproc import addresses
 from extproc.admin import explain
-from extproc.admin.explain_split import add_split
 from extproc.admin.misses import describe_misses
 from extproc.admin.status import status
 from extproc.config.schema import Config
@@ -120,7 +119,7 @@ def admin_app(config: Config, fleet: Fleet, reader: Reader, scheduler: Scheduler
             fleet, scored, plan.decode if plan else None, skipped, config.score, with_tokens
         )
         if plan and config.disaggregation:
-            add_split(answer, plan, scheduler.stays_whole(asked))
+            explain.add_split(answer, plan, scheduler.stays_whole(asked))
         return _json(answer)
 
     async def compare_two(request: web.Request) -> web.Response:

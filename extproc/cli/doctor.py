@@ -16,7 +16,7 @@ from extproc.cli.doctor_engine import check_cache, check_load
 from extproc.cli.doctor_pairs import check_pairs
 from extproc.cli.doctor_router import Heard, RunningRouter, find_router, without_own_listeners
 from extproc.cli.doctor_tokens import as_read_by, check_chat, check_probes, check_token_ids
-from extproc.cli.findings import CheckResult, Verdict, failed, judged, passed, skipped
+from extproc.cli.findings import Verdict, failed, judged, passed, skipped
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSet
 from extproc.discovery.sources import open_sources
@@ -52,7 +52,7 @@ class _CannotListen(ConfigError):
     pass
 
 
-def examine(config: Config, admin: str | None = None) -> list[CheckResult]:
+def examine(config: Config, admin: str | None = None) -> list[Verdict]:
     """`admin` is the admin port of a running router, where it is not the config's."""
     log.setLevel(logging.CRITICAL)
     models, router = load_models(config), find_router(config, admin)
@@ -65,12 +65,12 @@ def examine(config: Config, admin: str | None = None) -> list[CheckResult]:
             raise
         fix = f"if a router has the socket, give its admin port with --admin. We tried: {router}"
         findings = uvloop.run(_examine(config, models, may_listen=False))
-        return [*findings, CheckResult("-", *failed("events_listen", str(error), fix))]
+        return [*findings, failed("events_listen", str(error), fix)]
 
 
 async def _examine(
     config: Config, models: Mapping[str, Model], router: RunningRouter | None = None, may_listen: bool = True
-) -> list[CheckResult]:
+) -> list[Verdict]:
     if not may_listen:
         config = without_own_listeners(config)
     fleet = Fleet(config, models)
@@ -79,10 +79,10 @@ async def _examine(
     tasks = []
     at_once = asyncio.Semaphore(_AT_ONCE)
 
-    async def findings(endpoint: Endpoint) -> list[CheckResult]:
+    async def findings(endpoint: Endpoint) -> list[Verdict]:
         async with at_once:
             checks = _Examination(fleet, reader, endpoint, router, may_listen).checks()
-            return [CheckResult(endpoint.address, *verdict) async for verdict in checks]
+            return [verdict._replace(endpoint=endpoint.address) async for verdict in checks]
 
     try:
         await endpoint_set.refresh()
@@ -96,14 +96,12 @@ async def _examine(
             await asyncio.wait_for(endpoint_set.complete.wait(), 15)
         await fleet.warm_up()
         if not fleet.endpoints:
-            return [CheckResult("-", *failed("endpoints", "none found", "check `endpoints` and `discovery`"))]
+            return [failed("endpoints", "none found", "check `endpoints` and `discovery`")]
         found = await asyncio.gather(*map(findings, list(fleet.endpoints.values())))
         found.append(await check_pairs(config, fleet))
         served = {endpoint.model for endpoint in fleet.endpoints.values()}
         return [finding for each in found for finding in each] + [
-            CheckResult(
-                "-", *failed("model", f"no endpoint serves {model.name}", fleet.engine.fixes.model_name)
-            )
+            failed("model", f"no endpoint serves {model.name}", fleet.engine.fixes.model_name)
             for model in dict.fromkeys(models.values())
             if model not in served
         ]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import msgspec
 
 from extproc import addresses
-from extproc.cli.findings import CheckResult, Verdict, failed, judged, passed, skipped
+from extproc.cli.findings import Verdict, failed, judged, passed, skipped
 from extproc.config.schema import Config
 from extproc.engines.body import Changes, edited
 from extproc.engines.calls import EngineError
@@ -35,7 +35,7 @@ class _Offered(msgspec.Struct):
     kv_transfer_params: _SideChannel
 
 
-async def check_pairs(config: Config, fleet: Fleet) -> list[CheckResult]:
+async def check_pairs(config: Config, fleet: Fleet) -> list[Verdict]:
     """Every engine that has a role is tried in at least one pair."""
     if not config.disaggregation:
         return []
@@ -55,12 +55,12 @@ async def check_pairs(config: Config, fleet: Fleet) -> list[CheckResult]:
         if possible:
             pairs.append(possible[number % len(possible)])
         elif endpoint.spec.role == "prefill" or endpoint.needs_prefiller:
-            findings.append(CheckResult("-", *failed("pair", f"none for {endpoint.address}", _NO_PAIR_FIX)))
+            findings.append(failed("pair", f"none for {endpoint.address}", _NO_PAIR_FIX))
     for prefiller, decoder in pairs:
         verdict = await _check_pair(config, fleet, prefiller, decoder)
         found = f"{prefiller.address} to {decoder.address}: {verdict.found}"
-        findings.append(CheckResult("-", *verdict._replace(found=found)))
-    return findings or [CheckResult("-", *skipped("pair", "no engine can prefill for another"))]
+        findings.append(verdict._replace(found=found))
+    return findings or [skipped("pair", "no engine can prefill for another")]
 
 
 async def _check_pair(config: Config, fleet: Fleet, prefiller: Endpoint, decoder: Endpoint) -> Verdict:

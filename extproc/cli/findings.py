@@ -1,6 +1,5 @@
 """What a check of `prefixroute doctor` can find, and how the findings are printed."""
 
-from dataclasses import asdict, dataclass
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,18 +12,9 @@ class Verdict(NamedTuple):
     """It is `ok`, `FAIL` or `skipped`."""
     found: str
     fix: str | None = None
-
-
-@dataclass(frozen=True)
-class CheckResult:
-    """A verdict, and the endpoint that it is about."""
-
-    endpoint: str
-    check: str
-    result: str
-    found: str
-    fix: str | None = None
     """Only a failure has one."""
+    endpoint: str | None = None
+    """None for the pool as a whole."""
 
 
 def passed(check: str, found: str) -> Verdict:
@@ -43,12 +33,12 @@ def judged(check: str, is_ok: bool, found: str, fix: str) -> Verdict:
     return passed(check, found) if is_ok else failed(check, found, fix)
 
 
-def doctor_lines(findings: list[CheckResult], only_failures: bool = False) -> list[str]:
+def doctor_lines(findings: list[Verdict], only_failures: bool = False) -> list[str]:
     shown = [each for each in findings if each.fix or not only_failures]
     width = max((len(each.check) for each in shown), default=0)
     sections = []
     for endpoint, checks in groupby(shown, lambda each: each.endpoint):
-        lines = wrapped("The pool" if endpoint == "-" else endpoint)
+        lines = wrapped(endpoint or "The pool")
         for each in checks:
             lines += wrapped(each.found, f"  {each.check:<{width}}  {each.result:<7}  ")
             lines += wrapped(each.fix, "      Fix: ") if each.fix else []
@@ -59,13 +49,11 @@ def doctor_lines(findings: list[CheckResult], only_failures: bool = False) -> li
     return paragraphs(*sections, [f"{summary} {skipped} of {total} were skipped." if skipped else summary])
 
 
-def doctor_json(findings: list[CheckResult]) -> Answer:
+def doctor_json(findings: list[Verdict]) -> Answer:
     failed = sum(bool(each.fix) for each in findings)
     return {
         "ok": not failed,
         "failed": failed,
         "skipped": sum(each.result == "skipped" for each in findings),
-        "checks": [
-            asdict(each) | {"endpoint": None if each.endpoint == "-" else each.endpoint} for each in findings
-        ],
+        "checks": [each._asdict() for each in findings],
     }

@@ -15,7 +15,7 @@ import click
 
 from extproc import addresses, reload
 from extproc.cli.admin_client import AdminClient
-from extproc.cli.findings import CheckResult, doctor_lines
+from extproc.cli.findings import Verdict, doctor_lines
 from extproc.cli.layout import print_lines, wrapped
 from extproc.cli.up.child import Child, answer_of, output_of
 from extproc.cli.up.managed_envoy import ManagedEnvoy
@@ -171,11 +171,10 @@ class Supervisor:
             log.warning(f"the engines could not be checked: {error}")
             return
         found = [
-            CheckResult(**each | {"endpoint": each["endpoint"] or "-"})
-            for each in json.loads(output)["checks"]
+            Verdict(**each) for each in json.loads(output)["checks"] if (each["endpoint"] or "-") in shown
         ]
         print_lines(wrapped(f"Checked {', '.join(sorted(shown - {'-'}))}, as `prefixroute doctor` does."))
-        print_lines(doctor_lines([each for each in found if each.endpoint in shown], only_failures=True))
+        print_lines(doctor_lines(found, only_failures=True))
 
 
 async def _first_of(*jobs: Coroutine[Any, Any, object]) -> None:

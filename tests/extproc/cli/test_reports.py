@@ -6,7 +6,7 @@ import pytest
 from rich.cells import cell_len
 
 from extproc.cli.explain_report import explanation_lines
-from extproc.cli.findings import CheckResult, doctor_lines
+from extproc.cli.findings import Verdict, doctor_lines
 from extproc.cli.misses_report import misses_lines
 from extproc.cli.status_report import status_lines
 from extproc.cli.status_watch import recent_lines
@@ -116,9 +116,7 @@ def test_misses_fits_and_keeps_the_users_text_as_text():
 
 
 def test_doctor_fits_and_breaks_no_flag():
-    findings = [
-        CheckResult(LONG_ADDRESS, "events (rank 10)", "FAIL", ODD_TEXT + "x" * 200, VLLM_FIXES.no_events)
-    ]
+    findings = [Verdict("events (rank 10)", "FAIL", ODD_TEXT + "x" * 200, VLLM_FIXES.no_events, LONG_ADDRESS)]
     text = shown(doctor_lines(findings))
     assert VLLM_FIXES.no_events in " ".join(text.split()) and "5857" in text
 
