@@ -27,7 +27,7 @@ def clock(monkeypatch):
     """The router's own modules read this clock. The event loop keeps the real one."""
     clock = SimpleNamespace(now=time.monotonic())
     clock.monotonic = lambda: clock.now
-    watchers = (f"observers.{each}" for each in ("audits", "counters", "locator", "misses", "shadow"))
+    watchers = (f"observers.{each}" for each in ("audits", "counters", "misses", "shadow"))
     for module in ("admin.status", "pipeline.route", "pipeline.schedule", *watchers):
         monkeypatch.setattr(f"extproc.{module}.time", clock)
     return clock
@@ -195,6 +195,15 @@ async def test_the_rates_agree_after_shadow_mode(make_pool):
     pool.respond(await pool.send(turn(0), is_audited=True), 230, 160)
     pool.scrape(460, 160)
     assert status(pool.fleet)["predicted_hit_rate"] == status(pool.fleet)["audited_hit_rate"] == 160 / 460
+
+
+async def test_shadow_mode_counts_an_unscored_request_where_the_proxy_says_that_it_went(make_pool):
+    pool = make_pool(shadow=True)
+    follower = await pool.send({"not": "a prompt"})
+    follower.served_by("engine:0", pool.clock.now)
+    pool.clock.now += 5
+    pool.scrape(0, 0)
+    assert pool.engine.counters.requests["bad_request"] == pool.ttft()[0] == 1
 
 
 async def test_the_prediction_includes_an_engine_with_no_events(make_pool):
