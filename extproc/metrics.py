@@ -31,7 +31,7 @@ _REFUSALS = """
     no_endpoint overloaded body_too_large unreadable_body model_not_found path_not_served slow_upload
     unsplittable prefill_failed
 """
-_STATES = ("up", "down", "silent", "ejected", "draining")
+_STATES = ("up", "starting", "down", "silent", "ejected", "draining")
 _TENANT_SUMS = {
     "requests": "Requests that were sent on.",
     "prompt_tokens": "Their prompt tokens.",
@@ -274,8 +274,8 @@ class _FleetCollector(Collector):
             ("config_last_reload_successful", "0 while the file is broken.", "", not fleet.reload_error),
             ("serving_endpoints", "Endpoints that are up and not ejected.", "model", fleet.serving()),
             ("queue_off", "1 while Envoy's bootstrap keeps the queue off.", "", fleet.is_queue_disarmed),
-            ("queue_requests", "Requests that the router holds.", "", len(fleet.queue)),
-            ("queue_bytes", "The size of their bodies.", "", fleet.queue.bytes),
+            ("queue_requests", "Requests that the router holds.", "", fleet.held()[0]),
+            ("queue_bytes", "The size of their bodies.", "", fleet.held()[1]),
             ("saturation", "The share of engines with no room.", "model",
              {each.name: fleet.saturation(each.name) for each in models}),
             ("token_ids_stopped", "1 once an engine had other ids for a request.", "model",

@@ -24,18 +24,18 @@ def score(
     """Scores each holder. With no request there are no scores."""
     if request is None:
         return {}
+    holders = list(holders)
     matches = [index.match(request, prompt) for prompt in request.prompts] if request.reads_cache else []
-    matched = {
-        holder: sum(match.weighted_blocks(holder) for match in matches) * holder.block_size
-        for holder in holders
-    }
+    # A holder that has told no block size yet may still match, in a shared store.
+    sizes = {each: level.block_size for each in holders for match in matches if (level := match.level(each))}
+    matched = {each: sum(m.weighted_blocks(each) for m in matches) * sizes.get(each, 0) for each in holders}
     found = [tokens for tokens in matched.values() if tokens]
     low, high = min(found, default=0), max(found, default=0)
 
     def scaled(holder: Holder, tokens: float) -> float:
         if scale is Scale.MIN_MAX:
             return (tokens - low) / (high - low) if high > low else 1.0
-        return tokens / sum(prompt.length - prompt.length % holder.block_size for prompt in request.prompts)
+        return tokens / sum(prompt.length - prompt.length % sizes[holder] for prompt in request.prompts)
 
     return {holder: scaled(holder, tokens) if tokens else 0.0 for holder, tokens in matched.items()}
 
@@ -71,6 +71,6 @@ def cached_tokens(index: BlockIndex, request: Request, holders: Iterable[Holder]
     return {
         holder: max(match.cached_tokens(holder), match.reusable(shared // size, size))
         if (size := holder.block_size)
-        else 0
+        else match.cached_tokens(holder)
         for holder in holders
     }

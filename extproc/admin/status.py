@@ -39,7 +39,7 @@ def status(fleet: Fleet) -> dict[str, Any]:
         "shadow": fleet.is_shadow,
         **_hit_rates(fleet.endpoints.values()),
         "evicted_waiting_tokens": sum(each.counters.evicted_tokens for each in fleet.endpoints.values()),
-        "queue": {"requests": len(fleet.queue), "saturation": fleet.saturation(""), "off": queue_off},
+        "queue": {"requests": fleet.held()[0], "saturation": fleet.saturation(""), "off": queue_off},
         "tenants": [_tenant_row(fleet, *labels, row=row) for labels, row in sorted(tenants.items())],
     }
 
@@ -57,7 +57,9 @@ def _problems(fleet: Fleet, rows: list[dict[str, Any]], now: float) -> list[str]
     for endpoint, row in zip(fleet.endpoints.values(), rows, strict=True):
         # What else was known of an engine that is down no longer matters.
         if row["health"] != "up":
-            problems.append(endpoint.state == row["health"] and f"{endpoint.address}: {row['health']}")
+            problems.append(
+                endpoint.state in (row["health"], "starting") and f"{endpoint.address}: {row['health']}"
+            )
         else:
             found = (", ".join(row["problems"]), endpoint.rank_set.problem)
             problems += (f"{endpoint.address}: {each}" for each in found if each)

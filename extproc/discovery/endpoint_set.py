@@ -50,6 +50,8 @@ class EndpointSpec:
     drain: bool | datetime = field(default=False, compare=False)
     """With a time, it keeps its conversations until then."""
     weight: float = field(default=1.0, compare=False)
+    is_stale: bool = field(default=False, compare=False)
+    """The name under which it was found no longer resolves, as when a headless Service has no pod."""
 
     @property
     def is_discovered(self) -> bool:
@@ -159,6 +161,8 @@ class EndpointSet:
         if discovery := self._discovery:
             prefillers = [target for name in discovery.prefill_dns for target in self._targets(name)]
             others = [target for name in discovery.dns for target in self._targets(name)]
+            failing = (name for name in discovery.dns if addresses.split(name)[0] in self._failing)
+            stale = {target for name in failing for target in self._targets(name)}
             found = _pods_at(prefillers + others, set(prefillers))
             specs += [
                 EndpointSpec(
@@ -171,6 +175,7 @@ class EndpointSet:
                     port_position=pod.port_position,
                     role=pod.role or self._unstated_role,
                     drain=not pod.ready,
+                    is_stale=pod.address in stale,
                 )
                 # A new pod may have the address of one that is still shutting down.
                 for pod in sorted(self._pods or [], key=lambda pod: not pod.ready) + found

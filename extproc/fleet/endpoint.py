@@ -1,6 +1,7 @@
 """All that belongs to one endpoint, so that closing it drops everything."""
 
 import sys
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -57,6 +58,8 @@ class Endpoint:
         self.context_tokens = sys.maxsize
         """The longest prompt and output that it takes."""
         self.pool_expects_events, self.pool_splits = True, False
+        self.starts_by = 0.0
+        """For one that has joined a running pool, until it is first up."""
         self.probe_answers: dict[str, list[int]] = {}
         self.tokenizer_differs = False
         self.starts = 0
@@ -118,11 +121,20 @@ class Endpoint:
         return self.availability == "down"
 
     @property
+    def is_starting(self) -> bool:
+        return self.names is None and time.monotonic() < self.starts_by
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether it is not there yet, or has been scaled away."""
+        return not self.is_up and (self.is_starting or self.spec.is_stale)
+
+    @property
     def state(self) -> str:
         """A drained engine may stop. But discovery also drains a pod that has failed, and that is down."""
         is_failing = self.availability != "up" and (self.spec.is_discovered or not self.spec.drain)
         if is_failing or not (self.ejection or self.spec.drain):
-            return self.availability
+            return "starting" if self.is_starting else self.availability
         return "ejected" if self.ejection else "draining"
 
     @property
@@ -188,6 +200,7 @@ class Endpoint:
         """Takes the result of a health check."""
         if state is not self.rank_set.last_check:
             self.rank_set.last_check = state
+            self.starts_by = 0 if self.is_up else self.starts_by
             self.observe(Checked(state), now)
             say = log.info if self.is_up else log.warning
             say(f"endpoint is {self.availability}", extra=fields(endpoint=self.address, cause=cause))

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -38,6 +39,9 @@ _WARM_UP_SECONDS = 60.0
 _UPKEEP_SECONDS = 0.5
 _MAX_ADAPTERS = 4096
 _MAX_RETRIED = 1024
+_ANY_MODEL = Need("")
+# An engine that joins has this long to load its model before it counts as down.
+_START_SECONDS = 900
 # Any client can name an unknown model, so fresh lists are fetched no faster than this.
 _REFRESH_PAUSE_SECONDS, _LISTS_PER_SECOND = 0.5, 64
 
@@ -85,6 +89,9 @@ class Fleet:
         )
         self.router = Router(index)
         self.queue = Queue(self.router, config.queue.limits())
+        self.awaiting_engine = Counter[str]()
+        """The `requests` that wait for an empty pool, and their `bytes`."""
+        self._has_synced = False
         self.endpoints: dict[str, Endpoint] = {}
         self.connections = Connections(config)
         self._stated_kind, self._splits = config.engine, config.disaggregation is not None
@@ -183,9 +190,9 @@ class Fleet:
             return frozenset()
         return frozenset(rank for rank in self._retried[prompt] if rank.health.failed_tries(prompt) > 1)
 
-    def can_serve(self, now: float) -> bool:
+    def can_serve(self, now: float, need: Need = _ANY_MODEL) -> bool:
         """Whether some engine would serve a request, or keep it until its pause ends."""
-        holders = self.eligibility.of(Need(""), now).candidates.holders
+        holders = self.eligibility.of(need, now).candidates.holders
         endpoints = {self.catalog.endpoint_of[holder] for holder in holders}
         # One that has never given its model list is still starting.
         return any(
@@ -199,6 +206,12 @@ class Fleet:
         for address, endpoint in self.endpoints.items():
             self._pollers[address].match_model(endpoint.names)
         self._changed()
+
+    def held(self) -> tuple[int, int]:
+        """The requests that wait for room or for an engine, and their bytes."""
+        return len(self.queue) + self.awaiting_engine["requests"], self.queue.bytes + self.awaiting_engine[
+            "bytes"
+        ]
 
     def saturation(self, name: str) -> float:
         """The share of a model's eligible ranks that have no room. An empty name stands for all models."""
@@ -271,6 +284,7 @@ class Fleet:
                     "endpoint drains" if spec.drain else "endpoint is open",
                     extra=fields(endpoint=spec.address),
                 )
+        self._has_synced = True
         if gone or new:
             self.senders.refresh()
 
@@ -313,6 +327,7 @@ class Fleet:
         poller = Poller(endpoint, self.endpoints, self.models, self.tokenizer_check, self.prober)
         poller.match_model(None)
         endpoint.pool_expects_events, endpoint.pool_splits = self._expects_events, self._splits
+        endpoint.starts_by = time.monotonic() + _START_SECONDS if self._has_synced else 0
         endpoint.rank_set.subscribe()
         endpoint.choose_estimates()
         self.endpoints[spec.address], self._pollers[spec.address] = endpoint, poller

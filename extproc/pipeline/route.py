@@ -8,6 +8,7 @@ from typing import NamedTuple
 from extproc.fleet.fleet import Fleet
 from extproc.pipeline.constraints import StoredResponses, need_of
 from extproc.pipeline.dispatch.plain import Dispatcher
+from extproc.pipeline.empty_pool import is_empty, wait_for_engine
 from extproc.pipeline.outcomes import NotPlanned, Observers
 from extproc.pipeline.own_answers import health, list_models
 from extproc.pipeline.paths import PathCheck
@@ -43,11 +44,19 @@ class Pipeline(NamedTuple):
 
         request = await self.reader.read(upload)
         need = need_of(request, upload.subset, self.fleet.given_up_on(request.prompt_hash))
-        del upload
         if request.stored_id:
             need = await self.stored.pinned(need, request.stored_id, head.authorization)
         try:
             self.dispatcher.check(request)
+            if is_empty(self.fleet, need):
+                request = request._replace(body=None, tokens=None)
+                left = await wait_for_engine(self.fleet, self.observers, request, need, ask_for_time)
+                # Only now do we know how the engine reads a body, and perhaps which model it has.
+                head = head._replace(caller=head.caller._replace(hold_seconds=left))
+                upload = upload._replace(head=head, arrived_at=time.monotonic(), backlog_seconds=0)
+                request = (await self.reader.read(upload))._replace(arrived_at=request.arrived_at)
+                need = need_of(request, None)
+            del upload
             booked = self.scheduler.place(request, need)
             if isinstance(booked, Waiting):
                 # A held request keeps its token ids, and its body only if that is still needed.

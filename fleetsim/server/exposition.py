@@ -21,7 +21,7 @@ _GAUGES: dict[str, Callable[[LiveEngine], float]] = {
 }
 _COUNTERS: dict[str, Callable[[LiveEngine], float]] = {
     "prefix_cache_queries": lambda rank: rank.engine.prompt_tokens,
-    "prefix_cache_hits": lambda rank: rank.engine.cached_tokens,
+    "prefix_cache_hits": lambda rank: rank.engine.cached_tokens - rank.engine.loaded_tokens,
     "prompt_tokens": lambda rank: rank.engine.prompt_tokens,
     "prompt_tokens_cached": lambda rank: rank.engine.cached_tokens + rank.engine.pulled_tokens,
     "generation_tokens": lambda rank: rank.output_tokens,
@@ -51,6 +51,8 @@ class MetricsCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._engine_metrics()
         yield from self._http_metrics()
+        if self._settings.host_tokens:
+            yield from self._host_metrics()
         yield self._cache_config()
         if self._settings.max_loras is not None:
             yield self._adapters_in_use()
@@ -83,6 +85,25 @@ class MetricsCollector(Collector):
             for state, level in _SLEEP_LEVELS.items():
                 sleep.add_metric([*labels, state], self._faults.sleep_level == level)
         yield from (finished, sleep, ttft, steps, waiting, sources)
+
+    def _host_metrics(self) -> Iterator[Metric]:
+        names, settings = ["engine", "model_name"], self._settings
+        queries = CounterMetricFamily("vllm:external_prefix_cache_queries", "GPU misses", labels=names)
+        hits = CounterMetricFamily("vllm:external_prefix_cache_hits", "loaded", labels=names)
+        sources = CounterMetricFamily(
+            "vllm:prompt_tokens_cached_by_source", "hits", labels=[*names, "source"]
+        )
+        sizes = ["cpu_num_chunks", "cpu_blocks_per_chunk", "cpu_kv_cache_size_tokens"]
+        info = GaugeMetricFamily("vllm:kv_offload_config_info", "offload config", labels=[*names, *sizes])
+        chunks = settings.host_tokens // settings.block_size
+        for number, engine in enumerate(rank.engine for rank in self._ranks):
+            labels, on_gpu = [str(number), settings.model], engine.cached_tokens - engine.loaded_tokens
+            queries.add_metric(labels, engine.prompt_tokens - on_gpu)
+            hits.add_metric(labels, engine.loaded_tokens)
+            sources.add_metric([*labels, "device"], on_gpu)
+            sources.add_metric([*labels, "host"], engine.loaded_tokens)
+            info.add_metric([*labels, str(chunks), "1", str(chunks * settings.block_size)], 1)
+        yield from (queries, hits, sources, info)
 
     def _http_metrics(self) -> Iterator[Metric]:
         responses = CounterMetricFamily("http_requests", "responses", labels=["handler", "method", "status"])
