@@ -4,6 +4,7 @@ import base64
 import signal
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psutil
@@ -87,8 +88,13 @@ def test_routing_follows_the_pods(cluster, stack, kind):
     source.remove(A)
     source.remove(B)
     wait_until(lambda: not pod.status())
-    with closing(connect(pod)) as connection:
-        assert send(connection, new_body()).status == 503
+    # The pod stays ready, and holds a request until the pool has scaled from zero.
+    pod.wait_ready()
+    with ThreadPoolExecutor(1) as client:
+        held = client.submit(ask, pod)
+        wait_until(lambda: pod.router.metric("queue_requests") == 1)
+        source.add(B)
+        assert held.result() == B
 
 
 def test_a_pool_moves_from_vllm_to_sglang(cluster, stack):
