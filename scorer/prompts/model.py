@@ -17,13 +17,12 @@ from scorer.prompts.apis.body import Api, Body
 from scorer.prompts.apis.inputs import Input, TokensRequest, inputs_of, token_ids
 from scorer.prompts.apis.options import ChatRequest, Options, truncate
 from scorer.prompts.budget import Budget
-from scorer.prompts.calibration import Calibration
 from scorer.prompts.chat.media import Part, count_media
 from scorer.prompts.chat.renderer import Renderer
 from scorer.prompts.formats import harmony_ids
 from scorer.prompts.formats.choice import LOCAL_FORMATS, choose_format, load_format
 from scorer.prompts.parts import encode_parts
-from scorer.prompts.probes import traits_of
+from scorer.prompts.probes import Calibration, traits_of
 from scorer.prompts.settings import Json, ModelError, ModelSettings
 from scorer.prompts.sglang import inputs as sglang_inputs
 from scorer.prompts.sglang.choice import choose_renderer
@@ -340,10 +339,8 @@ class Model:
         if isinstance(options, ChatRequest) and not self.settings.trust_request_chat_template:
             kwargs = options.chat_template_kwargs
             if options.chat_template is not None or (kwargs and kwargs.get("chat_template") is not None):
-                raise Unscorable(
-                    Reason.UNTRUSTED_TEMPLATE,
-                    "the request brings a template: see `trust_request_chat_template`",
-                )
+                problem = "the request brings a template: see `trust_request_chat_template`"
+                raise Unscorable(Reason.UNTRUSTED_TEMPLATE, problem)
         return options, inputs
 
     def _no_tokenizer(self) -> Unscorable:

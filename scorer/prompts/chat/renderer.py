@@ -5,10 +5,12 @@ import datetime
 from collections.abc import Mapping
 from typing import Self
 
+from msgspec import convert
+
 from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.budget import VARIABLE_CHARS, Budget
 from scorer.prompts.chat.media import Part
-from scorer.prompts.chat.tools import rebuild_tool
+from scorer.prompts.chat.messages import rebuild_tool
 from scorer.prompts.settings import EngineTraits, Json, ModelSettings
 from scorer.request import Reason, Unscorable
 
@@ -46,10 +48,10 @@ class Renderer:
         """`validated` says that vLLM passes the messages through its chat schema, which Responses skips."""
         raise refusal("only an engine can render this format")
 
-    def sample(self, chat: ChatRequest) -> list[Part] | None:
+    def sample(self, chat: Json) -> list[Part] | None:
         """Render a small chat of our own. Returns None if the format refuses it."""
         try:
-            return self.render(chat, True, Budget(steps=SAMPLE_STEPS))
+            return self.render(convert(chat, ChatRequest), True, Budget(steps=SAMPLE_STEPS))
         except Unscorable:
             return None
 
@@ -64,9 +66,7 @@ class Renderer:
             return "low"
         if self._disabled_effort is None:
             none, *others = (
-                self.sample(
-                    ChatRequest(messages=[{"role": "user", "content": "Hi"}], reasoning_effort=effort)
-                )
+                self.sample({"messages": [{"role": "user", "content": "Hi"}], "reasoning_effort": effort})
                 for effort in ("none", "low", "medium", "high", "xhigh", "max")
             )
             self._disabled_effort = "low" if any(others) and (none is None or none in others) else "none"

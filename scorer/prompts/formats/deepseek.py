@@ -36,9 +36,8 @@ class _DeepSeekRenderer(Renderer):
         if parts := split_at_markers(text, self.markers, conversation.media, chat):
             return parts
         places = (text.find(marker) for marker in (_IMAGE, *STAND_INS.values()))
-        return end_at_first_item(
-            text, min((at for at in places if at >= 0), default=0), len(conversation.media)
-        )
+        first = min((at for at in places if at >= 0), default=0)
+        return end_at_first_item(text, first, len(conversation.media))
 
     def write(self, messages: list[Message], variables: Json, budget: Budget) -> Iterator[str]:
         """Yield the text after BOS. The messages are copies, and may be changed."""

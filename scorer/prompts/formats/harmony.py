@@ -71,12 +71,10 @@ class HarmonyRenderer(Renderer):
             if role not in _INSTRUCTION_ROLES:
                 turns += _turns(message, names)
             elif (text := _joined(message.get("content"))) is not None:
-                is_system = in_system and role == "system"
-                turns.append(
-                    self._system(None, text, bool(tools))
-                    if is_system
-                    else _developer(None if in_system else text)
-                )
+                if in_system and role == "system":
+                    turns.append(self._system(None, text, bool(tools)))
+                else:
+                    turns.append(_developer(None if in_system else text))
         return _parts(turns)
 
     def _system(self, effort: str | None, instructions: str | None, has_tools: bool) -> _Turn:

@@ -23,9 +23,13 @@ from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from scorer.prompts.apis.options import ChatRequest
 from scorer.prompts.budget import Budget
 from scorer.prompts.chat.media import Part, media_of, modality_of
-from scorer.prompts.chat.messages import Message, with_reasoning_renamed, with_short_call_ids
+from scorer.prompts.chat.messages import (
+    Message,
+    rebuild_tool_call,
+    with_reasoning_renamed,
+    with_short_call_ids,
+)
 from scorer.prompts.chat.renderer import Renderer, refusal
-from scorer.prompts.chat.tools import rebuild_tool_call
 from scorer.prompts.settings import Json, ModelSettings
 from scorer.prompts.tokenizer.encoder import Encoder
 from scorer.prompts.tokenizer.split_points import WORD_PATTERNS
