@@ -35,7 +35,8 @@ async def wait_for_engine(
     # A request that gives the GPU no work, such as one for the model list, must not wake the pool.
     if until <= started or is_full or request.is_unread or not request.unscored_tokens:
         raise no_endpoint()
-    fleet.awaiting_engine.update(requests=1, bytes=request.size)
+    own = {"requests": 1, "bytes": request.size}
+    fleet.awaiting_engine.update(own)
     try:
         await ask_for_time()
         has_engine = False
@@ -45,7 +46,7 @@ async def wait_for_engine(
             await asyncio.sleep(min(_LOOK_SECONDS, left))
         reason = Exit.ROOM if has_engine else Exit.NO_ENDPOINT
     finally:
-        fleet.awaiting_engine.subtract(requests=1, bytes=request.size)
+        fleet.awaiting_engine.subtract(own)
         observers.emit(LeftQueue(reason, time.monotonic() - started))
     if not has_engine:
         raise no_endpoint()

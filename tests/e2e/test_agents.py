@@ -17,7 +17,7 @@ def stack():
 
 
 def test_a_prompt_that_only_the_cpu_tier_has_goes_back_to_its_engine(stack):
-    fakes = stack.start_fakes(2, num_blocks=128, host_tokens=50_000)
+    fakes = stack.start_fakes(2, num_blocks=128, host_tokens=50_000, prefill_rate=10_000)
     router = stack.start_router(fakes)
     envoy = stack.start_envoy(router)
     eventually(lambda: all(fake.stats()["subscribed"] for fake in fakes))
@@ -28,6 +28,7 @@ def test_a_prompt_that_only_the_cpu_tier_has_goes_back_to_its_engine(stack):
     for _ in range(3 * 128 * 16 // hit):
         send(home, last := chat(text(300)))
     eventually(lambda: predicted(router, home, last) > 16)
+    eventually(lambda: not router.status()[home.address]["open_requests"])
     assert predicted(router, home, body) == hit
 
     again = send(envoy, body)
