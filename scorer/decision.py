@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from scorer import sessions
 from scorer.cache_view import CacheView
 from scorer.index.holder import Holder
 from scorer.match import Column, Match
 from scorer.request import Request
-from scorer.sessions import Session
 
 
 class Candidates:
@@ -48,7 +48,7 @@ class Decision(NamedTuple):
     rank: float
     """Its place in the queue's order. Lower goes first."""
     conversation: int | None = None
-    session: Session | None = None
+    session: sessions.Session | None = None
     """The paused turn that it goes on from."""
 
     @property
@@ -70,9 +70,9 @@ class Decision(NamedTuple):
         return float(self.prompt_tokens - self.view.expected[self.position])
 
     @property
-    def resumes(self) -> bool:
-        """Whether the picked holder still has most of its session."""
-        return self.session is not None and self.session.is_cached(self.view.expected[self.position])
+    def is_cold(self) -> bool:
+        """Whether it brings its session to the picked holder."""
+        return sessions.is_cold(self.session, self.prompt_tokens, self.view.expected[self.position])
 
     def tokens_to_load(self, position: int) -> float:
         return 0.0 if self.view.to_load is None else float(self.view.to_load[position])

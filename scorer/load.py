@@ -34,8 +34,6 @@ _LONGEST_STEP_TOKENS = 16_384
 _LEAST_TIMED_STEPS = 8
 _LEAST_FULL_STEP_TOKENS = 256
 _USUAL_STEP_TOKENS, _MOST_UNSEEN_STEPS = 8192, 9
-# Sessions grow, so new ones stop being admitted where those that are protected take this share of the cache.
-_FULL_OF_SESSIONS = 0.95
 MAX_ADAPTERS = 64
 
 
@@ -74,6 +72,7 @@ class OpenBookings:
     detached: dict[Booking, None] = field(default_factory=dict)
     """Oldest first."""
     adapters: Counter[str] = field(default_factory=Counter)
+    session_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -256,15 +255,14 @@ class Loads:
 
     def has_room(self, slot: int, tokens: float) -> bool:
         """Whether the holder's KV cache can take a request now, or we cannot tell that it cannot."""
-        return tokens <= self.holders[slot].room_tokens or not self._is_limited(slot)
+        load = self.holders[slot]
+        is_limited = self._running[slot] and load.intake.can_be_judged and not load.intake.is_on_trial
+        return tokens <= load.room_tokens or not is_limited
 
     def has_spare(self, slot: int, tokens: float) -> bool:
-        """The same for the caches of all its tiers, without evicting a protected session."""
-        return tokens <= self.holders[slot].spare_tokens or not self._is_limited(slot)
-
-    def _is_limited(self, slot: int) -> bool:
-        intake = self.holders[slot].intake
-        return bool(self._running[slot]) and intake.can_be_judged and not intake.is_on_trial
+        """Whether its tiers can take a session and evict no protected one. An idle engine always can."""
+        load = self.holders[slot]
+        return tokens <= load.spare_tokens or not (self._running[slot] and load.intake.can_be_judged)
 
     def pause(self, slot: int, session: Session, now: float) -> None:
         load = self.holders[slot]
@@ -290,8 +288,8 @@ class Loads:
         booking.cached_tokens = prompt_tokens - new_tokens
         wait = max(self.wait_seconds(slot), booking.tokens_to_load * load.traffic.per_loaded)
         booking.first_token_at = now + wait + seconds
-        # A load is timed only where it outweighs the rest, and no other prompt is ahead.
-        if load.open.queue or booking.tokens_to_load < new_tokens:
+        # A load is timed only where it outweighs the rest, and no other prompt comes before or during it.
+        if load.open.queue or load.announced or booking.tokens_to_load < new_tokens:
             booking.tokens_to_load = 0
         if expects_events:
             booking.done_by = booking.first_token_at + _UNANNOUNCED_SECONDS
@@ -313,6 +311,7 @@ class Loads:
         self._requests[slot] += 1
         self._context[slot] += prompt_tokens
         load.room_tokens -= kv_tokens
+        load.open.session_tokens += booking.session.tokens if booking.session else 0
         load.spare_tokens -= new_tokens
         self._fill[slot] += new_tokens / load.cache_tokens
         self._turns[slot] = booking.number = self._booked = self._booked + 1
@@ -331,7 +330,7 @@ class Loads:
         """The request's blocks were announced, but for `tokens_left`."""
         slot = booking.holder.slot
         load, watched = self.holders[slot], booking.watched_tokens
-        if booking.tokens_to_load:
+        if booking.tokens_to_load and booking.number == self._turns[slot]:
             self._learn_loading(booking, tokens_left, now)
         if tokens_left < booking.queued_tokens:
             self._set_queued(booking, tokens_left)
@@ -410,6 +409,7 @@ class Loads:
         self._started(booking)
         self.dequeue(booking)
         load.open.detached.pop(booking, None)
+        load.open.session_tokens -= booking.session.tokens if booking.session else 0
         if booking.adapter is not None:
             load.open.adapters -= Counter([booking.adapter])
         self._running[slot] = running = self._running[slot] - 1
@@ -521,11 +521,12 @@ class Loads:
         load.room_tokens = free * on_gpu - self._queued[slot]
         # A slower tier keeps a copy of what is on the GPU, so their sizes do not add up.
         load.cache_tokens = size = max(on_gpu, load.tiered_tokens - on_gpu)
-        in_use = report.kv_use * on_gpu + self._queued[slot]
+        # A session that has returned is not in the report until the engine starts it.
+        in_use = max(report.kv_use * on_gpu + self._queued[slot], load.open.session_tokens)
         protected, likely = load.paused.weigh(load.traffic.pauses, size - in_use, now)
         self._fill[slot] = (in_use + likely) / size
         if protected:
-            load.spare_tokens = _FULL_OF_SESSIONS * size - in_use - protected
+            load.spare_tokens = size - in_use - protected
 
     def _add_busy(self, slot: int, seconds: float, now: float) -> None:
         load = self.holders[slot]

@@ -17,8 +17,9 @@ _FOLLOWERS = 1.5
 _COPY = 30.0
 # A prefix with many running requests is worth another copy, so they lower that weight.
 _POPULARITY = 3.0
-# A new session will grow, and evict others where the cache is nearly all in use.
-_CROWDING = 100.0
+# A new session brings all its later turns, so it weighs the share of each cache that others need by this
+# many times its prefill. The weight falls steeply where few sessions return.
+_CROWDING = 500.0
 # Up to this many candidates, plain floats are faster than arrays. Both give the same bits.
 _FEW_CANDIDATES = 16
 
@@ -48,7 +49,7 @@ def costs(
     popularity = prefix_requests / (float(table[0].sum()) / len(slots) + 1) if prefix_requests else 0
     copy, brief = _COPY / (1 + _POPULARITY * popularity), _PROMPT_STEPS * per_step
     claim = speed.prefill_seconds(max(prompt_tokens, traffic.usual_prompt_tokens)) if is_cold else 0.0
-    crowding = _CROWDING * claim * traffic.pauses.chances[0] ** 2
+    crowding = _CROWDING * claim * traffic.pauses.chances[0] ** 4
 
     def cost(
         cached: _Value,
@@ -72,7 +73,7 @@ def costs(
         own = wait + _PROMPTNESS * start_of_wait + prefill + decode
         running = requests * (_STALL * prefill + output_tokens * step_factor * per_context * prompt_tokens)
         coming = _FOLLOWERS * followers * prefill * prefill
-        return own + running + coming + copy * (work - least_work) + crowding * fill * fill
+        return own + running + coming + copy * (work - least_work) + crowding * fill
 
     if len(slots) <= _FEW_CANDIDATES:
         return np.array([*map(cost, cached.tolist(), held_seconds.tolist(), *table.tolist())])

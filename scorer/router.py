@@ -180,9 +180,9 @@ class Router:
         output = min(traffic.usual_output_tokens, (request and request.max_output_tokens) or math.inf)
         held_seconds = loads.held.seconds_before(rank, slots)
         session = sessions.last_turn_of(request, self.conversations) if request else None
+        is_cold = sessions.is_cold(session, prompt_tokens, longest)
         if session:
-            session.returned_at = min(session.returned_at, now)
-        is_cold = not (session and session.is_cached(longest))
+            session.returned_at, session.is_awaited = min(session.returned_at, now), not is_cold
         cost = costs(loads, slots, prompt_tokens, output, view.saved, held_seconds, prefix_requests, is_cold)
         if view.to_load is not None:
             cost += traffic.per_loaded * view.to_load
@@ -253,6 +253,7 @@ class Router:
         booking = Booking(
             holder, decision.prompt_tokens, now, decision.prefix, request.adapter if request else None
         )
+        booking.session = sessions.next_turn_of(request, decision.session, expected) if request else None
         booking.tokens_to_load = (
             decision.tokens_to_load(decision.position) if holder is decision.holder else 0
         )
@@ -262,8 +263,6 @@ class Router:
         if not holder.is_removed:
             if request and self._sent.remembers(holder):
                 booking.use = self._sent.use(holder, marks_of(request))
-            if request:
-                booking.session = sessions.next_turn_of(request, decision.session, expected)
             if decision.session:
                 self.conversations.by_name.pop(decision.session.name, None)
                 decision.session.resume(self.loads.traffic(holder.slot).pauses)
@@ -286,9 +285,9 @@ class Router:
         if use:
             self._sent.release(booking.holder, use, was_served=False)
         moved.on_prefilled, moved.session = booking.on_prefilled, booking.session
-        booking.turn = booking.use = booking.on_prefilled = booking.session = None
+        booking.turn = booking.use = booking.on_prefilled = None
         self._booked.hand_over(booking, moved)
-        self.release(booking)
+        self.release(booking, pauses=False)
         self._open(moved, request, match, cached, booking.prompt_tokens)
         if not holder.is_removed:
             if use and self._sent.remembers(holder):
@@ -297,8 +296,8 @@ class Router:
                 moved.turn, turn.holder, turn.resets = turn, holder, holder.resets
         return moved
 
-    def release(self, booking: Booking) -> None:
-        """Ends a booking. Harmless a second time, and after its holder is gone."""
+    def release(self, booking: Booking, pauses: bool = True) -> None:
+        """Ends a booking. Harmless a second time, and after its holder is gone. Its session then `pauses`."""
         if not booking.is_open:
             return
         booking.tell_prefilled()
@@ -307,11 +306,11 @@ class Router:
             self._sent.release(booking.holder, booking.use, was_served=True)
         booking.turn = booking.use = booking.on_end = None
         if not booking.holder.is_removed:
-            self.loads.release(booking)
-            if session := booking.session:
-                # The time is at most half a second old, which is exact enough for a pause.
+            if (session := booking.session) and pauses and not booking.watched_tokens:
+                # The time is that of the last report or pick, which is exact enough for a pause.
                 self.loads.pause(booking.holder.slot, session, self._expired_at)
                 self.conversations.by_name[session.name] = session
+            self.loads.release(booking)
 
     def detach(self, booking: Booking, now: float, on_end: Callable[[bool], None] | None = None) -> None:
         """Takes the place of `release` for a request whose end the caller will not see.

@@ -26,7 +26,13 @@ _BIN_SECONDS = np.diff(_BIN_ENDS, prepend=0)
 _MEMORY, _PAUSES_A_FIT = 0.9995, 16
 # Keeping a whole cache for a second costs this many seconds of its engine.
 _RENT = 1.0
+# The first sessions have had no time to return, so until this many have paused, all are taken to.
+_LEAST_PAUSES = 256
 _MOST_PAUSED = 512
+# A session stays protected while its next turn is held, but the client may have left.
+_AWAITED_SECONDS = 60.0
+# A holder that has this share of a session, or of its prompt, need not make room for it.
+_WARM_SHARE = 0.8
 
 
 @dataclass(slots=True)
@@ -44,7 +50,7 @@ class Pauses:
         """`refill_seconds` is the prefill that a whole cache of such sessions stands for."""
         self._paused += tokens
         self._count += 1
-        if not self._count % _PAUSES_A_FIT:
+        if not self._count % _PAUSES_A_FIT and self._count >= _LEAST_PAUSES:
             returned = self._returned.cumsum() / max(self._paused, self._returned.sum(), 1)
             before = np.append(0, returned[:-1])
             self.chances[:-1] = ((returned[-1] - before) / (1 - before).clip(1e-9)).tolist()
@@ -73,16 +79,14 @@ class Session:
     paused_at: float = 0.0
     returned_at: float = math.inf
     """When its next turn arrived, which may then have waited."""
+    is_awaited: bool = False
+    """Whether that turn found it cached."""
 
     def resume(self, pauses: Pauses) -> None:
         if self.paused:
             self.paused.remove(self)
             self.paused = None
             pauses.add_return(self.tokens, self.returned_at - self.paused_at)
-
-    def is_cached(self, tokens: float) -> bool:
-        """Whether a match of that length has most of it."""
-        return tokens >= self.shared_tokens + self.tokens / 2
 
 
 @dataclass(slots=True)
@@ -106,11 +110,19 @@ class Paused:
         for session in reversed(self._sessions):
             if idle_tokens <= 0:
                 break
-            seconds, tokens = now - session.paused_at, min(session.tokens, idle_tokens)
+            is_awaited = session.is_awaited and now < session.returned_at + _AWAITED_SECONDS
+            seconds, tokens = 0 if is_awaited else now - session.paused_at, min(session.tokens, idle_tokens)
             protected += tokens if seconds < pauses.protected_seconds else 0
             likely += tokens * pauses.chances[bisect_left(_BIN_ENDS, seconds)]
             idle_tokens -= tokens
         return protected, likely
+
+
+def is_cold(last: Session | None, prompt_tokens: int, cached_tokens: float) -> bool:
+    """Whether a request brings its session to a holder that has so much of its prompt."""
+    if last and cached_tokens >= last.shared_tokens + _WARM_SHARE * last.tokens:
+        return False
+    return cached_tokens < _WARM_SHARE * prompt_tokens
 
 
 def last_turn_of(request: Request, table: Conversations) -> Session | None:

@@ -25,17 +25,23 @@ AskForTime = Callable[[], Awaitable[float]]
 
 
 class Refused(Exception):
-    """The router answers the client itself. `code` is also a metric label."""
+    """The router answers the client itself. `code` is also a metric label, and `cause` is llm-d's word."""
 
-    def __init__(self, status: int, code: str, message: str) -> None:
+    def __init__(self, status: int, code: str, message: str, cause: str = "") -> None:
         super().__init__(message)
         self.status = status
         self.code = code
+        self.cause = cause
         self.arrival: Arrival | None = None
 
 
 def no_endpoint() -> Refused:
-    return Refused(503, "no_endpoint", "No endpoint is ready to serve this model. Try again shortly.")
+    message = "No endpoint is ready to serve this model. Try again shortly."
+    return Refused(503, "no_endpoint", message, "rejected-no-endpoints")
+
+
+def overloaded(why: str, cause: str = "rejected-saturated") -> Refused:
+    return Refused(429, "overloaded", f"{why} Try again shortly.", cause)
 
 
 class Caller(NamedTuple):

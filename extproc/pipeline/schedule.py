@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -19,7 +20,8 @@ from extproc.pipeline.adapter_spread import AdapterSpread
 from extproc.pipeline.flight import Flight
 from extproc.pipeline.outcomes import LeftQueue, Leg, Observers, Planned, Sent, Split
 from extproc.pipeline.pairing import Pairing
-from extproc.pipeline.request import AskForTime, Refused, Request, no_endpoint
+from extproc.pipeline.request import AskForTime, Refused, Request, no_endpoint, overloaded
+from extproc.pipeline.tenants import Tenants
 from scorer import Candidates, Decision, Holder, cached_tokens, score
 from scorer.plan import Plan
 from scorer.prompts import Api
@@ -50,6 +52,7 @@ class Scheduler:
         self._router, self._queue = fleet.router, fleet.queue
         self._observers = observers
         self._spread = spread
+        self._tenants = Tenants(config, fleet)
         self._pairing = Pairing(fleet.catalog)
         self._numbers = itertools.count()
         self._is_stopping = False
@@ -79,24 +82,25 @@ class Scheduler:
         candidates = self._fleet.eligibility.of(need, now).candidates
         return self._decide(request, candidates, now) if candidates.holders else None
 
-    def preview(self, request: Request, need: Need, now: float) -> tuple[Plan, Need]:
+    def preview(self, request: Request, need: Need, now: float, due: float = math.inf) -> tuple[Plan, Need]:
         """Finds the cheapest plan, and books nothing. The need may have gained endpoints to avoid."""
         self._fleet.sockets.turns.catch_up()
         if keeper := keeper_of(self._fleet, request.conversation, request.tokens, now):
             need = need._replace(stays_on=keeper)
-        decision, catalog = self._cheapest(request, need, now), self._fleet.catalog
+        decision, catalog = self._cheapest(request, need, now, due), self._fleet.catalog
         if catalog.has_weights and (
             over := self._fleet.shares.over_their_share(decision, catalog.endpoint_of)
         ):
             with suppress(Refused):
                 within_shares = need._replace(over_weight=over)
-                decision, need = self._cheapest(request, within_shares, now), within_shares
+                decision, need = self._cheapest(request, within_shares, now, due), within_shares
         return self._router.plan(decision, now), need
 
     def place(self, request: Request, need: Need) -> Booked | Waiting:
         """While the fleet has room, the request is booked at once."""
         now = time.monotonic()
-        plan, need = self.preview(request, need, now)
+        target, time_to_live = self._tenants.deadlines_of(request.head)
+        plan, need = self.preview(request, need, now, due := request.arrived_at + target)
         outcome: asyncio.Future[Booked | Refused] = asyncio.get_running_loop().create_future()
         held = request._replace(raw=b"", body=None)
         ticket = Ticket(
@@ -107,6 +111,9 @@ class Scheduler:
             request.size,
             # The proxy is still sending an unread body, and we have no memory to keep it in.
             0 if request.is_unread else request.head.caller.hold_seconds,
+            self._config.queue.tenant_weights.get(request.tenant, 1),
+            due,
+            time_to_live,
         )
         if admitted := self._queue.admit(ticket, plan, now):
             return self._book(request, need, admitted, 0.0)
@@ -159,19 +166,21 @@ class Scheduler:
         generates = request.head.method == "POST" and request.api not in (None, Api.EMBEDDINGS)
         return generates and self._config.disaggregation is not None
 
-    def _decide(self, request: Request, candidates: Candidates, now: float) -> Decision:
+    def _decide(
+        self, request: Request, candidates: Candidates, now: float, due: float = math.inf
+    ) -> Decision:
         return self._router.decide(
-            request.tokens, candidates, now, request.unscored_tokens, request.conversation
+            request.tokens, candidates, now, request.unscored_tokens, request.conversation, due=due
         )
 
-    def _cheapest(self, request: Request, need: Need, now: float) -> Decision:
+    def _cheapest(self, request: Request, need: Need, now: float, due: float) -> Decision:
         eligible = self.eligible(request, need, now)
         candidates = eligible.candidates
         if not candidates.holders:
             raise self._refusal(request, eligible)
         if self._config.max_waiting is not None:
             candidates = self._with_room(candidates, self._config.max_waiting, now)
-        return self._decide(request, candidates, now)
+        return self._decide(request, candidates, now, due)
 
     def _refusal(self, request: Request, eligible: Eligible) -> Refused:
         reasons = set(eligible.skipped.values()) - {ONLY_PREFILLS}
@@ -188,7 +197,7 @@ class Scheduler:
 
         with_room = [holder for holder in candidates.holders if waiting(holder) <= max_waiting]
         if not with_room:
-            raise Refused(429, "overloaded", "Every endpoint's queue is full. Try again shortly.")
+            raise overloaded("Every endpoint's queue is full.")
         is_all = len(with_room) == len(candidates.holders)
         return candidates if is_all else Candidates(with_room, candidates.prefillers, candidates.must_split)
 
@@ -215,8 +224,12 @@ class Scheduler:
             outcome.set_result(self._book(request, need, plan, seconds))
         elif reason is Exit.NO_ENDPOINT:
             outcome.set_result(no_endpoint())
+        elif reason is Exit.REFUSED_FULL:
+            outcome.set_result(overloaded("The engines are saturated."))
         else:
-            outcome.set_result(Refused(429, "overloaded", "The engines are saturated. Try again shortly."))
+            outcome.set_result(
+                overloaded("The engines stayed saturated for too long.", "rejected-ttl-expired")
+            )
 
     def _book(self, request: Request, need: Need, plan: Plan, held_seconds: float) -> Booked:
         now, number, emit = time.monotonic(), next(self._numbers), self._observers.emit

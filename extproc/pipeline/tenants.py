@@ -82,10 +82,10 @@ class Tenants:
         defaults = named.get(_first(head, _OBJECTIVE_HEADERS), _NO_DEADLINES) if named else _NO_DEADLINES
         target = defaults.ttft_seconds or math.inf
         ttl = math.inf if defaults.ttl_seconds is None else defaults.ttl_seconds
-        if self._trusts_targets:
-            target = _seconds(_first(head, _TARGET_HEADERS) + "ms") or target
-        if (text := head.headers.get(_TTL_HEADER)) and (asked := _seconds(text)):
-            ttl = min(ttl, asked)
+        if self._trusts_targets and (text := _first(head, _TARGET_HEADERS)):
+            target = _seconds(text + "ms") or target
+        if text := head.headers.get(_TTL_HEADER, ""):
+            ttl = min(ttl, _seconds(text) or ttl)
         return target, ttl
 
 

@@ -254,21 +254,23 @@ def _piece(phase: str, body: bytes, ends_stream: bool) -> bytes:
     return _bytes(answer)
 
 
-def own_answer(body: bytes, status: int = 200, details: str = "prefixroute") -> bytes:
+def own_answer(body: bytes, status: int = 200, details: str = "prefixroute", cause: str = "") -> bytes:
     """Answers the client with JSON, in place of an engine."""
     answer = ProcessingResponse()
     response = answer.immediate_response
     response.status.code, response.details, response.body = status, details, body
     _set_headers(response.headers, {"content-type": "application/json"})
+    if cause:
+        _set_headers(response.headers, {"x-llm-d-request-dropped-reason": cause})
     if status == 429:
         _set_headers(response.headers, {"retry-after": str(_RETRY_AFTER_SECONDS)})
     return _bytes(answer)
 
 
-def refusal(status: int, code: str, message: str) -> bytes:
+def refusal(status: int, code: str, message: str, cause: str = "") -> bytes:
     """An answer to the client, in the form of OpenAI's errors."""
     kind = (
         "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     )
     body = json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}})
-    return own_answer(body.encode(), status, f"prefixroute_{code}") + decision(Summary("", 0, code))
+    return own_answer(body.encode(), status, f"prefixroute_{code}", cause) + decision(Summary("", 0, code))

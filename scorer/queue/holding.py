@@ -31,7 +31,8 @@ _LEAST_TOKENS = 64
 # No cost foresees a wait for a batch slot or for KV cache. A holder with under this share of the pick's
 # requests may therefore take its place.
 _SPARE_LOAD = 0.25
-# So may any holder, once the wait for a full pick is this many times what the pick saves.
+# So may any holder, once the wait for a full pick is this many times what the pick saves. Neither does before
+# the wait exceeds the prefill that the pick's cache saves, and up to this many times more in a crowded cache.
 _PATIENCE = 4
 _MAX_SCORED_PER_CALL = 16
 # The first request of a lane looks this often for room outside it, and only a few look at a time.
@@ -179,7 +180,7 @@ class Queue:
         capacity = (report and report.kv_capacity_tokens) or 0
         if decision.kv_tokens <= _SMALL_SHARE * capacity:
             return Kind.SMALL
-        return Kind.USUAL if decision.resumes or decision.new_tokens <= _SMALL_SHARE * capacity else Kind.COLD
+        return Kind.COLD if decision.is_cold else Kind.USUAL
 
     def _has_room(self, decision: Decision, kind: Kind) -> bool:
         """A request that finds too little KV cache closes its holder until that reports again."""
@@ -212,7 +213,7 @@ class Queue:
         is_spare = loads.requests[slots] < _SPARE_LOAD * loads.requests[slot]
         if loads.is_full(slot) or loads.cache_full >> slot & 1:
             is_spare |= _PATIENCE * (pick.costs - pick.costs[pick.position]) < waited_seconds
-        is_spare &= lost_seconds < waited_seconds
+        is_spare &= (1 + _PATIENCE * loads.fill[slots]) * lost_seconds < waited_seconds
         for position in is_spare.nonzero()[0]:
             other = int(slots[position])
             is_spare[position] = (

@@ -138,6 +138,34 @@ def test_after_the_longest_wait_a_request_is_sent_on(start):
     assert overdue.getresponse().headers["x-prefixroute-reason"] == "scored"
 
 
+def test_a_target_passes_the_backlog_and_a_time_to_live_ends_in_a_named_refusal(start):
+    pool = start(queue={"deadlines": {"chat": {"ttft_seconds": 600}}})
+    envoy = pool.envoys["buffered"]
+    long_one = saturate(pool, envoy)
+    refused = send(envoy, chat(text(500)), headers={"x-llm-d-inference-ttl": "200ms"})
+    assert (refused.status, refused.headers["x-llm-d-request-dropped-reason"]) == (
+        429,
+        "rejected-ttl-expired",
+    )
+
+    # Without its target, the longer prompt would go after all the others.
+    finished = []
+
+    def ask(name, tokens):
+        assert send(envoy, chat(text(tokens)), headers={"x-llm-d-inference-objective": name}).status == 200
+        finished.append(name)
+
+    with ThreadPoolExecutor(9) as threads:
+        asked = [threads.submit(ask, "batch", 1000) for _ in range(8)]
+        eventually(lambda: pool.router.metric("queue_requests") == 8)
+        asked.append(threads.submit(ask, "chat", 2000))
+        eventually(lambda: pool.router.metric("queue_requests") == 9)
+        long_one.close()
+        for each in asked:
+            each.result()
+    assert finished.index("chat") < 4
+
+
 def test_a_quiet_tenant_passes_a_loud_ones_backlog(start):
     pool = start(queue={"tenant_header": "x-llm-d-inference-fairness-id"})
     envoy = pool.envoys["buffered"]

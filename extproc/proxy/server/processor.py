@@ -169,7 +169,7 @@ class Processor:
     def _refusal(self, refused: Refused, exchange: Exchange | None) -> bytes:
         self._metrics.refused.labels(refused.code).inc()
         log.debug("refused", extra=fields(request_id=_request_id(exchange), reason=refused.code))
-        return protocol.refusal(refused.status, refused.code, str(refused))
+        return protocol.refusal(refused.status, refused.code, str(refused), refused.cause)
 
     async def _guess_modes(self, peer: str, reader: MessageReader, first: ProxyMessage) -> BodyModes:
         sends_headers = first.HasField("request_headers")
