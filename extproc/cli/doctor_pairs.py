@@ -5,8 +5,6 @@ import json
 import secrets
 from collections.abc import Mapping
 
-import msgspec
-
 from extproc import addresses
 from extproc.cli.findings import Verdict, failed, judged, passed, skipped
 from extproc.config.schema import Config
@@ -25,14 +23,6 @@ _PROBE_WORDS = 600
 _SECONDS = 120.0
 _NO_PAIR_FIX = "give the model a prefill and a decode engine of the same kind, both vLLM or both SGLang"
 _TRANSFER_FIX = "run both with the same release and connector, and let them reach each other's transfer ports"
-
-
-class _SideChannel(msgspec.Struct):
-    remote_host: str | None = None
-
-
-class _Offered(msgspec.Struct):
-    kv_transfer_params: _SideChannel
 
 
 async def check_pairs(config: Config, fleet: Fleet) -> list[Verdict]:
@@ -98,10 +88,7 @@ async def _check_pair(config: Config, fleet: Fleet, prefiller: Endpoint, decoder
 
 
 def _names_itself_wrongly(answer: bytes, prefiller: Endpoint) -> bool:
-    try:
-        host = msgspec.json.decode(answer, type=_Offered).kv_transfer_params.remote_host or ""
-    except msgspec.MsgspecError:
-        return False
+    host = str(json.loads(answer.decode(errors="replace"))[nixl.FIELD].get("remote_host"))
     return addresses.is_loopback(host) and not addresses.is_loopback(addresses.split(prefiller.target)[0])
 
 

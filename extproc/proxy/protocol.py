@@ -10,29 +10,18 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from envoy_data_plane.envoy.config.core.v3 import HeaderValueOptionHeaderAppendAction as Append
-from envoy_data_plane.envoy.extensions.filters.http.ext_proc.v3 import (
-    ProcessingModeBodySendMode,
-    ProcessingModeHeaderSendMode,
-)
+from envoy_data_plane.envoy.extensions.filters.http.ext_proc import v3 as ext_proc
 from google.protobuf.struct_pb2 import Value
 
 from extproc.pipeline.request import Caller, Head, Summary
+from extproc.proxy import names
 from extproc.proxy.messages import Headers, ProcessingResponse, ProxyMessage
-from extproc.proxy.names import (
-    DECISION_NAMESPACE,
-    DESTINATION,
-    LB_NAMESPACE,
-    SCORES,
-    SCREENED_NAMESPACE,
-    SERVED,
-    SUBSET,
-    SUBSET_NAMESPACE,
-)
 
-NO_BODY = int(ProcessingModeBodySendMode.NONE)
-STREAMED = int(ProcessingModeBodySendMode.STREAMED)
-BUFFERED = int(ProcessingModeBodySendMode.BUFFERED)
-FULL_DUPLEX = int(ProcessingModeBodySendMode.FULL_DUPLEX_STREAMED)
+NO_BODY = int(ext_proc.ProcessingModeBodySendMode.NONE)
+STREAMED = int(ext_proc.ProcessingModeBodySendMode.STREAMED)
+BUFFERED = int(ext_proc.ProcessingModeBodySendMode.BUFFERED)
+FULL_DUPLEX = int(ext_proc.ProcessingModeBodySendMode.FULL_DUPLEX_STREAMED)
+_SEND = int(ext_proc.ProcessingModeHeaderSendMode.SEND)
 
 # Some Envoy builds refuse a streamed piece above 64 KiB.
 _PIECE_BYTES = 62_000
@@ -63,11 +52,8 @@ def read_head(headers: Headers, wanted: frozenset[str], caller: Caller) -> Head:
         for header in headers.headers.headers
         if (key := header.key) in wanted
     }
-    path, method, length = (
-        found.pop(":path", ""),
-        found.pop(":method", "POST"),
-        found.pop("content-length", ""),
-    )
+    path, method = found.pop(":path", ""), found.pop(":method", "POST")
+    length = found.pop("content-length", "")
     size = int(length) if length.isdecimal() and len(length) < 20 else 0
     return Head(path, found, method, size, not headers.end_of_stream, caller)
 
@@ -84,7 +70,7 @@ def read_response(headers: Headers) -> tuple[int, bool]:
 
 
 def read_subset(message: ProxyMessage) -> frozenset[str] | None:
-    value = _metadata(message, SUBSET_NAMESPACE, SUBSET)
+    value = _metadata(message, names.SUBSET_NAMESPACE, names.SUBSET)
     if value is None:
         return None
     listed = [each.string_value for each in value.list_value.values] or value.string_value.split(",")
@@ -92,7 +78,7 @@ def read_subset(message: ProxyMessage) -> frozenset[str] | None:
 
 
 def read_served(message: ProxyMessage) -> str | None:
-    value = _metadata(message, LB_NAMESPACE, SERVED)
+    value = _metadata(message, names.LB_NAMESPACE, names.SERVED)
     return None if value is None else value.string_value or None
 
 
@@ -106,6 +92,14 @@ def _bytes(answer: Any) -> bytes:
     return serialized
 
 
+def _answer(**fields: object) -> bytes:
+    return _bytes(ProcessingResponse(**fields))
+
+
+def _dynamic(namespace: str, **values: object) -> bytes:
+    return _answer(dynamic_metadata={"fields": {namespace: {"struct_value": {"fields": values}}}})
+
+
 def _set_headers(mutation: Any, headers: Mapping[str, str]) -> None:
     for key, value in headers.items():
         option = mutation.set_headers.add(append_action=int(Append.OVERWRITE_IF_EXISTS_OR_ADD))
@@ -115,38 +109,35 @@ def _set_headers(mutation: Any, headers: Mapping[str, str]) -> None:
 @lru_cache
 def go_on(phase: str) -> bytes:
     """Answers a message of that phase in kind, changing nothing."""
-    answer = ProcessingResponse()
-    getattr(answer, phase).SetInParent()
-    return _bytes(answer)
+    return _answer(**{phase: {}})
 
 
 def more_time(seconds: float) -> bytes:
     """Asks Envoy to wait that long for the answer that is due. It ignores a time above its own limit."""
-    answer = ProcessingResponse()
-    timeout = answer.override_message_timeout
-    timeout.SetInParent()
-    timeout.seconds, timeout.nanos = divmod(round(seconds * 1000) * 1_000_000, 1_000_000_000)
-    return _bytes(answer)
+    whole, milliseconds = divmod(round(seconds * 1000), 1000)
+    return _answer(override_message_timeout={"seconds": whole, "nanos": milliseconds * 1_000_000})
+
+
+@lru_cache
+def drop_headers(phase: str, dropped: tuple[str, ...]) -> bytes:
+    """Envoy removes headers before it sets any, so the same answer may also set these."""
+    return _answer(**{phase: {"response": {"header_mutation": {"remove_headers": dropped}}}})
 
 
 NOTHING = more_time(0)
 """A message that Envoy ignores."""
-
-
-@lru_cache
-def drop_headers(phase: str, names: tuple[str, ...]) -> bytes:
-    """Envoy removes headers before it sets any, so the same answer may also set these."""
-    answer = ProcessingResponse()
-    getattr(answer, phase).response.header_mutation.remove_headers.extend(names)
-    return _bytes(answer)
-
-
-AWAIT_BODY = drop_headers("request_headers", (DESTINATION,))
+AWAIT_BODY = drop_headers("request_headers", (names.DESTINATION,))
 """Drops the client's own choice, so that none is left should we fail before the pick."""
+SCREENED = _dynamic(names.SCREENED_NAMESPACE, body={"bool_value": True})
+"""Tells the shipped Envoy's guard that it need not look at the body."""
+_BODY_MODES = {"request_body_mode": BUFFERED, "response_body_mode": STREAMED}
+_HEADER_MODES = {"response_header_mode": _SEND, "response_trailer_mode": _SEND}
+SHOW_RESPONSE = _answer(mode_override=_BODY_MODES | _HEADER_MODES)
+"""Asks a proxy in the buffered mode for the response's body. Envoy replaces the whole mode."""
 
 
-def rewrite(phase: str, headers: Mapping[str, str], buffered_body: bytes | None) -> bytes:
-    """Goes after `destination`."""
+def rewrite(phase: str, headers: Mapping[str, str], buffered_body: bytes | None = None) -> bytes:
+    """Sets headers, and replaces the body if one is given."""
     answer = ProcessingResponse()
     response = getattr(answer, phase).response
     _set_headers(response.header_mutation, headers)
@@ -157,19 +148,17 @@ def rewrite(phase: str, headers: Mapping[str, str], buffered_body: bytes | None)
 
 @lru_cache(maxsize=8192)
 def destination(phase: str, targets: str) -> bytes:
-    answer = ProcessingResponse()
-    _set_headers(getattr(answer, phase).response.header_mutation, {DESTINATION: targets})
-    answer.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields[DESTINATION].string_value = targets
-    return _bytes(answer)
+    metadata = _dynamic(names.LB_NAMESPACE, **{names.DESTINATION: {"string_value": targets}})
+    return rewrite(phase, {names.DESTINATION: targets}) + metadata
 
 
 def scores(targets: str, by_target: Mapping[str, float]) -> bytes:
     """Goes after `destination`, whose `envoy.lb` entry it replaces."""
     answer = ProcessingResponse()
-    entries = answer.dynamic_metadata.fields[LB_NAMESPACE].struct_value.fields
-    entries[DESTINATION].string_value = targets
+    entries = answer.dynamic_metadata.fields[names.LB_NAMESPACE].struct_value.fields
+    entries[names.DESTINATION].string_value = targets
     for target, score in by_target.items():
-        entries[SCORES].struct_value.fields[target].number_value = score
+        entries[names.SCORES].struct_value.fields[target].number_value = score
     return _bytes(answer)
 
 
@@ -192,7 +181,7 @@ def _decision_form(*values: str | int | None) -> tuple[bytes, list[int]]:
     """Returns the message, and the place of each number in it. No text has the bytes that mark those."""
     answer, is_read = ProcessingResponse(), values[-1] is not None
     marks = [b"\xff" * 7 + bytes([at]) for at in range(len(_DECISION_NUMBERS) if is_read else 1)]
-    entries = answer.dynamic_metadata.fields[DECISION_NAMESPACE].struct_value.fields
+    entries = answer.dynamic_metadata.fields[names.DECISION_NAMESPACE].struct_value.fields
     for key, value in zip(
         ("endpoint", "reason", "rank", "prefiller", "model", "tenant"), values, strict=True
     ):
@@ -205,36 +194,10 @@ def _decision_form(*values: str | int | None) -> tuple[bytes, list[int]]:
     return (form := _bytes(answer)), [form.index(mark) for mark in marks]
 
 
-def _screened() -> bytes:
-    answer = ProcessingResponse()
-    answer.dynamic_metadata.fields[SCREENED_NAMESPACE].struct_value.fields["body"].bool_value = True
-    return _bytes(answer)
-
-
-SCREENED = _screened()
-"""Tells the shipped Envoy's guard that it need not look at the body."""
-
-
 def decision_headers(summary: Summary) -> bytes:
-    answer = ProcessingResponse()
-    shown = (
-        (name, value) for name, value in zip(summary._fields, summary[:5], strict=False) if value is not None
-    )
-    headers = {f"x-prefixroute-{name.replace('_', '-')}": str(value) for name, value in shown}
-    _set_headers(answer.response_headers.response.header_mutation, headers)
-    return _bytes(answer)
-
-
-def _show_response() -> bytes:
-    answer = ProcessingResponse()
-    mode = answer.mode_override
-    mode.request_body_mode, mode.response_body_mode = BUFFERED, STREAMED
-    mode.response_header_mode = mode.response_trailer_mode = int(ProcessingModeHeaderSendMode.SEND)
-    return _bytes(answer)
-
-
-SHOW_RESPONSE = _show_response()
-"""Asks a proxy in the buffered mode for the response's body. Envoy replaces the whole mode."""
+    named = zip(("endpoint", "cached-tokens", "reason", "rank", "prefiller"), summary, strict=False)
+    headers = {f"x-prefixroute-{name}": str(value) for name, value in named if value is not None}
+    return rewrite("response_headers", headers)
 
 
 def echo(phase: str, body: bytes, ends_stream: bool) -> Iterable[bytes]:

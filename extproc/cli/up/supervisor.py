@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Coroutine
@@ -19,10 +20,9 @@ from extproc.cli.findings import Verdict, doctor_lines
 from extproc.cli.layout import print_lines, wrapped
 from extproc.cli.up.child import Child, answer_of, output_of
 from extproc.cli.up.managed_envoy import ManagedEnvoy
-from extproc.cli.up.ports import reserve
 from extproc.config.file import ConfigSource, read_bytes
 from extproc.config.schema import Config
-from extproc.errors import ConfigError
+from extproc.errors import ConfigError, cannot_listen
 from extproc.logs import fields, log
 from extproc.proxy.bootstrap import EnvoyOptions
 
@@ -187,3 +187,23 @@ async def _first_of(*jobs: Coroutine[Any, Any, object]) -> None:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def reserve(key: str, address: str, held: ExitStack, may_move: bool = False) -> str:
+    """Returns the address, or with `may_move` the next free one in steps of ten ports.
+
+    A child takes its port only later, and gives it up while it restarts. So we hold a Unix socket that is
+    named after the address, which Linux frees however we end.
+    """
+    host, first = addresses.split(address)
+    for port in range(first, first + (1000 if may_move else 1), 10):
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            socket.create_server((host, port), family=family).close()
+            if sys.platform == "linux":
+                held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0prefixroute {host} {port}")
+        except OSError as error:
+            cause = str(error.strerror).partition(" (")[0]
+        else:
+            return addresses.join(host, port)
+    raise cannot_listen(key, address, cause)

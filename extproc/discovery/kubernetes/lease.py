@@ -15,6 +15,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -56,23 +57,19 @@ async def open_election(
             ) from None
     except (aiohttp.ClientError, OSError):
         pass
-    return Election(config.lease, objects, set_standby, count_error)
+    return Election(objects, set_standby, count_error)
 
 
+@dataclass
 class Election:
     """This replica's part in the election. `set_standby` is told each change of its role."""
 
-    def __init__(
-        self,
-        settings: LeaseConfig,
-        objects: "_Objects",
-        set_standby: Callable[[bool], Awaitable[None]],
-        count_error: Callable[[], None],
-    ) -> None:
-        self._settings = settings
-        self._objects = objects
-        self._set_standby = set_standby
-        self._count_error = count_error
+    _objects: "_Objects"
+    _set_standby: Callable[[bool], Awaitable[None]]
+    _count_error: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self._settings = self._objects.settings
         self._identity = f"{os.environ.get('POD_NAME') or socket.gethostname()}_{secrets.token_hex(4)}"
         self._is_warm = asyncio.Event()
         self._is_leaving = False
@@ -161,7 +158,7 @@ class _Objects:
     """
 
     def __init__(self, settings: LeaseConfig, namespace: str, grpc_port: int) -> None:
-        self._settings = settings
+        self.settings = settings
         self._namespace = namespace
         self._grpc_port = grpc_port
         self._lease_path = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases/{settings.name}"
@@ -172,7 +169,7 @@ class _Objects:
         except ApiError as error:
             if error.status != 404:
                 raise
-            return {"metadata": {"name": self._settings.name}, "spec": {}}
+            return {"metadata": {"name": self.settings.name}, "spec": {}}
 
     async def write_lease(self, client: ApiClient, lease: Node, holder: str | None, **query: str) -> bool:
         """Returns False if another replica has written it since it was read."""
@@ -190,7 +187,7 @@ class _Objects:
         return True
 
     async def point_service_here(self, client: ApiClient, **query: str) -> None:
-        if not (name := self._settings.service):
+        if not (name := self.settings.service):
             return
         service = await _call(client, "GET", f"/api/v1/namespaces/{self._namespace}/services/{name}")
         pod_name, pod_uid, ip = (os.environ[variable] for variable in _POD_VARIABLES)

@@ -1,10 +1,18 @@
-"""One gRPC stream, as far as we use it."""
+"""Reads a gRPC stream's messages, and finds out how its proxy sends bodies."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable
 from typing import NoReturn, Protocol
 
 import grpc
+from cachetools import FIFOCache
+
+from extproc.proxy.messages import ProxyMessage
+from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, BodyModes
+
+_BODY_WAIT_SECONDS = 0.1
+_WAITS_BEFORE_SURE = 3
+_MAX_PEERS = 4096
 
 
 class Stream(Protocol):
@@ -44,11 +52,34 @@ class MessageReader:
             self._ahead.add_done_callback(lambda read: read.cancelled() or read.exception())
         return self._ahead
 
-    async def comes_within(self, seconds: float) -> bool:
-        await asyncio.wait([self.read_ahead()], timeout=seconds)
-        return self.has_message
-
     def next(self) -> Awaitable[object]:
         """Gives the next message's bytes, or anything else at the end of the stream."""
         ahead, self._ahead = self._ahead, None
         return asyncio.shield(ahead) if ahead else self._stream.read()
+
+
+class UnstatedModes:
+    """Works out the body modes of a proxy that does not state them, such as Envoy 1.33.
+
+    In full duplex the body follows the headers without waiting for our answer. So on a new connection we hold
+    the answer back for a moment, see whether a body comes, and remember that for the connection.
+    """
+
+    def __init__(self) -> None:
+        self._duplex_peers: FIFOCache[str, None] = FIFOCache(_MAX_PEERS)
+        self._vain_waits: FIFOCache[str, int] = FIFOCache(_MAX_PEERS)
+
+    async def of(self, peer: str, reader: MessageReader, first: ProxyMessage) -> BodyModes:
+        sends_headers = first.HasField("request_headers")
+        is_sure = peer in self._duplex_peers or self._vain_waits.get(peer, 0) >= _WAITS_BEFORE_SURE
+        if sends_headers and not first.request_headers.end_of_stream and not is_sure:
+            await asyncio.wait([reader.read_ahead()], timeout=_BODY_WAIT_SECONDS)
+            if reader.has_message:
+                self._duplex_peers[peer] = None
+            else:
+                self._vain_waits[peer] = self._vain_waits.get(peer, 0) + 1
+        if peer in self._duplex_peers:
+            return BodyModes(FULL_DUPLEX, FULL_DUPLEX)
+        # Full duplex needs the headers, so a proxy that skips them does not use it.
+        is_known = peer in self._vain_waits or not sends_headers
+        return BodyModes(BUFFERED, NO_BODY if is_known else None)

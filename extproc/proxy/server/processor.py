@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Protocol
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -19,45 +18,26 @@ from extproc.config.schema import Config
 from extproc.logs import fields, log
 from extproc.metrics import Metrics
 from extproc.pipeline.request import Caller, Refused
-from extproc.proxy import protocol
+from extproc.proxy import names, protocol
 from extproc.proxy.body_budget import Claim
 from extproc.proxy.exchange import Answers, Exchange, Handling, Proxy, State
-from extproc.proxy.messages import ProxyMessage, parse_message
-from extproc.proxy.names import (
-    EXT_PROC_SERVICE,
-    FALLBACKS_METADATA,
-    HOLD_METADATA,
-    RETRY_LIMIT_METADATA,
-    TRACE_HEADERS,
-)
-from extproc.proxy.protocol import BodyModes
+from extproc.proxy.messages import parse_message
 from extproc.proxy.server.backlog import Backlog
-from extproc.proxy.server.grpc_stream import MessageReader, Stream
+from extproc.proxy.server.grpc_stream import MessageReader, Stream, UnstatedModes
 from extproc.proxy.server.open_streams import OpenStreams
-from extproc.proxy.server.unstated_modes import BODY_WAIT_SECONDS, UnstatedModes
 
-_METHOD = f"/{EXT_PROC_SERVICE}/Process"
+_METHOD = f"/{names.EXT_PROC_SERVICE}/Process"
 _MAX_FALLBACKS = 8
 _WARY_STREAMS, _RESET_SECONDS = 1000, 0.05
 # Envoy's own gRPC client sends this, and no other proxy does.
 _ENVOY_METADATA = "x-envoy-internal"
 
 
-class _CallDetails(Protocol):
-    method: str
-    invocation_metadata: tuple[tuple[str, str], ...]
-
-
 class Processor:
     """A gRPC handler for the one method."""
 
     def __init__(
-        self,
-        config: Config,
-        handling: Handling,
-        metrics: Metrics,
-        streams: OpenStreams,
-        backlog: Backlog,
+        self, config: Config, handling: Handling, metrics: Metrics, streams: OpenStreams, backlog: Backlog
     ) -> None:
         self._config = config
         self.handling = handling
@@ -70,7 +50,7 @@ class Processor:
         # Unless it traces them, a proxy opens all its streams alike.
         self._handler_for = lru_cache(64)(self._new_handler)
 
-    def service(self, call: _CallDetails) -> grpc.RpcMethodHandler | None:
+    def service(self, call: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler | None:
         return self._handler_for(call.invocation_metadata) if call.method == _METHOD else None
 
     def _new_handler(self, metadata: tuple[tuple[str, str], ...]) -> grpc.RpcMethodHandler:
@@ -113,7 +93,7 @@ class Processor:
                 elif isinstance(raw := await reader.next(), bytes):
                     message = parse_message(raw)
                     if exchange is None:
-                        modes = protocol.read_modes(message) or await self._guess_modes(
+                        modes = protocol.read_modes(message) or await self._unstated.of(
                             stream.peer(), reader, message
                         )
                         proxy = Proxy(modes, caller, lets_us_leave=is_envoy or modes.response is None)
@@ -171,28 +151,22 @@ class Processor:
         log.debug("refused", extra=fields(request_id=_request_id(exchange), reason=refused.code))
         return protocol.refusal(refused.status, refused.code, str(refused), refused.cause)
 
-    async def _guess_modes(self, peer: str, reader: MessageReader, first: ProxyMessage) -> BodyModes:
-        sends_headers = first.HasField("request_headers")
-        if sends_headers and not first.request_headers.end_of_stream and not self._unstated.is_sure(peer):
-            self._unstated.note(peer, await reader.comes_within(BODY_WAIT_SECONDS))
-        return self._unstated.of(peer, sends_headers)
-
 
 def _describe_caller(config: Config, metadata: Iterable[tuple[str, str]]) -> Caller:
     """A proxy gets a fallback list, and has requests held, only if it or the config says that it can."""
     fallbacks, hold_seconds = config.fallbacks, config.queue.proxy_hold_seconds or 0.0
     trace_context, is_shipped_envoy, limits_retries = {}, False, False
     for key, value in metadata:
-        if key == FALLBACKS_METADATA and value.isdecimal():
+        if key == names.FALLBACKS_METADATA and value.isdecimal():
             fallbacks = fallbacks or min(int(value[:2]), _MAX_FALLBACKS)
             # Only the shipped config sends this.
             is_shipped_envoy = True
-        elif key == RETRY_LIMIT_METADATA:
+        elif key == names.RETRY_LIMIT_METADATA:
             limits_retries = True
-        elif key == HOLD_METADATA:
+        elif key == names.HOLD_METADATA:
             with suppress(ValueError):
                 hold_seconds = max(0.0, float(value))
-        elif key in TRACE_HEADERS:
+        elif key in names.TRACE_HEADERS:
             trace_context[key] = value
     return Caller(fallbacks, hold_seconds, trace_context, is_shipped_envoy, limits_retries)
 

@@ -10,7 +10,7 @@ import pytest
 
 from extproc.cli.up.child import Child
 from extproc.cli.up.managed_envoy import ManagedEnvoy
-from extproc.cli.up.ports import reserve
+from extproc.cli.up.supervisor import reserve
 from extproc.config.schema import Config
 from extproc.errors import ConfigError
 from extproc.proxy.bootstrap import EnvoyOptions
