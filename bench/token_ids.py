@@ -48,11 +48,13 @@ _STRAIGHT, _WITH_IDS, _WITHOUT_IDS = "straight to vLLM", "Envoy, with ids", "Env
 _FLOOR = "straight, with ids"
 """The client adds the ids before its clock starts, so no router could do better."""
 _WARM_UP_ROUNDS, _PAUSE_SECONDS, _MOST_UNCACHED = 3, 0.05, 64
+_TOOLS = 12  # With all of a run's tools, even its first turn has over 8,000 tokens.
 _numbers = itertools.count()
 
 
 def _turn(run: AgentRun, turns: int, model: Model | None = None) -> bytes:
     body = json.loads(run.body(turns))
+    del body["tools"][_TOOLS:]
     body["messages"][-1]["content"] += f" {next(_numbers):06}"
     body |= {"max_tokens": 1, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     if model:
@@ -139,7 +141,7 @@ def compare(stack: Stack, engine: Fake, folder: Path, rounds: int, seed: int) ->
     except PeerMissing as error:
         click.echo(error)
     run, model = AgentRun(seed), Model.load(ModelSettings(name=MODEL, tokenizer=str(folder)))
-    lengths = {turns: model.read(parse_body(PATH, run.body(turns))).prompt_tokens for turns in range(1, 200)}
+    lengths = {turns: model.read(parse_body(PATH, _turn(run, turns))).prompt_tokens for turns in range(1, 200)}
     are_met = []
     for tokens, goal in _GOALS.items():
         turns = min(lengths, key=lambda each: abs(lengths[each] - tokens))

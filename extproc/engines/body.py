@@ -2,7 +2,7 @@
 
 Encoding a body anew could reorder a tool's schema or respell a number, and so change the prompt's tokens.
 The engines parse with Python's `json`, which takes more than strict JSON: NaN, a byte order mark, UTF-16.
-A body that the quick, strict parser refuses is therefore read with `json` too, and encoded anew if edited.
+A body that the quick, strict parser refuses is therefore read with `json` too, and encoded anew if cut.
 """
 
 import json
@@ -57,7 +57,8 @@ def edited(data: bytes, changes: Changes) -> bytes | None:
     if found is None:
         return None
     added = {name: value for name, value in changes.items() if value is not None}
-    parts, end = _cut_out(data, found, changes.keys()) or _rebuild(found, changes.keys())
+    names = changes.keys()
+    parts, end = _cut_out(data, found, names) or _uncut(data, found, names) or _rebuild(found, names)
     if added:
         parts += (b"," if len(parts) > 1 else b"", msgspec.json.encode(added)[1:-1])
     return b"".join((*parts, end))
@@ -65,6 +66,14 @@ def edited(data: bytes, changes: Changes) -> bytes | None:
 
 _Pieces = tuple[list[bytes | memoryview | Raw], bytes]
 """The opening brace with the members that stay, and what follows the last member."""
+
+
+def _uncut(data: bytes, found: Members, names: Collection[str]) -> _Pieces | None:
+    """A body in UTF-8 that only gains members stays as it is, strict JSON or not."""
+    if not found or not found.keys().isdisjoint(names) or 0 in data[:4]:
+        return None
+    end = data.rindex(b"}")
+    return [data[:1], memoryview(data)[1:end]], data[end:]
 
 
 def _cut_out(data: bytes, found: Members, names: Collection[str]) -> _Pieces | None:

@@ -96,3 +96,13 @@ async def test_a_model_with_no_tokenizer_has_only_its_cache_checked(examine):
     (findings,) = await examine({"owned_by": "llamacpp"}, model={"tokenize": "none"})
     assert having("ok", findings) == ["reachable", "engine", "model", "cache"]
     assert having("FAIL", findings) == []
+
+
+async def test_it_says_whether_each_engine_takes_token_ids_and_names_the_flag(examine):
+    new = {"version": "0.36.0"}
+    found = await examine(new, new | {"enable_prompt_token_ids": True}, SGLANG, send_token_ids=True)
+    assert [each["send_token_ids"].result for each in found] == ["FAIL", "ok", "ok"]
+    assert "--enable-prompt-token-ids" in found[0]["send_token_ids"].fix
+    (unused,) = await examine(new)
+    assert unused["send_token_ids"].result == "skipped"
+    assert "--enable-prompt-token-ids" in unused["send_token_ids"].found

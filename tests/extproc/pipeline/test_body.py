@@ -46,6 +46,11 @@ def test_every_other_byte_stays():
     assert edited(body, {"c": 2}) == rb'{ "b":1.50 , "a" : "\u00e9","c":2 }  '
 
 
+@pytest.mark.parametrize("start", [b'\xef\xbb\xbf{"a":1.50', b'{"a": NaN, "b":1.50', b'{"a":1, "a":1.50'])
+def test_a_body_that_is_not_strict_json_gains_a_member_and_loses_no_byte(start):
+    assert edited(start + b"}\n", {"c": 2}) == start + b',"c":2}\n'
+
+
 @pytest.mark.parametrize(
     ("sent", "left"),
     [
