@@ -141,7 +141,9 @@ def compare(stack: Stack, engine: Fake, folder: Path, rounds: int, seed: int) ->
     except PeerMissing as error:
         click.echo(error)
     run, model = AgentRun(seed), Model.load(ModelSettings(name=MODEL, tokenizer=str(folder)))
-    lengths = {turns: model.read(parse_body(PATH, _turn(run, turns))).prompt_tokens for turns in range(1, 200)}
+    lengths = {
+        turns: model.read(parse_body(PATH, _turn(run, turns))).prompt_tokens for turns in range(1, 200)
+    }
     are_met = []
     for tokens, goal in _GOALS.items():
         turns = min(lengths, key=lambda each: abs(lengths[each] - tokens))

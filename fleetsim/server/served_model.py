@@ -98,9 +98,6 @@ class ServedModel:
         for prompt in request.prompts:
             tokens, items = self._expand(prompt, body)
             output_length = self._output_length(request, len(tokens)) if generates else 1
-            if (body.get("kv_transfer_params") or {}).get("prompt_token_ids") == tokens.tolist():
-                # vLLM compares `max_tokens` with its context only while it tokenizes.
-                output_length = max(1, min(output_length, self._settings.context_length - len(tokens)))
             jobs += [
                 self._job(request, tokens, items, sample, output_length) for sample in range(request.samples)
             ]

@@ -21,7 +21,7 @@ VLLM_FLAGS = (
     "--enforce-eager --enable-auto-tool-choice --tool-call-parser hermes"
 )
 SGLANG_FLAGS = (
-    f"--model-path {MODEL} {FLAGS} --context-length 1024 --max-total-tokens 4096 --tool-call-parser qwen25"
+    f"--model-path {MODEL} {FLAGS} --context-length 1024 --max-total-tokens 4096 --tool-call-parser qwen"
 )
 RECORDED = {
     "vllm": (FOLDER, ["chats", "tools", "tools-message-shapes", "text-forms", "rejected"]),
@@ -41,7 +41,6 @@ def bodies(kind):
     steps = [step for name in names for step in records(name, folder) if step.get("path") == CHAT]
     recorded = [step["body"] | {"max_completion_tokens": None, "max_tokens": 3} for step in steps]
     made = [ASKS_FOR_A_CALL | {"tool_choice": choice} for choice in CHOICES[: 3 if kind == "vllm" else 1]]
-    made.append(ASKS_FOR_A_CALL | {"max_tokens": 1000})
     common = {"model": MODEL, "temperature": 0, "logprobs": True, "stream": False}
     return list(dict.fromkeys(json.dumps(body | common).encode() for body in recorded + made))
 

@@ -83,10 +83,8 @@ class TokenIdDispatcher:
         if isinstance(proof := self._check.proof_for(picked, request.arrived_at), str):
             return proof
         ids = tokens.prompts[0].tokens
-        # Given ids, vLLM shortens the answer where it would have refused the request.
-        context = len(ids) + (tokens.max_output_tokens or 1)
-        if context > picked.context_tokens:
-            return "too_long"
+        if len(ids) >= picked.context_tokens:
+            return "too_long"  # Given ids, vLLM words its refusal otherwise, and agents go by those words.
 
         follows_list = request.head.caller.limits_retries and not flight.prefill
         reach = self._reach(request, booked.targets if follows_list else None)
@@ -95,7 +93,7 @@ class TokenIdDispatcher:
             for each in reach
             if isinstance(theirs := self._check.proof_for(each, request.arrived_at), Proof)
             and theirs.model is proof.model
-            and context <= each.context_tokens
+            and len(ids) < each.context_tokens
         }
         safe = {each.target for each, theirs in alike.items() if shape <= theirs.shapes}
         for each, theirs in alike.items():

@@ -166,7 +166,7 @@ async def test_only_plain_chats_that_fit_get_ids(make_pool):
         ({"input_ids": [70, 71]}, "shape"),
         ({"messages": [user([{"type": "text", "text": "What is this?"}, image])]}, "inexact"),
         ({"messages": "none"}, "inexact"),
-        ({"max_tokens": 999}, "too_long"),
+        ({"messages": [user("1 " * 600)]}, "too_long"),
         ({"messages": [user("1 " * 300)]}, "no_room"),
     ]:
         assert await pool.outcome(more) == outcome, more

@@ -285,3 +285,14 @@ async def test_an_open_request_does_not_keep_its_token_ids(make_rig):
         await rig.feed(message)
     # They are kept for a moment, until the request's misses are counted.
     await until(lambda: (gc.collect(), rig.request())[1] is None)
+
+
+async def test_a_body_that_we_have_made_longer_counts_until_it_is_sent(make_rig):
+    rig = make_rig(SHIPPED)
+    await rig.feed(headers())
+    rig.exchange.receive(body(), time.monotonic())
+    answer = await rig.exchange.handling.route(rig.exchange.take_upload(), None)
+    rig.exchange.answer(answer._replace(body=BODY * 3))
+    assert rig.budget.used == 3 * LENGTH
+    rig.exchange.sent()
+    assert rig.budget.used == 0
