@@ -8,6 +8,7 @@ of shadow mode, and the TTFT that `/explain` predicts for each routed request is
 import asyncio
 import json
 import random
+import signal
 import statistics
 import subprocess
 import sys
@@ -28,10 +29,10 @@ from bench.real_vllm import MODEL, serving
 from fleetsim.stack import Envoy, Process, RouterProcess, Stack, fetch, free_port
 from fleetsim.tiny_model import words
 
-# Two layers with made-up weights prefill about 2,000 tokens a second on one core. A cache has 15,360 tokens.
+# Two layers with made-up weights prefill about 2,000 tokens a second on one core. A cache has 10,240 tokens.
 _SERVER = (
     f'{MODEL} --hf-overrides {{"num_hidden_layers":2}} --load-format dummy --dtype float32 --enforce-eager '
-    "--max-model-len 8192 --block-size 32 --enable-prefix-caching --num-gpu-blocks-override 480 "
+    "--max-model-len 8192 --block-size 32 --enable-prefix-caching --num-gpu-blocks-override 320 "
     "--enable-prompt-tokens-details"
 )
 _PATH = "/v1/chat/completions"
@@ -50,8 +51,8 @@ class _Load(NamedTuple):
 
 
 _LOADS = {
-    "fit": _Load(40, 80, (300, 3000), (20, 600), (1, 4)),
-    "overfill": _Load(26, 0, (1400, 2200), (20, 200), (3, 3)),
+    "fit": _Load(24, 48, (300, 3000), (20, 600), (1, 4)),
+    "overfill": _Load(26, 0, (800, 1200), (20, 200), (3, 3)),
 }
 
 
@@ -238,6 +239,8 @@ def main(
     """Exits with 1 if a figure misses its goal, or if a problem or an alert is raised."""
     if bool(vllm) == bool(engines):
         raise click.UsageError("give either --vllm or --engine")
+    # A server's engine is a process of its own, which would outlive us.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with Stack() as stack, ExitStack() as servers:
         started = servers.enter_context(serving(vllm, stack, [_SERVER] * 2)) if vllm else []
         addresses = [*engines, *(engine.address for engine in started)]
