@@ -26,11 +26,13 @@ _POLLS_PER_SECOND = 64
 # The load of a busy engine changes fast. Up to 200 of them, its report is never a second old.
 _BUSY_METRICS_SECONDS, _BUSY_POLLS_PER_SECOND = 0.75, 270
 _TICK_SECONDS = 0.05
+_SMALL_FLEET = 16
 
 
 def _on_tick(seconds: float) -> float:
     """Waking up costs more than a poll, so the polls that are due at about the same time go together."""
-    return seconds + -(time.monotonic() + seconds) % _TICK_SECONDS if seconds > _TICK_SECONDS else seconds
+    tick = 2 * _TICK_SECONDS if seconds > 2 * _METRICS_SECONDS else _TICK_SECONDS
+    return seconds + -(time.monotonic() + seconds) % tick if seconds > tick else seconds
 
 
 class Poller:
@@ -53,7 +55,7 @@ class Poller:
         self._sources_unanswered = False
         self._tokenizer_unchecked = False
         self._tokenizer_is_due = asyncio.Event()
-        self._was_scraped = False
+        self._was_scraped = self._scrape_passed = self._may_skip_check = False
         self._complaint: str | None = None
         self._was_asked = endpoint.spec.target is None
         self._tasks = [
@@ -92,6 +94,11 @@ class Poller:
 
     async def _check(self) -> float:
         endpoint = self._endpoint
+        pause = self._paced(_HEALTH_SECONDS, 2 * _POLLS_PER_SECOND)
+        # In a large fleet, an idle engine's scrape stands in for every second check.
+        may_skip, self._may_skip_check = self._may_skip_check and not endpoint.open_requests, False
+        if may_skip and self._scrape_passed and not endpoint.rank_set.may_have_restarted:
+            return pause
         # The kind of engine decides which route tells its health. The wrong one can be too slow to pass.
         if not self._was_asked or (self._timeouts > 1 and self._names_are_due):
             await self._identify()
@@ -120,7 +127,8 @@ class Poller:
         endpoint.checked(State.HEALTHY)
         if self._tokenizer_unchecked:
             self._tokenizer_is_due.set()
-        return self._paced(_HEALTH_SECONDS, 2 * _POLLS_PER_SECOND)
+        self._may_skip_check, self._scrape_passed = len(self._pool) > _SMALL_FLEET, False
+        return pause
 
     async def _identify(self) -> None:
         endpoint, self._names_at = self._endpoint, time.monotonic()
@@ -194,7 +202,7 @@ class Poller:
             others = [each for each, _ in self._prober.peers(endpoint) if each is not endpoint]
             metrics.is_asleep = self._prober.is_enabled and bool(others)
         endpoint.scraped(metrics, time.monotonic())
-        self._was_scraped = True
+        self._was_scraped, self._scrape_passed = True, pause == _METRICS_SECONDS
         if pause == _METRICS_SECONDS and endpoint.open_requests:
             most = self._paced(_BUSY_METRICS_SECONDS, _BUSY_POLLS_PER_SECOND)
             return min(self._paced(pause, _POLLS_PER_SECOND), most)

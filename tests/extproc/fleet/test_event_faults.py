@@ -6,7 +6,8 @@ import contextlib
 import pytest
 import zmq
 
-from extproc.engines.adapter import EventSource
+from extproc.engines.adapter import EngineMetrics, EventSource
+from extproc.engines.calls import EngineError
 from extproc.events import sockets, stream
 from extproc.fleet import poller, ranks
 from extproc.fleet.health import event_watch
@@ -238,3 +239,32 @@ async def test_in_a_large_pool_only_a_busy_engine_is_scraped_within_a_second(
     its_poller.close()
     monkeypatch.setattr(its_poller, "_pool", dict.fromkeys(range(200)))
     assert await its_poller._poll_metrics() == pause
+
+
+@pytest.mark.parametrize(
+    ("engines", "running", "answers", "checks"),
+    [(64, 0, True, 2), (64, 0, False, 4), (64, 3, True, 4), (16, 0, True, 4)],
+)
+async def test_only_a_good_scrape_of_an_idle_engine_in_a_large_pool_spares_a_health_check(
+    bench, monkeypatch, engines, running, answers, checks
+):
+    fake = await bench.fake()
+    await bench.start(fake)
+    its_poller, engine, asked = bench.fleet._pollers[fake.address], bench.endpoint(fake).engine, []
+    its_poller.close()
+
+    async def check_health(target):
+        asked.append(target)
+
+    async def metrics(target):
+        if not answers:
+            raise EngineError("no answer")
+        return EngineMetrics({0: EngineReport(running=running, waiting=0, kv_use=0)}, None, {}, None, False)
+
+    monkeypatch.setattr(its_poller, "_pool", dict.fromkeys(range(engines)))
+    monkeypatch.setattr(engine, "check_health", check_health)
+    monkeypatch.setattr(engine, "metrics", metrics)
+    for _ in range(4):
+        await its_poller._poll_metrics()
+        await its_poller._check()
+    assert len(asked) == checks
