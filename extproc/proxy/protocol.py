@@ -13,7 +13,7 @@ from envoy_data_plane.envoy.config.core.v3 import HeaderValueOptionHeaderAppendA
 from envoy_data_plane.envoy.extensions.filters.http.ext_proc import v3 as ext_proc
 from google.protobuf.struct_pb2 import Value
 
-from extproc.pipeline.request import Caller, Head, Summary
+from extproc.pipeline.request import Caller, Head, Refused, Summary
 from extproc.proxy import names
 from extproc.proxy.messages import Headers, ProcessingResponse, ProxyMessage
 
@@ -230,10 +230,12 @@ def own_answer(body: bytes, status: int = 200, details: str = "prefixroute", cau
     return _bytes(answer)
 
 
-def refusal(status: int, code: str, message: str, cause: str = "") -> bytes:
+def refusal(refused: Refused, now: float) -> bytes:
     """An answer to the client, in the form of OpenAI's errors."""
+    status, code = refused.status, refused.code
     kind = (
         "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     )
-    body = json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}})
-    return own_answer(body.encode(), status, f"prefixroute_{code}", cause) + decision(Summary("", 0, code))
+    body = json.dumps({"error": {"message": str(refused), "type": kind, "param": None, "code": code}})
+    summary = Summary("", 0, code, arrival=refused.arrival, sent_at=now)
+    return own_answer(body.encode(), status, f"prefixroute_{code}", refused.cause) + decision(summary)

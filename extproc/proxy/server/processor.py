@@ -149,7 +149,7 @@ class Processor:
     def _refusal(self, refused: Refused, exchange: Exchange | None) -> bytes:
         self._metrics.refused.labels(refused.code).inc()
         log.debug("refused", extra=fields(request_id=_request_id(exchange), reason=refused.code))
-        return protocol.refusal(refused.status, refused.code, str(refused), refused.cause)
+        return protocol.refusal(refused, time.monotonic())
 
 
 def _describe_caller(config: Config, metadata: Iterable[tuple[str, str]]) -> Caller:
