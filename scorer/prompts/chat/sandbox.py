@@ -112,13 +112,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 return value
         return super().getattr(obj, attribute)
 
-    def getitem(self, obj: Any, argument: Any) -> Any:
-        if type(obj) is dict and type(argument) is str and argument not in _DICT_ATTRIBUTES:
-            return obj[argument] if argument in obj else self.undefined(obj=obj, name=argument)
-        if type(obj) is list and type(argument) is int and 0 <= argument < len(obj):
-            return obj[argument]
-        return super().getitem(obj, argument)
-
     def call(__self, __context: Context, __obj: Any, *args: Any, **kwargs: Any) -> Any:
         kind = type(__obj)
         if kind is BuiltinMethodType and type(__obj.__self__) in (str, dict):
