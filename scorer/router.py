@@ -325,15 +325,19 @@ class Router:
             self.loads.holders[booking.holder.slot].open.detached[booking] = None
 
     def _in_time(self, decision: Decision, seconds: float) -> Decision:
-        """Picks the cheapest candidate that should meet a target with time to spare, or else the soonest."""
-        slots, soonest = decision.candidates.slots, (math.inf, decision.position)
+        """Picks the cheapest candidate that should meet a target with time and room to spare.
+
+        If there is none, it picks the one that lacks the least KV cache, and then the soonest.
+        """
+        slots, best = decision.candidates.slots, (math.inf, math.inf, decision.position)
         for position in map(int, decision.costs.argsort(kind="stable")[:_MOST_TRIED_FOR_TARGET]):
-            ttft, slot = self.ttft_seconds(decision, position), int(slots[position])
-            if ttft < seconds and self.loads.has_room(slot, decision.kv_tokens):
-                soonest = min(soonest, (ttft, position))
-                if ttft < _TARGET_SHARE * seconds:
+            state, ttft = self.loads.holders[slots[position]], self.ttft_seconds(decision, position)
+            if ttft < seconds:
+                lacking = max(0, decision.kv_tokens - state.room_tokens)
+                best = min(best, (lacking, ttft, position))
+                if not lacking and ttft < _TARGET_SHARE * seconds:
                     break
-        return decision._replace(position=soonest[1])
+        return decision._replace(position=best[2])
 
     def _note_tiers(self, holder: Holder, events: Sequence[Event]) -> None:
         """No engine reports the size of a slower tier. It is full when it evicts."""

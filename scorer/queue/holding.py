@@ -23,6 +23,7 @@ from scorer.queue.ticket import Exit, QueueLimits, Ticket
 from scorer.router import Router
 
 # A request of up to this share of a KV cache fits in the room that the cache is never asked to fill.
+# While favoured requests are about, that room is theirs.
 _SMALL_SHARE = 0.005
 # An overdue request that is not favoured keeps off this part of the fleet, while favoured requests are about.
 _SHARE_FOR_FAVOURED = 1 / 8
@@ -178,7 +179,7 @@ class Queue:
             return Kind.FAVOURED
         report = self._loads.holders[decision.holder.slot].report
         capacity = (report and report.kv_capacity_tokens) or 0
-        if decision.kv_tokens <= _SMALL_SHARE * capacity:
+        if decision.kv_tokens <= _SMALL_SHARE * capacity and not self._loads.is_contested:
             return Kind.SMALL
         return Kind.COLD if decision.is_cold else Kind.USUAL
 
@@ -263,9 +264,8 @@ class Queue:
             lead, slots = plan.lead, plan.lead.candidates.slots
             if not held.is_favoured and self._demand.is_contested(now):
                 # An engine serves its own queue in order, so favoured requests need engines that have none.
-                lead = lead.among(
-                    slots >= np.sort(slots)[min(math.ceil(len(slots) * _SHARE_FOR_FAVOURED), len(slots) - 1)]
-                )
+                kept = math.ceil(len(slots) * _SHARE_FOR_FAVOURED)
+                lead = lead.among(slots >= np.sort(slots)[min(kept, len(slots) - 1)])
             self._send(held, if_sent, plan, lead, now)
         else:
             self._turn_away(held, Exit.NO_ENDPOINT)
