@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 import msgspec
+import numpy as np
 
 from scorer.prompts.settings import Json
 from scorer.request import Reason, Unscorable
 
 # Parsing holds the GIL, and a value costs up to 30 times its text. Smaller bodies cannot reach these.
 _COUNTED_BYTES = 1_000_000
+_PIECE_BYTES = 512 << 10
 _MAX_CONTAINERS = 500_000
 _MAX_KEYS = 500_000
 _MAX_VALUES = 2_500_000
@@ -119,12 +121,19 @@ def parse_body(path: str, body: bytes) -> Body:
 
 
 def has_too_many_keys(data: bytes) -> bool:
-    return len(data) > _COUNTED_BYTES and data.count(b":") > _MAX_KEYS
+    return len(data) > _COUNTED_BYTES and _count(data, b":") > _MAX_KEYS
 
 
 def has_too_many_values(data: bytes) -> bool:
     """Count the punctuation, without parsing. Punctuation inside strings counts too."""
     if len(data) <= _COUNTED_BYTES:
         return False
-    containers = data.count(b"{") + data.count(b"[")
-    return containers > _MAX_CONTAINERS or has_too_many_keys(data) or data.count(b",") > _MAX_VALUES
+    containers = _count(data, b"{") + _count(data, b"[")
+    return containers > _MAX_CONTAINERS or has_too_many_keys(data) or _count(data, b",") > _MAX_VALUES
+
+
+def _count(data: bytes, mark: bytes) -> int:
+    """`bytes.count` takes longer than parsing does. This compares many bytes at a time."""
+    view, code = np.frombuffer(data, np.uint8), mark[0]
+    pieces = (view[start : start + _PIECE_BYTES] for start in range(0, len(view), _PIECE_BYTES))
+    return sum(int(np.count_nonzero(piece == code)) for piece in pieces)
