@@ -13,6 +13,7 @@ from extproc.observers.recorder import Recorder
 from extproc.observers.shadow import Shadow
 from extproc.observers.spans import DecisionSpans, open_spans
 from extproc.observers.trace_file import TraceFile
+from extproc.observers.versions import Versions
 from extproc.pipeline.adapter_spread import AdapterSpread
 from extproc.pipeline.constraints import StoredResponses
 from extproc.pipeline.dispatch.calls import PASSED_ON_HEADERS, PrefillCalls
@@ -46,6 +47,7 @@ class Assembly:
             HealthSignals(fleet),
             Auditor(fleet),
             Misses(fleet, recorder),
+            Versions(metrics),
             spread,
         )
         observers = Observers(filter(None, (*always, recorder, spans)))
@@ -83,7 +85,7 @@ class Assembly:
             budget,
             headers.union(dropped, PASSED_ON_HEADERS if is_direct else ()),
             config.patience_seconds,
-            needs_every_body=lambda: is_direct or fleet.catalog.needs_picks,
+            needs_every_body=lambda: is_direct or fleet.catalog.needs_picks or bool(fleet.catalog.rewrites),
             steers=True,
             dropped_headers=dropped,
             sampler=Sampler(config.audit_share),

@@ -100,9 +100,16 @@ class Metrics:
         self.prefill_seconds = self._histogram(
             "prefill_seconds", "How long our calls to prefillers took.", _WAITS
         )
+        by = "requested target version"
+        self.by_version = (
+            self._counter("version_requests", "Requests whose name has versions.", f"{by} reason"),
+            self._counter("version_responses", "Their responses.", f"{by} status"),
+            self._counter("version_tokens", "Their prompt tokens.", f"{by} count"),
+            self._histogram("version_response_seconds", "From pick to end.", _WAITS, *by.split()),
+        )
 
-    def _counter(self, name: str, meaning: str, label: str = "", values: Iterable[str] = ()) -> Counter:
-        counter = Counter(_PREFIX + name, meaning, [label] if label else [], registry=self.registry)
+    def _counter(self, name: str, meaning: str, labels: str = "", values: Iterable[str] = ()) -> Counter:
+        counter = Counter(_PREFIX + name, meaning, labels.split(), registry=self.registry)
         # A series that starts at 0 shows its first rise.
         for value in values:
             counter.labels(value)

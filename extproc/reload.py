@@ -18,7 +18,9 @@ from extproc.threads import in_thread
 _T = TypeVar("_T")
 _POLL_SECONDS = 0.25
 _RELOADED = {
-    **dict.fromkeys(("endpoints", "models", "shadow", "ejection", "api_key", "api_key_file"), True),
+    **dict.fromkeys(
+        ("endpoints", "models", "rewrites", "shadow", "ejection", "api_key", "api_key_file"), True
+    ),
     "send_token_ids": True,
     "queue": {"enabled", "max_wait_seconds", "max_requests", "max_bytes", "overflow"},
 }

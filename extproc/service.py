@@ -114,7 +114,7 @@ class _Service:
                 stack.push_async_callback((await listen(app, key, getattr(config, key))).cleanup)
             handlers: list[Handler] = [self._processor, self._xds.handler(), self._backlog]
             port = GrpcPort(config, handlers, self._backlog.address)
-            jobs = await open_sources(config, self._endpoint_set)
+            jobs = await open_sources(config, self._endpoint_set, fleet.set_cluster_rewrites)
             jobs += [fleet.keep_up(), fleet.follow_listed_models(), self._backlog.watch_for_stalls()]
             jobs.append(self._backlog.step_aside_when_swamped(partial(self._pause, port)))
             if config.lease:
@@ -146,6 +146,8 @@ class _Service:
                 task.result()
 
     async def _pause(self, port: GrpcPort, is_paused: bool) -> None:
+        # Envoy alone cannot rewrite a name, and a slow answer is better than a 404.
+        is_paused &= not self._fleet.catalog.rewrites
         self._metrics.overload_pauses.inc(is_paused)
         await port.set_paused(is_paused)
 

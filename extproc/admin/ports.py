@@ -100,8 +100,9 @@ def admin_app(config: Config, fleet: Fleet, reader: Reader, scheduler: Scheduler
 
     async def read(request: web.Request, body: bytes) -> tuple[Request, scorer.Request]:
         headers = {"content-encoding": request.headers.get("content-encoding", "")}
+        endpoint = fleet.endpoints.get(request.query.get("endpoint", ""))
         asked = await reader.read_at_leisure(
-            "/" + request.match_info["path"], body, _EXPLAIN_SECONDS, headers
+            "/" + request.match_info["path"], body, _EXPLAIN_SECONDS, headers, endpoint
         )
         if asked.tokens is None:
             raise asked.problem or AssertionError
@@ -118,6 +119,8 @@ def admin_app(config: Config, fleet: Fleet, reader: Reader, scheduler: Scheduler
         answer = explain.explain(
             fleet, scored, plan.decode if plan else None, skipped, config.score, with_tokens
         )
+        if choice := asked.choice:
+            answer |= {"model": choice.target, "version": choice.version and choice.version.label}
         if plan and config.disaggregation:
             explain.add_split(answer, plan, scheduler.stays_whole(asked))
         return _json(answer)

@@ -49,6 +49,7 @@ def _problems(fleet: Fleet, rows: list[dict[str, Any]], now: float) -> list[str]
     problems = [
         *(f"No endpoint of {name} is up and in service." for name, up in fleet.serving().items() if not up),
         *map(_REFUSALS.get, refused),
+        *(f"The name {each}." for each in fleet.catalog.unserved_targets()),
         fleet.reload_error,
         fleet.is_queue_disarmed and f"The queue is off: {_NO_TIME['envoy']}.",
         fleet.pick_checks.are_ignored
@@ -71,6 +72,7 @@ def _endpoint_row(fleet: Fleet, endpoint: Endpoint, now: float) -> dict[str, Any
     report = fleet.router.last_report(endpoint.holders[0], now)
     states = [fleet.router.loads.holders[holder.slot] for holder in endpoint.holders]
     speed = states[0].speed
+    has_exact_peer = endpoint.model and fleet.catalog.readers_of(endpoint.model.name)
     problems = {
         f"ejected: {endpoint.ejection}": bool(endpoint.ejection),
         f"answers {endpoint.key_refusal} to the router; add its key to api_key": endpoint.key_refusal,
@@ -81,7 +83,8 @@ def _endpoint_row(fleet: Fleet, endpoint: Endpoint, now: float) -> dict[str, Any
             each.intake.waiting.is_stuck for each in states
         ),
         "its gauge of KV use is stuck": any(each.intake.kv_use.is_stuck for each in states),
-        "tokenizer mismatch": endpoint.tokenizer_differs,
+        # Beside engines that have our ids, it is a canary.
+        "tokenizer mismatch": endpoint.tokenizer_differs and not (endpoint.own_version and has_exact_peer),
         "unknown model": endpoint.model is None and endpoint.names is not None,
     }
     return {
@@ -97,6 +100,7 @@ def _endpoint_row(fleet: Fleet, endpoint: Endpoint, now: float) -> dict[str, Any
         "events_connected": all(rank.stream.is_connected for rank in endpoint.ranks.values()),
         "engine": endpoint.engine.kind,
         "role": endpoint.spec.role,
+        "version": endpoint.version and endpoint.version.label,
         "estimated": any(map(fleet.router.is_estimated, endpoint.holders)),
         "block_size": max(holder.block_size for holder in endpoint.holders) or None,
         "blocks": sum(holder.blocks for holder in endpoint.holders),

@@ -91,7 +91,10 @@ async def _examine(
                 fleet.listen()
         except ConfigError as error:
             raise _CannotListen(str(error)) from None
-        tasks = [asyncio.create_task(job) for job in await open_sources(config, endpoint_set)]
+        tasks = [
+            asyncio.create_task(job)
+            for job in await open_sources(config, endpoint_set, fleet.set_cluster_rewrites)
+        ]
         with suppress(TimeoutError):
             await asyncio.wait_for(endpoint_set.complete.wait(), 15)
         await fleet.warm_up()
@@ -99,6 +102,8 @@ async def _examine(
             return [failed("endpoints", "none found", "check `endpoints` and `discovery`")]
         found = await asyncio.gather(*map(findings, list(fleet.endpoints.values())))
         found.append(await check_pairs(config, fleet))
+        fix = "correct the name under `rewrites`, or start an engine with it"
+        found.append([failed("rewrites", each, fix) for each in fleet.catalog.unserved_targets()])
         served = {endpoint.model for endpoint in fleet.endpoints.values()}
         return [finding for each in found for finding in each] + [
             failed("model", f"no endpoint serves {model.name}", fleet.engine.fixes.model_name)
@@ -251,7 +256,9 @@ class _Examination:
         while True:
             prompt = nonce + " the" * words
             body = {"model": self.endpoint.base_name, "prompt": prompt, "max_tokens": 1, "temperature": 0}
-            read = await self.reader.read_at_leisure(path, json.dumps(body).encode(), _PROBE_SECONDS)
+            read = await self.reader.read_at_leisure(
+                path, json.dumps(body).encode(), _PROBE_SECONDS, endpoint=self.endpoint
+            )
             if (request := as_read_by(self.endpoint, read.tokens)) is None:
                 raise EngineError(f"the probe cannot be tokenized: {read.problem}")
             missing = wanted - request.prompt_tokens

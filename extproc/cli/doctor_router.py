@@ -8,6 +8,7 @@ import asyncio
 import json
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from urllib.parse import quote
 
 from extproc.cli.admin_client import AdminClient
 from extproc.config.schema import Config
@@ -30,6 +31,7 @@ class RunningRouter:
 
     async def heard(self, address: str, position: int | None, path: str, body: Json) -> Heard:
         """`position` is the rank's place among the endpoint's ranks. It raises ConfigError on no answer."""
+        path += f"?endpoint={quote(address)}"
         explained = await asyncio.to_thread(self.client.explain_body, json.dumps(body), path)
         row = self._row(explained, address)
         by_rank = row.get("cached_tokens_by_rank")

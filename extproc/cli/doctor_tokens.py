@@ -45,7 +45,7 @@ async def check_chat(endpoint: Endpoint, model: Model, reader: Reader, seconds: 
     for chat in TOOL_CHATS:
         options = endpoint.engine.tool_options if "tools" in chat else {}
         body = {"model": endpoint.base_name, "max_tokens": 1, **chat, **options}
-        read = await reader.read_at_leisure(_CHAT_PATH, json.dumps(body).encode(), seconds)
+        read = await reader.read_at_leisure(_CHAT_PATH, json.dumps(body).encode(), seconds, endpoint=endpoint)
         request = as_read_by(endpoint, read.tokens)
         try:
             count, ids = await endpoint.engine.chat_prompt(endpoint.target, body, seconds)

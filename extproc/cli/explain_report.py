@@ -44,8 +44,9 @@ def explanation_lines(answer: Answer) -> list[str]:
         ),
     )
     name = next((_named(row) for row in rows if row["address"] == picked), "none")
+    chosen = f", for {answer['model']} in version {answer['version']}" if "model" in answer else ""
     return paragraphs(
-        [f"{answer['prompt_tokens']} prompt tokens"],
+        wrapped(f"{answer['prompt_tokens']} prompt tokens{chosen}"),
         costs,
         wrapped(_ESTIMATED) if any(row.get("estimated_tokens") for row in rows) else [],
         [] if any(row.get("is_speed_measured") for row in rows) else wrapped(_GUESSED),

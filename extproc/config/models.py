@@ -1,14 +1,20 @@
-"""An entry under `models:`. Its defaults are those of `ModelSettings`."""
+"""The entries under `models:`, whose defaults are those of `ModelSettings`, and under `rewrites:`."""
 
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from extproc.config.values import Count, Many, Section, Text
+from extproc.config.values import Count, Many, Number, Section, Text
 from scorer.prompts import ModelSettings
 from scorer.prompts.settings import ContentFormat, Json, Tokenize, TokenizerMode
 
 _DEFAULT = ModelSettings(name="")
+
+Rewrites = Mapping[str, Mapping[str, float]]
+"""For each name that clients send, the weight of each model that serves it."""
+ANY_NAME = "*"
+"""Its rewrite is for every name that has none of its own."""
 
 
 class ModelConfig(Section):
@@ -39,3 +45,28 @@ class ModelConfig(Section):
 
     def settings(self) -> ModelSettings:
         return ModelSettings(**self.model_dump(exclude={"aliases"}, exclude_none=True))
+
+
+class TargetConfig(Section):
+    model: Text
+    weight: Annotated[Number, Field(ge=0, le=1_000_000)] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _model_alone(cls, value: object) -> object:
+        return {"model": value} if isinstance(value, str) else value
+
+
+class RewriteConfig(Section):
+    model: Text
+    to: Annotated[list[TargetConfig], Many, Field(min_length=1, max_length=16)]
+
+    @model_validator(mode="after")
+    def _clear_shares(self) -> Self:
+        if len({"weight" in each.model_fields_set for each in self.to}) > 1:
+            raise ValueError(
+                "gives only some of its models a weight; give each one, or none for equal shares"
+            )
+        if not any(each.weight for each in self.to):
+            raise ValueError("has only weights of 0, so nothing would serve it; raise one")
+        return self

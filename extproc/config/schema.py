@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from extproc import addresses
-from extproc.config.models import ModelConfig
+from extproc.config.models import ANY_NAME, ModelConfig, RewriteConfig, Rewrites
 from extproc.config.queue import LONGEST_WAIT_SECONDS, QueueConfig
 from extproc.config.values import (
     Address,
@@ -193,6 +193,7 @@ class Config(Section):
 
     models: Annotated[list[ModelConfig], Many] = []
     """With none, the models are those that the engines list."""
+    rewrites: Annotated[list[RewriteConfig], Field(max_length=256)] = []
     endpoints: Annotated[list[EndpointConfig], Many] = []
     discovery: DiscoveryConfig | None = None
     events_listen: Annotated[list[Socket], Many] = []
@@ -249,6 +250,23 @@ class Config(Section):
     def _distinct_names(cls, models: list[ModelConfig]) -> list[ModelConfig]:
         _refuse_repeats([name for model in models for name in (model.name, *model.aliases)])
         return models
+
+    @property
+    def weights_by_name(self) -> Rewrites:
+        return {each.model: {target.model: target.weight for target in each.to} for each in self.rewrites}
+
+    @field_validator("rewrites")
+    @classmethod
+    def _distinct_rewrites(cls, rewrites: list[RewriteConfig]) -> list[RewriteConfig]:
+        _refuse_repeats(names := [each.model for each in rewrites])
+        for each in rewrites:
+            _refuse_repeats(targets := [target.model for target in each.to])
+            if chained := set(targets) & {*names, ANY_NAME} - ({each.model} - {ANY_NAME}):
+                raise ValueError(
+                    f"{each.model!r} goes to {min(chained)!r}, but a name is rewritten only once; "
+                    "list the models that the engines serve"
+                )
+        return rewrites
 
     @field_validator("endpoints")
     @classmethod

@@ -7,7 +7,7 @@ A body that the quick, strict parser refuses is therefore read with `json` too, 
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 
@@ -21,7 +21,7 @@ Changes = Mapping[str, object]
 """The new value of each member, or None to leave it out."""
 
 _OBJECT = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff|[\s\0])*+\{")
-_NAME = re.compile(rb'(\s*[{,]\s*)("(?:[^"\\]++|\\.)*+")\s*:\s*')
+_NAME = re.compile(rb'(\s*[{,]\s*)("(?:[^"\\]++|\\.)*+"\s*:\s*)')
 _END = re.compile(rb"\s*\}\s*")
 _decode = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -52,48 +52,38 @@ def _struct_of(names: frozenset[str]) -> type[msgspec.Struct]:
 
 
 def edited(data: bytes, changes: Changes) -> bytes | None:
-    """New values go at the end. Returns None unless the body is a JSON object that we can take apart."""
+    """New members go at the end. Returns None unless the body is a JSON object that we can take apart."""
     found = None if has_too_many_keys(data) else members(data)
     if found is None:
         return None
-    added = {name: value for name, value in changes.items() if value is not None}
-    names = changes.keys()
-    parts, end = _cut_out(data, found, names) or _uncut(data, found, names) or _rebuild(found, names)
-    if added:
-        parts += (b"," if len(parts) > 1 else b"", msgspec.json.encode(added)[1:-1])
-    return b"".join((*parts, end))
+    values: dict[str, Raw | bytes] = {**found}
+    for name, value in changes.items():
+        if value is None:
+            values.pop(name, None)
+        else:
+            values[name] = value if isinstance(value, Raw) else msgspec.json.encode(value)
+    start, labels, end = _spelling(data, found) or (b"{", {}, b"}")
+    if not labels and found and found.keys().isdisjoint(changes) and 0 not in data[:4]:
+        # A body in UTF-8 that only gains members stays as it is, strict JSON or not.
+        at, added = data.rindex(b"}"), {name: value for name, value in changes.items() if value is not None}
+        return b"".join((data[:at], b"," * bool(added), msgspec.json.encode(added)[1:-1], data[at:]))
+    parts: list[bytes | Raw] = []
+    for name, value in values.items():
+        comma, label = labels.get(name) or (b",", json.dumps(name).encode() + b":")
+        parts += (comma, label, value)
+    return b"".join((start, *parts[1:], end))
 
 
-_Pieces = tuple[list[bytes | memoryview | Raw], bytes]
-"""The opening brace with the members that stay, and what follows the last member."""
+def _spelling(data: bytes, found: Members) -> tuple[bytes, dict[str, tuple[bytes, bytes]], bytes] | None:
+    """The bytes around the values: the opening brace, each member's comma and name, and the closing brace.
 
-
-def _uncut(data: bytes, found: Members, names: Collection[str]) -> _Pieces | None:
-    """A body in UTF-8 that only gains members stays as it is, strict JSON or not."""
-    if not found or not found.keys().isdisjoint(names) or 0 in data[:4]:
-        return None
-    end = data.rindex(b"}")
-    return [data[:1], memoryview(data)[1:end]], data[end:]
-
-
-def _cut_out(data: bytes, found: Members, names: Collection[str]) -> _Pieces | None:
-    """Returns None for a body that repeats a name, or is not strict JSON."""
-    parts: list[bytes | memoryview | Raw] = []
-    view, at = memoryview(data), 0
+    Returns None for a body that repeats a name, or is not strict JSON.
+    """
+    start, labels, at = b"", {}, 0
     for name, value in found.items():
         before = _NAME.match(data, at)
         if not before or not data.startswith(value, before.end()):
             return None
-        parts = parts or [before[1]]
-        at = before.end() + len(value)
-        if name not in names:
-            parts.append(view[before.start(1 if len(parts) > 1 else 2) : at])
-    return (parts, data[at:]) if parts and _END.fullmatch(data, at) else None
-
-
-def _rebuild(found: Members, names: Collection[str]) -> _Pieces:
-    parts: list[bytes | memoryview | Raw] = []
-    for name, value in found.items():
-        if name not in names:
-            parts += (b",", json.dumps(name).encode(), b":", value)
-    return [b"{", *parts[1:]], b"}"
+        labels[name] = before[1] if start else b",", before[2]
+        start, at = start or before[1], before.end() + len(value)
+    return (start, labels, data[at:]) if start and _END.fullmatch(data, at) else None

@@ -41,6 +41,10 @@ class _Version(msgspec.Struct):
     version: str
 
 
+class _Stored(msgspec.Struct):
+    model: str | None = None
+
+
 class _Tokens(msgspec.Struct):
     tokens: list[int]
 
@@ -198,9 +202,9 @@ class Engine(ABC):
         calls = self._calls.as_client(authorization)
         return (await calls.json(target, "/v1/models", _Cards, seconds=seconds)).data[:_MAX_NAMES]
 
-    async def check_stored(
+    async def stored_model(
         self, target: str, response_id: str, authorization: str | None, seconds: float
-    ) -> None:
-        """Fails unless the engine has that stored response, and would show it to that client."""
+    ) -> str | None:
+        """The model that gave a stored response. It fails unless the engine would show that to the client."""
         calls = self._calls.as_client(authorization)
-        await calls.call(target, f"/v1/responses/{response_id}", seconds=seconds)
+        return (await calls.json(target, f"/v1/responses/{response_id}", _Stored, seconds=seconds)).model

@@ -19,6 +19,8 @@ NOT_LISTED = "does not list the model"
 ANSWERS_ANY = "it would answer for any model"
 NOT_ALONE = "it cannot serve this request alone"
 _OUTSIDE, _ANOTHER_MODEL = "outside the subset", "another model"
+_ANOTHER_VERSION = "another version"
+_UNFIT = frozenset(("down", "draining", "ejected", "silent", NOT_LISTED, _ANOTHER_VERSION))
 _MAX_REMEMBERED_BYTES = 16 << 20
 _BYTES_AN_OUTCOME, _BYTES_A_HOLDER = 2000, 100
 _NO_RANKS: frozenset[Rank] = frozenset()
@@ -44,6 +46,8 @@ class Need(NamedTuple):
     """The ranks on which its client has twice waited in vain."""
     stays_on: Endpoint | None = None
     """The draining endpoint that has its conversation."""
+    version: str | None = None
+    """The label of the version that was chosen for it."""
 
 
 class _Case(NamedTuple):
@@ -69,6 +73,10 @@ def _could_answer_wrongly(endpoint: Endpoint, _: Rank, case: _Case) -> bool:
     return is_at_risk and not catalog.surely_serves(endpoint, need.name)
 
 
+def _is_another_version(endpoint: Endpoint, _: Rank, case: _Case) -> object:
+    return case.need.version and (version := endpoint.version) and version.label != case.need.version
+
+
 _RULES = (
     _Rule(_OUTSIDE, lambda e, r, case: not _is_in(e, case.need.subset), is_strict=True),
     _Rule(_ANOTHER_MODEL, lambda e, r, case: not case.catalog.could_serve(e, case.need.name), is_strict=True),
@@ -85,6 +93,7 @@ _RULES = (
     _Rule("ejected", lambda e, r, _: r.health.state in EJECTIONS),
     _Rule("silent", lambda e, r, _: r.health.state is State.SILENT),
     _Rule(NOT_LISTED, lambda e, r, case: not case.catalog.lists(e, case.need.name)),
+    _Rule(_ANOTHER_VERSION, _is_another_version),
     _Rule("its client gave up twice", lambda e, r, case: r in case.need.given_up_on),
     _Rule("over its weight", lambda e, r, case: e in case.need.over_weight),
     _Rule("on trial", lambda e, r, case: r in case.resting or r.health.state is State.SUSPECT),
@@ -109,6 +118,8 @@ class Eligible:
     """Whether the candidates list the name."""
     is_confined: bool
     """Whether the pool has an engine that must never get the request, not even in a retry."""
+    is_fit: bool
+    """Whether the candidates are healthy engines of the version, and not merely all that is left."""
 
 
 class Eligibility:
@@ -146,8 +157,10 @@ class Eligibility:
 
 def _apply_rules(rules: tuple[_Rule, ...], left: list[tuple[Endpoint, Rank]], case: _Case) -> Eligible:
     skipped: dict[Endpoint, str] = {}
+    is_fit = True
     for rule in rules:
         passing = [(each, rank) for each, rank in left if not rule.skips(each, rank, case)]
+        is_fit &= bool(passing) or rule.reason not in _UNFIT
         if len(passing) < len(left) and (passing or rule.is_strict):
             kept = {each for each, _ in passing}
             skipped |= {each: rule.reason for each, _ in left if each not in kept}
@@ -158,6 +171,7 @@ def _apply_rules(rules: tuple[_Rule, ...], left: list[tuple[Endpoint, Rank]], ca
         [each for each, reason in skipped.items() if reason == NOT_LISTED],
         any(case.catalog.lists(each, case.need.name) for each, _ in left),
         not {_OUTSIDE, _ANOTHER_MODEL, ANSWERS_ANY}.isdisjoint(skipped.values()),
+        is_fit,
     )
 
 

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.engines.adapter import EngineMetrics, EventFormat, RankWork, ServedName, Totals
@@ -22,6 +23,14 @@ _BLIND = (
     "endpoint is blind: it gets requests and sends no KV events, so its cache is only estimated; "
     "run `prefixroute doctor`"
 )
+
+
+class Version(NamedTuple):
+    """The engines of a model that have one tokenizer and template."""
+
+    label: str
+    """The model's name. If the engines' ids are not ours, a digest of them follows."""
+    model: Model
 
 
 class Endpoint:
@@ -62,6 +71,8 @@ class Endpoint:
         """For one that has joined a running pool, until it is first up."""
         self.probe_answers: dict[str, list[int]] = {}
         self.tokenizer_differs = False
+        self.own_version: Version | None = None
+        """Where its tokenizer is not the configured one. The engine is then asked for each request's ids."""
         self.starts = 0
         """How often it has come up, or may have. What it has shown of its tokenizer holds for one run."""
         self.key_refusal: int | None = None
@@ -80,6 +91,10 @@ class Endpoint:
     def reader(self) -> Model | None:
         """Its model, as this kind of engine renders and tokenizes for it."""
         return self.model and self.model.for_engine(self.engine.kind)
+
+    @property
+    def version(self) -> Version | None:
+        return (self.own_version or Version(self.model.name, self.model)) if self.model else None
 
     @property
     def expects_events(self) -> bool:
@@ -211,7 +226,7 @@ class Endpoint:
             holder = rank.holder
             has_spoken = holder.block_size or self.expects_events
             is_heard = rank.stream.is_connected and has_spoken and not rank.health.events.is_unheard
-            is_exact = is_heard and not self.tokenizer_differs
+            is_exact = is_heard and (self.own_version is not None or not self.tokenizer_differs)
             self._router.set_estimated(holder, self.engine.has_prefix_cache and not is_exact)
             if self.is_down and not holder.blocks:
                 self._router.clear(holder)  # With no socket, nothing else tells that it has restarted.
@@ -251,6 +266,12 @@ class Endpoint:
             self.context_tokens = max(lengths, default=sys.maxsize)
             self.rank_set.set_model(model.name if model else None)
             self._changed()
+
+    def set_own_version(self, version: Version | None) -> None:
+        if version != self.own_version:
+            self.own_version = version
+            self._changed()
+            self.choose_estimates()
 
     def scraped(self, metrics: EngineMetrics, now: float) -> None:
         before, totals, was_blind = self.totals, metrics.totals, self.is_blind

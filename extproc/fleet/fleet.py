@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from cachetools import FIFOCache
 
+from extproc.config.models import Rewrites
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.engines.choice import HEALTH_PATH, AdapterChoice, proxy_health_path
@@ -113,6 +114,7 @@ class Fleet:
         self._pollers: dict[str, Poller] = {}
         self._catalog: Catalog | None = None
         self._eligibility: Eligibility | None = None
+        self._cluster_rewrites: Rewrites = {}
         self.is_shadow = config.shadow
         self.set_switches(config)
 
@@ -125,7 +127,8 @@ class Fleet:
     def catalog(self) -> Catalog:
         if self._catalog is None:
             self._remember_adapters()
-            self._catalog = Catalog(self.models, self.endpoints.values(), self._adapters)
+            rewrites = {} if self.is_shadow else {**self._cluster_rewrites, **self._rewrites}
+            self._catalog = Catalog(self.models, self.endpoints.values(), self._adapters, rewrites)
         return self._catalog
 
     @property
@@ -167,6 +170,10 @@ class Fleet:
             # They describe the routing that has just ended.
             self.misses.findings.forget(Cause.ELSEWHERE)
         self.is_shadow = config.shadow
+        self._rewrites = config.weights_by_name
+        self._changed()
+        if config.shadow and (self._rewrites or self._cluster_rewrites):
+            log.warning("shadow mode rewrites no name, so the engines must serve the names that clients send")
         self._expects_events, self._names_models = config.expect_events, bool(config.models)
         self.tokenizer_check.sends_ids = config.send_token_ids and not config.shadow
         if not config.send_token_ids:
@@ -177,6 +184,12 @@ class Fleet:
             endpoint.pool_expects_events = config.expect_events
             if not self.prober.is_enabled:
                 endpoint.observe(Pardoned(), time.monotonic())
+
+    def set_cluster_rewrites(self, rewrites: Rewrites) -> None:
+        """Takes those of Kubernetes. For a name that the config rewrites too, the config wins."""
+        if rewrites != self._cluster_rewrites:
+            self._cluster_rewrites = rewrites
+            self._changed()
 
     def sent(self, endpoint: Endpoint, holder: Holder, sent: Sent, now: float) -> None:
         endpoint.observe(sent, now, holder)

@@ -21,6 +21,7 @@ _NAMES_SECONDS = 3.0
 _METRICS_SECONDS = 0.25
 _RETRY_SECONDS = 0.25
 _IDENTIFY_SECONDS = 0.5
+_PROBES_SECONDS = 10.0
 # A poll costs a few hundred microseconds, so in a large fleet each endpoint is polled less often.
 _POLLS_PER_SECOND = 64
 # The load of a busy engine changes fast. Up to 200 of them, its report is never a second old.
@@ -54,7 +55,7 @@ class Poller:
         self._must_ask_again = False
         self._sources_unanswered = False
         self._tokenizer_unchecked = False
-        self._tokenizer_is_due = asyncio.Event()
+        self._tokenizer_is_due, self._tokenizer_was_checked = asyncio.Event(), asyncio.Event()
         self._was_scraped = self._scrape_passed = self._may_skip_check = False
         self._complaint: str | None = None
         self._was_asked = endpoint.spec.target is None
@@ -123,10 +124,15 @@ class Poller:
                 await self._learn_sources()
             await endpoint.learn_release(is_new)
         self._tokenizer_unchecked |= is_new
-        self._was_asked = True
-        endpoint.checked(State.HEALTHY)
         if self._tokenizer_unchecked:
             self._tokenizer_is_due.set()
+            self._tokenizer_was_checked.clear()
+            if endpoint.is_down and self._prober.peers(endpoint):
+                # It may be another version, which must not take over conversations before we know that.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._tokenizer_was_checked.wait(), _PROBES_SECONDS)
+        self._was_asked = True
+        endpoint.checked(State.HEALTHY)
         self._may_skip_check, self._scrape_passed = len(self._pool) > _SMALL_FLEET, False
         return pause
 
@@ -187,6 +193,7 @@ class Poller:
             await self._tokenizer_check.run(endpoint)
         finally:
             self._tokenizer_is_due.clear()
+            self._tokenizer_was_checked.set()
             self._tokenizer_unchecked = asked != (endpoint.starts, endpoint.model)
         return _RETRY_SECONDS
 

@@ -1,6 +1,6 @@
 """Compares our token ids with each engine's, and has each model read requests as most of its engines do.
 
-It also decides which engines may be sent our ids in place of their own.
+Engines with other ids are a version of their own. It also decides which engines may be sent our ids.
 """
 
 import asyncio
@@ -10,12 +10,14 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 from weakref import WeakSet
 
+from xxhash import xxh32_hexdigest
+
 from extproc.engines.calls import EngineError
-from extproc.fleet.endpoint import Endpoint
+from extproc.fleet.endpoint import Endpoint, Version
 from extproc.logs import fields, log
 from scorer.prompts import Model
 from scorer.prompts.mismatch import Mismatch, explain_mismatch
@@ -128,6 +130,7 @@ class TokenizerCheck:
         self._ballots.pop(endpoint, None)
         if model is None or model.settings.tokenize == "none":
             endpoint.probe_answers, endpoint.tokenizer_differs = {}, False
+            endpoint.set_own_version(None)
             return
         _pass_on_flags(endpoint, model)
         if model is not endpoint.model:
@@ -177,9 +180,31 @@ class TokenizerCheck:
                         "switched to the tokenizer variant that most engines agree with",
                         extra=fields(model=model.name, variant=model.variant),
                     )
+            ours = self._our_answers[model]
+            # Where the engines tokenize, we have no ids of our own, so most engines' take their place.
+            usual = ours or {name: winner.answers[name] for name in ENGINE_PROBES if name in winner.answers}
+            for endpoint, ballot in list(self._ballots.items()):
+                if ballot.model is model:
+                    endpoint.set_own_version(await self._version_of(endpoint, ballot, usual))
             for endpoint, ballot in self._ballots.items():
                 if ballot.model is model:
-                    _judge(endpoint, ballot, self._our_answers[model])
+                    _judge(endpoint, ballot, ours)
+
+    async def _version_of(
+        self, endpoint: Endpoint, ballot: _Ballot, usual: Mapping[str, bytes]
+    ) -> Version | None:
+        """Returns None for an engine with the usual ids, and for one whose cache is estimated anyway."""
+        own = [ballot.answers[name] for name, ids in usual.items() if ballot.answers.get(name, ids) != ids]
+        if not own or not endpoint.expects_events:
+            return None
+        label = f"{ballot.model.name}@{xxh32_hexdigest(b''.join(own))}"
+        for each in self._endpoints.values():
+            if each.own_version and each.own_version.label == label:
+                return each.own_version
+        model = await asyncio.to_thread(Model.load, replace(ballot.model.settings, tokenize="engine"))
+        reader = model.for_engine(endpoint.engine.kind)
+        reader.adopt({name: array("I", ids) for name, ids in ballot.answers.items()}, ballot.version)
+        return Version(label, model)
 
     async def _watch(self) -> None:
         last_round = _date_round()
@@ -189,7 +214,8 @@ class TokenizerCheck:
                 gone = [
                     endpoint
                     for endpoint in self._ballots
-                    if self._endpoints.get(endpoint.address) is not endpoint or endpoint.is_down
+                    if self._endpoints.get(endpoint.address) is not endpoint
+                    or (endpoint.is_down and endpoint.rank_set.may_have_restarted)
                 ]
                 models = {self._ballots.pop(endpoint).model for endpoint in gone}
                 for endpoint, ballot in self._ballots.items():
@@ -229,6 +255,8 @@ def _pass_on_flags(endpoint: Endpoint, model: Model) -> None:
     """A busy engine may show its flags only after its probes have been answered."""
     if flags := endpoint.engine.server_flags:
         model.server_flags = flags
+        if endpoint.own_version:
+            endpoint.own_version.model.for_engine(endpoint.engine.kind).server_flags = flags
 
 
 def _date_round() -> tuple[float, float]:
@@ -257,8 +285,9 @@ def _judge(endpoint: Endpoint, ballot: _Ballot, ours: Mapping[str, bytes]) -> No
     differs = any(ballot.answers.get(name, ids) != ids for name, ids in ours.items())
     if differs and not endpoint.tokenizer_differs and (found := mismatches(endpoint, ballot.model)):
         place, fix = next(iter(found.values()))
-        log.error(
-            f"our token ids differ from the engine's, so its cache is only estimated: {place}; {fix}",
+        so = "it is asked to tokenize its requests" if endpoint.own_version else "its cache is only estimated"
+        log.warning(
+            f"our token ids differ from the engine's, so {so}: {place}; {fix}",
             extra=fields(endpoint=endpoint.address, model=ballot.model.name, probes=",".join(found)),
         )
     endpoint.tokenizer_differs = differs

@@ -39,7 +39,7 @@ class Counters:
         self._decided(request, outcome, held_seconds, decision)
         requests = leg.endpoint.counters.requests
         requests[outcome] = requests.get(outcome, 0) + 1
-        if request.edits:
+        if request.edits and request.edits.keys() != {"model"}:
             self._metrics.removed_transfer_params.inc()
         if leg.prompt_tokens and self._fleet.catalog.has_weights:
             self._fleet.shares.count(leg.holder, leg.endpoint.spec.weight)

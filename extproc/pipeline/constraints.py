@@ -11,9 +11,12 @@ from extproc.fleet.fleet import Fleet
 from extproc.fleet.ranks import Rank
 from extproc.pipeline.reading import REFUSALS
 from extproc.pipeline.request import Request
+from extproc.pipeline.versions import applied
 
 _SECONDS = 0.3
 _MAX_OPEN_CALLS = 4096
+_Found = tuple[Endpoint, str | None]
+"""The endpoint that has a stored response, and the model that gave it."""
 
 
 def need_of(
@@ -32,6 +35,7 @@ def need_of(
         may_name_model=bool(request.name) or request.is_model_unread,
         must_stay_whole=request.must_stay_whole,
         given_up_on=given_up_on,
+        version=request.choice.version.label if request.choice and request.choice.version else None,
     )
 
 
@@ -42,29 +46,45 @@ class StoredResponses:
         self._fleet = fleet
         self._open_calls = 0
 
-    async def pinned(self, need: Need, response_id: str, authorization: str | None) -> Need:
-        """Narrows the need to the engine that has the stored response, if that may take the request."""
-        if endpoint := await self._find(response_id, authorization):
-            only = frozenset([endpoint.target])
-            is_allowed = need.subset is None or not need.subset.isdisjoint(
-                [endpoint.target, endpoint.address]
-            )
-            if is_allowed and self._fleet.eligibility.of(Need("", only), time.monotonic()).candidates.holders:
-                return need._replace(subset=only)
-        return need
+    async def pinned(self, request: Request, need: Need) -> tuple[Request, Need]:
+        """Narrows the need to the engine that has the stored response, if that may take the request.
 
-    async def _find(self, response_id: str, authorization: str | None) -> Endpoint | None:
+        A rewritten name then stands for the model that gave the response.
+        """
+        if not request.stored_id or not (
+            found := await self._find(request.stored_id, request.head.authorization)
+        ):
+            return request, need
+        (endpoint, its_model), catalog = found, self._fleet.catalog
+        only = frozenset([endpoint.target])
+        is_allowed = need.subset is None or not need.subset.isdisjoint([endpoint.target, endpoint.address])
+        if (
+            not is_allowed
+            or not self._fleet.eligibility.of(Need("", only), time.monotonic()).candidates.holders
+        ):
+            return request, need
+        if (choice := request.choice) and (targets := catalog.targets_of(choice.name)):
+            served = [each for each in targets if catalog.lists(endpoint, each)]
+            if not served:
+                return request, need
+            target = its_model if its_model in served else served[0]
+            request = applied(request, choice._replace(target=target, reason="conversation"))
+        return request, need._replace(name=request.name, subset=only)
+
+    async def _find(self, response_id: str, authorization: str | None) -> _Found | None:
         """Returns None if no engine says in time that it has the response."""
         endpoints = [each for each in self._fleet.endpoints.values() if not each.is_down]
-        if len(endpoints) < 2 or self._open_calls + len(endpoints) > _MAX_OPEN_CALLS:
+        has_choice = len(endpoints) > 1 or self._fleet.catalog.rewrites
+        if not has_choice or self._open_calls + len(endpoints) > _MAX_OPEN_CALLS:
             return None
 
-        async def ask(endpoint: Endpoint) -> Endpoint | None:
+        async def ask(endpoint: Endpoint) -> _Found | None:
             try:
-                await endpoint.engine.check_stored(endpoint.target, response_id, authorization, _SECONDS)
+                return endpoint, await endpoint.engine.stored_model(
+                    endpoint.target, response_id, authorization, _SECONDS
+                )
             except EngineError:
                 return None
-            return endpoint
 
         calls = [asyncio.create_task(ask(each)) for each in endpoints]
         self._open_calls += len(calls)

@@ -43,7 +43,8 @@ class EngineTokenizer:
             raise Unscorable(Reason.ENGINE_TOKENIZE, "no endpoint is there to tokenize")
         self._turn += 1
         endpoint = catalog.endpoint_of[holders[self._turn % len(holders)]]
-        return await self.ask(endpoint, base.for_engine(endpoint.engine.kind), body, adapter)
+        model = endpoint.version.model if endpoint.version else base
+        return await self.ask(endpoint, model.for_engine(endpoint.engine.kind), body, adapter)
 
     async def ask(self, endpoint: Endpoint, model: Model, body: Body, adapter: str | None = None) -> Request:
         engine, name = endpoint.engine, body.model or endpoint.base_name

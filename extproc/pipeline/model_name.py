@@ -1,4 +1,4 @@
-"""Finds the model in a form or in the start of a body, so that it still reaches an engine that serves it."""
+"""Finds the model in a form or in the start of a body, so that it reaches an engine that serves it."""
 
 import logging
 import re
@@ -41,7 +41,16 @@ def model_in_form(content_type: str, raw: bytes) -> str:
     return names[-1].decode(errors="replace") if names else ""
 
 
+def renamed_in_form(content_type: str, raw: bytes, name: str) -> bytes:
+    """Gives the form's `model` field another value. Every other byte stays."""
+    line = b"--" + re.escape(parse_options_header(content_type)[1].get(b"boundary", b""))
+    header = rb"[^\r]++\r\n"
+    disposition = rb'(?i:content-disposition):[^\r]*?;[ \t]*name="?model"?[ \t]*(?:;[^\r]*+)?\r\n'
+    field = rb"(%b\r\n(?:%b){0,8}?%b(?:%b){0,8}\r\n)[^\r]*+" % (line, header, disposition, header)
+    return re.sub(field, lambda found: found[1] + name.encode(), raw)
+
+
 def model_in_start(raw: bytes, catalog: Catalog) -> str:
     """In the start of a body we can only guess, so we look only for names that the pool knows."""
     guesses = (found.decode(errors="replace") for found in _IN_JSON.findall(raw, 0, _SEARCHED_BYTES)[:16])
-    return next(filter(catalog.knows, guesses), "")
+    return next((name for name in guesses if catalog.knows(name) or catalog.targets_of(name)), "")

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, get_type_hints
 from extproc.engines.adapter import Usage
 from extproc.fleet.audits import Prediction
 from extproc.fleet.endpoint import Endpoint
-from extproc.pipeline.request import Arrival, Request
+from extproc.pipeline.request import Arrival, Choice, Request
 from scorer import Booking, Decision, Holder
 from scorer.prompts import Api
 
@@ -34,6 +34,7 @@ class Leg(NamedTuple):
     expected_tokens: int
     prediction: Prediction | None
     """What the engine's usage should be, if the response is audited."""
+    choice: Choice | None
 
 
 class Ending(Enum):

@@ -14,6 +14,10 @@ _MAX_REMEMBERED = 256
 
 
 def can_pair(decoder: Endpoint, prefiller: Endpoint) -> bool:
+    # Another version's KV may be that of other tokens. A decoder that cannot serve alone has to risk that.
+    is_other = decoder.version != prefiller.version and decoder.probe_answers and prefiller.probe_answers
+    if is_other and not (decoder.needs_prefiller and decoder.model is prefiller.model):
+        return False
     has_roles = prefiller.spec.role == "prefill" and decoder.needs_prefiller
     return decoder.engine.accepts(prefiller.engine) and (
         has_roles or not decoder.engine.traits.has_fixed_roles

@@ -20,16 +20,29 @@ import scorer
 from extproc.config.schema import Config
 from extproc.engines.vllm.nixl import can_split, needs_whole_engine
 from extproc.fleet.eligibility import Need
+from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.logs import at_most_every, log
+from extproc.pipeline.constraints import need_of
 from extproc.pipeline.engine_tokenize import EngineTokenizer
 from extproc.pipeline.model_name import is_form, model_in_form, model_in_start
 from extproc.pipeline.overload import overload
 from extproc.pipeline.reading import BodyReading, Skim, skim
-from extproc.pipeline.request import NO_HEADERS, READ_HEADERS, Caller, Head, Request, Upload
+from extproc.pipeline.request import (
+    NO_HEADERS,
+    READ_HEADERS,
+    Caller,
+    Choice,
+    Head,
+    Request,
+    Upload,
+    no_memory,
+)
 from extproc.pipeline.screening import Screening
 from extproc.pipeline.tenants import Tenants
+from extproc.pipeline.versions import applied, choose
 from scorer import Reason, Unscorable
+from scorer.estimates.leading import first_answer_of
 from scorer.prompts import Api, api_of
 from scorer.prompts.shape import shape_of
 
@@ -76,29 +89,52 @@ class Reader:
 
         If no endpoint lists the request's model, their lists may be stale, so we ask for fresh ones.
         """
-        fleet, patience = self._fleet, self._config.patience_seconds
         deadline = upload.arrived_at + self._config.deadline_seconds
-        job = _Job(upload.head.path, upload.body, fleet.catalog, self._screening)
-        request = await self._read(upload, job, deadline, patience)
-        if request.name and not fleet.eligibility.of(Need(request.name), time.monotonic()).is_listed:
-            if refresh := fleet.refresh_names():
-                await asyncio.wait([refresh], timeout=_FRESH_LISTS_SECONDS)
-            is_unknown = request.problem and request.problem.reason is Reason.UNKNOWN_MODEL
-            if is_unknown and fleet.catalog.knows(request.name):
-                job.catalog = fleet.catalog
-                return await self._read(upload, job, deadline, patience)
-        return request
+        return await self._read_chosen(upload, deadline, self._config.patience_seconds)
 
     async def read_at_leisure(
-        self, path: str, body: bytes, seconds: float, headers: Mapping[str, str] = NO_HEADERS
+        self,
+        path: str,
+        body: bytes,
+        seconds: float,
+        headers: Mapping[str, str] = NO_HEADERS,
+        endpoint: Endpoint | None = None,
     ) -> Request:
-        """For a body of the operator's, for which no client waits."""
-        head, now = (
-            Head(path, headers, caller=Caller(hold_seconds=self._config.hold_seconds)),
-            time.monotonic(),
-        )
-        job = _Job(path, body, self._fleet.catalog, self._screening)
-        return await self._read(Upload(head, body, now), job, now + seconds, math.inf)
+        """For a body of the operator's, for which no client waits.
+
+        With `endpoint`, it is read with the model that is configured for that engine, and not rewritten.
+        """
+        head = Head(path, headers, caller=Caller(hold_seconds=self._config.hold_seconds))
+        upload = Upload(head, body, time.monotonic())
+        return await self._read_chosen(upload, upload.arrived_at + seconds, math.inf, endpoint)
+
+    async def _read_chosen(
+        self, upload: Upload, deadline: float, patience: float, endpoint: Endpoint | None = None
+    ) -> Request:
+        """The first attempt stops after parsing if the name is unknown, or stands for several versions."""
+        fleet, choice = self._fleet, None
+        job = _Job(upload.head.path, upload.body, fleet.catalog, self._screening)
+        request = await self._read(upload, job, deadline, patience)
+        name = request.name
+        is_listed = not name or fleet.eligibility.of(Need(name), time.monotonic()).is_listed
+        if not is_listed and not job.catalog.targets_of(name) and (refresh := fleet.refresh_names()):
+            await asyncio.wait([refresh], timeout=_FRESH_LISTS_SECONDS)
+        catalog = fleet.catalog
+        if upload.is_unread and catalog.rewrites and (not name or catalog.targets_of(name)):
+            return request._replace(refusal=no_memory())
+        if endpoint and endpoint.version and endpoint.model:
+            choice = Choice(name, name, endpoint.version._replace(model=endpoint.model))
+        elif catalog.has_choice(name):
+            # All requests of a named session are one conversation, whatever their messages.
+            first_answer = (
+                0 if request.session else first_answer_of(job.skimmed.values if job.skimmed else {})
+            )
+            choice = choose(fleet, request, need_of(request, upload.subset), first_answer)
+        is_unknown = request.problem and request.problem.reason is Reason.UNKNOWN_MODEL
+        if (is_unknown or (choice and request.tokens)) and catalog.knows(choice.target if choice else name):
+            job = _Job(job.path, job.raw, catalog, job.screening, job.body, job.skimmed, choice)
+            request = await self._read(upload, job, deadline, patience)
+        return applied(request, choice) if choice else request
 
     async def _read(self, upload: Upload, job: _Job, deadline: float, patience: float) -> Request:
         head, raw, started = upload.head, upload.body, time.monotonic()
@@ -129,9 +165,8 @@ class Reader:
             log.exception("a body could not be read", extra=at_most_every(10, request_id=head.request_id))
 
         body, is_whole = job.body, not upload.is_unread and bool(raw or not head.has_body)
-        values, conversation, edits, refusal = job.skimmed or (
-            skim(raw, None, self._screening) if is_whole else Skim()
-        )
+        job.skimmed = job.skimmed or (skim(raw, None, self._screening) if is_whole else Skim())
+        values, conversation, edits, refusal = job.skimmed
         is_model_unread = not is_whole or head.is_compressed or (has_form and name is None)
         if name is None:
             name = (

@@ -1,4 +1,4 @@
-"""Reads one body as each kind of engine in the pool will. It is the only place that parses a request."""
+"""Reads one body as each kind of engine of its version will. It is the only place that parses a request."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,7 +12,7 @@ from extproc.config.schema import EngineKind
 from extproc.engines.body import Changes, members
 from extproc.engines.kinds import DEFAULT_KIND
 from extproc.fleet.catalog import Catalog, Readers
-from extproc.pipeline.request import Refused
+from extproc.pipeline.request import Choice, Refused
 from extproc.pipeline.screening import Screening
 from scorer import Reason, Request, Unscorable
 from scorer.estimates.leading import conversation_of, leading_fields
@@ -64,10 +64,13 @@ class BodyReading:
     screening: Screening
     body: Body | None = None
     skimmed: Skim | None = None
+    choice: Choice | None = None
     ask_engines: list[Readers] = field(default_factory=list)
     """Those whose token ids only an engine can give."""
     by_readers: dict[Readers, Request | Unscorable] = field(default_factory=dict)
     masks: Mapping[Readers, int] = field(default_factory=dict)
+    other_versions: int = 0
+    """A mask of the holders for which the body is not read."""
 
     def parsed(self) -> Body:
         if self.body is None:
@@ -80,11 +83,8 @@ class BodyReading:
         return self.body
 
     def body_for(self, readers: Readers) -> Body:
-        return (
-            replace(self.parsed(), max_model_len=readers.max_model_len)
-            if readers.max_model_len
-            else self.parsed()
-        )
+        body = replace(self.parsed(), model=self.choice.target) if self.choice else self.parsed()
+        return replace(body, max_model_len=readers.max_model_len) if readers.max_model_len else body
 
     @property
     def is_done_here(self) -> bool:
@@ -93,9 +93,18 @@ class BodyReading:
 
     def read(self, keep_going: Callable[[], bool], in_pool: bool) -> None:
         """A body that brings its own template is left for the pool."""
-        body = self.parsed()
-        base, adapter = self.catalog.meaning(body.model)
-        self.masks = self.catalog.readers_of(base, body.cuts_to_context) or _NO_ENDPOINTS
+        body, catalog, choice = self.parsed(), self.catalog, self.choice
+        if not choice and catalog.has_choice(body.model):
+            raise Unscorable(Reason.UNKNOWN_MODEL, "its version has yet to be chosen")
+        name = choice.target if choice else body.model
+        (base, adapter), versions = catalog.meaning(name), catalog.versions_of(name)
+        label, base = (
+            choice.version if choice and choice.version else next(iter(versions.values()), ("", base))
+        )
+        self.masks = catalog.readers_of(label, body.cuts_to_context) or _NO_ENDPOINTS
+        self.other_versions = sum(
+            [sum(catalog.readers_of(each).values()) for each in versions if each != label]
+        )
         for readers in self.masks:
             if readers in self.by_readers or readers in self.ask_engines:
                 continue
@@ -124,6 +133,8 @@ class BodyReading:
                         for other, each in self.by_readers.items()
                         if other != readers
                     )
+                if self.other_versions:
+                    request.readings += ((self.other_versions, None),)
                 return request
         problems = self.problems().values()
         problem = min(problems, key=lambda each: each.reason in REFUSALS)

@@ -8,6 +8,7 @@ import scorer
 from extproc.config.schema import EngineKind
 from extproc.engines.body import Changes
 from extproc.fleet.counters import SCORED
+from extproc.fleet.endpoint import Version
 from scorer.prompts import Api, Body
 from scorer.prompts.shape import Shape
 
@@ -42,6 +43,10 @@ def no_endpoint() -> Refused:
 
 def overloaded(why: str, cause: str = "rejected-saturated") -> Refused:
     return Refused(429, "overloaded", f"{why} Try again shortly.", cause)
+
+
+def no_memory() -> Refused:
+    return Refused(429, "overloaded", "The router has no memory for this request. Try again shortly.")
 
 
 class Caller(NamedTuple):
@@ -111,6 +116,20 @@ class Arrival(NamedTuple):
     request_id: str | None
 
 
+class Choice(NamedTuple):
+    """The model and the version that a request gets, where its name stands for several."""
+
+    name: str | None
+    """As the client sent it."""
+    target: str | None
+    version: Version | None
+    rule: str = ""
+    """The name as the config has it. This and `reason` are metric labels."""
+    reason: str = ""
+    key: int | None = None
+    """Where the table of conversations keeps the choice."""
+
+
 class Request(NamedTuple):
     """All that was read from an upload. It has either token ids, or the problem that prevented them."""
 
@@ -125,7 +144,7 @@ class Request(NamedTuple):
     """Whether we have seen the whole body."""
     body: Body | None
     name: str | None
-    """The model, as the client named it."""
+    """The model, as the client named it or as it is rewritten."""
     is_model_unread: bool
     """Whether the body may name a model that we have not seen."""
     tokens: scorer.Request | None
@@ -144,7 +163,7 @@ class Request(NamedTuple):
     tenant: str
     priority: int
     edits: Changes
-    """What must be taken out of the body, since no client may set it."""
+    """What must change in the body: a rewritten name, and what no client may set."""
     refusal: Refused | None
     can_split: bool
     must_stay_whole: bool
@@ -155,6 +174,8 @@ class Request(NamedTuple):
     @property
     def arrival(self) -> Arrival:
         return Arrival(self.arrived_at, self.name, self.tenant, self.priority, self.head.request_id)
+
+    choice: Choice | None = None
 
     @property
     def unscored_tokens(self) -> int:

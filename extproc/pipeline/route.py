@@ -45,7 +45,7 @@ class Pipeline(NamedTuple):
         request = await self.reader.read(upload)
         need = need_of(request, upload.subset, self.fleet.given_up_on(request.prompt_hash))
         if request.stored_id:
-            need = await self.stored.pinned(need, request.stored_id, head.authorization)
+            request, need = await self.stored.pinned(request, need)
         try:
             self.dispatcher.check(request)
             if is_empty(self.fleet, need):

@@ -22,6 +22,7 @@ from extproc.pipeline.outcomes import LeftQueue, Leg, Observers, Planned, Sent, 
 from extproc.pipeline.pairing import Pairing
 from extproc.pipeline.request import AskForTime, Refused, Request, no_endpoint, overloaded
 from extproc.pipeline.tenants import Tenants
+from extproc.pipeline.versions import remember
 from scorer import Candidates, Decision, Holder, cached_tokens, score
 from scorer.plan import Plan
 from scorer.prompts import Api
@@ -244,6 +245,8 @@ class Scheduler:
         flight = Flight(
             self._fleet, self._observers, leg, booking, outcome, decision.matches, request.arrival
         )
+        if request.choice:
+            remember(self._fleet, request.choice, leg.endpoint, leg.holder)
         emit(serves)
         if prefill_booking:
             flight.pull_from(computes.leg, prefill_booking)
@@ -280,6 +283,7 @@ class Scheduler:
             cached_tokens=decision.cached_tokens(holder),
             expected_tokens=int(decision.expected[decision.position]),
             prediction=self._predict(decision) if request.is_audited and role != "decode" else None,
+            choice=request.choice,
         )
         return Sent(leg, decision)
 

@@ -6,10 +6,12 @@ import pytest
 from extproc.discovery.endpoint_set import Pod
 from extproc.discovery.kubernetes.objects import (
     EndpointSlice,
+    InferenceModelRewrite,
     InferencePool,
     PodObject,
     pods_of_pool,
     pods_of_slices,
+    rewrites_of_pool,
 )
 
 HTTP = [{"name": "http", "port": 8000}]
@@ -124,3 +126,32 @@ def test_a_pod_may_name_its_active_ports_and_each_keeps_its_position(annotations
     pod = decode(PodObject, metadata={"annotations": annotations}, status={"podIPs": [{"ip": "192.0.2.1"}]})
     found = {each.address: each.port_position for each in pods_of_pool(pool, [pod])}
     assert found == {f"192.0.2.1:{port}": position for port, position in positions.items()}
+
+
+def test_the_oldest_rewrite_of_our_pool_wins_and_then_its_first_rule():
+    def rule(names, **weights):
+        targets = [{"modelRewrite": to} | ({"weight": each} if each else {}) for to, each in weights.items()]
+        return {
+            "matches": [{"model": {"type": "Exact", "value": each}} for each in names],
+            "targets": targets,
+        }
+
+    def rewrite(day, *rules, pool=None, **more):
+        metadata = {"name": f"r{9 - day}", "creationTimestamp": f"2026-01-0{day}T00:00:00Z", **more}
+        spec = {"poolRef": pool or {"name": "vllm"}, "rules": rules}
+        return decode(InferenceModelRewrite, metadata=metadata, spec=spec)
+
+    objects = [
+        rewrite(5, rule("a", late=1), rule("c", x=None, y=None)),
+        rewrite(4, rule("", any=1), rule("ab", v1=9, v2=1), rule("b", second=1)),
+        rewrite(3, rule("a", deleted=1), deletionTimestamp="2026-02-01T00:00:00Z"),
+        rewrite(2, rule("a", other=1), pool={"name": "other"}),
+        rewrite(1, rule("a", other=1), pool={"name": "vllm", "group": "example.com"}),
+    ]
+    split = {"v1": 9, "v2": 1}
+    assert rewrites_of_pool("vllm", objects) == {
+        "*": {"any": 1},
+        "a": split,
+        "b": split,
+        "c": {"x": 1, "y": 1},
+    }

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import signal
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -51,8 +51,9 @@ until = partial(waiting.until, seconds=60)
 
 @asynccontextmanager
 async def watching(needs_roles=False, **settings):
-    lists, errors = [], []
-    job = await open_watch(KubernetesConfig(**settings), lists.append, lambda: errors.append(1), needs_roles)
+    lists, errors, rewrites = [], [], []
+    config = KubernetesConfig(**settings)
+    job = await open_watch(config, lists.append, lambda: errors.append(1), needs_roles, rewrites.append)
 
     async def reaches(*addresses):
         wanted = {each if ":" in each else f"{each}:8000" for each in addresses}
@@ -60,7 +61,7 @@ async def watching(needs_roles=False, **settings):
 
     task = asyncio.create_task(job)
     try:
-        yield SimpleNamespace(lists=lists, errors=errors, reaches=reaches)
+        yield SimpleNamespace(lists=lists, errors=errors, rewrites=rewrites, reaches=reaches)
     finally:
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
@@ -112,6 +113,54 @@ async def test_a_pools_selector_and_ports_are_followed(cluster, install, caplog)
         cluster.call("DELETE", pool.path)
         await watch.reaches()
     assert not watch.errors
+
+
+async def test_rewrites_are_followed_once_the_cluster_has_their_resource(cluster, install, monkeypatch):
+    monkeypatch.setattr(api, "_ABSENT_PAUSE_SECONDS", 0.2)
+    pool = install(Pool)
+    pool.add(A)
+    path = f"/apis/llm-d.ai/v1alpha2/namespaces/{pool.namespace}/inferencemodelrewrites/canary"
+
+    def apply(weight):
+        targets = [{"modelRewrite": "v1", "weight": 9}, {"modelRewrite": "v2", "weight": weight}]
+        spec = {
+            "poolRef": {"name": "vllm"},
+            "rules": [{"matches": [{"model": {"value": "chat"}}], "targets": targets}],
+        }
+        head = {"apiVersion": "llm-d.ai/v1alpha2", "kind": "InferenceModelRewrite"}
+        with suppress(OSError):  # A new kind takes a moment to be served.
+            return cluster.call("PATCH", path, head | {"metadata": {"name": "canary"}, "spec": spec})
+
+    async with watching(inference_pool="vllm") as watch:
+        await watch.reaches(A)
+        assert (watch.rewrites[-1], watch.errors) == ({}, [])
+        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        spec = {
+            "group": "llm-d.ai",
+            "scope": "Namespaced",
+            "names": {"kind": "InferenceModelRewrite", "plural": "inferencemodelrewrites"},
+            "versions": [{"name": "v1alpha2", "served": True, "storage": True, "schema": schema}],
+        }
+        crd = {"metadata": {"name": "inferencemodelrewrites.llm-d.ai"}, "spec": spec}
+        cluster.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", crd)
+        for weight in (1, 5):
+            await until(partial(apply, weight))
+            await until(lambda weight=weight: watch.rewrites[-1] == {"chat": {"v1": 9, "v2": weight}})
+        cluster.call("DELETE", path)
+        await until(lambda: watch.rewrites[-1] == {})
+
+
+async def test_a_role_that_predates_rewrites_still_gives_the_pods(cluster, install, caplog):
+    pool = install(Pool)
+    pool.add(A)
+    path = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{pool.namespace}/roles/prefixroute"
+    role = cluster.call("GET", path)
+    role["rules"] = [each for each in role["rules"] if each["resources"] != ["inferencemodelrewrites"]]
+    cluster.call("PUT", path, role)
+    async with watching(inference_pool="vllm") as watch:
+        await watch.reaches(A)
+    assert not watch.errors
+    assert "inferencemodelrewrites are not read" in caplog.text
 
 
 async def test_a_services_pod_is_listed_once_its_role_is_known(cluster, install):

@@ -31,6 +31,7 @@ _ANSWER_SECONDS = 10
 _WATCH_SECONDS = 20
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 5.0
+_ABSENT_PAUSE_SECONDS = 30.0
 
 _O = TypeVar("_O", bound=Object)
 
@@ -42,6 +43,8 @@ class Query(Generic[_O]):
     plural: str
     kind: type[_O]
     selectors: Mapping[str, str]
+    is_optional: bool = False
+    """Whether the cluster may lack the resource, or keep it from us. It then counts as having no objects."""
 
 
 class ApiError(Exception):
@@ -129,6 +132,9 @@ class Mirror(Generic[_O]):
                         await asyncio.sleep(_FIRST_PAUSE_SECONDS)
             # Whatever the cause, routing on an old list beats ending the process.
             except Exception as error:
+                if self._query.is_optional and isinstance(error, ApiError) and self._is_absent(error):
+                    await asyncio.sleep(_ABSENT_PAUSE_SECONDS)
+                    continue
                 self._failed()
                 if not self._is_failing:
                     log.warning(
@@ -140,6 +146,16 @@ class Mirror(Generic[_O]):
                 pause = _FIRST_PAUSE_SECONDS
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _is_absent(self, error: ApiError) -> bool:
+        """A permission that is lost later is a failure like any other, so the objects stay."""
+        if error.status != 404 and (error.status != 403 or self.objects):
+            return False
+        if error.status == 403 and self.objects is None:
+            log.warning(f"{self._query.plural} are not read: {error}; let this account list and watch them")
+        self.objects = {}
+        self._changed()
+        return True
 
     async def _list(self, client: ApiClient) -> str:
         objects: dict[str, _O] = {}

@@ -1,4 +1,4 @@
-"""The few fields that we read of Kubernetes objects, and the pods that they name."""
+"""The few fields that we read of Kubernetes objects, and the pods and rewrites that they name."""
 
 import ipaddress
 from collections.abc import Collection, Iterable
@@ -8,6 +8,7 @@ from functools import lru_cache
 from msgspec import Struct, field
 
 from extproc import addresses
+from extproc.config.models import ANY_NAME, Rewrites
 from extproc.config.schema import Role
 from extproc.discovery.endpoint_set import Pod, port_positions
 
@@ -20,6 +21,7 @@ class Metadata(_Fields, frozen=True):
     name: str = ""
     uid: str = ""
     resource_version: str = ""
+    creation_timestamp: str | None = None
     deletion_timestamp: str | None = None
 
 
@@ -70,6 +72,51 @@ class InferencePool(Object, frozen=True):
     @property
     def label_selector(self) -> str:
         return ",".join(f"{key}={value}" for key, value in sorted(self.spec.selector.match_labels.items()))
+
+
+POOL_GROUP = "inference.networking.k8s.io"
+
+
+class _PoolRef(_Fields, frozen=True):
+    name: str = ""
+    group: str = POOL_GROUP
+
+
+class _Target(_Fields, frozen=True):
+    model_rewrite: str = ""
+    weight: int = 0
+
+
+class _RewriteRule(_Fields, frozen=True):
+    matches: tuple[dict[str, dict[str, str]], ...] = ()
+    targets: tuple[_Target, ...] = ()
+
+
+class _RewriteSpec(_Fields, frozen=True):
+    pool_ref: _PoolRef = _PoolRef()
+    rules: tuple[_RewriteRule, ...] = ()
+
+
+class InferenceModelRewrite(Object, frozen=True):
+    spec: _RewriteSpec = _RewriteSpec()
+
+
+def rewrites_of_pool(pool: str, objects: Iterable[InferenceModelRewrite]) -> Rewrites:
+    """As in llm-d, the oldest object wins, and then its first rule. A rule with no match is for any name."""
+    rewrites: dict[str, dict[str, float]] = {}
+    for each in sorted(
+        objects, key=lambda each: (each.metadata.creation_timestamp or "", each.metadata.name)
+    ):
+        is_ours = each.spec.pool_ref == _PoolRef(pool) and not each.metadata.deletion_timestamp
+        for rule in each.spec.rules if is_ours else ():
+            weights, are_equal = dict[str, float](), not any(target.weight for target in rule.targets)
+            for target in rule.targets:
+                weights[target.model_rewrite] = weights.get(target.model_rewrite, 0) + (
+                    target.weight or are_equal
+                )
+            for name in [match.get("model", {}).get("value", "") for match in rule.matches] or [ANY_NAME]:
+                rewrites.setdefault(name, weights)
+    return rewrites
 
 
 class _PodCondition(_Fields, frozen=True):

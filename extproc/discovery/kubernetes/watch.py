@@ -1,4 +1,4 @@
-"""Follows the pods of a Service or of an InferencePool."""
+"""Follows the pods of a Service or of an InferencePool, and the model rewrites of that pool."""
 
 import asyncio
 import ssl
@@ -8,15 +8,19 @@ from typing import Any
 import aiohttp
 import msgspec
 
+from extproc.config.models import Rewrites
 from extproc.config.schema import KubernetesConfig
 from extproc.discovery.endpoint_set import Pod
 from extproc.discovery.kubernetes.api import ApiError, Mirror, Query, load_credentials, try_once
 from extproc.discovery.kubernetes.objects import (
+    POOL_GROUP,
     EndpointSlice,
+    InferenceModelRewrite,
     InferencePool,
     PodObject,
     pods_of_pool,
     pods_of_slices,
+    rewrites_of_pool,
     with_roles,
 )
 from extproc.errors import ConfigError
@@ -24,6 +28,8 @@ from extproc.logs import fields, log
 
 # A rollout changes many pods at once. This pause gathers its changes into one list.
 _BETWEEN_LISTS_SECONDS = 0.05
+# llm-d's group, and the one that the resource had before.
+_REWRITE_APIS = ("apis/llm-d.ai/v1alpha2", "apis/inference.networking.x-k8s.io/v1alpha2")
 
 
 async def open_watch(
@@ -31,6 +37,7 @@ async def open_watch(
     publish: Callable[[list[Pod]], None],
     count_error: Callable[[], None],
     needs_roles: bool = False,
+    publish_rewrites: Callable[[Rewrites], None] = lambda _: None,
 ) -> Coroutine[Any, Any, None]:
     """The result runs until it is cancelled, and publishes the whole list after each change.
 
@@ -42,7 +49,7 @@ async def open_watch(
         await _check_access(watch.slices(), *([watch.pods("")] if needs_roles else []))
         return watch.follow_service(needs_roles)
     await _check_access(watch.pool(), watch.pods(""))
-    return watch.follow_pool()
+    return watch.follow_pool(publish_rewrites)
 
 
 async def _check_access(*queries: Query[Any]) -> None:
@@ -93,8 +100,7 @@ class _Watch:
     def pool(self) -> Query[InferencePool]:
         # Selecting by name lets a Role grant this one pool.
         selectors = {"fieldSelector": f"metadata.name={self._settings.inference_pool}"}
-        api = "apis/inference.networking.k8s.io/v1"
-        return Query(api, self._namespace, "inferencepools", InferencePool, selectors)
+        return Query(f"apis/{POOL_GROUP}/v1", self._namespace, "inferencepools", InferencePool, selectors)
 
     def pods(self, selector: str) -> Query[PodObject]:
         return Query("api/v1", self._namespace, "pods", PodObject, {"labelSelector": selector})
@@ -115,15 +121,28 @@ class _Watch:
                     pods = with_roles(pods, labelled.objects.values())
                 self._tell(pods, problem)
 
-    async def follow_pool(self) -> None:
+    def rewrites(self, api: str) -> Query[InferenceModelRewrite]:
+        return Query(
+            api, self._namespace, "inferencemodelrewrites", InferenceModelRewrite, {}, is_optional=True
+        )
+
+    async def follow_pool(self, publish_rewrites: Callable[[Rewrites], None]) -> None:
         pools = Mirror(self.pool(), self._changed.set, self._count_error)
+        rewrites = [Mirror(self.rewrites(api), self._changed.set, self._count_error) for api in _REWRITE_APIS]
         selector = ""
         pods: Mirror[PodObject] | None = None
         following: asyncio.Task[None] | None = None
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(pools.run())
+            for mirror in rewrites:
+                tasks.create_task(mirror.run())
             while True:
                 await self._next_change()
+                # Were we to turn ready before these are known, requests for their names would fail.
+                if any(each.objects is None for each in rewrites):
+                    continue
+                found = (rewrites[0].objects or rewrites[1].objects or {}).values()
+                publish_rewrites(rewrites_of_pool(self._settings.inference_pool or "", found))
                 pool = next(iter((pools.objects or {}).values()), None)
                 if (wanted := pool.label_selector if pool else "") != selector:
                     if following:

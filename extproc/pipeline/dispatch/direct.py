@@ -28,6 +28,7 @@ from extproc.pipeline.request import (
     AskForTime,
     Refused,
     Request,
+    no_memory,
 )
 from extproc.pipeline.schedule import Booked, Scheduler
 
@@ -54,7 +55,7 @@ class DirectDispatcher:
             raise request.refusal
         if not request.is_whole:
             # It could name a host for the decoder to dial.
-            raise _overloaded()
+            raise no_memory()
 
     def edits(self, request: Request) -> bool:
         return True
@@ -118,7 +119,7 @@ class DirectDispatcher:
         if len(split.body) > self._config.max_body_bytes:
             raise Refused(413, "body_too_large", "The request body leaves no room for transfer parameters.")
         if not self._calls.has_room(len(asked)):
-            raise _overloaded()
+            raise no_memory()
         call = self._calls.start(leg, request, asked, self._config.prefill_seconds)
         call.add_done_callback(partial(self._ended_beside, flight, leg))
         flight.stop_prefill = lambda seconds: call.get_loop().call_later(seconds, call.cancel)
@@ -168,7 +169,3 @@ def _failed(flight: Flight, leg: Leg, error: EngineError) -> None:
     if error.status not in (400, 401, 403, 422):
         details = at_most_every(10, endpoint=leg.endpoint.address, cause=error, request_id=leg.request_id)
         log.warning("a prefill failed", extra=details)
-
-
-def _overloaded() -> Refused:
-    return Refused(429, "overloaded", "The router has no memory for this request. Try again shortly.")

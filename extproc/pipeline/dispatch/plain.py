@@ -6,6 +6,7 @@ from typing import Protocol
 
 from extproc.config.schema import Config
 from extproc.engines.body import Changes, edited
+from extproc.pipeline.model_name import renamed_in_form
 from extproc.pipeline.outcomes import Observers, Split
 from extproc.pipeline.request import MAX_RETRIES_HEADER, NO_HEADERS, Answer, AskForTime, Request
 from extproc.pipeline.schedule import Booked
@@ -71,4 +72,8 @@ def answer(
     if position is not None and request.api is Api.GENERATE and request.is_whole:
         changes["routed_dp_rank"] = position  # This route of SGLang's ignores the rank header.
     body = edited(request.raw, changes) if changes else None
+    if body is None and "model" in changes:
+        body = renamed_in_form(
+            request.head.headers.get("content-type", ""), request.raw, str(changes["model"])
+        )
     return Answer(booked.flight, booked.targets, {**ours, **headers}, body, booked.scores, request.is_whole)

@@ -127,9 +127,11 @@ def pool_clusters(config: Config, listed: list[str]) -> list[Node]:
     )
     # With no router to ask, only the config tells which engines refuse a request for another model.
     kinds = {each.address: each.engine for each in config.endpoints}
-    safe = [
-        each for each in listed if len(config.models) == 1 or checks_model(kinds.get(each) or config.engine)
-    ]
+    served = {name for each in config.models for name in (each.name, *each.aliases)}
+    has_one_model = len(config.models) == 1 and all(
+        served >= set(each) for each in config.weights_by_name.values()
+    )
+    safe = [each for each in listed if has_one_model or checks_model(kinds.get(each) or config.engine)]
     return [live, _cluster(AT_START, **_members(AT_START, listed, safe), **engines)] if listed else [live]
 
 

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from extproc.config.file import api_keys, load_config
+from extproc.config.models import RewriteConfig, TargetConfig
 from extproc.config.queue import QueueConfig
 from extproc.config.schema import (
     Config,
@@ -21,6 +22,8 @@ from extproc.errors import ConfigError
 from tests.tools import ROOT
 
 SECTIONS = (
+    RewriteConfig,
+    TargetConfig,
     QueueConfig,
     Config,
     ModelConfig,
@@ -116,6 +119,15 @@ def test_a_relative_path_is_beside_the_file(load, tmp_path):
         (PLAIN + "metrics: 127.0.0.1:9002\n", "share an address"),
         ("models: [smol]\n", "add endpoints or discovery"),
         ("", "holds no settings"),
+        (
+            PLAIN + "rewrites: [{model: a, to: [{model: b, weight: 0}]}]",
+            "c.yaml:7: rewrites[0]: has only weights of 0",
+        ),
+        (PLAIN + "rewrites: [{model: a, to: [{model: b, weight: 9}, c]}]", "give each one, or none"),
+        (PLAIN + "rewrites: [{model: a, to: [{model: b, wieght: 9}]}]", "did you mean 'weight'?"),
+        (PLAIN + "rewrites: [{model: a, to: [b, b]}]", "'b' appears twice"),
+        (PLAIN + "rewrites: [{model: a, to: b}, {model: a, to: c}]", "'a' appears twice"),
+        (PLAIN + "rewrites: [{model: a, to: b}, {model: b, to: c}]", "rewritten only once"),
     ],
 )
 def test_a_fault_is_named_with_its_place(load, content, message):

@@ -5,6 +5,8 @@ from datetime import date, timedelta
 import pytest
 
 from extproc.fleet import tokenizer_check
+from extproc.pipeline.engine_tokenize import EngineTokenizer
+from extproc.pipeline.pairing import can_pair
 from tests.blocks import ids
 from tests.scorer.prompts.small_models import CHATML, body, text, user, write_tokenizer
 from tests.waiting import until
@@ -50,9 +52,9 @@ async def test_the_vote_is_taken_again_when_engines_leave(bench, folders):
     await until(lambda: not bench.fleet.router.is_estimated(last.holders[0]))
 
 
-async def test_chats_stay_by_estimate_on_engines_that_have_another_template(bench):
+async def test_chats_stay_by_estimate_on_engines_with_another_template_and_no_events_expected(bench):
     fakes = [await bench.fake(chat_template="Be kind. " + CHATML) for _ in range(2)]
-    await bench.start(*fakes)
+    await bench.start(*fakes, expect_events=False)
     for fake in fakes:
         await bench.warm(fake, ids(40))
         bench.endpoint(fake).choose_estimates()
@@ -64,6 +66,25 @@ async def test_chats_stay_by_estimate_on_engines_that_have_another_template(benc
         again = router.decide(request, candidates, 0)
         assert again.holder is first.holder
         assert again.estimated_tokens > 0.8 * request.prompt_tokens
+
+
+@pytest.mark.parametrize(("kind", "tokenize"), [("vllm", "local"), ("vllm", "engine"), ("sglang", "local")])
+async def test_engines_with_equal_ids_are_one_version_and_pair_only_with_each_other(bench, kind, tokenize):
+    templates = [None] * 3 + ["Be kind. " + CHATML] * 2 + ["Be brief. " + CHATML]
+    fakes = [await bench.fake(kind=kind, chat_template=each) for each in templates]
+    await bench.start(
+        *fakes, models=[{"name": "tiny", "tokenizer": fakes[0].settings.tokenizer, "tokenize": tokenize}]
+    )
+    endpoints = list(map(bench.endpoint, fakes))
+    await until(lambda: [each.own_version is None for each in endpoints] == [True] * 3 + [False] * 3)
+    labels = [each.version.label for each in endpoints]
+    assert [labels.index(each) for each in labels] == [0, 0, 0, 3, 3, 5]
+    assert not can_pair(endpoints[0], endpoints[3])
+    sent = body(messages=[user("When is high tide?")])
+    request = await EngineTokenizer(bench.fleet).read(sent, 1 << endpoints[3].holders[0].slot)
+    assert request.prompts[0].tokens.tolist() == await endpoints[4].engine.tokenize(
+        fakes[4].address, sent.fields
+    )
 
 
 async def test_the_engines_release_decides_how_a_refusal_is_rendered(bench, monkeypatch):

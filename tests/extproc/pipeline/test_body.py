@@ -44,6 +44,7 @@ def test_only_the_transfer_fields_are_taken_out(fields, indent, encoding):
 def test_every_other_byte_stays():
     body = screened(rb'{ "b":1.50 , "kv\u005ftransfer_params":{"remote_host":"a"} , "a" : "\u00e9" }  ')
     assert edited(body, {"c": 2}) == rb'{ "b":1.50 , "a" : "\u00e9","c":2 }  '
+    assert edited(body, {"b": "new"}) == rb'{ "b":"new" , "a" : "\u00e9" }  '
 
 
 @pytest.mark.parametrize("start", [b'\xef\xbb\xbf{"a":1.50', b'{"a": NaN, "b":1.50', b'{"a":1, "a":1.50'])

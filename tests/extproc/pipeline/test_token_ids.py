@@ -67,7 +67,9 @@ class Pool(Rig):
         """Routes a chat to that engine. Whichever engine then gets it must answer as it would without us."""
         sent = {"model": "tiny", "messages": [user("When is high tide?")], "max_tokens": 3}
         self.raw = more if isinstance(more, bytes) else json.dumps(sent | (more or {})).encode()
-        self._wanted = self.endpoints[to].holders[0]
+        self._wanted, shares = self.endpoints[to].holders[0], self.fleet.catalog.weights
+        shares.clear()
+        shares[self.endpoints[to].version.label] = 1
         answer = await self.route(self.raw, path, caller=caller)
         answer.follower.responded(200, time.monotonic())
         answer.follower.end(time.monotonic())
@@ -306,6 +308,10 @@ async def test_both_legs_of_a_split_get_the_ids_or_neither(
     monkeypatch.setattr(calls, "start", lambda *call: asked.append(call[2]) or start(*call))
     body = {"model": "tiny", "messages": [user("tide 12 " * 2000)], "max_tokens": 2}
     answer = await pool.route(body, CHAT, caller=ENVOY)
+    if engine["connector"] == "nixl" and prefillers_template != CHATML:
+        # A decoder that can serve alone pulls nothing from another version.
+        assert not asked
+        return
     (to_prefiller,) = asked
     assert ids_in(to_prefiller) == ids_in(answer.body)
     assert bool(ids_in(answer.body)) == (prefillers_template == CHATML)
