@@ -2,6 +2,7 @@
 
 import time
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Collection
 from itertools import accumulate
 from typing import Any
@@ -128,8 +129,10 @@ def _share(part: float, whole: float) -> float | None:
 def _hit_rates(endpoints: Collection[Endpoint]) -> dict[str, float | None]:
     """`hit_rate` is the one that the engines achieved. Only until they have told is it the predicted one."""
     prompt = sum(each.counters.prompt_tokens for each in endpoints)
-    served = sum(each.audits.tokens["achieved_prompt"] for each in endpoints)
-    achieved = _share(sum(each.audits.tokens["achieved_cached"] for each in endpoints), served)
+    tokens = sum((each.audits.tokens for each in endpoints), Counter[str]())
+    # An audit may come before the first poll of the counters does.
+    source = "achieved" if tokens["achieved_prompt"] else "actual"
+    achieved = _share(tokens[f"{source}_cached"], tokens[f"{source}_prompt"])
     predicted = _share(sum(each.counters.predicted_tokens for each in endpoints), prompt)
     estimated = sum(each.counters.estimated_tokens["sent"] for each in endpoints)
     return {
@@ -139,7 +142,7 @@ def _hit_rates(endpoints: Collection[Endpoint]) -> dict[str, float | None]:
         "estimated_hit_rate": _share(estimated, prompt) or None,
         "possible_hit_rate": _share(sum(each.counters.best_expected_tokens for each in endpoints), prompt),
         "prompt_tokens": prompt,
-        "engine_prompt_tokens": served,
+        "engine_prompt_tokens": tokens["achieved_prompt"],
     }
 
 

@@ -96,6 +96,10 @@ class Pool(Rig):
         return " ".join(" ".join(status_lines(status(self.fleet))).split())
 
 
+def decision_in(answer):
+    return ProcessingResponse.parse(answer).dynamic_metadata.to_dict()["prefixroute"]
+
+
 def turn(number):
     return HISTORY + ids(70, start=200 + number)
 
@@ -130,11 +134,14 @@ async def test_the_achieved_rate_outlasts_a_restart_and_leaves_out_what_a_decode
     assert (status(pool.fleet)["hit_rate"], status(pool.fleet)["engine_prompt_tokens"]) == (0.25, 2000)
 
 
-async def test_audits_stand_in_for_an_engine_with_no_counters(make_pool):
+@pytest.mark.parametrize("has_counters", [False, True], ids=["missing", "not polled yet"])
+async def test_audits_stand_in_for_counters_that_are(make_pool, has_counters):
     pool = make_pool()
-    pool.engine.totals = None
+    pool.engine.totals = pool.engine.totals if has_counters else None
     pool.respond(await pool.send(turn(0), is_audited=True), 230, 160)
     assert status(pool.fleet)["audited_hit_rate"] == 160 / 230
+    counted = pool.metric("engine_cached_tokens_total", model="tiny", endpoint="engine:0")
+    assert counted == (0 if has_counters else 160)
 
 
 @pytest.mark.parametrize("loss", ["evicted", "reset", "reset, heard late", "unheard"])
@@ -275,7 +282,7 @@ async def test_status_says_why_each_tenant_is_slow_and_forgets_what_the_metrics_
 async def test_the_access_log_has_the_tenant_the_tokens_and_the_times(make_pool):
     pool = make_pool(queue={"tenant_header": TENANT})
     summary = (await pool.send(turn(0), "é" * 500, waited=2)).summary
-    logged = ProcessingResponse.parse(protocol.decision(summary)).dynamic_metadata.to_dict()["prefixroute"]
+    logged = decision_in(protocol.decision(summary))
     assert 2000 < logged.pop("predicted_ttft_ms") < 2100
     assert logged == {
         "endpoint": "engine:0",
@@ -300,8 +307,10 @@ async def test_dead_engines_and_their_refusals_are_problems_until_they_are_back(
     assert (*states, pool.metric("serving_endpoints", model="tiny")) == (1, 0, 1)
 
     pool.endpoints[1].checked(State.DOWN)
-    with pytest.raises(Refused):
-        await pool.send(turn(0), caller=Caller())
+    with pytest.raises(Refused) as refused:
+        await pool.send(turn(0), waited=3, caller=Caller())
+    logged = decision_in(protocol.refusal(refused.value, pool.clock.now))
+    assert (logged["reason"], logged["tenant"], logged["wait_ms"]) == ("no_endpoint", "a", 3000)
     assert "Problem: No endpoint of tiny is up" in pool.text() and "Problem: Requests get 503" in pool.text()
     labels = {"model": "tiny", "tenant": "a", "priority": "0", "reason": "no_endpoint"}
     assert pool.metric("tenant_refused_requests_total", **labels) == 1
