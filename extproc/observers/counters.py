@@ -5,10 +5,11 @@ import time
 from bisect import bisect_left
 
 from extproc.fleet.fleet import Fleet
-from extproc.fleet.tenant_counts import TTFT_BUCKETS
+from extproc.fleet.tenant_counts import TTFT_BUCKETS, Row
 from extproc.logs import at_most_every, fields, log
 from extproc.metrics import Metrics
 from extproc.pipeline.outcomes import (
+    LEFT,
     Ended,
     Ending,
     LeftQueue,
@@ -52,10 +53,13 @@ class Counters:
     def on_not_planned(self, refused: NotPlanned) -> None:
         request, fleet = refused.request, self._fleet
         model = fleet.models.get(request.tokens.model if request.tokens else request.name or "")
-        fleet.tenants.row(model.name if model else "", request.tenant, request.priority)[
-            "refused", refused.code
-        ] += 1
-        fleet.tenants.refused_at[refused.code] = time.monotonic()
+        row = fleet.tenants.row(model.name if model else "", request.tenant, request.priority)
+        if refused.code == LEFT:
+            # Otherwise a tenant whose every request times out in the queue would have no TTFT at all.
+            _add_ttft(row, time.monotonic() - request.arrived_at)
+        else:
+            row["refused", refused.code] += 1
+            fleet.tenants.refused_at[refused.code] = time.monotonic()
 
     def on_prefilled(self, prefilled: Prefilled) -> None:
         arrival, endpoint, booking, serves, _ = prefilled
@@ -70,8 +74,7 @@ class Counters:
                 first_token_at = min(first_token_at, predicted)
         seconds, cached = first_token_at - arrival.at, max(booking.cached_tokens - booking.evicted_tokens, 0)
         row = self._fleet.tenants.row(holder.model or "", arrival.tenant, arrival.priority)
-        row[bisect_left(TTFT_BUCKETS, seconds)] += 1
-        row["ttft_seconds"] += seconds
+        _add_ttft(row, seconds)
         row["endpoint", endpoint.address] += first_token_at - booking.sent_at
         row["prompt_tokens"] += booking.prompt_tokens
         row["cached_tokens"] += cached
@@ -121,6 +124,11 @@ class Counters:
             self._metrics.unscored.labels(outcome).inc()
         if log.isEnabledFor(logging.DEBUG):
             log.debug("routed", extra=fields(**details_of(self._fleet, request, decision), reason=outcome))
+
+
+def _add_ttft(row: Row, seconds: float) -> None:
+    row[bisect_left(TTFT_BUCKETS, seconds)] += 1
+    row["ttft_seconds"] += seconds
 
 
 def details_of(fleet: Fleet, request: Request, decision: Decision) -> dict[str, str | int | None]:

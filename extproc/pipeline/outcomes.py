@@ -80,9 +80,13 @@ class Passed(NamedTuple):
     now: float
 
 
+LEFT = "left"
+
+
 class NotPlanned(NamedTuple):
     request: Request
     code: str
+    """That of its refusal, or `LEFT` if the client gave up while we held it."""
 
 
 class LeftQueue(NamedTuple):

@@ -1,5 +1,6 @@
 """The steps of one request. `route` steers it, and `shadow` only watches."""
 
+import asyncio
 import random
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from extproc.fleet.fleet import Fleet
 from extproc.pipeline.constraints import StoredResponses, need_of
 from extproc.pipeline.dispatch.plain import Dispatcher
 from extproc.pipeline.empty_pool import is_empty, wait_for_engine
-from extproc.pipeline.outcomes import NotPlanned, Observers
+from extproc.pipeline.outcomes import LEFT, NotPlanned, Observers
 from extproc.pipeline.own_answers import health, list_models
 from extproc.pipeline.paths import PathCheck
 from extproc.pipeline.read import Reader
@@ -68,6 +69,9 @@ class Pipeline(NamedTuple):
         except Refused as refused:
             self.observers.emit(NotPlanned(request, refused.code))
             refused.arrival = request.arrival
+            raise
+        except asyncio.CancelledError:
+            self.observers.emit(NotPlanned(request, LEFT))
             raise
 
     async def shadow(self, upload: Upload, _: AskForTime) -> Answer:

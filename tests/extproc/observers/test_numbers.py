@@ -1,5 +1,6 @@
 """What the router says of hits, TTFT, tenants and problems, for given events, counters and responses."""
 
+import asyncio
 import json
 import time
 from types import SimpleNamespace
@@ -237,6 +238,19 @@ async def test_an_error_has_no_ttft_and_a_client_that_gives_up_has_waited_that_l
     pool.respond(await pool.send(turn(0)), status=400, after=1)
     pool.respond(await pool.send(turn(1)), after=30)
     assert pool.ttft() == (1, 30)
+
+
+async def test_a_client_that_gives_up_in_the_queue_shows_in_its_tenants_ttft(make_pool, monkeypatch):
+    pool, is_held = make_pool(), asyncio.Event()
+    monkeypatch.setattr(pool.fleet.queue, "admit", lambda *_: None)
+    monkeypatch.setattr(pool.parts.scheduler, "wait", lambda *_: is_held.set() or asyncio.Future())
+    sending = asyncio.create_task(pool.send(turn(0)))
+    await is_held.wait()
+    pool.clock.now += 30
+    sending.cancel()
+    await asyncio.wait([sending])
+    assert pool.ttft() == (1, 30)
+    assert "a spends most of its TTFT waiting for its share" in pool.text()
 
 
 async def test_audited_streams_correct_the_ttft_of_cached_prompts(make_pool):
