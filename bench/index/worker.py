@@ -28,11 +28,10 @@ class PrefixrouteIndex:
         import numpy as np
 
         import scorer
-        from extproc.engines.sglang.kv_wire import SglangEvents
-        from extproc.engines.vllm.kv_wire import VllmEvents
-        from extproc.events.counters import EventCounters
+        from extproc.engines.sglang import kv_wire as sglang
+        from extproc.engines.vllm import kv_wire as vllm
         from extproc.events.sockets import EventSockets
-        from extproc.events.stream import EventStream
+        from extproc.events.stream import EventCounters, EventStream
         from extproc.events.subscription import Subscription
         from extproc.service import tune_collector
 
@@ -42,9 +41,9 @@ class PrefixrouteIndex:
         self._holders = [router.add_holder(url, _MODEL) for url in urls]
         self._sockets = sockets = EventSockets()
         for url, holder in zip(urls, self._holders, strict=True):
-            counters, wire = EventCounters(), SglangEvents() if self._engine == "sglang" else VllmEvents()
-            stream = EventStream(router, holder, counters, wire, lambda: None)
-            sockets.open(url, Subscription(stream, counters, wire, sockets.context), listen=False)
+            counters, wire = EventCounters(), sglang if self._engine == "sglang" else vllm
+            stream = EventStream(router, holder, counters, wire.decode_batch, lambda: None)
+            sockets.open(url, Subscription(stream, sockets.context), listen=False)
 
     async def look_up(self, ids: list[int]) -> Any:
         self._sockets.turns.catch_up()

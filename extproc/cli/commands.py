@@ -209,7 +209,7 @@ def check_config(**options: Any) -> None:
     config, _ = _load(**options)
     from extproc.config.file import api_keys
     from extproc.config.tls import check_dates, read_tls
-    from extproc.engines.connections import client_context
+    from extproc.engines.calls import client_context
     from extproc.fleet.fleet import load_models
     from extproc.observers.trace_file import check_writable
     from extproc.proxy.server.transports import check_transport

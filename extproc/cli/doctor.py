@@ -24,7 +24,7 @@ from extproc.engines.adapter import Usage
 from extproc.engines.calls import EngineError
 from extproc.engines.kinds import DEFAULT_KIND
 from extproc.errors import ConfigError
-from extproc.events.replay import ReplaySilent, replay
+from extproc.events.subscription import ReplaySilent, replay
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet, load_models
 from extproc.fleet.ranks import Rank
@@ -293,7 +293,7 @@ class _Examination:
         if url is None:
             return skipped("replay", f"none set; {engine.fixes.no_replay}")
         try:
-            async with aclosing(replay(self.fleet.sockets.context, engine.events, url, 0)) as batches:
+            async with aclosing(replay(self.fleet.sockets.context, url, 0)) as batches:
                 await anext(batches, None)
         except ReplaySilent:
             return failed("replay", f"{url} does not answer", engine.fixes.silent_replay)

@@ -1,18 +1,14 @@
 """What engines tell the router, in terms that are the same for every kind, and the readers of it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
 
-from extproc.engines.kv_batch import Batch, MalformedBatch, rank_of
 from scorer.load import EngineReport
 
-Frame = bytes | memoryview
-
-_END_OF_REPLAY = (1 << 64) - 1
 # Inside a JSON string every quote is escaped, so generated text cannot look like this.
 _COUNT = re.compile(
     rb'"((?:prompt|input|cached|completion|output|cache_read_input|cache_creation_input)_tokens)"'
@@ -93,13 +89,6 @@ class EngineMetrics:
     """For each rank, a number that changes while it computes."""
 
 
-class ChatPrompt(NamedTuple):
-    """What an engine reports of the prompt of a chat that it has answered."""
-
-    tokens: int
-    ids: list[int] | None
-
-
 @dataclass(frozen=True, kw_only=True)
 class Fixes:
     """For each fault that `doctor` can find, the advice in terms of this kind of engine's flags."""
@@ -147,33 +136,3 @@ class UsageReader:
 
     def output_tokens(self) -> int | None:
         return self._counts.get(b"completion_tokens", self._counts.get(b"output_tokens"))
-
-
-class EventFormat:
-    """The ZMQ messages that carry KV events: topic, sequence number and payload. Kinds differ in the last."""
-
-    def decode_batch(self, payload: bytes) -> Batch:
-        raise NotImplementedError
-
-    def decode(self, payload: bytes) -> Batch | None:
-        """Returns None if the payload is malformed."""
-        try:
-            return self.decode_batch(payload)
-        except MalformedBatch:
-            return None
-
-    def read_frames(self, frames: Sequence[Frame]) -> tuple[int, Frame] | None:
-        """Returns a message's sequence number and payload, or None if it is malformed."""
-        # A replayed batch has no topic frame up to vLLM 0.25, so we count from the end.
-        if len(frames) < 2 or len(frames[-2]) != 8:
-            return None
-        return int.from_bytes(frames[-2]), frames[-1]
-
-    rank_of = staticmethod(rank_of)
-
-    def replay_request(self, start: int) -> list[bytes]:
-        """Returns the frames that ask for the batches from `start` on."""
-        return [b"", start.to_bytes(8)]
-
-    def ends_replay(self, sequence: int) -> bool:
-        return sequence == _END_OF_REPLAY

@@ -12,19 +12,12 @@ from typing import ClassVar
 import msgspec
 
 from extproc.config.schema import Role
-from extproc.engines.adapter import (
-    ChatPrompt,
-    EngineMetrics,
-    EventFormat,
-    EventSource,
-    Fixes,
-    ServedName,
-    Usage,
-    UsageReader,
-)
+from extproc.engines.adapter import EngineMetrics, EventSource, Fixes, ServedName, Usage, UsageReader
 from extproc.engines.calls import EngineCalls, EngineError
 from extproc.engines.kinds import KINDS, EngineKind, Kind
+from extproc.engines.vllm import kv_wire
 from scorer.prompts import Api
+from scorer.prompts.settings import Json
 
 _MAX_NAMES = 4096
 
@@ -62,8 +55,9 @@ class Engine(ABC):
     """Each endpoint has one of its own, which remembers what its engine has told."""
 
     kind: ClassVar[EngineKind]
-    events: ClassVar[EventFormat]
     fixes: ClassVar[Fixes]
+    decode_events = staticmethod(kv_wire.decode_batch)
+    """An engine of unknown kind that publishes events is taken to use vLLM's format."""
     priority_header = "x-vllm-priority"
     is_unready_in_pauses = False
     """Whether its health check also fails during a pause, in which it keeps new requests for later."""
@@ -149,17 +143,15 @@ class Engine(ABC):
     async def version(self, target: str) -> str:
         return (await self._calls.json(target, "/version", _Version)).version[:100]
 
-    async def tokenize(
-        self, target: str, query: Mapping[str, object] | bytes, seconds: float = 10
-    ) -> list[int]:
+    async def tokenize(self, target: str, query: Json | bytes, seconds: float = 10) -> list[int]:
         """Returns the ids for one of a model's probes or queries, which may already be encoded as JSON."""
         return (await self._calls.json(target, "/tokenize", _Tokens, query, seconds)).tokens
 
-    async def chat_prompt(self, target: str, body: Mapping[str, object], seconds: float) -> ChatPrompt:
-        """Sends a chat of our own, to be answered as any client's would be."""
+    async def chat_prompt(self, target: str, body: Json, seconds: float) -> tuple[int, list[int] | None]:
+        """Sends a chat of our own as a client would. Returns its prompt's length and ids, as reported."""
         asked = {**body, **self._probe_fields, "return_token_ids": True}
         answer = await self._calls.json(target, "/v1/chat/completions", _ChatAnswer, asked, seconds)
-        return ChatPrompt(answer.usage.prompt_tokens, answer.prompt_token_ids)
+        return answer.usage.prompt_tokens, answer.prompt_token_ids
 
     async def send(
         self, target: str, path: str, body: Mapping[str, object], seconds: float, position: int | None = None

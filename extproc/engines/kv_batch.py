@@ -3,10 +3,12 @@
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import TypeVar
+from functools import lru_cache, reduce
+from operator import or_
+from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
+from msgspec.msgpack import Decoder
 
 from scorer.events import Event
 
@@ -38,35 +40,56 @@ class Batch:
         self.counts[kind] = self.counts.get(kind, 0) + events
 
 
-class _Envelope(msgspec.Struct, array_like=True):
+Decode = Callable[[bytes], Batch]
+"""Turns one kind of engine's payload into a batch. It may raise `MalformedBatch`."""
+
+
+class Envelope(msgspec.Struct, Generic[_Wire], array_like=True, gc=False):
     ts: float
-    events: list[msgspec.Raw]
+    events: list[_Wire]
     rank: int | None = None
 
 
-_decode_envelope = msgspec.msgpack.Decoder(_Envelope).decode
+class AllBlocksCleared(msgspec.Struct, tag=True, gc=False):
+    pass
 
 
-def read_one_by_one(
-    payload: bytes, from_map: Callable[[msgspec.Raw], _Wire], from_array: Callable[[msgspec.Raw], _Wire]
-) -> tuple[Batch, list[_Wire]]:
-    """Reads events of either encoding. Those that it cannot read are counted in the batch, which is empty."""
-    try:
-        envelope = _decode_envelope(payload)
-    except BAD_INPUT as error:
-        raise MalformedBatch from error
-    batch, wires = Batch(envelope.ts, envelope.rank, [], {}), []
-    for raw in envelope.events:
+_decode_envelope = Decoder(Envelope[msgspec.Raw]).decode
+
+
+class WireReader:
+    """Reads the events of a union of structs. Older releases send each as an array of the same fields."""
+
+    def __init__(self, kinds: Any) -> None:
+        arrays = [msgspec.defstruct(k.__name__, [], bases=(k,), array_like=True) for k in get_args(kinds)]
+        self._whole = Decoder(Envelope[kinds]).decode
+        self._from_map, self._from_array = Decoder(kinds).decode, Decoder(reduce(or_, arrays)).decode
+
+    def read(self, payload: bytes) -> tuple[Batch, list[Any]]:
+        """The events that it cannot read are counted in the batch, which is still empty."""
         try:
-            first_byte = memoryview(raw)[0]
-            is_array = first_byte >> 4 == 0x9 or first_byte in (0xDC, 0xDD)
-            wires.append(from_array(raw) if is_array else from_map(raw))
+            whole = self._whole(payload)
+            return Batch(whole.ts, whole.rank, [], {}), whole.events
         except BAD_INPUT:
-            name = _type_of(raw)
-            kind = "malformed" if name is None or name in _KNOWN_TYPES else "unknown"
-            batch.lost_removal |= kind == "malformed" and name != "BlockStored"
-            batch.count(kind)
-    return batch, wires
+            return self._read_one_by_one(payload)
+
+    def _read_one_by_one(self, payload: bytes) -> tuple[Batch, list[Any]]:
+        try:
+            envelope = _decode_envelope(payload)
+        except BAD_INPUT as error:
+            raise MalformedBatch from error
+        batch, wires = Batch(envelope.ts, envelope.rank, [], {}), []
+        for raw in envelope.events:
+            try:
+                first_byte = memoryview(raw)[0]
+                is_array = first_byte >> 4 == 0x9 or first_byte in (0xDC, 0xDD)
+                wires.append(self._from_array(raw) if is_array else self._from_map(raw))
+            except BAD_INPUT:
+                name = _type_of(raw)
+                kind = "malformed" if name is None or name in _KNOWN_TYPES else "unknown"
+                batch.lost_removal |= kind == "malformed" and name != "BlockStored"
+                batch.count(kind)
+        return batch, wires
 
 
 def rank_of(payload: bytes | memoryview) -> int:

@@ -1,7 +1,6 @@
 """The engines that are neither vLLM nor SGLang."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
 
 from extproc.engines.adapter import EngineMetrics, EventSource, Fixes
@@ -11,6 +10,7 @@ from extproc.engines.samples import Series
 from extproc.engines.vllm.engine import VllmEngine
 from scorer import EngineReport
 from scorer.prompts import Api
+from scorer.prompts.settings import Json
 
 _LLAMA_CPP = Series(b"llamacpp:", b"requests_processing|requests_deferred|n_decode_total")
 _TENSORRT = Series(
@@ -34,7 +34,6 @@ class UnknownEngine(Engine):
     """It may be vLLM under another name, so it is asked as vLLM is. Whatever it answers is used."""
 
     kind = "other"
-    events = VllmEngine.events
     fixes = OTHER_FIXES
 
     async def metrics(self, target: str) -> EngineMetrics:
@@ -49,7 +48,6 @@ class UnknownEngine(Engine):
 
 class LlamaCppEngine(Engine):
     kind = "other"
-    events = VllmEngine.events
     fixes = replace(
         OTHER_FIXES,
         unreachable="start llama-server, with --host 0.0.0.0 and this --port",
@@ -70,16 +68,13 @@ class LlamaCppEngine(Engine):
         progress = {0: values[b"n_decode_total"]} if b"n_decode_total" in values else {}
         return EngineMetrics({0: report}, None, {}, None, False, progress)
 
-    async def tokenize(
-        self, target: str, query: Mapping[str, object] | bytes, seconds: float = 10
-    ) -> list[int]:
+    async def tokenize(self, target: str, query: Json | bytes, seconds: float = 10) -> list[int]:
         """Its `/tokenize` would answer vLLM's query with an empty list. Estimates need no exact ids."""
         raise EngineError("llama.cpp is not asked to tokenize", 501)
 
 
 class TensorRtEngine(Engine):
     kind = "other"
-    events = VllmEngine.events
     fixes = replace(
         OTHER_FIXES,
         unreachable="start trtllm-serve, with --host 0.0.0.0 and this --port",

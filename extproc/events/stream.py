@@ -19,8 +19,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from extproc.engines.adapter import EventFormat
-from extproc.events.counters import EventCounters
+from extproc.engines.kv_batch import Decode, MalformedBatch
 from extproc.logs import at_most_every, log
 from scorer import Holder, Router
 
@@ -29,6 +28,30 @@ _MAX_HELD_BYTES = 64 << 20
 _REPLAY_PAUSE_SECONDS = 10.0
 _QUIET_SECONDS = 1.0
 _STALL_SECONDS = 4.0
+
+
+def zeros(*labels: str) -> dict[str, int]:
+    """A metric series that starts at 0 shows its first rise."""
+    return dict.fromkeys(labels, 0)
+
+
+@dataclass(slots=True)
+class EventCounters:
+    """What has happened to one endpoint's events."""
+
+    events: dict[str, int] = field(
+        default_factory=lambda: zeros("stored", "removed", "cleared", "unknown", "malformed")
+    )
+    gaps: dict[str, int] = field(default_factory=lambda: zeros("replayed", "lost", "joined_late"))
+    resets: dict[str, int] = field(
+        default_factory=lambda: zeros("disconnected", "restarted", "lost_events", "stalled", "model_changed")
+    )
+    batches: int = 0
+    replay_failures: int = 0
+    event_lag: float = 0.0
+    orphaned_blocks: int = 0
+    inferred_blocks: int = 0
+    over_cap_blocks: int = 0
 
 
 class Received(NamedTuple):
@@ -78,14 +101,14 @@ class EventStream:
         router: Router,
         holder: Holder,
         counters: EventCounters,
-        event_format: EventFormat,
-        on_restart: Callable[[], None],
+        decode: Decode,
+        restarted: Callable[[], None],
     ) -> None:
         self._router = router
         self._holder = holder
-        self._counters = counters
-        self._decode = event_format.decode
-        self._on_restart = on_restart
+        self.counters = counters
+        self._decode = decode
+        self._on_restart = restarted
         self._replay_from = 0.0
         self._next = 0
         self._last_live = -1
@@ -127,7 +150,7 @@ class EventStream:
         self._replay_from = 0.0
         self._start_catch_up(now)
 
-    def disconnected(self, now: float) -> None:
+    def disconnected(self) -> None:
         """An engine that restarts and stays idle gives no other sign of the restart."""
         self.is_connected = False
         self._reset("disconnected")
@@ -148,7 +171,7 @@ class EventStream:
 
     def receive_unreadable(self) -> None:
         """Takes a live message that has no sequence number. It may have been a batch."""
-        self._counters.events["malformed"] += 1
+        self.counters.events["malformed"] += 1
         self._is_garbled = True
 
     def expect_events(self, now: float) -> None:
@@ -190,7 +213,7 @@ class EventStream:
         assert self.catch_up
         if self._next == self.catch_up.asked_from:
             if sequence == self._next and (sequence or self.catch_up.held):
-                self._counters.gaps["replayed"] += 1
+                self.counters.gaps["replayed"] += 1
         elif sequence > self._next:
             return False
         self.catch_up.got_batches = True
@@ -205,13 +228,13 @@ class EventStream:
         elif end is ReplayEnd.SILENT and self._next == catch_up.asked_from:
             if catch_up.got_batches:
                 # The answer broke off twice at the same batch, which may be too large to receive. Skip it.
-                self._counters.gaps["lost"] += 1
+                self.counters.gaps["lost"] += 1
                 self._forget("lost_events")
                 self._next, catch_up.got_batches = self._next + 1, False
                 return
             self._replay_from = now + _REPLAY_PAUSE_SECONDS
             if self.is_connected:
-                self._counters.replay_failures += 1
+                self.counters.replay_failures += 1
 
     def apply_held(self, now: float) -> bool:
         """Applies one held batch. Returns False, and ends the catch-up, when none is left."""
@@ -250,7 +273,7 @@ class EventStream:
 
     def _forget(self, reason: str) -> None:
         holder = self._holder
-        self._counters.resets[reason] += 1
+        self.counters.resets[reason] += 1
         log.warning(
             "forgot an endpoint's blocks, and will learn them again",
             extra=at_most_every(10, holder.slot, endpoint=holder.endpoint, rank=holder.rank, reason=reason),
@@ -258,7 +281,7 @@ class EventStream:
         self._router.clear(holder)
 
     def _apply(self, sequence: int, payload: bytes, now: float, is_live: bool) -> None:
-        counters = self._counters
+        counters = self.counters
         if sequence < self._next:
             return
         if sequence > self._next:
@@ -267,7 +290,10 @@ class EventStream:
                 self._forget("lost_events")
             self._joined_late = is_live
         self._next = sequence
-        batch = self._decode(payload)
+        try:
+            batch = self._decode(payload)
+        except MalformedBatch:
+            batch = None
         is_lost = batch is None or batch.lost_removal
         if is_lost and is_live and not self.catch_up:
             # The engine's own copy may be sound.

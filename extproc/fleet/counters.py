@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from extproc.events.counters import EventCounters, zeros
+from extproc.events.stream import EventCounters, zeros
 from extproc.fleet.health.signals import EJECTIONS
 from scorer import Decision, Holder
 from scorer.scores import repeated_tokens

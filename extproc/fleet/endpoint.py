@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from extproc.discovery.endpoint_set import EndpointSpec
-from extproc.engines.adapter import EngineMetrics, EventFormat, RankWork, ServedName, Totals
+from extproc.engines.adapter import EngineMetrics, RankWork, ServedName, Totals
 from extproc.engines.choice import AdapterChoice, checks_model
 from extproc.engines.engine import Engine
 from extproc.engines.kv_batch import Batch
@@ -58,7 +58,7 @@ class Endpoint:
         """Its model list, or None until it has given one."""
         self.model: Model | None = None
         self.counters = EndpointCounters()
-        self.rank_set = RankSet(spec, wiring, _PresentFormat(self), self.counters, changed)
+        self.rank_set = RankSet(spec, wiring, self._decode, self.counters, changed)
         self.rank_set.remote_ranks_fix = self.engine.fixes.remote_ranks
         self.ranks = self.rank_set.by_number
         self.audits = Audits(self.address, self.counters, self.engine.fixes.no_cached_tokens)
@@ -246,7 +246,7 @@ class Endpoint:
         self.audits = Audits(self.address, self.counters, engine.fixes.no_cached_tokens)
         self.rank_set.remote_ranks_fix = engine.fixes.remote_ranks
         self.totals = None
-        if type(engine.events) is not type(before.events):
+        if engine.decode_events is not before.decode_events:
             for rank in self.ranks.values():
                 rank.subscription.start_over("model_changed")
             self.rank_set.saw_sources({})
@@ -325,12 +325,6 @@ class Endpoint:
     def close(self) -> None:
         self.rank_set.close()
 
-
-class _PresentFormat(EventFormat):
-    """The event format of an endpoint's present engine. Its sockets may be open before its kind is known."""
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-
-    def decode_batch(self, payload: bytes) -> Batch:
-        return self._endpoint.engine.events.decode_batch(payload)
+    def _decode(self, payload: bytes) -> Batch:
+        """Its sockets may be open before its kind of engine is known."""
+        return self.engine.decode_events(payload)

@@ -11,8 +11,8 @@ from cachetools import FIFOCache
 from extproc.config.models import Rewrites
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSpec
+from extproc.engines.calls import Connections
 from extproc.engines.choice import HEALTH_PATH, AdapterChoice, proxy_health_path
-from extproc.engines.connections import Connections
 from extproc.engines.engine import Engine
 from extproc.errors import ConfigError
 from extproc.events.sockets import EventSocket, EventSockets
@@ -25,7 +25,7 @@ from extproc.fleet.pick_checks import PickChecks
 from extproc.fleet.poller import Poller
 from extproc.fleet.prober import Prober
 from extproc.fleet.ranks import EventWiring, Rank
-from extproc.fleet.shared_listener import Senders, SharedListener
+from extproc.fleet.shared_listener import SharedListener
 from extproc.fleet.tenant_counts import TenantCounts
 from extproc.fleet.tokenizer_check import TokenizerCheck
 from extproc.fleet.weights import Shares
@@ -99,7 +99,7 @@ class Fleet:
         self._proxy_health_path = proxy_health_path(config)
         self._default_engine = AdapterChoice(self.connections.calls_for("both"), config.engine).first()
         self.sockets = EventSockets(is_deciding)
-        self.senders = Senders(self.endpoints)
+        self.senders = SharedListener(self.endpoints)
         self.tokenizer_check = TokenizerCheck(self.endpoints)
         self.prober = Prober(self.endpoints, self.router)
         self._retried: FIFOCache[int, frozenset[Rank]] = FIFOCache(_MAX_RETRIED)
@@ -274,7 +274,7 @@ class Fleet:
             if endpoint.rank_set.socket_error:
                 raise endpoint.rank_set.socket_error
         for url in self._listen_on:
-            self._listeners.append(self.sockets.open(url, SharedListener(self.senders), listen=True))
+            self._listeners.append(self.sockets.open(url, self.senders, listen=True))
 
     def sync(self, specs: list[EndpointSpec]) -> None:
         """Follows the list. One that is another engine now, or has other sockets, starts empty."""

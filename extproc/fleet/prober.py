@@ -51,13 +51,13 @@ class Prober:
                 pass
         finally:
             timing.cancel()
-        load = await self._present_load(endpoint, rank) if status in FULL_STATUSES else 0
+        load = await self._present_load(endpoint) if status in FULL_STATUSES else 0
         endpoint.observe(signals.Probed(api, status, load), time.monotonic(), rank.holder)
         if rank.health.needs_peer:
             seconds = await self._ask_peers(endpoint, rank, api)
             endpoint.observe(signals.PeerProbed(seconds is not None), time.monotonic(), rank.holder)
 
-    async def _present_load(self, endpoint: Endpoint, rank: Rank) -> float:
+    async def _present_load(self, endpoint: Endpoint) -> float:
         """The last poll may be older than the burst that filled the queue, which all ranks may share."""
         with suppress(EngineError):
             if reports := (await endpoint.engine.metrics(endpoint.target)).reports.values():

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 
 from extproc import addresses
 from extproc.discovery.endpoint_set import EndpointSpec
-from extproc.engines.adapter import EventFormat, EventSource
-from extproc.engines.vllm.engine import VLLM_FIXES
+from extproc.engines.adapter import EventSource
+from extproc.engines.kv_batch import Decode
 from extproc.errors import ConfigError
-from extproc.events.counters import EventCounters
 from extproc.events.sockets import EventSocket, EventSockets
-from extproc.events.stream import EventStream
+from extproc.events.stream import EventCounters, EventStream
 from extproc.events.subscription import Subscription
 from extproc.fleet.health.machine import Health
 from extproc.fleet.health.signals import State
@@ -58,13 +57,13 @@ class RankSet:
         self,
         spec: EndpointSpec,
         wiring: EventWiring,
-        event_format: EventFormat,
+        decode: Decode,
         counters: EventCounters,
         changed: Callable[[], None],
     ) -> None:
         self._spec = spec
         self._wiring = wiring
-        self._format = event_format
+        self._decode = decode
         self._counters = counters
         self._changed = changed
         self._host = addresses.split(spec.target or spec.address)[0]
@@ -77,7 +76,7 @@ class RankSet:
         """The sockets as the engine names them."""
         self.last_check = State.SILENT if spec.target else State.DOWN
         """The state in which a new rank starts."""
-        self.remote_ranks_fix = VLLM_FIXES.remote_ranks
+        self.remote_ranks_fix = ""
         self.may_have_restarted = True
         self.socket_error: ConfigError | None = None
 
@@ -173,8 +172,8 @@ class RankSet:
     def _add(self, number: int) -> None:
         router = self._wiring.router
         holder = router.add_holder(self._spec.address, self._model, number)
-        stream = EventStream(router, holder, self._counters, self._format, self._restarted)
-        subscription = Subscription(stream, self._counters, self._format, self._wiring.sockets.context)
+        stream = EventStream(router, holder, self._counters, self._decode, self._restarted)
+        subscription = Subscription(stream, self._wiring.sockets.context)
         self.by_number[number] = Rank(holder, subscription, Health(self.last_check))
         self._changed()
 

@@ -6,27 +6,28 @@ from contextlib import suppress
 import zmq
 
 from extproc import addresses
+from extproc.engines.kv_batch import rank_of
 from extproc.fleet.endpoint import Endpoint
 from extproc.logs import fields, log
 
 
-class Senders:
+class SharedListener:
     """Finds the endpoint that sent a batch, by a topic `kv@HOST[:PORT]@MODEL` or else by its IP address."""
 
     def __init__(self, endpoints: Mapping[str, Endpoint]) -> None:
-        self.endpoints = endpoints
+        self._endpoints = endpoints
         self.stray_batches = 0
         self._by_name: dict[str, Endpoint | None] = {}
 
     def refresh(self) -> None:
         self._by_name = {}
-        for endpoint in self.endpoints.values():
+        for endpoint in self._endpoints.values():
             places = (endpoint.address, endpoint.target)
             for name in {*places, *(addresses.split(place)[0] for place in places)}:
                 # A host that has two endpoints identifies neither.
                 self._by_name[name] = None if name in self._by_name else endpoint
 
-    def find(self, topic: bytes, peer: str) -> Endpoint | None:
+    def _find(self, topic: bytes, peer: str) -> Endpoint | None:
         named = topic.decode(errors="replace").split("@")[1:2]
         endpoint = self._by_name.get(named[0]) if named else None
         # A topic with a port names one engine for certain, even one that is not in the pool.
@@ -41,11 +42,6 @@ class Senders:
             self.stray_batches += 1
         return endpoint
 
-
-class SharedListener:
-    def __init__(self, senders: Senders) -> None:
-        self._senders = senders
-
     def connected(self) -> None:
         """Does nothing, since the sender is not known before its first batch."""
 
@@ -54,23 +50,19 @@ class SharedListener:
         with suppress(zmq.ZMQError):
             descriptor = int(frames[0].get(zmq.SRCFD))
             peer = str(frames[0].get("Peer-Address"))
-        endpoint = self._senders.find(frames[0].bytes, peer)
+        endpoint = self._find(frames[0].bytes, peer)
         if endpoint is None:
             return
         ranks = endpoint.ranks
-        rank = (
-            next(iter(ranks.values()))
-            if len(ranks) == 1
-            else ranks.get(endpoint.engine.events.rank_of(frames[-1].buffer))
-        )
+        rank = ranks.get(rank_of(frames[-1].buffer) if len(ranks) > 1 else next(iter(ranks)))
         if rank is None:
-            self._senders.stray_batches += 1
+            self.stray_batches += 1
         elif rank.socket is None:
             rank.subscription.descriptor = descriptor
             rank.subscription.receive(frames)
 
     def disconnected(self, descriptor: int) -> None:
-        for endpoint in self._senders.endpoints.values():
+        for endpoint in self._endpoints.values():
             for rank in endpoint.ranks.values():
                 if rank.subscription.descriptor == descriptor:
                     rank.subscription.descriptor = None

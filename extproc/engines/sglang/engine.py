@@ -7,7 +7,7 @@ from extproc.engines.adapter import EngineMetrics, EventSource, Fixes, ServedNam
 from extproc.engines.calls import NO_SUCH_ROUTE, EngineCalls, EngineError, OptionalRoute
 from extproc.engines.engine import Engine
 from extproc.engines.kinds import HEALTH_PATH
-from extproc.engines.sglang.kv_wire import SglangEvents
+from extproc.engines.sglang.kv_wire import decode_batch
 from extproc.engines.sglang.metrics import read_metrics
 from extproc.engines.sglang.server_info import ServerInfo
 from scorer.prompts.settings import release_of
@@ -68,7 +68,7 @@ class _SglangUsageReader(UsageReader):
 class SglangEngine(Engine):
     kind = "sglang"
     is_unready_in_pauses = True
-    events = SglangEvents()
+    decode_events = staticmethod(decode_batch)
     fixes = SGLANG_FIXES
     tool_options: Mapping[str, object] = {}
     """With a choice of `none`, SGLang would drop the tools."""

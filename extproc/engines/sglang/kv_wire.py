@@ -12,8 +12,8 @@ from typing import Any
 
 import msgspec
 
-from extproc.engines.adapter import EventFormat
-from extproc.engines.kv_batch import BAD_INPUT, MAX_BLOCK_SIZE, UINT64, Batch, id_packer, read_one_by_one
+from extproc.engines import kv_batch
+from extproc.engines.kv_batch import BAD_INPUT, MAX_BLOCK_SIZE, UINT64, AllBlocksCleared, Batch, id_packer
 from scorer.events import GPU, Cleared, Removed, Stored
 from scorer.index.keys import TOKEN_BYTES
 
@@ -32,7 +32,7 @@ class _SaltField(msgspec.Struct, gc=False):
 
 
 # Field order is that of the array encoding.
-class _PagesStored(msgspec.Struct, tag="BlockStored", gc=False):
+class BlockStored(msgspec.Struct, tag=True, gc=False):
     block_hashes: msgspec.Raw
     parent_block_hash: int | None = None
     token_ids: tuple[int | tuple[int, int], ...] = ()
@@ -45,59 +45,27 @@ class _PagesStored(msgspec.Struct, tag="BlockStored", gc=False):
     ownership: str | None = None
 
 
-class _PagesRemoved(msgspec.Struct, tag="BlockRemoved", gc=False):
+class BlockRemoved(msgspec.Struct, tag=True, gc=False):
     block_hashes: msgspec.Raw
     medium: str | None = None
     ownership: str | None = None
 
 
-class _PagesCleared(msgspec.Struct, tag="AllBlocksCleared", gc=False):
-    pass
-
-
-class _PagesStoredArray(_PagesStored, tag="BlockStored", array_like=True):
-    pass
-
-
-class _PagesRemovedArray(_PagesRemoved, tag="BlockRemoved", array_like=True):
-    pass
-
-
-class _PagesClearedArray(_PagesCleared, tag="AllBlocksCleared", array_like=True):
-    pass
-
-
-_Wire = _PagesStored | _PagesRemoved | _PagesCleared
-
-
-class _PagesBatch(msgspec.Struct, array_like=True):
-    ts: float
-    events: list[_Wire]
-    rank: int | None = None
-
-
-_decode_map_batch = msgspec.msgpack.Decoder(_PagesBatch).decode
-_decode_map = msgspec.msgpack.Decoder(_Wire).decode
-_decode_array = msgspec.msgpack.Decoder(_PagesStoredArray | _PagesRemovedArray | _PagesClearedArray).decode
+_read = kv_batch.WireReader(BlockStored | BlockRemoved | AllBlocksCleared).read
 _decode_numbers = msgspec.msgpack.Decoder(list[int]).decode
 
 
 def decode_batch(payload: bytes) -> Batch:
-    """Raises `MalformedBatch` if the payload cannot be read at all."""
-    try:
-        whole = _decode_map_batch(payload)
-        batch, wires = Batch(whole.ts, whole.rank, [], {}), whole.events
-    except BAD_INPUT:
-        batch, wires = read_one_by_one(payload, _decode_map, _decode_array)
+    batch, wires = _read(payload)
     chains: list[list[Stored]] = []
     for wire in wires:
         try:
-            if isinstance(wire, _PagesCleared):
+            if isinstance(wire, AllBlocksCleared):
                 batch.events.append(Cleared())
                 batch.count("cleared")
             elif wire.ownership is not None:
                 batch.count("unknown")  # SGLang asks that we skip a storage backend that we do not know.
-            elif isinstance(wire, _PagesRemoved):
+            elif isinstance(wire, BlockRemoved):
                 batch.events.append(Removed(_hashes(wire.block_hashes), _tier(wire.medium)))
                 batch.count("removed")
             else:
@@ -111,7 +79,7 @@ def decode_batch(payload: bytes) -> Batch:
                     chains.append([event])
                     batch.events.append(event)
         except BAD_INPUT:
-            batch.lost_removal |= isinstance(wire, _PagesRemoved)
+            batch.lost_removal |= isinstance(wire, BlockRemoved)
             batch.count("malformed")
     for first, *rest in chains:
         if rest:
@@ -121,11 +89,7 @@ def decode_batch(payload: bytes) -> Batch:
     return batch
 
 
-class SglangEvents(EventFormat):
-    decode_batch = staticmethod(decode_batch)
-
-
-def _stored(wire: _PagesStored) -> Stored:
+def _stored(wire: BlockStored) -> Stored:
     hashes, salt = _hashes(wire.block_hashes), wire.cache_salt
     ids: Sequence[Any] = wire.token_ids
     if not 0 < wire.block_size <= MAX_BLOCK_SIZE or not 0 < len(ids) == len(hashes) * wire.block_size:

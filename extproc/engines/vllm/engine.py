@@ -9,7 +9,6 @@ from extproc.config.values import MAX_RANKS
 from extproc.engines.adapter import EngineMetrics, EventSource, Fixes
 from extproc.engines.calls import EngineError
 from extproc.engines.engine import Engine
-from extproc.engines.vllm.kv_wire import VllmEvents
 from extproc.engines.vllm.metrics import read_metrics
 from scorer.prompts import Api
 from scorer.prompts.settings import release_of
@@ -60,7 +59,6 @@ class _Rendered(msgspec.Struct):
 
 class VllmEngine(Engine):
     kind = "vllm"
-    events = VllmEvents()
     fixes = VLLM_FIXES
     _has_answered_version = False
 

@@ -6,9 +6,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from extproc.engines.adapter import EventFormat
-from extproc.engines.kv_batch import BAD_INPUT, MAX_BLOCK_SIZE, UINT64, id_packer, read_one_by_one
-from extproc.engines.kv_batch import Batch as Batch
+from extproc.engines import kv_batch
+from extproc.engines.kv_batch import BAD_INPUT, MAX_BLOCK_SIZE, UINT64, AllBlocksCleared, Batch, id_packer
 from scorer.events import GPU, Attention, Cleared, MediaRange, Removed, Stored
 
 _Hash = int | bytes
@@ -52,28 +51,6 @@ class BlockRemoved(msgspec.Struct, tag=True, gc=False):
     locality: str | None = None
 
 
-class AllBlocksCleared(msgspec.Struct, tag=True, gc=False):
-    pass
-
-
-class _StoredArray(BlockStored, tag="BlockStored", array_like=True):
-    pass
-
-
-class _RemovedArray(BlockRemoved, tag="BlockRemoved", array_like=True):
-    pass
-
-
-class _ClearedArray(AllBlocksCleared, tag="AllBlocksCleared", array_like=True):
-    pass
-
-
-class _MapBatch(msgspec.Struct, array_like=True):
-    ts: float
-    events: list[BlockStored | BlockRemoved | AllBlocksCleared]
-    rank: int | None = None
-
-
 # These take only the hashes that vLLM sends by default, which need no conversion.
 class _UsualStored(BlockStored, tag="BlockStored"):
     block_hashes: list[_Unsigned]  # type: ignore[assignment]
@@ -84,20 +61,11 @@ class _UsualRemoved(BlockRemoved, tag="BlockRemoved"):
     block_hashes: tuple[_Unsigned, ...]  # type: ignore[assignment]
 
 
-class _UsualBatch(msgspec.Struct, array_like=True, gc=False):
-    ts: float
-    events: list[_UsualStored | _UsualRemoved]
-    rank: int | None = None
-
-
-_decode_usual_batch = msgspec.msgpack.Decoder(_UsualBatch).decode
-_decode_map_batch = msgspec.msgpack.Decoder(_MapBatch).decode
-_decode_map = msgspec.msgpack.Decoder(BlockStored | BlockRemoved | AllBlocksCleared).decode
-_decode_array = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray).decode
+_decode_usual_batch = msgspec.msgpack.Decoder(kv_batch.Envelope[_UsualStored | _UsualRemoved]).decode
+_read = kv_batch.WireReader(BlockStored | BlockRemoved | AllBlocksCleared).read
 
 
 def decode_batch(payload: bytes) -> Batch:
-    """Raises `MalformedBatch` if the payload cannot be read at all."""
     wires: Sequence[Any]
     try:
         usual = _decode_usual_batch(payload)
@@ -144,17 +112,9 @@ def decode_batch(payload: bytes) -> Batch:
     return batch
 
 
-class VllmEvents(EventFormat):
-    decode_batch = staticmethod(decode_batch)
-
-
 def _read_any(payload: bytes) -> tuple[Batch, Sequence[Any]]:
     """Reads every encoding, and turns the hashes into unsigned numbers."""
-    try:
-        whole = _decode_map_batch(payload)
-        batch, wires = Batch(whole.ts, whole.rank, [], {}), whole.events
-    except BAD_INPUT:
-        batch, wires = read_one_by_one(payload, _decode_map, _decode_array)
+    batch, wires = _read(payload)
     for wire in wires:
         if not isinstance(wire, AllBlocksCleared):
             wire.block_hashes = [_hash(each) for each in wire.block_hashes]

@@ -6,8 +6,7 @@ import pytest
 from aiohttp.test_utils import TestServer as Server
 
 from extproc.config.schema import Config
-from extproc.engines.calls import EngineError
-from extproc.engines.connections import Connections
+from extproc.engines.calls import Connections, EngineError
 from extproc.errors import ConfigError
 from fleetsim.server.transfer.sidecar import FakeSidecar, write_certificate
 from fleetsim.stack import free_port

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extproc.engines.sglang.kv_wire import SglangEvents, decode_batch
+from extproc.engines.kv_batch import MalformedBatch
+from extproc.engines.sglang.kv_wire import decode_batch
 from scorer import BlockIndex, cached_tokens, score
 from tests.blocks import MODEL, hashes_of, ids, request_of
 
@@ -127,7 +128,8 @@ def test_only_an_unreadable_removal_loses_the_batch():
     assert (batch.counts, batch.lost_removal) == ({"malformed": 4, "unknown": 1, "stored": 1}, False)
     for hashes in ("x", [1.5], None, [[1]]):
         assert decode(remove(1) | {"block_hashes": hashes}).lost_removal
-    assert SglangEvents().decode(b"\xc1") is None
+    with pytest.raises(MalformedBatch):
+        decode_batch(b"\xc1")
 
 
 _VALUES = st.recursive(

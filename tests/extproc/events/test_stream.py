@@ -4,10 +4,9 @@ import msgspec
 import pytest
 
 from extproc.engines.adapter import RankWork
-from extproc.engines.sglang.kv_wire import SglangEvents
-from extproc.engines.vllm.kv_wire import VllmEvents
-from extproc.events.counters import EventCounters
-from extproc.events.stream import EventStream, ReplayEnd
+from extproc.engines.sglang import kv_wire as sglang
+from extproc.engines.vllm import kv_wire as vllm
+from extproc.events.stream import EventCounters, EventStream, ReplayEnd
 from extproc.fleet.health.machine import Health
 from extproc.fleet.health.signals import Polled, State, Unannounced
 from fleetsim.server import FakeSettings
@@ -34,7 +33,7 @@ class Rig:
     def __init__(self, has_replay):
         self.router, self.counters, self.now = Router(), EventCounters(), 0.0
         self.holder = self.router.add_holder("a:1", MODEL)
-        self.stream = EventStream(self.router, self.holder, self.counters, VllmEvents(), lambda: None)
+        self.stream = EventStream(self.router, self.holder, self.counters, vllm.decode_batch, lambda: None)
         self.health, self.running = Health(State.HEALTHY), 0
         self.asked = []
         if has_replay:
@@ -85,7 +84,7 @@ class Rig:
         self.running = requests
 
     def drop(self):
-        self.stream.disconnected(self.now)
+        self.stream.disconnected()
 
     def wait(self, seconds):
         self.now += seconds
@@ -287,7 +286,7 @@ def test_before_any_event_only_long_prompts_make_a_connection_look_stuck(tokens,
 @pytest.mark.parametrize(("unannounced", "cached"), [(0, [0]), (3, [])])
 def test_sglangs_counters_alone_prove_no_stall(unannounced, cached):
     rig = Rig(has_replay=False)
-    rig.stream = EventStream(rig.router, rig.holder, rig.counters, SglangEvents(), lambda: None)
+    rig.stream = EventStream(rig.router, rig.holder, rig.counters, sglang.decode_batch, lambda: None)
     rig.raw(0, encode_pages([stored(prompt(0))], FakeSettings()))
     rig.scrape(*[(0, 1)] * 3, (1000, 1))
     rig.unannounced(unannounced)
