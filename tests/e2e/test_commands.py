@@ -85,7 +85,7 @@ def test_doctor_passes_a_good_pool_and_names_each_fix_for_a_bad_one():
         flags = ["doctor", "--model", "tiny", "--tokenizer", stack.tokenizer]
         good = stack.start_fakes(1, ranks=2, block_size=64)[0]
         result = run(*flags, "--endpoint", good.address)
-        assert (result.returncode, len(re.findall(" ok ", result.stdout))) == (0, 13), result.stdout
+        assert (result.returncode, len(re.findall(" ok ", result.stdout))) == (0, 14), result.stdout
 
         faults = {
             f"127.0.0.1:{free_port()}": "reachable +FAIL.*--host",
