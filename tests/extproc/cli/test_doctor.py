@@ -121,3 +121,24 @@ async def test_an_embedding_model_is_not_told_to_cache_prefixes(folder, monkeypa
     assert findings["events"].result == result
     assert ("`expect_events: false`" in (findings["events"].fix or "")) is expect_events
     assert "--enable-prefix-caching" not in " ".join(doctor_lines(list(findings.values())))
+
+
+async def test_each_version_is_checked_by_its_own_name_and_an_unserved_target_fails(folder):
+    templates = {"v1": CHATML, "v2": "Be kind. " + CHATML}
+    async with AsyncExitStack() as stack:
+        fakes = [
+            await stack.enter_async_context(
+                FakeVllm(FakeSettings(tokenizer=folder, chat_template=template, aliases=(name,)))
+            )
+            for name, template in templates.items()
+        ]
+        models = [
+            {"name": name, "tokenizer": folder, "chat_template": each} for name, each in templates.items()
+        ]
+        rewrites = [{"model": "tiny", "to": ["v1", "v2", "v3"]}]
+        endpoints = [each.address for each in fakes]
+        config = Config.model_validate({"models": models, "rewrites": rewrites, "endpoints": endpoints})
+        findings = await doctor._examine(config, load_models(config))
+    failures = [(each.check, each.found) for each in findings if each.result == "FAIL"]
+    assert failures == [("rewrites", "tiny is rewritten to v3, which no endpoint lists")]
+    assert [each.result for each in findings if each.check in ("chat", "prediction")] == ["ok"] * 4
