@@ -13,15 +13,18 @@ from typing import Any
 
 import click
 
-from bench import peers
+from bench import command_rows, peers
 from bench.agents import agent_rows
 from bench.index import engine_rows, index_rows
 from bench.report import joined, machine, save
-from bench.requests import cost_rows, duplex_row, rate_rows, scale_rows, tail_rows
+from bench.requests import api_rows, cost_rows, duplex_row, queue_row, rate_rows, scale_rows, tail_rows
 from bench.requests.sides import SIDES
 from bench.run import Run, RunOptions
 
-_ONE_BY_ONE = (agent_rows, engine_rows, index_rows, duplex_row, rate_rows, tail_rows, scale_rows)
+_ONE_BY_ONE = (
+    *(agent_rows, api_rows, engine_rows, index_rows, duplex_row, rate_rows, tail_rows, scale_rows),
+    *(queue_row, command_rows),
+)
 """The modules whose rows share no sides. Each has `ROWS`, and `measure(run, row)`."""
 ROWS = (*cost_rows.ROWS, *cost_rows.GEMMA_ROWS, *(row for module in _ONE_BY_ONE for row in module.ROWS))
 _LAST = ("events-one-hash", "events-short", "events-decode", "lookup", "index-10x", *scale_rows.ROWS)
@@ -78,7 +81,7 @@ def _measure(run: Run, rows: list[str]) -> None:
 @click.option(
     "--baseline",
     type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
-    help="Another checkout of prefixroute, to run beside this one in the per-request rows.",
+    help="Another checkout of prefixroute, to run beside this one.",
 )
 @click.option(
     "--peers",

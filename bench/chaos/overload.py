@@ -2,6 +2,9 @@
 
 It first measures how many new 32 kB prompts a second the router can score. It then sends a multiple of
 that rate, on a fixed schedule, to Envoy alone and to Envoy with the router in each body mode.
+
+The router tokenizes each prompt whole, but the prompt asks to be cut to 15 tokens. So this overloads the
+tokenizer, and neither the index, the queue nor the engines.
 """
 
 import asyncio
@@ -110,7 +113,8 @@ def main(times: float, seconds: float) -> None:
     """Exit with 1 if the router adds more than 0.25 s to the median wait, or a request fails."""
     scored_per_second = capacity()
     rate = times * scored_per_second
-    click.echo(f"The router scores {scored_per_second:.0f} prompts a second. Sending {rate:.0f} a second.\n")
+    click.echo(f"The router scores {scored_per_second:.0f} prompts a second. Sending {rate:.0f} a second.")
+    click.echo("Each has 32 kB of new text, which is tokenized whole and then cut to 15 tokens.\n")
     click.echo("| Setup | Sent | Failed | Scored | Median wait | p99 |\n|---|---|---|---|---|---|")
     outcomes = {}
     for setup in Setup:

@@ -3,8 +3,9 @@
 import asyncio
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from itertools import pairwise
+from pathlib import Path
 from typing import cast
 
 import msgspec
@@ -16,6 +17,7 @@ from bench.meter import ProcessMeter
 from bench.peers import ROOT
 from bench.report import InvalidRun, Samples, Target, ratios, scaled
 from bench.requests.jobs import MODEL
+from bench.requests.sides import BASELINE, OURS
 from bench.run import Run, in_turn
 from fleetsim.stack import Stack
 
@@ -31,8 +33,13 @@ _METRICS_PAGE = ROOT / "tests/data/vllm-recordings/metrics.txt"
 
 
 def measure(run: Run, row: str) -> None:
-    with run.row(row), ExitStack() as stack:
-        (_busy_engines if row == "busy-engines" else _one_token_pages)(run, stack)
+    if row == "one-token-pages":
+        with run.row(row), ExitStack() as stack:
+            _one_token_pages(run, stack)
+        return
+    for name in (OURS, BASELINE) if run.options.baseline else (OURS,):
+        with run.row(f"{row}, {name}"), ExitStack() as stack:
+            _busy_engines(run, stack, name)
 
 
 def _sender(run: Run, stack: ExitStack, kind: type[BusyEngine], engines: int, tokens: int) -> TrafficSender:
@@ -81,7 +88,7 @@ async def _close(servers: list[asyncio.Server]) -> None:
         server.close()
 
 
-def _busy_engines(run: Run, stack: ExitStack) -> None:
+def _busy_engines(run: Run, stack: ExitStack, name: str) -> None:
     sender = _sender(run, stack, BusyEngine, _BUSY_ENGINES, _BUSY_CACHE_TOKENS)
     engines, page = len(sender.engines), _METRICS_PAGE.read_bytes()
     scrapes: list[list[float]] = [[] for _ in range(engines)]
@@ -91,8 +98,11 @@ def _busy_engines(run: Run, stack: ExitStack) -> None:
         {"address": f"127.0.0.1:{server.sockets[0].getsockname()[1]}", "events": url}
         for server, url in zip(servers, sender.urls, strict=True)
     ]
-    models = [{"name": MODEL, "tokenizer": run.options.tokenizer}]
-    router = stack.enter_context(Stack()).start_router(endpoints, True, models=models)
+    tokenizer = Path(run.options.tokenizer)
+    models = [{"name": MODEL, "tokenizer": str(tokenizer.resolve() if tokenizer.exists() else tokenizer)}]
+    # `python -m` imports from the working directory first.
+    with chdir(run.options.baseline if name == BASELINE and run.options.baseline else "."):
+        router = stack.enter_context(Stack()).start_router(endpoints, True, models=models)
     meter = ProcessMeter(router.pid)
     sender.wait_for_subscribers()
     _send_in_bursts(run, sender, meter, sender.engines[0].steps_to_fill, _BURST_BATCHES // engines + 1)
@@ -104,7 +114,7 @@ def _busy_engines(run: Run, stack: ExitStack) -> None:
     cores: Samples = []
     poll_cores: Samples = []
     ages: Samples = []
-    with run.profiled("busy-engines", router.pid):
+    with run.profiled(f"busy-engines-{name}", router.pid):
         for _ in range(run.options.repeats):
             batches = sender.encode(steps)
             time.sleep(1)
@@ -127,6 +137,7 @@ def _busy_engines(run: Run, stack: ExitStack) -> None:
     run.report.add_row(
         "Events and polls of busy engines",
         {
+            "Router": name,
             "Engines": str(engines),
             "Cores": cores,
             "Of these, polls": poll_cores,
@@ -134,6 +145,8 @@ def _busy_engines(run: Run, stack: ExitStack) -> None:
             "Oldest load report, s": ages,
         },
     )
+    if name == BASELINE:
+        return
     run.report.targets += [
         Target("Busy engines whose events and polls take half a core", per_half_core, 200, False, ""),
         Target(f"Oldest load report with {engines} busy engines", ages, 1, unit=" s"),

@@ -27,10 +27,11 @@ from bench.requests.sides import (
 from bench.run import Run, in_turn
 
 ROWS = {
-    f"{kind}-{size}": (size, kind == "shared")
+    f"{kind}-{size}": (size, kind == "shared", 0)
     for kind in ("shared", "new")
     for size in ("2k", "32k", "400k", "8000-tokens")
-}
+} | {"streamed-2k": ("2k", True, 16)}
+"""The size of the chat, whether it has a shared prefix, and the chunks of a streamed answer."""
 GEMMA_ROWS = {"gemma-2k": "new-2k", "gemma-32k": "new-32k", "gemma-400k": "new-400k"}
 
 _ROUTER_CPU, _CPU = "Router CPU", "CPU with Envoy"
@@ -56,19 +57,21 @@ def _shared(*limits: float) -> dict[str, float]:
 
 
 _ON_NEW_TEXT = dict.fromkeys(("new-2k", "new-32k", "new-400k"), 1.0)
-_PEER, _OWN = "Envoy and prefixroute over vllm-router", "prefixroute over its floor and the baseline"
-_PEER_CPU = _shared(1.6, 0.4, 0.17) | {"new-32k": 1, "new-400k": 1}
+_PEER, _OWN = "CPU over vllm-router's", "CPU over the baseline's"
+_LATENCY, _FLOORS = "p50, over vllm-router's", "Router CPU, over its floor"
+_PEER_CPU = _shared(1.3, 0.4, 0.17) | {"new-32k": 1, "new-400k": 1}
 _PEER_P50 = _ON_NEW_TEXT | {"shared-32k": 0.5, "shared-400k": 0.2}
 _FLOOR_CPU = {"shared-2k": 1.5, "shared-32k": 1.6, "shared-8000-tokens": 3, "new-8000-tokens": 3}
 _RATIOS = (
-    _Ratio(_CPU, NGHTTP2, VLLM_ROUTER, _PEER, "nghttp2 over vllm-router", _PEER_CPU),
-    _Ratio(_CPU, OURS, VLLM_ROUTER, _PEER, "grpcio over vllm-router", {}),
-    _Ratio("p50", NGHTTP2, VLLM_ROUTER, _PEER, "nghttp2 over vllm-router", _PEER_P50),
-    _Ratio("p50", OURS, VLLM_ROUTER, _PEER, "grpcio over vllm-router", {}),
-    _Ratio(_ROUTER_CPU, NGHTTP2, NGHTTP2_FLOOR, _OWN, "nghttp2 over its floor", {}),
-    _Ratio(_ROUTER_CPU, OURS, FLOOR, _OWN, "grpcio over its floor", _FLOOR_CPU),
+    _Ratio(_ROUTER_CPU, OURS, BASELINE, _OWN, "grpcio over the baseline", dict.fromkeys(ROWS, 1.0)),
     _Ratio(_CPU, NGHTTP2, BASELINE, _OWN, "nghttp2 over the baseline", _shared(0.75, 0.75, 0.75)),
-    _Ratio(_ROUTER_CPU, OURS, BASELINE, _OWN, "grpcio over the baseline", dict.fromkeys(ROWS, 1.05)),
+    _Ratio(_CPU, OURS, VLLM_ROUTER, _PEER, "grpcio over vllm-router", _shared(2.4, 0.7, 0.2)),
+    _Ratio(_CPU, NGHTTP2, VLLM_ROUTER, _PEER, "nghttp2 over vllm-router", _PEER_CPU),
+    _Ratio(_CPU, BASELINE, VLLM_ROUTER, _PEER, "the baseline over vllm-router", {}),
+    _Ratio("p50", OURS, VLLM_ROUTER, _LATENCY, "grpcio over vllm-router", {}),
+    _Ratio("p50", NGHTTP2, VLLM_ROUTER, _LATENCY, "nghttp2 over vllm-router", _PEER_P50),
+    _Ratio(_ROUTER_CPU, OURS, FLOOR, _FLOORS, "grpcio over its floor", _FLOOR_CPU),
+    _Ratio(_ROUTER_CPU, NGHTTP2, NGHTTP2_FLOOR, _FLOORS, "nghttp2 over its floor", {}),
 )
 _IDLE_SECONDS = 2.0
 
@@ -101,9 +104,9 @@ def measure_gemma(run: Run, rows: Sequence[str]) -> None:
 
 
 def _measure_row(run: Run, row: str, maker: JobMaker, sides: Mapping[str, Side], suffix: str) -> None:
-    size, is_shared = ROWS[row]
-    work = Work(int(size[:-1]) * 1000 if size.endswith("k") else maker.size_of(8000), is_shared)
-    title = f"{work}{suffix}" if size.endswith("k") else f"8,000 tokens, {work}{suffix}"
+    size, is_shared, chunks = ROWS[row]
+    work = Work(int(size[:-1]) * 1000 if size.endswith("k") else maker.size_of(8000), is_shared, chunks)
+    title = f"{'' if size.endswith('k') else '8,000 tokens, '}{work}{', streamed' * bool(chunks)}{suffix}"
     turns, tokens = interleave(run, maker, {name: (sides[name], work) for name in sides}, title)
     _add_rows(run, title, tokens, sides, turns)
     _add_ratios(run, row, title, turns)

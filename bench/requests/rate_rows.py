@@ -12,7 +12,7 @@ from bench.requests.sides import (
     RECOVERY_SECONDS,
     Side,
     TurnResult,
-    chosen_transports,
+    chosen_routers,
     started,
 )
 from bench.run import Run
@@ -34,7 +34,7 @@ def measure(run: Run, row: str) -> None:
     work = _WORKS[row]
     with started(run, ENVOY) as alone:
         p99_alone = cache(lambda rate: percentile(_turn(run, alone, work, rate).latencies, 0.99))
-        for name in chosen_transports(run):
+        for name in chosen_routers(run):
             with run.row(f"{row}, {name}"), started(run, name) as side, run.profiled(row, side.pid):
                 side.hold(run.jobs.prefixes(work))
                 side.measure(run.jobs.make(work, 32))

@@ -341,6 +341,12 @@ def chosen_transports(run: Run) -> dict[str, str]:
     return {name: transport for name, transport in TRANSPORT_OF.items() if name in run.options.sides}
 
 
+def chosen_routers(run: Run) -> list[str]:
+    """Our sides that `--sides` includes, and the baseline if there is one."""
+    has_baseline = bool(run.options.baseline) and BASELINE in run.options.sides
+    return [*chosen_transports(run), *[BASELINE] * has_baseline]
+
+
 @contextmanager
 def started(
     run: Run,

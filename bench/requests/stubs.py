@@ -95,6 +95,8 @@ class StubPool:
         self.engines = [StubEngine(self._context, blocks // endpoints) for _ in range(endpoints)]
         self.sends_events = sends_events
         self.jobs: dict[int, BenchJob] = {}
+        self.tokenized: dict[bytes, list[int]] = {}
+        """The answers of /tokenize, by the request's body."""
         self.renders = self.hits = self.cached_tokens = 0
 
     @property
@@ -179,6 +181,9 @@ class _StubConnection(asyncio.Protocol):
 
     def _answer(self, parts: list[bytes]) -> None:
         path = parts[0][:200].split(b" ", 2)[1]
+        if path == b"/tokenize" and (ids := self._pool.tokenized.get(b"".join(parts).split(b"\r\n\r\n")[1])):
+            self._transport.write(_response(msgspec.json.encode({"tokens": ids})))
+            return
         if not path.startswith((PATH.encode(), b"/v1/completions")):
             self._transport.write(self._engine.pages.get(path, _NOT_FOUND))
             return

@@ -1,18 +1,22 @@
 """The benchmark runs, and its checks can fail. No figure is judged here."""
 
+import json
 import subprocess
 import sys
 
 import pytest
 
+from bench.agents.runs import AgentRun
 from bench.publish import filled
 from bench.report import InvalidRun, Report, Target, joined, load
+from bench.requests import api_rows
 from bench.requests.jobs import Work
 from bench.requests.rate_rows import highest_rate
 from bench.requests.sides import BASELINE, OURS, started
 from bench.run import Run, RunOptions
 from extproc.errors import ConfigError
 from fleetsim.tiny_model import write_tiny_model
+from scorer.prompts import parse_body
 from tests.tools import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
@@ -44,6 +48,15 @@ def test_prints_figures_and_leaves_a_missing_peer_unjudged(tmp_path):
     for target in report.targets:
         needs_peer = "vllm-router" in target.what or "Dynamo" in target.what
         assert (target.result == "not measured") == needs_peer
+
+
+@pytest.mark.parametrize("row", ["api-messages", "api-responses"])
+def test_each_api_is_timed_on_the_whole_of_the_same_run(tiny_model, row):
+    case, chat = api_rows._CASES[row], json.loads(AgentRun(0).body(3))
+    body = parse_body(case.path, json.dumps(case.convert(chat)).encode())
+    text = tiny_model.decode(tiny_model.read(body).prompts[0].tokens.tolist())
+    assert all(message["content"] in text for message in chat["messages"])
+    assert all(tool["function"]["name"] in text for tool in chat["tools"])
 
 
 @pytest.mark.parametrize("most", [0, 60, 100, 400, 1000, 3000])
