@@ -58,7 +58,7 @@ class Assembly:
         metrics.open_prefills.set_function(self.prefill_calls.__len__)
         is_direct = config.disaggregation == "direct"
         dispatcher: Dispatcher = (
-            DirectDispatcher(config, fleet, self.scheduler, self.prefill_calls, observers)
+            DirectDispatcher(config, self.scheduler, self.prefill_calls, observers)
             if is_direct
             else PlainDispatcher(config, observers)
         )

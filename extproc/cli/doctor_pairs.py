@@ -10,7 +10,6 @@ from extproc.cli.findings import Verdict, failed, judged, passed, skipped
 from extproc.config.schema import Config
 from extproc.engines.body import Changes, edited
 from extproc.engines.calls import EngineError
-from extproc.engines.sglang import rooms
 from extproc.engines.vllm import nixl
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
@@ -69,8 +68,10 @@ async def _check_pair(config: Config, fleet: Fleet, prefiller: Endpoint, decoder
             own = await prefiller.engine.send(prefiller.target, _PATH, fields, _SECONDS, rank)
         for_decoder = body
         if not named:
-            answer = await _send(fleet, prefiller, _with(body, nixl.prefill_changes(body, Api.COMPLETIONS)))
-            for_decoder = _with(body, nixl.decoder_fields(answer))
+            answer = await _send(
+                fleet, prefiller, _with(body, nixl.prefill_changes(body, Api.COMPLETIONS, {}))
+            )
+            for_decoder = _with(body, nixl.decoder_fields(answer, {}))
             if _names_itself_wrongly(answer, prefiller):
                 fix = "set VLLM_NIXL_SIDE_CHANNEL_HOST on the prefiller to its own address"
                 return failed("pair", "the prefiller tells decoders to pull from localhost", fix)
@@ -93,11 +94,12 @@ def _names_itself_wrongly(answer: bytes, prefiller: Endpoint) -> bool:
 
 
 async def _meet(fleet: Fleet, prefiller: Endpoint, decoder: Endpoint, body: bytes) -> None:
-    port = await rooms.bootstrap_port(fleet.connections.calls_for("prefill"), prefiller.target)
-    ranks = len(prefiller.ranks)
-    room = rooms.room_fields(prefiller.target, port, 0 if ranks > 1 else None, ranks)
+    engine, ranks = prefiller.engine, len(prefiller.ranks)
+    port = await engine.bootstrap_port(prefiller.target, _SECONDS)
+    room = engine.room_fields(prefiller.target, port, 0 if ranks > 1 else None, ranks)
+    asked = _with(body, {**room, **engine.prefill_changes(body, Api.COMPLETIONS, room)})
     legs = [
-        asyncio.create_task(_send(fleet, prefiller, _with(body, rooms.prefill_changes(room)))),
+        asyncio.create_task(_send(fleet, prefiller, asked)),
         asyncio.create_task(_send(fleet, decoder, _with(body, room))),
     ]
     try:

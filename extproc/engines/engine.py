@@ -13,6 +13,7 @@ import msgspec
 
 from extproc.config.schema import Role
 from extproc.engines.adapter import EngineMetrics, EventSource, Fixes, ServedName, Usage, UsageReader
+from extproc.engines.body import Changes
 from extproc.engines.calls import EngineCalls, EngineError
 from extproc.engines.kinds import KINDS, EngineKind, Kind
 from extproc.engines.vllm import kv_wire
@@ -110,6 +111,22 @@ class Engine(ABC):
     def accepts(self, prefiller: "Engine") -> bool:
         """Whether it can decode from that engine's KV cache."""
         return False
+
+    def prefill_changes(self, body: bytes, api: Api | None, edits: Changes) -> Changes:
+        """What a prefiller's body needs beyond the `edits` of both legs. Only kinds that pair have this."""
+        raise NotImplementedError
+
+    def decoder_fields(self, answer: bytes, edits: Changes) -> Changes:
+        """Where the prefiller goes first: what its answer tells the decoder. It may raise `EngineError`."""
+        raise NotImplementedError
+
+    def room_fields(self, target: str, port: int | None, position: int | None, ranks: int) -> Changes:
+        """Where both legs run at once: how they find each other. The arguments are the prefiller's."""
+        raise NotImplementedError
+
+    async def bootstrap_port(self, target: str, seconds: float) -> int:
+        """The port for `room_fields`."""
+        raise NotImplementedError
 
     def caches_alone(self, role: Role) -> bool:
         """Whether it computes and caches a one-token request that no other engine has a part in."""

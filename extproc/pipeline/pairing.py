@@ -1,5 +1,6 @@
-"""In a pool with roles: which engines may compute a prompt for which decoder."""
+"""In a pool with roles: which requests can be split, and which engines may compute a decoder's prompts."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from cachetools import FIFOCache
@@ -11,6 +12,40 @@ from scorer import Candidates, Holder
 
 NO_PREFILLER = "no prefiller for its decoder"
 _MAX_REMEMBERED = 256
+
+
+def can_split(fields: Mapping[str, object]) -> bool:
+    """Whether one pull can serve the request, and both engines would make the same prompt of it."""
+    if "token_ids" in fields and isinstance(sampling := fields.get("sampling_params"), dict):
+        fields = {**fields, **sampling}
+    prompt = fields.get("prompt")
+    has_several_prompts = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
+    return not (
+        has_several_prompts
+        or fields.get("n") not in (None, 1)
+        or fields.get("use_beam_search")
+        # The decoder needs the logits of the prompt itself for these.
+        or fields.get("prompt_logprobs") is not None
+        or fields.get("prompt_logprob_token_ids") is not None
+        or fields.get("echo")
+        # Only the decoder has the earlier turns.
+        or fields.get("previous_response_id")
+        or fields.get("background")
+        # How much these cut off depends on the output's limit, which differs between the legs.
+        or fields.get("truncate_prompt_tokens") == -1
+        or fields.get("truncation") == "auto"
+    )
+
+
+def needs_whole_engine(fields: Mapping[str, object]) -> bool:
+    """Whether the answer holds what only the engine that computes the prompt can give."""
+    start = fields.get("logprob_start_len")
+    starts = start if isinstance(start, list) else [start]
+    return bool(
+        (fields.get("return_logprob") and any(each not in (None, -1) for each in starts))
+        or (fields.get("echo") and type(fields.get("logprobs")) is int)
+        or fields.get("return_hidden_states")
+    )
 
 
 def can_pair(decoder: Endpoint, prefiller: Endpoint) -> bool:

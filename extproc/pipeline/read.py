@@ -18,7 +18,6 @@ from xxhash import xxh3_64_intdigest
 
 import scorer
 from extproc.config.schema import Config
-from extproc.engines.vllm.nixl import can_split, needs_whole_engine
 from extproc.fleet.eligibility import Need
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
@@ -27,6 +26,7 @@ from extproc.pipeline.constraints import need_of
 from extproc.pipeline.engine_tokenize import EngineTokenizer
 from extproc.pipeline.model_name import is_form, model_in_form, model_in_start
 from extproc.pipeline.overload import overload
+from extproc.pipeline.pairing import can_split, needs_whole_engine
 from extproc.pipeline.reading import BodyReading, Skim, skim
 from extproc.pipeline.request import (
     NO_HEADERS,

@@ -1,19 +1,26 @@
 """SGLang's HTTP routes, turned into the router's own types."""
 
+import secrets
 from collections.abc import Mapping
 
+import msgspec
+
+from extproc import addresses
 from extproc.config.schema import Role
 from extproc.engines.adapter import EngineMetrics, EventSource, Fixes, ServedName, Usage, UsageReader
+from extproc.engines.body import Changes
 from extproc.engines.calls import NO_SUCH_ROUTE, EngineCalls, EngineError, OptionalRoute
 from extproc.engines.engine import Engine
 from extproc.engines.kinds import HEALTH_PATH
 from extproc.engines.sglang.kv_wire import decode_batch
 from extproc.engines.sglang.metrics import read_metrics
 from extproc.engines.sglang.server_info import ServerInfo
+from scorer.prompts import Api
 from scorer.prompts.settings import release_of
 
 # SGLang's /health generates a token, and looks for the result only once a second.
 _HEALTH_SECONDS = 5.0
+_BOOTSTRAP_PORT = 8998
 # Prefillers and decoders refuse a request with no room, and up to 0.5.23 a data-parallel prefiller exits on
 # it. SGLang's own health check names this host, which is never dialled. Such a prompt is not cached.
 _NO_TRANSFER = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}
@@ -63,6 +70,10 @@ class _SglangUsageReader(UsageReader):
         if usage and self._needs_the_flag:
             self._engine.reports_hits = True
         return usage
+
+
+class _PortInfo(msgspec.Struct):
+    disaggregation_bootstrap_port: int | None = None
 
 
 class SglangEngine(Engine):
@@ -150,6 +161,28 @@ class SglangEngine(Engine):
         if mode == "prefill":
             return (release_of(self._info.version) or (0, 0)) >= (1, 0)
         return mode != "decode"
+
+    def room_fields(self, target: str, port: int | None, position: int | None, ranks: int) -> Changes:
+        """Both engines meet in a room at the prefiller's port. The room also tells the rank."""
+        # Prompt i of a list takes room + i, so rooms lie far apart and well below 2^63.
+        room = (1 + secrets.randbits(52)) * ranks + (position or 0)
+        host, port = addresses.split(target)[0], port or _BOOTSTRAP_PORT
+        fields = {"bootstrap_host": host, "bootstrap_port": port, "bootstrap_room": room}
+        return fields if position is None else fields | {"disagg_prefill_dp_rank": position}
+
+    def prefill_changes(self, body: bytes, api: Api | None, edits: Changes) -> Changes:
+        """A rank that the client names is meant for the decoder. `/generate` reads ours from the body."""
+        dropped = dict.fromkeys(("stream_options", "data_parallel_rank", "background"))
+        return {"stream": False, **dropped, "routed_dp_rank": edits.get("disagg_prefill_dp_rank")}
+
+    async def bootstrap_port(self, target: str, seconds: float) -> int:
+        try:
+            info = await self._calls.json(target, "/server_info", _PortInfo, seconds=seconds)
+        except EngineError as error:
+            if error.status not in (200, *NO_SUCH_ROUTE):
+                raise
+            return _BOOTSTRAP_PORT
+        return info.disaggregation_bootstrap_port or _BOOTSTRAP_PORT
 
     def accepts(self, prefiller: Engine) -> bool:
         return isinstance(prefiller, SglangEngine)

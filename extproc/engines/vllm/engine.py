@@ -9,6 +9,7 @@ from extproc.config.values import MAX_RANKS
 from extproc.engines.adapter import EngineMetrics, EventSource, Fixes
 from extproc.engines.calls import EngineError
 from extproc.engines.engine import Engine
+from extproc.engines.vllm import nixl
 from extproc.engines.vllm.metrics import read_metrics
 from scorer.prompts import Api
 from scorer.prompts.settings import release_of
@@ -61,6 +62,9 @@ class VllmEngine(Engine):
     kind = "vllm"
     fixes = VLLM_FIXES
     _has_answered_version = False
+
+    prefill_changes = staticmethod(nixl.prefill_changes)
+    decoder_fields = staticmethod(nixl.decoder_fields)
 
     def accepts(self, prefiller: Engine) -> bool:
         """NIXL's handshake compares a hash that covers the whole version. An unknown one may be equal."""

@@ -1,7 +1,5 @@
 """vLLM's NIXL handshake: the prefiller answers first, and its answer tells the decoder where to pull from."""
 
-from collections.abc import Mapping
-
 import msgspec
 
 from extproc.engines.body import Changes, edited, members
@@ -26,47 +24,13 @@ class _Offer(msgspec.Struct):
     do_remote_prefill: bool
 
 
-def can_split(fields: Mapping[str, object]) -> bool:
-    """Whether one pull can serve the request, and both engines would make the same prompt of it."""
-    if "token_ids" in fields and isinstance(sampling := fields.get("sampling_params"), dict):
-        fields = {**fields, **sampling}
-    prompt = fields.get("prompt")
-    has_several_prompts = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
-    return not (
-        has_several_prompts
-        or fields.get("n") not in (None, 1)
-        or fields.get("use_beam_search")
-        # The decoder needs the logits of the prompt itself for these.
-        or fields.get("prompt_logprobs") is not None
-        or fields.get("prompt_logprob_token_ids") is not None
-        or fields.get("echo")
-        # Only the decoder has the earlier turns.
-        or fields.get("previous_response_id")
-        or fields.get("background")
-        # How much these cut off depends on the output's limit, which differs between the legs.
-        or fields.get("truncate_prompt_tokens") == -1
-        or fields.get("truncation") == "auto"
-    )
-
-
-def needs_whole_engine(fields: Mapping[str, object]) -> bool:
-    """Whether the answer holds what only the engine that computes the prompt can give."""
-    start = fields.get("logprob_start_len")
-    starts = start if isinstance(start, list) else [start]
-    return bool(
-        (fields.get("return_logprob") and any(each not in (None, -1) for each in starts))
-        or (fields.get("echo") and type(fields.get("logprobs")) is int)
-        or fields.get("return_hidden_states")
-    )
-
-
-def own_params(edits: Changes) -> Changes:
+def _own_params(edits: Changes) -> Changes:
     """Our own parameters among a request's edits, such as its token ids. Both legs must keep them."""
     params = edits.get(FIELD)
     return params if isinstance(params, dict) else {}
 
 
-def prefill_changes(body: bytes, api: Api | None, own: Changes | None = None) -> Changes:
+def prefill_changes(body: bytes, api: Api | None, edits: Changes) -> Changes:
     """Asks for one token, and for the prompt's blocks to be kept."""
     changes: dict[str, object] = {"stream": False, "stream_options": None, "min_tokens": None}
     if api is Api.RESPONSES:
@@ -79,15 +43,15 @@ def prefill_changes(body: bytes, api: Api | None, own: Changes | None = None) ->
         changes["max_tokens"] = 1
         if "max_completion_tokens" in (members(body) or ()):
             changes["max_completion_tokens"] = 1
-    return changes | {FIELD: {**PREFILL_PARAMS, **(own or {})}}
+    return changes | {FIELD: {**PREFILL_PARAMS, **_own_params(edits)}}
 
 
-def decoder_fields(answer: bytes, own: Changes | None = None) -> dict[str, object]:
+def decoder_fields(answer: bytes, edits: Changes) -> dict[str, object]:
     """Each release adds parameters, so the prefiller's are copied whole."""
     try:
         params = msgspec.json.decode(answer, type=_PrefillAnswer).kv_transfer_params
         if len(params) <= _MAX_PARAMS_BYTES and msgspec.json.decode(params, type=_Offer).do_remote_prefill:
-            merged = own and edited(bytes(params), own)
+            merged = (own := _own_params(edits)) and edited(bytes(params), own)
             return {FIELD: msgspec.Raw(merged) if merged else params}
     except (msgspec.MsgspecError, ValueError, RecursionError):
         pass

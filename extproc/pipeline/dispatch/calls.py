@@ -5,8 +5,7 @@ from functools import partial
 from urllib.parse import quote
 from weakref import WeakKeyDictionary
 
-from extproc.engines.calls import EngineCalls, EngineError
-from extproc.engines.sglang import rooms
+from extproc.engines.calls import EngineError
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.pipeline.outcomes import Leg
@@ -30,6 +29,7 @@ _LEAST_OPEN_BYTES = 128 << 20
 _LOOK_SECONDS = 0.25
 # The proxy gives us half a second beyond the deadline for tokenizing.
 _WAIT_SECONDS = 0.3
+_ASK_SECONDS = 10.0
 
 
 class PrefillCalls:
@@ -92,24 +92,24 @@ class BootstrapPorts:
     def __init__(self) -> None:
         self._asked: WeakKeyDictionary[Endpoint, asyncio.Task[int | None]] = WeakKeyDictionary()
 
-    async def of(self, prefiller: Endpoint, calls: EngineCalls, ask_for_time: AskForTime | None) -> int:
+    async def of(self, prefiller: Endpoint, ask_for_time: AskForTime | None) -> int | None:
         """`ask_for_time` is None if the proxy gives none."""
         task = self._asked.get(prefiller)
         if task is None or (task.done() and task.result() is None):
-            task = self._asked[prefiller] = asyncio.create_task(_ask(calls, prefiller.target))
+            task = self._asked[prefiller] = asyncio.create_task(_ask(prefiller))
         if not task.done():
             if ask_for_time:
                 await ask_for_time()
-            await asyncio.wait([task], timeout=rooms.ASK_SECONDS if ask_for_time else _WAIT_SECONDS)
-        return (task.result() if task.done() else None) or rooms.DEFAULT_PORT
+            await asyncio.wait([task], timeout=_ASK_SECONDS if ask_for_time else _WAIT_SECONDS)
+        return task.result() if task.done() else None
 
     def forget(self, prefiller: Endpoint) -> None:
         self._asked.pop(prefiller, None)
 
 
-async def _ask(calls: EngineCalls, target: str) -> int | None:
+async def _ask(prefiller: Endpoint) -> int | None:
     try:
-        return await rooms.bootstrap_port(calls, target)
+        return await prefiller.engine.bootstrap_port(prefiller.target, _ASK_SECONDS)
     except EngineError:
         return None
 

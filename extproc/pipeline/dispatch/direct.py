@@ -12,10 +12,7 @@ from functools import partial
 from extproc.config.schema import Config
 from extproc.engines.body import Changes, edited
 from extproc.engines.calls import EngineError
-from extproc.engines.sglang import rooms
-from extproc.engines.vllm import nixl
 from extproc.fleet.endpoint import Endpoint
-from extproc.fleet.fleet import Fleet
 from extproc.logs import at_most_every, log
 from extproc.pipeline.dispatch.calls import BootstrapPorts, PrefillCalls
 from extproc.pipeline.dispatch.plain import answer
@@ -41,10 +38,9 @@ _OWN_REFUSAL_SECONDS = 1.0
 
 class DirectDispatcher:
     def __init__(
-        self, config: Config, fleet: Fleet, scheduler: Scheduler, calls: PrefillCalls, observers: Observers
+        self, config: Config, scheduler: Scheduler, calls: PrefillCalls, observers: Observers
     ) -> None:
         self._config = config
-        self._fleet = fleet
         self._scheduler = scheduler
         self._calls = calls
         self._emit = observers.emit
@@ -73,8 +69,9 @@ class DirectDispatcher:
             raise
 
     async def _prefill_first(self, request: Request, booked: Booked, must_end_at: float) -> Answer:
-        flight, failed, own = booked.flight, list[Endpoint](), nixl.own_params(request.edits)
-        asked = edited(request.raw, {**request.edits, **nixl.prefill_changes(request.raw, request.api, own)})
+        flight, failed, edits = booked.flight, list[Endpoint](), request.edits
+        engine = flight.leg.endpoint.engine
+        asked = edited(request.raw, {**edits, **engine.prefill_changes(request.raw, request.api, edits)})
         until = min(must_end_at, time.monotonic() + self._config.prefill_seconds)
         outcome = "unsplittable" if asked is None else "prefill_failed"
         while (leg := flight.prefill) and asked is not None:
@@ -83,7 +80,7 @@ class DirectDispatcher:
                 outcome = outcome if failed else "no_time" if seconds <= 0 else "overloaded"
                 break
             try:
-                offer = nixl.decoder_fields(await self._calls.start(leg, request, asked, seconds), own)
+                offer = engine.decoder_fields(await self._calls.start(leg, request, asked, seconds), edits)
             except EngineError as error:
                 _failed(flight, leg, error)
                 failed.append(leg.endpoint)
@@ -107,12 +104,12 @@ class DirectDispatcher:
     async def _prefill_beside(
         self, request: Request, booked: Booked, leg: Leg, ask_for_time: AskForTime
     ) -> Answer:
-        flight, prefiller = booked.flight, leg.endpoint
-        calls, has_time = self._fleet.connections.calls_for("prefill"), request.head.caller.hold_seconds
+        flight, prefiller, engine = booked.flight, leg.endpoint, leg.endpoint.engine
         position = prefiller.rank_position(leg.holder)
-        port = await self._ports.of(prefiller, calls, ask_for_time if has_time else None)
-        room = rooms.room_fields(prefiller.target, port, position, len(prefiller.ranks))
-        asked = edited(request.raw, {**request.edits, **rooms.prefill_changes(room)})
+        port = await self._ports.of(prefiller, ask_for_time if request.head.caller.hold_seconds else None)
+        room = engine.room_fields(prefiller.target, port, position, len(prefiller.ranks))
+        edits = {**request.edits, **room}
+        asked = edited(request.raw, {**edits, **engine.prefill_changes(request.raw, request.api, edits)})
         split = _answer(request, booked, room)
         if asked is None or split.body is None:
             raise Refused(400, "unreadable_body", "The request body is not a JSON object.")

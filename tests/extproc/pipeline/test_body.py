@@ -103,7 +103,7 @@ def test_a_broken_body_is_refused_only_if_it_may_name_a_host():
 def test_the_prefiller_is_asked_for_one_token_of_the_same_prompt():
     sent = b'{"tools":{"b":1.0,"a":2},"stream":true,"stream_options":{},'
     sent += b'"max_completion_tokens":9,"min_tokens":5}'
-    asked = edited(sent, nixl.prefill_changes(sent, Api.CHAT))
+    asked = edited(sent, nixl.prefill_changes(sent, Api.CHAT, {}))
     assert b'{"b":1.0,"a":2}' in asked
     limits = {"stream": False, "max_tokens": 1, "max_completion_tokens": 1}
     assert json.loads(asked) == {"tools": {"b": 1, "a": 2}, **limits, nixl.FIELD: nixl.PREFILL_PARAMS}
@@ -112,4 +112,4 @@ def test_the_prefiller_is_asked_for_one_token_of_the_same_prompt():
 @pytest.mark.parametrize("answer", [b"", b"{}", b'{"kv_transfer_params":{"do_remote_prefill":false}}'])
 def test_an_answer_with_nothing_to_pull_is_a_failure(answer):
     with pytest.raises(EngineError, match="NixlConnector"):
-        nixl.decoder_fields(answer)
+        nixl.decoder_fields(answer, {})
