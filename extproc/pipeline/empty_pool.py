@@ -25,11 +25,11 @@ def is_empty(fleet: Fleet, need: Need) -> bool:
 
 
 async def wait_for_engine(
-    fleet: Fleet, observers: Observers, request: Request, need: Need, ask_for_time: AskForTime
+    fleet: Fleet, observers: Observers, request: Request, need: Need, ttl: float, ask_for_time: AskForTime
 ) -> float:
     """Returns how much longer the request may be held, or raises `Refused`."""
     limits, started, reason = fleet.queue.limits, time.monotonic(), "left"
-    until = started + min(request.head.caller.hold_seconds, limits.longest_wait_s)
+    until = started + min(request.head.caller.hold_seconds, limits.longest_wait_s, ttl)
     requests, size = fleet.held()
     is_full = requests >= limits.max_requests or size + request.size > limits.max_bytes
     # A request that gives the GPU no work, such as one for the model list, must not wake the pool.

@@ -51,7 +51,8 @@ class Pipeline(NamedTuple):
             self.dispatcher.check(request)
             if is_empty(self.fleet, need):
                 request = request._replace(body=None, tokens=None)
-                left = await wait_for_engine(self.fleet, self.observers, request, need, ask_for_time)
+                _, ttl = self.scheduler.tenants.deadlines_of(head)
+                left = await wait_for_engine(self.fleet, self.observers, request, need, ttl, ask_for_time)
                 # Only now do we know how the engine reads a body, and perhaps which model it has.
                 head = head._replace(caller=head.caller._replace(hold_seconds=left))
                 upload = upload._replace(head=head, arrived_at=time.monotonic(), backlog_seconds=0)

@@ -53,7 +53,7 @@ class Scheduler:
         self._router, self._queue = fleet.router, fleet.queue
         self._observers = observers
         self._spread = spread
-        self._tenants = Tenants(config, fleet)
+        self.tenants = Tenants(config, fleet)
         self._pairing = Pairing(fleet.catalog)
         self._numbers = itertools.count()
         self._is_stopping = False
@@ -100,7 +100,7 @@ class Scheduler:
     def place(self, request: Request, need: Need) -> Booked | Waiting:
         """While the fleet has room, the request is booked at once."""
         now = time.monotonic()
-        target, time_to_live = self._tenants.deadlines_of(request.head)
+        target, time_to_live = self.tenants.deadlines_of(request.head)
         plan, need = self.preview(request, need, now, due := request.arrived_at + target)
         outcome: asyncio.Future[Booked | Refused] = asyncio.get_running_loop().create_future()
         held = request._replace(raw=b"", body=None)

@@ -34,6 +34,7 @@ async def hold(rig):
 async def refusal(routing):
     with pytest.raises(Refused) as refused:
         await routing
+    assert refused.value.cause == "rejected-no-endpoints"
     return refused.value.status, refused.value.code
 
 
@@ -49,9 +50,12 @@ async def test_it_is_scored_and_sent_when_an_engine_appears_unless_its_client_ha
     assert [rig.metric("queue_exits_total", reason=each) for each in ("room", "left")] == [1, 1]
 
 
-async def test_the_wait_ends_at_the_longest_wait_at_a_full_queue_and_when_we_stop(start):
+async def test_the_wait_ends_at_the_longest_wait_or_ttl_at_a_full_queue_and_when_we_stop(start):
     rig = start(queue={"max_wait_seconds": 0.01})
     assert await refusal(rig.route(BODY)) == (503, "no_endpoint")
+    rig = start(queue={"max_wait_seconds": 600})
+    routing = rig.route(BODY, headers={"x-llm-d-inference-ttl": "10ms"}, caller=Caller(hold_seconds=600))
+    assert await asyncio.wait_for(refusal(routing), 30) == (503, "no_endpoint")
     rig = start(queue={"max_requests": 1})
     held = await hold(rig)
     assert await refusal(rig.route(BODY)) == (503, "no_endpoint")
