@@ -11,7 +11,7 @@ scrape_configs:
     metrics_path: /stats/prometheus
     static_configs:
       - targets: ["envoy:9902"]
-  # The dashboard's TTFT comes from the engines. These are the fake ones: list your own in their place.
+  # One panel shows the engines' own TTFT. These are the fake ones: list your own in their place.
   - job_name: engines
     static_configs:
       - targets: ["vllm-1:8000", "vllm-2:8000", "vllm-3:8000"]

@@ -7,7 +7,9 @@ import yaml
 from tests.tools import ROOT, tool
 
 CASES = ROOT / "tests/deploy/alert_cases.yaml"
-RULES = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yaml").read_text())["groups"][0]["rules"]
+GROUPS = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yaml").read_text())["groups"]
+RULES = [rule for group in GROUPS for rule in group["rules"]]
+*FAULTS, HEALTHY = yaml.safe_load(CASES.read_text())["tests"]
 
 
 @pytest.mark.parametrize(
@@ -20,10 +22,19 @@ def test_promtool_passes(arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("alert", [rule["alert"] for rule in RULES])
-def test_an_alert_has_a_case_that_fires_one_that_does_not_and_an_entry_in_the_docs(alert):
-    checks = [
-        check for case in yaml.safe_load(CASES.read_text())["tests"] for check in case["alert_rule_test"]
-    ]
-    assert {"exp_alerts" in check for check in checks if check["alertname"] == alert} == {True, False}
+@pytest.mark.parametrize("alert", sorted({rule["alert"] for rule in RULES if "alert" in rule}))
+def test_an_alert_fires_in_one_case_is_quiet_in_the_healthy_one_and_is_in_the_runbook(alert):
+    def outcomes(*cases):
+        checks = (check for case in cases for check in case["alert_rule_test"])
+        return {"exp_alerts" in check for check in checks if check["alertname"] == alert}
+
+    assert True in outcomes(*FAULTS) and outcomes(HEALTHY) == {False}
     assert re.search(rf"(?m)^### {alert}$", (ROOT / "docs/monitoring.md").read_text())
+
+
+def test_the_healthy_case_has_every_metric_that_a_rule_reads():
+    read = {
+        name for rule in RULES for name in re.findall(r"\b(?:prefixroute|envoy)_\w+\b(?!=)", rule["expr"])
+    }
+    given = {each["series"].partition("{")[0] for each in HEALTHY["input_series"]}
+    assert read - given == set()

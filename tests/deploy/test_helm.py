@@ -1,16 +1,19 @@
 """The chart as rendered. tests/kubernetes installs and runs it."""
 
 import json
+import re
 import shutil
 import subprocess
 import tomllib
 
 import pytest
 import yaml
+from prometheus_client.utils import floatToGoString
 
 from extproc.config.file import load_config
 from extproc.config.values import MAX_RANKS
 from extproc.engines.choice import proxy_health_path
+from extproc.fleet.tenant_counts import TTFT_BUCKETS
 from tests.kubernetes.values import EVERYTHING, GKE_SUBNET, MODES
 from tests.tools import ROOT, tool
 
@@ -210,6 +213,17 @@ def test_a_copied_and_packaged_chart_holds_the_dashboard_and_the_alerts(tmp_path
     assert objects["PrometheusRule", "prefixroute"]["spec"] == alerts
 
 
+def test_the_objectives_follow_the_values_and_each_choice_of_seconds_is_a_bucket():
+    alerts = {"enabled": True, "ttftSeconds": "2.5", "ttftTarget": 0.999, "successTarget": "0.99"}
+    rules = render(LEAST | {"alerts": alerts})["PrometheusRule", "prefixroute"]["spec"]["groups"][1]["rules"]
+    targets = {each["labels"]["objective"]: each["expr"] for each in rules if "vector" in each["expr"]}
+    assert targets == {"ttft": "vector(0.999)", "errors": "vector(0.99)"}
+    assert re.findall(r'le="(.*?)"', str(rules)) == ["2.5"]
+    refusal = helm("template", "prefixroute", CHART, values=LEAST | {"alerts": alerts | {"ttftSeconds": 11}})
+    offered = re.search(r"one of (.*)", refusal.stderr)[1].split()
+    assert set(offered) <= set(map(floatToGoString, TTFT_BUCKETS))
+
+
 def test_versions_are_those_that_we_test():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["version"]
@@ -250,6 +264,7 @@ def test_versions_are_those_that_we_test():
             },
             "run shadow mode with mode: envoy",
         ),
+        ({"alerts": {"enabled": True, "ttftTarget": 99}}, "below 1"),
         ({"mode": "sidecar"}, "/mode"),
         ({"gateway": {"provider": "Istio"}}, "'envoy-ai-gateway'"),
         ({"gateway": {"provider": "istio"}}, "routes to an InferencePool"),

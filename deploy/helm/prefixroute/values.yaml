@@ -151,9 +151,15 @@ serviceMonitor:
   enabled: false
   interval: 15s
   labels: {}
+# The rules cover every pool that Prometheus scrapes, so enable them in one release.
 alerts:
   enabled: false
   labels: {}
+  # This share of first tokens should come within these seconds: 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 5, 10, 20, 30 or 60.
+  ttftTarget: 0.99
+  ttftSeconds: 10
+  # This share of requests should not fail.
+  successTarget: 0.999
 # A ConfigMap for Grafana's dashboard sidecar.
 dashboard:
   enabled: false

@@ -34,7 +34,22 @@ metadata:
     {{- toYaml . | nindent 4 }}
     {{- end }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | fromYaml | toYaml | nindent 2 }}
+  {{- /* `--set` gives a fraction as a string. */}}
+  {{- $seconds := printf "%.2f" (float64 (.Values.alerts.ttftSeconds | default 10)) | trimSuffix "0" }}
+  {{- $buckets := "0.25 0.5 1.0 1.5 2.0 2.5 3.0 5.0 10.0 20.0 30.0 60.0" }}
+  {{- if not (has $seconds (splitList " " $buckets)) }}
+    {{- fail (printf "alerts.ttftSeconds must be a bucket of the TTFT histogram: one of %s" $buckets) }}
+  {{- end }}
+  {{- $rules := .Files.Get "files/alerts.yaml" | replace `{le="10.0"}` (printf "{le=%q}" $seconds) }}
+  {{- range $name, $shipped := dict "ttftTarget" 0.99 "successTarget" 0.999 }}
+    {{- $target := get $.Values.alerts $name | default $shipped | float64 }}
+    {{- if or (lt $target 0.95) (ge $target 1.0) }}
+      {{- fail (printf "alerts.%s must be at least 0.95 and below 1, or its budget could not burn fast enough to page" $name) }}
+    {{- end }}
+    {{- $rules = replace (printf "vector(%v)" $shipped) (printf "vector( %v)" $target) $rules }}
+  {{- end }}
+  {{- /* The space kept one target from being taken for the other's default. */}}
+  {{- $rules | replace "vector( " "vector(" | fromYaml | toYaml | nindent 2 }}
 {{- end }}
 {{- if .Values.dashboard.enabled }}
 ---
