@@ -1,407 +1,566 @@
 """The Grafana dashboard. `python -m deploy.generate` writes it to dashboards/prefixroute.json.
 
-Each router replica counts its own requests, so the panels sum those series. All replicas hear the same events
-and read the same engine counters, so for those the panels take the largest.
+Its first screen answers "is it up, is it fast, is the cache working?". All else is in folded rows.
 """
 
 import json
-import warnings
-from string import ascii_uppercase
 
-# The SDK warns that this format is old, but older versions of Grafana cannot read the new one.
-with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-    from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
-    from grafana_foundation_sdk.cog.encoder import JSONEncoder
-    from grafana_foundation_sdk.models import common as options
-    from grafana_foundation_sdk.models import dashboard as kinds
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-_SOURCE = options.DataSourceRef(type_val="prometheus", uid="${datasource}")
-_CHOSEN = 'model=~"$model", endpoint=~"$endpoint"'
-_STEP, _WHOLE_RANGE = "$__rate_interval", "$__range"
+from deploy.grafana import queries as q
+from deploy.grafana.panels import (
+    BLUE,
+    GREEN,
+    ORANGE,
+    RED,
+    SOURCE,
+    Panel,
+    bars,
+    dashboard,
+    graph,
+    kinds,
+    names,
+    value,
+)
+from deploy.grafana.queries import ENDPOINT, MODEL, NOW, POOL, ROUTERS, count, rate, ratio, series
 
-_HIT_RATES = {
-    "Now": ("expected_tokens", "prompt_tokens"),
-    "Possible": ("best_expected_tokens", "prompt_tokens"),
-    "Audited": ("audit_actual_cached_tokens", "audit_actual_prompt_tokens"),
-}
-
-Panel = stat.Panel | timeseries.Panel
-
-
-def _rate(counter: str, window: str = _STEP, only: str = "") -> str:
-    return f"rate(prefixroute_{counter}_total{{{_CHOSEN}{only and ', ' + only}}}[{window}])"
+_TTFT = "prefixroute_ttft_seconds"
+_NO_ENVOY = "Envoy's stats are not scraped"
+_NO_TRAFFIC = "No traffic"
 
 
-def _gauge(name: str) -> str:
-    return f"prefixroute_{name}{{{_CHOSEN}}}"
-
-
-def _ratio(part: str, whole: str, matching: str = "") -> str:
-    # With no traffic this is a gap, where a plain division would give NaN.
-    return f"{part} / {matching}({whole} > 0)"
-
-
-def _hit_rate(kind: str, window: str, by: str = "") -> str:
-    cached, prompt = (f"sum{by}({_rate(counter, window)})" for counter in _HIT_RATES[kind])
-    return _ratio(cached, prompt)
-
-
-def _quantiles(histogram: str, labels: str = "") -> dict[str, str]:
-    buckets = f"sum by (le) (rate({histogram}_bucket{labels}[{_STEP}]))"
-    return {f"p{rank}": f"histogram_quantile({rank / 100}, {buckets})" for rank in (50, 90, 99)}
-
-
-def _number(title: str, description: str, unit: str, query: str) -> stat.Panel:
-    return (
-        stat.Panel()
-        .title(title)
-        .description(f"{description} Over the whole time range.")
-        .unit(unit)
-        .decimals(1)
-        .span(4)
-        .height(4)
-        .datasource(_SOURCE)
-        .color_mode(options.BigValueColorMode.NONE)
-        .graph_mode(options.BigValueGraphMode.NONE)
-        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
-        .with_target(prometheus.Dataquery().ref_id("A").expr(query).instant())
-    )
-
-
-def _graph(
-    title: str, description: str, unit: str, queries: dict[str, str], width: int = 8
-) -> timeseries.Panel:
-    """The keys of `queries` are the legends."""
-    panel = (
-        timeseries.Panel()
-        .title(title)
-        .description(description)
-        .unit(unit)
-        .min(0)
-        .span(width)
-        .height(8)
-        .datasource(_SOURCE)
-        .legend(common.VizLegendOptions().show_legend(True))
-        .tooltip(
-            common.VizTooltipOptions()
-            .mode(options.TooltipDisplayMode.MULTI)
-            .sort(options.SortOrder.DESCENDING)
-        )
-    )
-    for name, (legend, query) in zip(ascii_uppercase, queries.items(), strict=False):
-        panel.with_target(prometheus.Dataquery().ref_id(name).expr(query).legend_format(legend).range())
-    return panel
-
-
-def _verdict() -> list[Panel]:
-    scored = _rate("requests", _WHOLE_RANGE, 'outcome="scored"')
-    unscored = _rate("requests", only='outcome!="scored"')
-    by_reason = _ratio(f"sum by (outcome) ({unscored})", f"sum({_rate('requests')})", "on () group_left () ")
-    sent = _rate("estimated_tokens", only='basis="sent"')
-    estimated = _ratio(f"sum({sent})", f"sum({_rate('prompt_tokens')})")
+def _current_values() -> list[Panel]:
+    targets = f"up{{{POOL}}} and on (namespace, job, instance) last_over_time({ROUTERS}[1d])"
+    expected = series("endpoint_state", ENDPOINT, 'state!~"draining|starting"')
+    faulty = series("endpoint_state", ENDPOINT, 'state=~"down|silent|ejected"')
+    listed = f"group by (namespace, endpoint) ({expected} == 1)"
+    engines_up = q.share_up(f"{listed} unless on (namespace, endpoint) {faulty} == 1", listed)
+    bypass = (q.envoy(each, window=NOW) for each in ("ext_proc_failure_mode_allowed", "downstream_rq_total"))
+    up, counts = {0: RED, 0.5: ORANGE, 1: GREEN}, "{{up}} of {{listed}}"
+    recent = "Over the last 2 minutes."
     return [
-        _number(
-            "Hit rate now, predicted",
-            "The share of prompt tokens that were cached where the requests went, by the router's index.",
+        value(
+            "Routers up",
+            "Those that answer Prometheus, of those that it scrapes.",
             "percentunit",
-            _hit_rate("Now", _WHOLE_RANGE),
+            q.share_up(ROUTERS, targets),
+            up,
+            "Unknown",
+            counts,
         ),
-        _number(
-            "Hit rate possible",
-            "The hit rate if each request had gone to its longest match. In shadow mode the difference from "
-            "now is on offer. Otherwise the router gave it up to avoid busy endpoints.",
+        value(
+            "Engines up",
+            "Those that are healthy and not ejected. Any that start or drain are left out.",
             "percentunit",
-            _hit_rate("Possible", _WHOLE_RANGE),
+            q.or_unknown(f"{engines_up} and on () {ROUTERS}", up="?", listed="?"),
+            up,
+            "Unknown",
+            counts,
         ),
-        _number(
-            "Hit rate now, audited",
-            "The share of prompt tokens that the engines reported as cached. It comes from a sample of "
-            "responses, or behind a gateway from the engines' counters.",
+        value("Requests", f"Routed or refused. {recent}", "reqps", q.requests(NOW), {0.001: BLUE}, "Unknown"),
+        value(
+            "Errors",
+            f"Requests that got 5xx, or that the router refused for want of an engine. {recent}",
             "percentunit",
-            _hit_rate("Audited", _WHOLE_RANGE),
+            f"clamp_max({ratio(q.errors(NOW), q.requests(NOW))}, 1)",
+            {0: GREEN, 0.001: ORANGE, 0.01: RED},
+            _NO_TRAFFIC,
         ),
-        _number(
-            "Prefill tokens saved",
-            "Prompt tokens that were predicted to be cached, and so were not computed again.",
-            "short",
-            f"sum(increase(prefixroute_expected_tokens_total{{{_CHOSEN}}}[{_WHOLE_RANGE}]))",
+        value(
+            "TTFT p90",
+            f"Time to first token, with the router's queue. For all endpoints. {recent}",
+            "s",
+            q.while_serving(q.quantile(0.9, _TTFT, MODEL, window=NOW)),
+            {0: GREEN, 5: ORANGE, 10: RED},
+            "No data",
         ),
-        _number(
-            "Not scored",
-            "The share of requests that were routed without token ids.",
+        value(
+            "Hit rate",
+            f"Cached over all prompt tokens, by the engines' own count. {recent}",
             "percentunit",
-            "1 - " + _ratio(f"sum({scored})", f"sum({_rate('requests', _WHOLE_RANGE)})"),
+            q.while_serving(q.achieved_hit_rate(window=NOW)),
+            {0: ORANGE, 0.25: GREEN},
+            "No data",
         ),
-        _number(
-            "Time in shadow mode",
-            "The share of the time in which the router only watched, and the proxy routed by itself.",
+        value(
+            "Predicted hits",
+            f"The hit rate that the router expected. The row on misses explains a gap. {recent}",
             "percentunit",
-            f"avg(avg_over_time(prefixroute_shadow[{_WHOLE_RANGE}]))",
+            q.while_serving(q.predicted_hit_rate(NOW)),
+            {0: BLUE},
+            "No data",
         ),
-        _graph(
-            "Token hit rate",
-            "Cached over prompt tokens. Audited is a sample, so it is noisy, but should follow now. "
-            "Estimated is for endpoints that send no events.",
+        value(
+            "Bypass",
+            f"Requests that Envoy sent on without the router. It needs Envoy's stats. {recent}",
             "percentunit",
-            {kind: _hit_rate(kind, _STEP) for kind in _HIT_RATES} | {"Estimated": estimated},
-            width=15,
+            ratio(*bypass),
+            {0: GREEN, 0.001: ORANGE, 0.05: RED},
+            "No data",
+        ),
+    ]
+
+
+def _trouble() -> list[Panel]:
+    def flagged(flag: str) -> str:
+        return f"max by (endpoint) ({series(f'endpoint_{flag}', ENDPOINT)} == 1)"
+
+    def over(share: float, counter: str, reasons: str) -> str:
+        some = f"sum({rate(counter, POOL, reasons, window=NOW)})"
+        return f"sgn({some} > {share} * ({q.requests(NOW)}))"
+
+    def or_none(found: str, label: str, is_known: str) -> str:
+        none = f'label_replace(0 * group({is_known}), "{label}", "None", "", "")'
+        return q.or_unknown(f"topk(5, {found}) or on () {none}", **{label: "Unknown"})
+
+    faulty = series("endpoint_state", ENDPOINT, 'state=~"down|silent|ejected"')
+    flags = {
+        "sends no KV events": flagged("blind"),
+        "tokenizes differently": flagged("tokenizer_mismatch"),
+        "differs from predictions": flagged("drifting"),
+    }
+    # An endpoint shows only its first trouble, since the later ones often follow from it.
+    endpoints = " or on (endpoint) ".join(
+        [
+            f"2 * max by (endpoint, state) ({faulty} == 1)",
+            *(q.any_of("state", {k: v}) for k, v in flags.items()),
+        ]
+    )
+    problems = {
+        "No router is up": f"2 * absent({ROUTERS})",
+        "A model has no engine": f"2 * group({series('serving_endpoints', MODEL)} == 0)",
+        "The router refuses requests": "2 * " + over(0.01, "refused_requests", q.POOL_FAULTS),
+        "Token ids were stopped": f"2 * group({series('token_ids_stopped', MODEL)} > 0)",
+        "Requests overflow the queue": over(0.01, "queue_exits", 'reason=~"(refused_)?(overdue|full)"'),
+        "The config file is broken": f"group({series('config_last_reload_successful', POOL)} == 0)",
+        "The router cannot keep up": over(0.01, "unscored_requests", 'reason=~"overloaded|deadline"'),
+        "Many requests are not scored": over(
+            0.05, "unscored_requests", 'reason!~"no_body|unknown_path|no_tokenizer|overloaded|deadline"'
+        ),
+        "The proxy ignores picks": f"group({series('picks_not_followed', POOL)} == 1)",
+        "Envoy's bootstrap keeps the queue off": f"group({series('queue_off', POOL)} == 1)",
+        "Shadow mode: the router only watches": f"0 * group({series('shadow', POOL)} == 1)",
+    }
+    # An alert that lacks one of these labels is shown for every choice.
+    chosen = 'namespace=~"$namespace|", job=~"$job|envoy.*|", model=~"$model|", endpoint=~"$endpoint|"'
+    firing = f'ALERTS{{alertname=~"Prefixroute.*", alertstate="firing", {chosen}'
+    alerts = (
+        f'2 * group by (alertname) ({firing}, severity="critical"}}) or group by (alertname) ({firing}}})'
+    )
+    return [
+        names(
+            "Endpoints in trouble",
+            "The worst five. `prefixroute status` lists all, with the reasons.",
+            or_none(endpoints, "endpoint", ROUTERS),
+            "{{endpoint}} {{state}}",
+        ),
+        names(
+            "Problems now",
+            "The worst five that are not one endpoint's. They show here before their alerts fire.",
+            or_none(q.any_of("problem", problems), "problem", ROUTERS),
+            "{{problem}}",
+        ),
+        names(
+            "Alerts firing",
+            "The worst five, each of which has a runbook entry. Unknown means that the rules are not loaded.",
+            or_none(alerts, "alertname", "prefixroute:objective_target"),
+            "{{alertname}}",
+        ),
+    ]
+
+
+def _trends() -> list[Panel]:
+    hit_rates = {
+        "possible": q.possible_hit_rate(),
+        "predicted": q.predicted_hit_rate(),
+        "achieved": q.achieved_hit_rate(),
+    }
+    traffic = {
+        "requests": q.requests(),
+        "errors": q.errors(),
+        "without the router": q.envoy("ext_proc_failure_mode_allowed") + " > 0",
+    }
+    return [
+        graph("Requests and errors", "As in the values above.", "reqps", traffic, empty=_NO_TRAFFIC),
+        graph(
+            "Time to first token",
+            "From a request's arrival at the router. For all endpoints. Failed requests are left out.",
+            "s",
+            q.percentiles(_TTFT, MODEL),
+            empty=_NO_TRAFFIC,
+        ),
+        graph(
+            "Hit rates",
+            "Achieved is the engines' own count. Possible is the rate if each request had gone to its "
+            "longest match. In shadow mode that gain is on offer. Otherwise the router gave it up to avoid "
+            "busy engines.",
+            "percentunit",
+            hit_rates,
+            empty=_NO_TRAFFIC,
         ).max(1),
-        _graph(
-            "Not scored, by reason",
-            "The share of all requests that were routed without token ids, for each reason.",
+    ]
+
+
+def _by(label: str, values: str, combine: str = "sum") -> dict[str, str]:
+    return {f"{{{{{label}}}}}": f"{combine} by ({label}) ({values})"}
+
+
+def _counted(
+    title: str,
+    description: str,
+    label: str,
+    counter: str,
+    *matchers: str,
+    width: int = 8,
+    are_faults: bool = False,
+) -> Panel:
+    return bars(title, description, label, f"sum by ({label}) {count(counter, *matchers)}", width, are_faults)
+
+
+def _heard(
+    title: str, description: str, label: str, counter: str, *only: str, are_faults: bool = False
+) -> Panel:
+    """For a count that every replica has."""
+    return bars(
+        title, description, label, q.of_engines(count(counter, ENDPOINT, *only), label), 8, are_faults
+    )
+
+
+def _errors() -> list[Panel]:
+    def burn(objective: str) -> dict[str, str]:
+        chosen = f'{POOL}, model=~"$model|", objective="{objective}"'
+        return {window: f"max(prefixroute:burn_rate:{window}{{{chosen}}})" for window in ("5m", "1h", "6h")}
+
+    burning = "At 1 the objective is just met. It pages when 5m and 1h are both above 14.4."
+    no_rules = "No traffic, or the rules are not loaded"
+    by_envoy = {
+        f"{kind}xx": q.envoy("downstream_rq_xx", f'envoy_response_code_class="{kind}"') for kind in (4, 5)
+    }
+    return [
+        graph("Burn rate of the TTFT budget", burning, "short", burn("ttft"), empty=no_rules),
+        graph("Burn rate of the error budget", burning, "short", burn("errors"), empty=no_rules),
+        graph(
+            "What Envoy saw",
+            "Its responses after retries, its own included, and the tries that it repeated elsewhere.",
+            "reqps",
+            by_envoy | {"retries": q.envoy_retries()},
+            empty=_NO_ENVOY,
+        ),
+        _counted(
+            "Refusals",
+            "Requests that the router answered itself.",
+            "reason",
+            "tenant_refused_requests",
+            MODEL,
+        ),
+        _heard(
+            "5xx, by endpoint",
+            "By the engine's own count, so with the tries that Envoy repeated.",
+            "endpoint",
+            "engine_responses",
+            'status="5xx"',
+            are_faults=True,
+        ),
+        _heard(
+            "Ejections",
+            "An endpoint returns by itself once it answers.",
+            "reason",
+            "ejections",
+            are_faults=True,
+        ),
+    ]
+
+
+def _tenants() -> list[Panel]:
+    def per_tenant(title: str, description: str, unit: str, part: str, whole: str) -> Panel:
+        sums = (f"sum by (tenant) ({rate(f'tenant_{each}', MODEL)})" for each in (part, whole))
+        return graph(title, description, unit, {"{{tenant}}": ratio(*sums)})
+
+    return [
+        graph(
+            "Requests, by tenant",
+            "Tenants that the config does not name count as `other`.",
+            "reqps",
+            _by("tenant", rate("tenant_requests", MODEL)),
+        ),
+        graph(
+            "TTFT p90, by tenant",
+            "A slow tenant waits in the queue, misses the cache, or is on a slow engine.",
+            "s",
+            {"{{tenant}}": q.quantile(0.9, _TTFT, MODEL, "tenant")},
+        ),
+        per_tenant("Mean wait, by tenant", "Time in the router's queue.", "s", "wait_seconds", "requests"),
+        per_tenant(
+            "Hit rate, by tenant",
+            "As predicted, less what was evicted while requests waited.",
             "percentunit",
-            {"{{outcome}}": by_reason},
-            width=9,
-        ).no_value("No unscored requests"),
+            "cached_tokens",
+            "prompt_tokens",
+        ).max(1),
+        graph(
+            "Prompt tokens, by tenant",
+            "Tokens a second, cached or not.",
+            "short",
+            _by("tenant", rate("tenant_prompt_tokens", MODEL)),
+        ),
+        _counted(
+            "Refusals, by tenant",
+            "For any reason.",
+            "tenant",
+            "tenant_refused_requests",
+            MODEL,
+            are_faults=True,
+        ),
     ]
 
 
 def _misses() -> list[Panel]:
-    def uncached_by(label: str, only: str = "") -> dict[str, str]:
-        tokens = f'rate(prefixroute_uncached_tokens_total{{model=~"$model"{only}}}[{_STEP}])'
-        return {f"{{{{{label}}}}}": f"sum by ({label}) ({tokens})"}
-
     return [
-        _graph(
+        _counted(
             "Uncached tokens, by cause",
-            "Tokens a second that the engines had to compute. `prefixroute misses` lists the worst prefixes.",
-            "short",
-            uncached_by("cause"),
-            width=12,
+            "What the engines had to compute. `prefixroute misses` lists the worst prefixes.",
+            "cause",
+            "uncached_tokens",
+            MODEL,
         ),
-        _graph(
+        _counted(
             "Avoidable uncached tokens, by tenant",
-            "Tokens a second that were evicted, cached elsewhere, or after a difference in a known prompt. "
-            "Tenants that the config does not name count as `other`.",
-            "short",
-            uncached_by("tenant", ', cause!="never_seen"'),
-            width=12,
+            "They were evicted, cached elsewhere, or came after a difference in a known prompt.",
+            "tenant",
+            "uncached_tokens",
+            MODEL,
+            'cause!="never_seen"',
         ),
-    ]
-
-
-def _clients() -> list[Panel]:
-    def envoy(counter: str, only: str = "") -> str:
-        listener = 'envoy_http_conn_manager_prefix="inference"'
-        return f"rate(envoy_http_{counter}{{{listener}{only and ', ' + only}}}[{_STEP}])"
-
-    def status_share(status_class: int) -> str:
-        responses = envoy("downstream_rq_xx", f'envoy_response_code_class="{status_class}"')
-        return _ratio(f"sum({responses})", f"sum({envoy('downstream_rq_xx')})")
-
-    retries = 'envoy_cluster_upstream_rq_retry{envoy_cluster_name=~"engines.*"}'
-    not_scraped = "Envoy's stats are not scraped"
-    return [
-        _graph(
-            "TTFT in the engines",
-            "Time to first token, from vLLM's own metrics. Time in the router's queue comes on top.",
-            "s",
-            _quantiles("vllm:time_to_first_token_seconds", '{model_name=~"$model"}'),
-        ).no_value("The engines are not scraped"),
-        _graph(
-            "Errors that clients got",
-            "The share of the shipped Envoy's responses, after retries and with its own refusals.",
-            "percentunit",
-            {"5xx": status_share(5), "4xx": status_share(4)},
-        ).no_value(not_scraped),
-        _graph(
-            "What Envoy did by itself",
-            "Tries that it repeated on another engine, and requests that went on without the router.",
-            "reqps",
-            {
-                "retries": f"sum(rate({retries}[{_STEP}]))",
-                "without the router": f"sum({envoy('ext_proc_failure_mode_allowed')})",
-            },
-        ).no_value(not_scraped),
-    ]
-
-
-def _latency() -> list[Panel]:
-    return [
-        _graph(
-            "Decision latency",
-            "The time from a request's whole body to its pick, for all models and endpoints. It includes "
-            "tokenizing and waiting for a busy router, but not time in the queue.",
-            "s",
-            _quantiles("prefixroute_decision_seconds"),
-            width=12,
-        ),
-        _graph(
-            "Tokenizer latency",
-            "Parsing the body, rendering the chat template and tokenizing. For all endpoints.",
-            "s",
-            _quantiles("prefixroute_tokenize_seconds", '{model=~"$model"}'),
-            width=12,
+        _counted(
+            "Not scored, by reason",
+            "Requests that were routed without token ids. Health checks are left out.",
+            "outcome",
+            "requests",
+            ENDPOINT,
+            'outcome!~"scored|no_body|unknown_path"',
         ),
     ]
 
 
 def _queue() -> list[Panel]:
-    # A quantile of no requests is NaN, and here that means a wait of zero.
-    nobody_waited = f"0 * sum(rate(prefixroute_queue_wait_seconds_count[{_STEP}]))"
-    waits = _quantiles("prefixroute_queue_wait_seconds")
+    waiting = {
+        "in the router": f"sum({series('queue_requests', POOL)})",
+        "in the engines": q.of_engines(series("engine_waiting_requests", ENDPOINT)),
+    }
+    waits = (
+        f"sum(rate({series(f'queue_wait_seconds_{part}', POOL)}[{q.STEP}]))" for part in ("sum", "count")
+    )
     return [
-        _graph(
+        graph(
             "Waiting requests",
-            "Requests that wait in the router, for all models, and in the chosen engines' own queues.",
+            "The router's number is for all models. The KEDA example scales on the sum of both.",
             "short",
-            {
-                "in the router": "sum(prefixroute_queue_requests)",
-                "in the engines": f"sum(max by (endpoint) ({_gauge('engine_waiting_requests')}))",
-            },
-            width=6,
+            waiting,
         ),
-        _graph(
-            "Time in the queue",
-            "How long the router held a request. Requests that it did not hold are left out.",
-            "s",
-            {rank: f"{query} >= 0 or {nobody_waited}" for rank, query in waits.items()},
-            width=6,
-        ),
-        _graph(
+        graph(
             "Saturation",
-            "The share of a model's engines that have no room for an uncached request.",
+            "The share of a model's engines with no room for an uncached request. KEDA scales on it too.",
             "percentunit",
-            {"{{model}}": 'max by (model) (prefixroute_saturation{model=~"$model"})'},
-            width=6,
+            _by("model", series("saturation", MODEL), "max"),
         ).max(1),
-        _graph(
+        graph(
+            "Engines, by state",
+            "One that an autoscaler has just added is `starting`.",
+            "short",
+            {"{{state}}": q.of_engines(series("endpoint_state", ENDPOINT), "state") + " > 0"},
+        ).decimals(0),
+        graph(
+            "Time in the queue",
+            "Requests that the router did not hold are left out.",
+            "s",
+            {"mean": ratio(*waits)},
+            12,
+            "No request waited",
+        ),
+        _counted(
             "Queue exits",
-            "Why held requests left the queue. In a pool that keeps up, the reason is `room`.",
-            "reqps",
-            {"{{reason}}": f"sum by (reason) (rate(prefixroute_queue_exits_total[{_STEP}]))"},
-            width=6,
+            "In a pool that keeps up, all find `room`.",
+            "reason",
+            "queue_exits",
+            POOL,
+            width=12,
         ),
     ]
 
 
 def _endpoints() -> list[Panel]:
-    def per_endpoint(title: str, description: str, unit: str, combine: str, series: str) -> Panel:
-        return _graph(title, description, unit, {"{{endpoint}}": f"{combine} by (endpoint) ({series})"})
+    def per_endpoint(title: str, description: str, gauge: str, combine: str = "sum") -> Panel:
+        return graph(title, description, "short", _by("endpoint", series(gauge, ENDPOINT), combine))
 
     return [
-        per_endpoint("Requests", "Requests routed there, scored or not.", "reqps", "sum", _rate("requests")),
-        per_endpoint(
-            "In flight", "Requests sent there that have not ended.", "short", "sum",
-            _gauge("in_flight_requests"),
+        graph(
+            "Requests, by endpoint", "Scored or not.", "reqps", _by("endpoint", rate("requests", ENDPOINT))
         ),
+        per_endpoint("In flight", "Requests sent there that have not ended.", "in_flight_requests"),
         per_endpoint(
-            "Queued prefill tokens", "Uncached tokens sent there and not yet computed.", "short", "sum",
-            _gauge("queued_tokens"),
+            "Queued prefill tokens", "Uncached tokens sent there and not yet computed.", "queued_tokens"
         ),
-        _graph(
-            "Predicted hit rate, by endpoint",
-            "An endpoint that stays at zero while it gets requests is probably blind.",
+        graph(
+            "Hit rate, by endpoint",
+            "By the engine's own count.",
             "percentunit",
-            {"{{endpoint}}": _hit_rate("Now", _STEP, " by (endpoint) ")},
+            {"{{endpoint}}": q.achieved_hit_rate("endpoint")},
         ).max(1),
         per_endpoint(
-            "Index size", "The endpoint's blocks in the index. It levels off when the KV cache is full.",
-            "short", "max", _gauge("index_blocks"),
+            "Index size", "Its blocks. They level off when its KV cache is full.", "index_blocks", "max"
         ),
-        _graph(
-            "Endpoints in trouble",
-            "How many are down, ejected, blind (no KV events), drifting (audits differ from predictions) "
-            "or tokenize differently from the router.",
+        graph(
+            "TTFT in the engines",
+            "From vLLM's own metrics in this namespace. Time in the router's queue comes on top.",
+            "s",
+            q.percentiles(
+                "vllm:time_to_first_token_seconds", 'namespace=~"$namespace", model_name=~"$model"'
+            ),
+            empty="The engines are not scraped",
+        ),
+    ]
+
+
+def _disaggregation() -> list[Panel]:
+    return [
+        _counted(
+            "Splits", "Requests that were `split`, or why they were not.", "outcome", "splits", POOL, width=6
+        ),
+        _counted(
+            "Prefills", "Prompts computed for a decoder, by result.", "result", "prefills", ENDPOINT, width=6
+        ),
+        graph(
+            "Prefill time",
+            "How long the router's calls to prefillers took, in direct mode.",
+            "s",
+            q.percentiles("prefixroute_prefill_seconds", POOL),
+            6,
+        ),
+        graph(
+            "Open prefills",
+            "The router's open calls to prefillers, in direct mode.",
             "short",
-            {
-                "down": f"sum(1 - min by (endpoint) ({_gauge('endpoint_up')}))",
-                **{
-                    state.replace("_", " "): f"sum(max by (endpoint) ({_gauge('endpoint_' + state)}))"
-                    for state in ("ejected", "blind", "drifting", "tokenizer_mismatch")
-                },
-            },
-        ).decimals(0),
-    ]  # fmt: skip
+            {"open": f"sum({series('open_prefills', POOL)})"},
+            6,
+        ),
+    ]
 
 
-def _shared_by(label: str, counter: str) -> dict[str, str]:
-    """Splits by a label a count that every replica has, such as an engine's events."""
-    return {f"{{{{{label}}}}}": f"sum by ({label}) (max by (endpoint, {label}) ({_rate(counter)}))"}
+def _versions() -> list[Panel]:
+    def share(counter: str, part: str, whole: str = "") -> str:
+        rates = (rate(f"version_{counter}", POOL, *filter(None, [only])) for only in (part, whole))
+        some, every = (f"sum by ({labels}) ({each})" for each in rates)
+        return ratio(f"{some} or 0 * {every}", every)
 
+    def compared(title: str, description: str, unit: str, query: str) -> Panel:
+        return graph(title, description, unit, {"{{target}} {{version}}": query}, 6, "No rollout")
 
-def _responses() -> list[Panel]:
-    failed = _rate("engine_responses", only='status="5xx"')
-    checks = f"sum({_rate('pick_checks')})"
-    not_followed = _rate("pick_checks", only='result="not_followed"')
+    labels = "target, version"
     return [
-        _graph(
-            "Responses",
-            "Responses whose status the router saw, after any retry. Behind a gateway it usually sees none.",
+        compared(
+            "Requests, by version",
+            "By the model that serves them and its engine's version. There are series only during a rollout.",
             "reqps",
-            {"{{status}}": f"sum by (status) ({_rate('responses')})"},
-        ).no_value("The router sees no responses"),
-        _graph(
-            "Responses, by the engines' count",
-            "Read from each engine's /metrics. It includes the tries that Envoy repeated elsewhere.",
-            "reqps",
-            _shared_by("status", "engine_responses"),
+            f"sum by ({labels}) ({rate('version_requests', POOL)})",
         ),
-        _graph(
-            "Server errors, by endpoint",
-            "5xx responses, by the engine's count.",
-            "reqps",
-            {"{{endpoint}}": f"max by (endpoint) ({failed})"},
+        compared(
+            "5xx, by version", "A share of its responses.", "percentunit", share("responses", 'status="5xx"')
         ),
-        _graph(
-            "Ejections",
-            "How often an endpoint was taken out of use, by reason. It returns by itself once it answers.",
-            "ops",
-            _shared_by("reason", "ejections"),
+        compared(
+            "Response time p90, by version",
+            "From the pick to the response's end.",
+            "s",
+            q.quantile(0.9, "prefixroute_version_response_seconds", POOL, labels),
         ),
-        _graph(
-            "Picks not followed",
-            "The share of sampled requests whose blocks turned up on another endpoint than the picked one.",
+        compared(
+            "Hit rate, by version",
+            "As predicted. A new version starts with empty caches.",
             "percentunit",
-            {"not followed": _ratio(f"sum({not_followed})", checks)},
+            share("tokens", 'count="cached"', 'count="prompt"'),
         ).max(1),
-        _graph(
-            "Request bodies in the router",
-            "Bytes of bodies that each replica holds or has asked for. Past its budget it routes by load.",
+    ]
+
+
+def _router() -> list[Panel]:
+    return [
+        graph(
+            "Decision latency",
+            "From a request's whole body to its pick. It includes tokenizing, but not time in the queue.",
+            "s",
+            q.percentiles("prefixroute_decision_seconds", POOL),
+        ),
+        graph(
+            "Tokenizer latency",
+            "Parsing the body, rendering the chat template and tokenizing.",
+            "s",
+            q.percentiles("prefixroute_tokenize_seconds", MODEL),
+        ),
+        graph(
+            "CPU",
+            "A replica runs one event loop, so it cannot use much more than one core.",
+            "percentunit",
+            _by("instance", rate("process_cpu_seconds", POOL)),
+        ).axis_soft_max(1),
+        graph(
+            "Memory",
+            "Each replica's resident memory, and the request bodies that are part of it.",
             "bytes",
-            {"{{instance}}": "max by (instance) (prefixroute_body_bytes)"},
+            _by("instance", series("process_resident_memory_bytes", POOL))
+            | {"{{instance}} bodies": f"sum by (instance) ({series('body_bytes', POOL)})"},
+        ),
+        _counted(
+            "Picks not followed",
+            "Sampled requests whose blocks turned up on another endpoint than this pick.",
+            "endpoint",
+            "pick_checks",
+            ENDPOINT,
+            'result="not_followed"',
+            are_faults=True,
+        ),
+        _counted(
+            "Token ids",
+            "With `send_token_ids`, requests whose ids were `sent`, or why they were not.",
+            "outcome",
+            "token_ids",
+            ENDPOINT,
         ),
     ]
 
 
 def _events() -> list[Panel]:
+    received = {"{{type}}": q.of_engines(rate("events", ENDPOINT), "type")}
     return [
-        _graph("Events", "KV events received, by type.", "ops", _shared_by("type", "events"), width=6),
-        _graph(
+        graph("Events", "KV events received, by type.", "ops", received, 6),
+        graph(
             "Event lag",
-            "The age of the last batch when it arrived. Includes the difference between the two clocks.",
+            "The age of the last batch when it arrived. It includes the difference between the two clocks.",
             "s",
-            {"{{endpoint}}": f"max by (endpoint) ({_gauge('event_lag_seconds')})"},
-            width=6,
+            _by("endpoint", series("event_lag_seconds", ENDPOINT), "max"),
+            6,
         ),
-        _graph(
+        _heard(
             "Event gaps",
-            "Gaps in the sequence numbers. A replayed gap costs nothing. After a lost one, the router "
-            "forgets that endpoint's blocks.",
-            "ops",
-            _shared_by("outcome", "event_gaps"),
-            width=6,
-        ),
-        _graph(
-            "Index resets",
-            "Times that an endpoint's blocks were forgotten, by reason.",
-            "ops",
-            _shared_by("reason", "index_resets"),
-            width=6,
-        ),
+            "After a lost one, the router forgets that endpoint's blocks.",
+            "outcome",
+            "event_gaps",
+        ).span(6),
+        _heard(
+            "Index resets", "Times that an endpoint's blocks were forgotten.", "reason", "index_resets"
+        ).span(6),
     ]
 
 
-def _variable(label: str, series: str) -> dashboard.QueryVariable:
+def _variable(label: str, source: str) -> dashboard.QueryVariable:
     return (
         dashboard.QueryVariable(label)
         .label(label.capitalize())
-        .datasource(_SOURCE)
-        .query(f"label_values({series}, {label})")
+        .datasource(SOURCE)
+        .query(f"label_values({source}, {label})")
         .refresh(kinds.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(kinds.VariableSort.ALPHABETICAL_ASC)
         .multi(True)
         .include_all(True)
+        # This also matches a series with no such label, as `namespace` outside Kubernetes.
         .all_value(".*")
         .current(kinds.VariableOption(text="All", value="$__all"))
     )
@@ -411,31 +570,46 @@ def render() -> str:
     board = (
         dashboard.Dashboard("prefixroute")
         .uid("prefixroute")
-        .description("Whether requests reach the vLLM server that holds their prefix, and at what cost.")
+        .description("Whether the pool is up, whether it is fast, and whether its caches work.")
         .tags(["prefixroute", "vllm"])
         .time("now-30m", "now")
         .refresh("10s")
         .tooltip(kinds.DashboardCursorSync.CROSSHAIR)
         .with_variable(dashboard.DatasourceVariable("datasource").label("Prometheus").type("prometheus"))
-        .with_variable(_variable("model", "prefixroute_endpoint_up"))
-        .with_variable(_variable("endpoint", 'prefixroute_endpoint_up{model=~"$model"}'))
+        .with_variable(_variable("namespace", "prefixroute_build_info"))
+        .with_variable(_variable("job", series("build_info", 'namespace=~"$namespace"')))
+        .with_variable(_variable("model", series("serving_endpoints", POOL)))
+        .with_variable(_variable("endpoint", series("endpoint_up", MODEL)))
     )
-    rows = {
-        "Is cache routing working?": _verdict(),
+    for number, panel in enumerate([*_current_values(), *_trouble(), *_trends()], 1):
+        board.with_panel(panel.id(number))
+    folded = {
+        "Errors and objectives": _errors(),
+        "Tenants": _tenants(),
         "Why requests miss": _misses(),
-        "What clients see": _clients(),
-        "Latency": _latency(),
-        "Queue": _queue(),
+        "Queue and autoscaling": _queue(),
         "Endpoints": _endpoints(),
-        "Responses and faults": _responses(),
+        "Disaggregation": _disaggregation(),
+        "Model versions": _versions(),
+        "The router": _router(),
         "KV events": _events(),
     }
-    for row, (title, panels) in enumerate(rows.items(), 1):
-        board.with_row(dashboard.Row(title).id(100 * row))
-        for number, panel in enumerate(panels, 100 * row + 1):
-            board.with_panel(panel.id(number))
+    for position, (title, panels) in enumerate(folded.items(), 1):
+        row = dashboard.Row(title).id(100 * position).collapsed(True)
+        for number, panel in enumerate(panels, 100 * position + 1):
+            row.with_panel(panel.id(number))
+        board.with_row(row)
     built = board.build()
+    _close_up([each for each in built.panels if isinstance(each, kinds.RowPanel)])
     for variable in built.templating.list_val or ():
         # The SDK gives every variable these, which only interval variables have.
         variable.auto = variable.auto_count = variable.auto_min = None
     return json.dumps(built, cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
+
+
+def _close_up(rows: list[kinds.RowPanel]) -> None:
+    """The SDK leaves room for a folded row's panels, and Grafana saves such rows one below the other."""
+    for y, row in enumerate(rows, rows[0].grid_pos.y):
+        gap = row.grid_pos.y - y
+        for each in (row, *row.panels):
+            each.grid_pos.y -= gap

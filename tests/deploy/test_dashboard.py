@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -8,7 +9,8 @@ import pytest
 from tests.tools import ROOT, tool
 
 TEXT = (ROOT / "deploy/grafana/dashboards/prefixroute.json").read_text()
-PANELS = [panel for panel in json.loads(TEXT)["panels"] if panel["type"] != "row"]
+TOP = json.loads(TEXT)["panels"]
+PANELS = [panel for each in TOP for panel in each.get("panels", [each])]
 MISTAKES = {
     "wrong_type": ('"decimals": 1', '"decimals": "1"'),
     "unknown_key": ('"includeAll"', '"includeEvery"'),
@@ -42,3 +44,23 @@ def test_a_panel_has_a_unit_a_description_and_the_chosen_data_source(panel):
     assert panel["description"] and panel["fieldConfig"]["defaults"]["unit"]
     assert panel["datasource"]["uid"] == "${datasource}"
     assert panel["gridPos"]["x"] + panel["gridPos"]["w"] <= 24
+
+
+def test_the_first_screen_fits_a_laptop_and_the_rest_is_folded():
+    shown = [each for each in TOP if each["type"] != "row"]
+    assert max(each["gridPos"]["y"] + each["gridPos"]["h"] for each in shown) <= 18
+    assert all(each["collapsed"] for each in TOP if each["type"] == "row")
+    assert len({panel["title"] for panel in PANELS}) == len({panel["id"] for panel in PANELS}) == len(PANELS)
+
+
+@pytest.mark.parametrize("panel", PANELS, ids=lambda panel: panel["title"])
+def test_a_panel_follows_the_chosen_pool_and_a_graph_of_zeros_has_a_sane_axis(panel):
+    for target in panel["targets"]:
+        query = target["expr"].replace("prefixroute:objective_target", "")
+        selectors = re.findall(
+            r"\b((?:prefixroute|envoy_http|envoy_cluster_up|ALERTS)[\w:]*)(\{.*?\})?", query
+        )
+        for name, labels in selectors:
+            assert "$namespace" in labels and "$job" in labels, name
+    if panel["type"] == "timeseries":
+        assert panel["fieldConfig"]["defaults"]["custom"]["axisSoftMax"]

@@ -15,12 +15,7 @@ type Panel<Kind, Options, Custom> = Omit<schema.Panel, "type" | "options" | "fie
   };
 };
 
-export type Dashboard = Json<
-  Omit<schema.Dashboard, "panels"> & {
-    panels: (
-      | schema.RowPanel
-      | Panel<"stat", stat.Options, never>
-      | Panel<"timeseries", series.Options, series.FieldConfig>
-    )[];
-  }
->;
+type Drawn = Panel<"stat", stat.Options, never> | Panel<"timeseries", series.Options, series.FieldConfig>;
+type Row = Omit<schema.RowPanel, "panels"> & { panels: Drawn[] };
+
+export type Dashboard = Json<Omit<schema.Dashboard, "panels"> & { panels: (Row | Drawn)[] }>;
