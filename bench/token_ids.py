@@ -48,13 +48,12 @@ _STRAIGHT, _WITH_IDS, _WITHOUT_IDS = "straight to vLLM", "Envoy, with ids", "Env
 _FLOOR = "straight, with ids"
 """The client adds the ids before its clock starts, so no router could do better."""
 _WARM_UP_ROUNDS, _PAUSE_SECONDS, _MOST_UNCACHED = 3, 0.05, 64
-_TOOLS = 12  # With all of a run's tools, even its first turn has over 8,000 tokens.
 _numbers = itertools.count()
 
 
-def _turn(run: AgentRun, turns: int, model: Model | None = None) -> bytes:
+def _turn(run: AgentRun, tools: int, turns: int, model: Model | None = None) -> bytes:
     body = json.loads(run.body(turns))
-    del body["tools"][_TOOLS:]
+    del body["tools"][tools:]
     body["messages"][-1]["content"] += f" {next(_numbers):06}"
     body |= {"max_tokens": 1, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
     if model:
@@ -78,7 +77,11 @@ def _ask(connection: http.client.HTTPConnection, body: bytes) -> tuple[float, in
 
 
 def _measure(
-    sides: Mapping[str, str], router: RouterProcess, model: Model, turn: tuple[AgentRun, int], rounds: int
+    sides: Mapping[str, str],
+    router: RouterProcess,
+    model: Model,
+    turn: tuple[AgentRun, int, int],
+    rounds: int,
 ) -> float:
     """Prints a line for each side. Returns the ratio of the medians with ids and straight."""
     _ask(http.client.HTTPConnection(sides[_STRAIGHT]), _turn(*turn))
@@ -128,7 +131,7 @@ def write_model(folder: Path) -> Path:
     return folder
 
 
-def compare(stack: Stack, engine: Fake, folder: Path, rounds: int, seed: int) -> bool:
+def compare(stack: Stack, engine: Fake, folder: Path, rounds: int, seed: int, tools: int) -> bool:
     models, sides = (
         [{"name": MODEL, "tokenizer": str(folder)}],
         dict.fromkeys((_STRAIGHT, _FLOOR), engine.address),
@@ -142,12 +145,12 @@ def compare(stack: Stack, engine: Fake, folder: Path, rounds: int, seed: int) ->
         click.echo(error)
     run, model = AgentRun(seed), Model.load(ModelSettings(name=MODEL, tokenizer=str(folder)))
     lengths = {
-        turns: model.read(parse_body(PATH, _turn(run, turns))).prompt_tokens for turns in range(1, 200)
+        turns: model.read(parse_body(PATH, _turn(run, tools, turns))).prompt_tokens for turns in range(1, 190)
     }
     are_met = []
     for tokens, goal in _GOALS.items():
         turns = min(lengths, key=lambda each: abs(lengths[each] - tokens))
-        are_met.append(_measure(sides, router, model, (run, turns), rounds) <= goal)
+        are_met.append(_measure(sides, router, model, (run, tools, turns), rounds) <= goal)
         click.echo(f"  The goal with ids is {goal}: {'met' if are_met[-1] else 'missed'}")
     checks = {each: router.metric("token_id_checks_total", result=each) for each in ("equal", "different")}
     click.echo(f"Comparisons with the engine's own ids meanwhile: {checks}")
@@ -160,12 +163,13 @@ def compare(stack: Stack, engine: Fake, folder: Path, rounds: int, seed: int) ->
 @click.option("--vllm", type=click.Path(exists=True), required=True, help="A `vllm` program for the CPU.")
 @click.option("--rounds", default=25, show_default=True, type=click.IntRange(2))
 @click.option("--seed", default=0, show_default=True)
-def main(vllm: str, rounds: int, seed: int) -> None:
+@click.option("--tools", default=12, show_default=True, help="With all 30, even one turn has 10,000 tokens.")
+def main(vllm: str, rounds: int, seed: int, tools: int) -> None:
     """Exits with 1 if a goal is missed."""
     with Stack() as stack, ExitStack() as servers:
         folder = write_model(stack.folder / "qwen3")
         (engine,) = servers.enter_context(serving(vllm, stack, [f"{folder} {_FLAGS}"]))
-        sys.exit(0 if compare(stack, engine, folder, rounds, seed) else 1)
+        sys.exit(0 if compare(stack, engine, folder, rounds, seed, tools) else 1)
 
 
 if __name__ == "__main__":

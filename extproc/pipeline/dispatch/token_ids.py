@@ -118,7 +118,8 @@ class TokenIdDispatcher:
         catalog = self._fleet.catalog
         if targets:
             return [each for each in catalog.endpoints if each.target in targets]
-        return [each for each in catalog.endpoints if catalog.could_serve(each, request.name)]
+        serves, answers_any = catalog.could_serve, catalog.may_answer_for_another
+        return [each for each in catalog.endpoints if serves(each, request.name) or answers_any(each)]
 
     def _start_comparison(self, endpoint: Endpoint, proof: Proof, request: Request, ids: TokenIds) -> None:
         if len(self._comparisons) < _MAX_COMPARISONS:

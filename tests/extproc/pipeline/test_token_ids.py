@@ -211,6 +211,13 @@ async def test_no_retry_can_take_the_ids_to_an_engine_that_reads_the_chat_otherw
     assert await pool.outcome(caller=GATEWAY) == "sent"
 
 
+@pytest.mark.parametrize(("kind", "outcome"), [("vllm", "sent"), ("sglang", "retry")])
+async def test_a_gateways_retry_could_reach_an_engine_that_answers_for_any_model(make_pool, kind, outcome):
+    pool = await make_pool({}, {"kind": kind, "model": "another"})
+    await pool.route({"model": "tiny", "messages": [user("When?")]}, CHAT, caller=GATEWAY)
+    assert pool.endpoints[0].counters.token_ids[outcome] == 1
+
+
 async def test_an_engine_that_has_restarted_gets_none_until_it_passes_again(make_pool):
     pool = await make_pool()
     (fake,), (endpoint,) = pool.fakes, pool.endpoints
