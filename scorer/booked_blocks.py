@@ -156,6 +156,7 @@ class BookedBlocks:
         if request is None or not booking.is_open:
             self._forget(booking)
             return None
+        request = self._index.media.spliced(request)
         prompt = request.prompts[-1]
         if holder.is_plain and not holder.drops_block:
             self._wait_after(booking, request, self._index.match(request))

@@ -59,7 +59,12 @@ class Prompt:
     media: tuple[MediaItem, ...] = ()
     """The media items, in the order of the prompt. Empty unless all the text around them is known."""
     before_media: TokenIds | None = field(default=None, repr=False)
-    """The ids before the first item. A match keeps them here when it splices known items into `tokens`."""
+    """Set where known items are spliced into `tokens`."""
+
+    @property
+    def head(self) -> TokenIds:
+        """The ids before the first media item."""
+        return self.tokens if self.before_media is None else self.before_media
 
     @property
     def length(self) -> int:

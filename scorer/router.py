@@ -157,7 +157,7 @@ class Router:
         that of a request that is held already. `due` is the time by which it should have its first token.
         """
         self.expire(now)
-        slots = candidates.slots
+        request, slots = request and self.index.media.spliced(request), candidates.slots
         estimated = self._estimate(request, candidates, unscored_tokens, conversation)
         view = view_of(request, slots, len(self.index.holders), self._booked.expect, estimated)
         prompt_tokens = request.prompt_tokens if request else unscored_tokens
@@ -279,6 +279,7 @@ class Router:
         if not booking.is_open:
             return booking
         request, turn, use = booking.request, booking.turn, booking.use
+        request = request and self.index.media.spliced(request)
         match = self.index.match(request) if request else None
         cached = match.cached_tokens(holder) if request and match and request.reads_cache else 0
         moved = Booking(holder, booking.prompt_tokens, now, booking.prefix, booking.adapter)

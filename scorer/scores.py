@@ -24,7 +24,7 @@ def score(
     """Scores each holder. With no request there are no scores."""
     if request is None:
         return {}
-    holders = list(holders)
+    request, holders = index.media.spliced(request), list(holders)
     matches = [index.match(request, prompt) for prompt in request.prompts] if request.reads_cache else []
     # A holder that has told no block size yet may still match, in a shared store.
     sizes = {each: level.block_size for each in holders for match in matches if (level := match.level(each))}
@@ -62,7 +62,7 @@ def cached_tokens(index: BlockIndex, request: Request, holders: Iterable[Holder]
     """
     if not request.reads_cache:
         return dict.fromkeys(holders, 0)
-    *earlier, last = request.prompts
+    *earlier, last = index.media.spliced(request).prompts
     match = index.match(request, last)
     if request.samples > 1:
         shared = len(last.tokens)

@@ -106,7 +106,7 @@ def admin_app(config: Config, fleet: Fleet, reader: Reader, scheduler: Scheduler
         )
         if asked.tokens is None:
             raise asked.problem or AssertionError
-        return asked, asked.tokens
+        return asked, fleet.router.index.media.spliced(asked.tokens)
 
     async def explain_one(request: web.Request) -> web.Response:
         asked, scored = await read(request, await request.read())

@@ -141,7 +141,8 @@ class Shadow:
     def _look(self, watched: _Watched, matched: Match) -> None:
         tokens, age = self._sought[watched], time.monotonic() - watched.arrival.at
         were_whole = self._holders_with_all(tokens, matched)
-        now_whole = self._holders_with_all(tokens, self.fleet.router.index.match(tokens))
+        index = self.fleet.router.index
+        now_whole = self._holders_with_all(index.media.spliced(tokens), index.match(tokens))
         if gained := [holder for holder in now_whole if holder not in were_whole]:
             self.settle(watched, gained[0])
         elif were_whole and age > _CACHED_AFTER_SECONDS:

@@ -220,11 +220,11 @@ class BlockIndex:
     def match(self, request: Request, prompt: Prompt | None = None) -> Match:
         """Matches one prompt of the request: by default the last, which the engine's usage describes.
 
-        The media items that are known by now are spliced into the prompt's tokens.
+        It reaches through the media items that are known by now, and changes nothing.
         """
         prompt = prompt or request.prompts[-1]
         if prompt.media:
-            self.media.splice(request.model, prompt)
+            prompt = self.media.spliced_prompt(request.model, prompt)
         match = Match(prompt.length, [])
         if not len(prompt.tokens):
             return match

@@ -96,9 +96,8 @@ class MediaLearner:
         self._sent_to: FIFOCache[int, Holder] = FIFOCache(_MAX_UNKNOWN_ITEMS)
 
     def follow(self, ticket: Hashable, holder: Holder, request: Request) -> None:
-        """Starts on a request whose last prompt has media, and has been matched."""
+        """Starts on a request whose last prompt has media, and has been spliced."""
         prompt = request.prompts[-1]
-        head = prompt.tokens if prompt.before_media is None else prompt.before_media
         if holder not in self._repeats_sessions:
             # An ended request can be confused with later ones, so it waits for its event only past the next.
             for ended in [each for each in self._ended if each.holder is holder]:
@@ -112,8 +111,8 @@ class MediaLearner:
             root_key(request.adapter, request.salt),
             request.session_id,
             tuple(each.fingerprint for each in prompt.media),
-            [head, *(each.following for each in prompt.media)],
-            self._table.expand(request.model, head, prompt.media),
+            [prompt.head, *(each.following for each in prompt.media)],
+            self._table.expand(request.model, prompt.head, prompt.media),
             prompt.length * _BYTES_A_TOKEN + request.kept_bytes,
         )
         self._by_holder[holder][followed] = None
@@ -139,8 +138,7 @@ class MediaLearner:
     def add_expected(self, request: Request, expected: Column) -> None:
         """Expects an unknown item on the holder that last got it. An item that is cached causes no event."""
         prompt = request.prompts[-1]
-        head = prompt.tokens if prompt.before_media is None else prompt.before_media
-        whole_items = self._table.expand(request.model, head, prompt.media).whole_items
+        whole_items = self._table.expand(request.model, prompt.head, prompt.media).whole_items
         holder = self._sent_to.get(_unknown_item_name(request, whole_items))
         if holder and not holder.is_removed:
             tokens = len(prompt.tokens) + min(

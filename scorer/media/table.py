@@ -10,13 +10,13 @@ run is kept under the id of the text that it swallows, and is used only beside t
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from scorer.index.keys import TOKEN_BYTES, marked
-from scorer.request import MediaItem, Prompt, TokenIds
+from scorer.request import MediaItem, Prompt, Request, TokenIds
 
 _MAX_ITEMS = 100_000
 _MAX_RUN_BYTES = 32 << 20
@@ -79,21 +79,31 @@ class MediaTable:
         """What to expect of an item that is not known."""
         return round(self._usual_tokens.get(model, _ASSUMED_TOKENS))
 
-    def splice(self, model: str, prompt: Prompt) -> None:
-        """Extends the prompt's exact ids through the known items, and estimates the rest again."""
-        if prompt.before_media is None:
-            prompt.before_media = prompt.tokens
-        expansion = self.expand(model, prompt.before_media, prompt.media)
-        if not expansion.items and prompt.tokens is prompt.before_media and model not in self._usual_tokens:
-            return
+    def spliced(self, request: Request) -> Request:
+        """The request with the ids of its known items, as far as we know them now. It changes nothing."""
+        if not request.readings and not any(prompt.media for prompt in request.prompts):
+            return request
+        return replace(
+            request,
+            prompts=tuple(self.spliced_prompt(request.model, each) for each in request.prompts),
+            readings=tuple((mask, each and self.spliced(each)) for mask, each in request.readings),
+        )
+
+    def spliced_prompt(self, model: str, prompt: Prompt) -> Prompt:
+        """Extends the exact ids through the known items, and estimates the rest again."""
+        if not prompt.media:
+            return prompt
+        expansion = self.expand(model, prompt.head, prompt.media)
+        if not expansion.items and prompt.before_media is None and model not in self._usual_tokens:
+            return prompt
         rest = prompt.media[expansion.whole_items :]
-        prompt.tokens = expansion.marked()
-        prompt.unknown_tokens = sum([len(each.following) for each in rest])
+        unknown_tokens = sum([len(each.following) for each in rest])
         if rest:
             partly_known = list(expansion.items)[expansion.whole_items :]
             known = len(expansion.ids) - partly_known[0] if partly_known else 0
-            prompt.unknown_tokens += max(1, self.usual_tokens(model) - known)
-            prompt.unknown_tokens += (len(rest) - 1) * self.usual_tokens(model)
+            unknown_tokens += max(1, self.usual_tokens(model) - known)
+            unknown_tokens += (len(rest) - 1) * self.usual_tokens(model)
+        return Prompt(expansion.marked(), unknown_tokens, prompt.media, prompt.head)
 
     def expand(self, model: str, text: TokenIds, media: Sequence[MediaItem]) -> Expansion:
         """The ids of `text` and then `media`, up to the first item that is not wholly known."""

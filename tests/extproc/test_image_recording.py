@@ -35,7 +35,7 @@ def replay(model, tagged):
             request.session_id = step["session_id"] if tagged else None
             decision = router.decide(request, Candidates([holder]), 0)
             bookings.append(router.book(decision, 0))
-            yield step, request, decision.cached_tokens(holder)
+            yield step, decision.request, decision.cached_tokens(holder)
         elif step["kind"] == "event":
             events = decode_batch(base64.b64decode(step["frames"][2])).events
             for event in events:

@@ -96,7 +96,10 @@ def test_from_the_second_sight_the_match_runs_through_the_item(family, newlines)
             router.apply(holder, [chat.event(block, block + 1)], 0)
         request = chat.request()
         assert cached_tokens(router.index, request, [holder]) == {holder: whole(chat)}
-        assert (request.prompt_tokens, booking.is_unannounced) == (len(chat.tokens()), False)
+        decision = router.decide(request, Candidates([holder]), 0)
+        assert (decision.prompt_tokens, booking.is_unannounced) == (len(chat.tokens()), False)
+        assert request.prompts[0].tokens.tolist() == chat.before
+        assert request.prompt_tokens == chat.request().prompt_tokens
 
 
 def test_another_item_under_the_same_words_or_another_salt_never_matches(router, holder):
