@@ -62,7 +62,7 @@ discovery:
 
 {{- /* Leaves out the switches that a running router follows, so that throwing one restarts no pod. */ -}}
 {{- define "prefixroute.configChecksum" -}}
-{{- $config := omit (include "prefixroute.config" . | fromYaml) "shadow" "ejection" "rewrites" "endpoints" -}}
+{{- $config := omit (include "prefixroute.config" . | fromYaml) "shadow" "ejection" "send_token_ids" "rewrites" "endpoints" -}}
 {{- $queue := ternary $config.queue dict (kindIs "map" $config.queue) -}}
 {{- $_ := set $config "queue" (omit $queue "enabled") -}}
 {{- list $config (include "prefixroute.envoyAdditions" .) | toJson | sha256sum -}}
