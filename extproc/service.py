@@ -28,7 +28,7 @@ from extproc.proxy.body_budget import BodyBudget
 from extproc.proxy.bootstrap import NOTICE_SECONDS
 from extproc.proxy.grpc_port import GrpcPort
 from extproc.proxy.server.backlog import Backlog
-from extproc.proxy.server.open_streams import OpenStreams
+from extproc.proxy.server.grpc_stream import OpenStreams
 from extproc.proxy.server.processor import Processor
 from extproc.proxy.server.transports import Handler
 from extproc.proxy.xds import EndpointDiscovery

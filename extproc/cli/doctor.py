@@ -12,10 +12,16 @@ from dataclasses import dataclass
 
 import uvloop
 
-from extproc.cli.doctor_engine import check_cache, check_load
+from extproc.cli.doctor_engine import (
+    as_read_by,
+    check_cache,
+    check_chat,
+    check_load,
+    check_probes,
+    check_token_ids,
+)
 from extproc.cli.doctor_pairs import check_pairs
 from extproc.cli.doctor_router import Heard, RunningRouter, find_router, without_own_listeners
-from extproc.cli.doctor_tokens import as_read_by, check_chat, check_probes, check_token_ids
 from extproc.cli.findings import Verdict, failed, judged, passed, skipped
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSet

@@ -1,1 +1,3 @@
 """The settings, and how they are read from a file."""
+
+MAX_RANKS = 256

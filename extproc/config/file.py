@@ -13,8 +13,7 @@ import yaml
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from extproc.config.schema import MAX_KEYS, Config
-from extproc.config.values import Secret
+from extproc.config.schema import MAX_KEYS, Config, Secret
 from extproc.errors import ConfigError
 from scorer.prompts.tokenizer.files import checked_file
 

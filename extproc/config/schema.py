@@ -1,44 +1,188 @@
 """Every setting, with its default and its bounds. `docs/configuration.md` describes them."""
 
+import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
     ByteSize,
+    ConfigDict,
     Field,
     PlainValidator,
+    SecretStr,
     StringConstraints,
     TypeAdapter,
+    ValidationError,
     field_validator,
     model_validator,
 )
 
 from extproc import addresses
-from extproc.config.models import ANY_NAME, ModelConfig, RewriteConfig, Rewrites
-from extproc.config.queue import LONGEST_WAIT_SECONDS, QueueConfig
-from extproc.config.values import (
-    Address,
-    Count,
-    Listen,
-    Many,
-    Number,
-    Port,
-    Ranks,
-    Secret,
-    Section,
-    Share,
-    Socket,
-    Text,
-    from_environment,
-)
+from extproc.config import MAX_RANKS
 from extproc.engines.kinds import KINDS
 from extproc.engines.kinds import EngineKind as EngineKind
 from scorer.index.block_index import MAX_BLOCKS
+from scorer.prompts import ModelSettings
+from scorer.prompts.settings import ContentFormat, Json, Tokenize, TokenizerMode
+from scorer.queue import QueueLimits
 from scorer.scores import Scale
+
+Rewrites = Mapping[str, Mapping[str, float]]
+"""For each name that clients send, the weight of each model that serves it."""
+ANY_NAME = "*"
+"""Its rewrite is for every name that has none of its own."""
+# Envoy allows a message an hour, and the pick takes some of that.
+LONGEST_WAIT_SECONDS = 3500
+_MODEL = ModelSettings(name="")
+_QUEUE = QueueLimits()
+_SECRET_HEADERS = ("authorization", "proxy-authorization", "x-api-key", "api-key", "cookie")
+
+
+def _one_or_many(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+def _fits_a_header(secret: SecretStr) -> SecretStr:
+    text = secret.get_secret_value().strip()
+    if not (text and text.isascii() and text.isprintable()):
+        raise ValueError("must be one non-empty line of ASCII text")
+    return SecretStr(text)
+
+
+def from_environment(name: str) -> Any:
+    return Field(default_factory=lambda: os.environ.get(name) or None, validate_default=True)
+
+
+Address = Annotated[str, BeforeValidator(addresses.parse_address)]
+Listen = Annotated[str, BeforeValidator(addresses.parse_listen)]
+Socket = Annotated[str, BeforeValidator(addresses.parse_socket)]
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Secret = Annotated[SecretStr, AfterValidator(_fits_a_header)]
+Count = Annotated[int, BeforeValidator(_no_boolean)]
+Number = Annotated[float, BeforeValidator(_no_boolean)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Port = Annotated[Count, Field(ge=1, le=65535)]
+Ranks = Annotated[Count, Field(ge=1, le=MAX_RANKS)]
+_Seconds = Annotated[Number, Field(ge=0, le=LONGEST_WAIT_SECONDS)]
+Many = BeforeValidator(_one_or_many)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class ModelConfig(Section):
+    """Its defaults are those of `ModelSettings`. A key that is None is not passed on, so it gets its own."""
+
+    name: Text
+    aliases: Annotated[list[Text], Many] = []
+    tokenizer: Text | None = None
+    revision: Text | None = None
+    tokenizer_mode: TokenizerMode = _MODEL.tokenizer_mode
+    chat_template: str | None = None
+    chat_template_content_format: ContentFormat = _MODEL.chat_template_content_format
+    default_chat_template_kwargs: Json = dict(_MODEL.default_chat_template_kwargs)
+    trust_request_chat_template: bool = _MODEL.trust_request_chat_template
+    exclude_tools_when_tool_choice_none: bool = _MODEL.exclude_tools_when_tool_choice_none
+    reasoning_effort_map: dict[str, str] = dict(_MODEL.reasoning_effort_map)
+    anthropic_disabled_thinking_effort: Text | None = None
+    max_model_len: Annotated[Count, Field(ge=1)] | None = None
+    max_prompt_chars: Annotated[Count, Field(ge=1024)] | None = None
+    tokenize: Tokenize = _MODEL.tokenize
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, value: object) -> object:
+        if isinstance(value, str) and value.startswith("name:"):
+            raise ValueError("needs a plain space after `name:`")
+        return {"name": value} if isinstance(value, str) else value
+
+    def settings(self) -> ModelSettings:
+        return ModelSettings(**self.model_dump(exclude={"aliases"}, exclude_none=True))
+
+
+class TargetConfig(Section):
+    model: Text
+    weight: Annotated[Number, Field(ge=0, le=1_000_000)] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _model_alone(cls, value: object) -> object:
+        return {"model": value} if isinstance(value, str) else value
+
+
+class RewriteConfig(Section):
+    model: Text
+    to: Annotated[list[TargetConfig], Many, Field(min_length=1, max_length=16)]
+
+    @model_validator(mode="after")
+    def _clear_shares(self) -> Self:
+        if len({"weight" in each.model_fields_set for each in self.to}) > 1:
+            raise ValueError(
+                "gives only some of its models a weight; give each one, or none for equal shares"
+            )
+        if not any(each.weight for each in self.to):
+            raise ValueError("has only weights of 0, so nothing would serve it; raise one")
+        return self
+
+
+def _no_secret(name: str) -> str:
+    if name in _SECRET_HEADERS:
+        raise ValueError(
+            f"{name} holds clients' keys, which would reach labels and reports; "
+            "have a filter ahead of the router put the key's owner in another header"
+        )
+    return name
+
+
+_HeaderName = Annotated[
+    str,
+    StringConstraints(strip_whitespace=True, to_lower=True, pattern=r"^\s*[\w-]+\s*$"),
+    AfterValidator(_no_secret),
+]
+
+
+class Deadlines(Section):
+    ttft_seconds: Annotated[Number, Field(gt=0, le=LONGEST_WAIT_SECONDS)] | None = None
+    ttl_seconds: _Seconds | None = None
+
+
+class QueueConfig(Section):
+    enabled: bool = True
+    max_wait_seconds: _Seconds = _QUEUE.longest_wait_s
+    proxy_hold_seconds: _Seconds | None = None
+    max_requests: Annotated[Count, Field(ge=1, le=100_000)] = _QUEUE.max_requests
+    max_bytes: Annotated[ByteSize, Field(ge=1024)] = ByteSize(_QUEUE.max_bytes)
+    overflow: Literal["send", "refuse"] = "send"
+    tenant_header: _HeaderName | None = None
+    objectives: dict[Text, Count] = {}
+    deadlines: dict[Text, Deadlines] = {}
+    tenant_weights: dict[Text, Annotated[Number, Field(ge=0.001, le=1000)]] = {}
+    trust_priority: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _switch_alone(cls, value: object) -> object:
+        try:
+            return {"enabled": TypeAdapter(bool).validate_python(value)}
+        except ValidationError:
+            return value
+
+    def limits(self) -> QueueLimits:
+        longest_wait = self.max_wait_seconds if self.enabled else 0
+        return QueueLimits(longest_wait, self.max_requests, self.max_bytes, self.overflow == "refuse")
 
 
 def _lower(value: object) -> object:

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from extproc.config.models import Rewrites
-from extproc.config.schema import Config
+from extproc.config.schema import Config, Rewrites
 from extproc.discovery.endpoint_set import EndpointSet
 from extproc.errors import ConfigError
 

@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from extproc.config.models import ANY_NAME, Rewrites
-from extproc.config.schema import EngineKind
+from extproc.config.schema import ANY_NAME, EngineKind, Rewrites
 from extproc.engines.adapter import ServedName
 from extproc.fleet.endpoint import Endpoint, Version
 from scorer import Reason, Unscorable

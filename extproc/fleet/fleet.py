@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from cachetools import FIFOCache
 
-from extproc.config.models import Rewrites
-from extproc.config.schema import Config
+from extproc.config.schema import Config, Rewrites
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.engines.calls import Connections
 from extproc.engines.choice import HEALTH_PATH, AdapterChoice, proxy_health_path

@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 
-from extproc.config.models import ANY_NAME
+from extproc.config.schema import ANY_NAME
 from extproc.engines.calls import EngineError
 from extproc.fleet.eligibility import Need
 from extproc.fleet.endpoint import Endpoint

@@ -5,8 +5,7 @@ import re
 from collections.abc import Mapping
 from hashlib import blake2b
 
-from extproc.config.queue import Deadlines
-from extproc.config.schema import Config
+from extproc.config.schema import Config, Deadlines
 from extproc.fleet.fleet import Fleet
 from extproc.pipeline.request import Head
 

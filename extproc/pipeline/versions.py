@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from extproc.config.models import ANY_NAME
+from extproc.config.schema import ANY_NAME
 from extproc.engines.body import is_object
 from extproc.fleet.draining import keeper_of
 from extproc.fleet.eligibility import Eligible, Need

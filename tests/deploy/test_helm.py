@@ -10,8 +10,8 @@ import pytest
 import yaml
 from prometheus_client.utils import floatToGoString
 
+from extproc.config import MAX_RANKS
 from extproc.config.file import load_config
-from extproc.config.values import MAX_RANKS
 from extproc.engines.choice import proxy_health_path
 from extproc.fleet.tenant_counts import TTFT_BUCKETS
 from tests.kubernetes.values import EVERYTHING, GKE_SUBNET, MODES

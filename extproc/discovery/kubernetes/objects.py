@@ -8,8 +8,7 @@ from functools import lru_cache
 from msgspec import Struct, field
 
 from extproc import addresses
-from extproc.config.models import ANY_NAME, Rewrites
-from extproc.config.schema import Role
+from extproc.config.schema import ANY_NAME, Rewrites, Role
 from extproc.discovery.endpoint_set import Pod, port_positions
 
 

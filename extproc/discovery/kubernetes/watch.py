@@ -3,13 +3,13 @@
 import asyncio
 import ssl
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from extproc.config.models import Rewrites
-from extproc.config.schema import KubernetesConfig
+from extproc.config.schema import KubernetesConfig, Rewrites
 from extproc.discovery.endpoint_set import Pod
 from extproc.discovery.kubernetes.api import ApiError, Mirror, Query, load_credentials, try_once
 from extproc.discovery.kubernetes.objects import (
@@ -77,21 +77,15 @@ async def _check_access(*queries: Query[Any]) -> None:
             return
 
 
+@dataclass
 class _Watch:
-    def __init__(
-        self,
-        settings: KubernetesConfig,
-        namespace: str,
-        publish: Callable[[list[Pod]], None],
-        count_error: Callable[[], None],
-    ) -> None:
-        self._settings = settings
-        self._namespace = namespace
-        self._publish = publish
-        self._count_error = count_error
-        self._changed = asyncio.Event()
-        self._published: list[Pod] | None = None
-        self._problem: str | None = None
+    _settings: KubernetesConfig
+    _namespace: str
+    _publish: Callable[[list[Pod]], None]
+    _count_error: Callable[[], None]
+    _changed: asyncio.Event = field(default_factory=asyncio.Event)
+    _published: list[Pod] | None = None
+    _problem: str | None = None
 
     def slices(self) -> Query[EndpointSlice]:
         selectors = {"labelSelector": f"kubernetes.io/service-name={self._settings.service}"}

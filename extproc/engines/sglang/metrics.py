@@ -9,7 +9,7 @@ from typing import Annotated
 
 import msgspec
 
-from extproc.config.values import MAX_RANKS
+from extproc.config import MAX_RANKS
 from extproc.engines.adapter import EngineMetrics, RankWork, Totals
 from extproc.engines.samples import Labels, Series, labels_of
 from scorer import EngineReport

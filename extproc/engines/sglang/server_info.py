@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 
 from extproc import addresses
-from extproc.config.values import MAX_RANKS
+from extproc.config import MAX_RANKS
 from extproc.engines.adapter import EventSource
 
 # The last release whose events do not name each key of the cache.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 
 from extproc import addresses
-from extproc.config.values import MAX_RANKS
+from extproc.config import MAX_RANKS
 from extproc.engines.adapter import EngineMetrics, EventSource, Fixes
 from extproc.engines.calls import EngineError
 from extproc.engines.engine import Engine

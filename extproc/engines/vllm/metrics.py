@@ -2,7 +2,7 @@
 
 import time
 
-from extproc.config.values import MAX_RANKS
+from extproc.config import MAX_RANKS
 from extproc.engines.adapter import EngineMetrics, RankWork, Totals, Usage
 from extproc.engines.samples import Labels, Series, labels_of
 from scorer import EngineReport

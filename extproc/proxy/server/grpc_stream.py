@@ -1,6 +1,8 @@
-"""Reads a gRPC stream's messages, and finds out how its proxy sends bodies."""
+"""Keeps track of the open gRPC streams, reads their messages, and finds out how a proxy sends bodies."""
 
 import asyncio
+import math
+import time
 from collections.abc import Awaitable, Iterable
 from typing import NoReturn, Protocol
 
@@ -13,6 +15,7 @@ from extproc.proxy.protocol import BUFFERED, FULL_DUPLEX, NO_BODY, BodyModes
 _BODY_WAIT_SECONDS = 0.1
 _WAITS_BEFORE_SURE = 3
 _MAX_PEERS = 4096
+_YOUNG_SECONDS = 0.01
 
 
 class Stream(Protocol):
@@ -83,3 +86,39 @@ class UnstatedModes:
         # Full duplex needs the headers, so a proxy that skips them does not use it.
         is_known = peer in self._vain_waits or not sends_headers
         return BodyModes(BUFFERED, NO_BODY if is_known else None)
+
+
+class OpenStreams:
+    """Each stream is known by the task that serves it."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[object]] = set()
+        self._undecided: dict[asyncio.Task[object], float] = {}
+        """When each stream that has no pick yet was opened, oldest first."""
+        self.is_closing = False
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def opened(self, task: asyncio.Task[object]) -> None:
+        self._tasks.add(task)
+        self._undecided[task] = time.monotonic()
+
+    def decided(self, task: asyncio.Task[object]) -> None:
+        self._undecided.pop(task, None)
+
+    def closed(self, task: asyncio.Task[object]) -> None:
+        self._tasks.discard(task)
+        self._undecided.pop(task, None)
+
+    def is_deciding(self) -> bool:
+        """Whether a new request needs the event loop. An older one waits for its body or for a thread."""
+        return time.monotonic() - next(reversed(self._undecided.values()), -math.inf) < _YOUNG_SECONDS
+
+    async def close_all(self) -> None:
+        self.is_closing = True
+        tasks = list(self._tasks)
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks, timeout=2)

@@ -23,8 +23,7 @@ from extproc.proxy.body_budget import Claim
 from extproc.proxy.exchange import Answers, Exchange, Handling, Proxy, State
 from extproc.proxy.messages import parse_message
 from extproc.proxy.server.backlog import Backlog
-from extproc.proxy.server.grpc_stream import MessageReader, Stream, UnstatedModes
-from extproc.proxy.server.open_streams import OpenStreams
+from extproc.proxy.server.grpc_stream import MessageReader, OpenStreams, Stream, UnstatedModes
 
 _METHOD = f"/{names.EXT_PROC_SERVICE}/Process"
 _MAX_FALLBACKS = 8

@@ -6,8 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from extproc.config.file import api_keys, load_config
-from extproc.config.models import RewriteConfig, TargetConfig
-from extproc.config.queue import QueueConfig
 from extproc.config.schema import (
     Config,
     DiscoveryConfig,
@@ -16,6 +14,9 @@ from extproc.config.schema import (
     KubernetesConfig,
     LeaseConfig,
     ModelConfig,
+    QueueConfig,
+    RewriteConfig,
+    TargetConfig,
     TlsConfig,
 )
 from extproc.errors import ConfigError

@@ -11,7 +11,7 @@ from extproc.proxy.names import EXT_PROC_SERVICE
 from extproc.proxy.protocol import BUFFERED, NOTHING
 from extproc.proxy.server import processor
 from extproc.proxy.server.backlog import Backlog
-from extproc.proxy.server.open_streams import OpenStreams
+from extproc.proxy.server.grpc_stream import OpenStreams
 from tests.extproc.proxy.test_exchange import STATUS, body, headers
 from tests.extproc.rig import Rig
 from tests.waiting import until
