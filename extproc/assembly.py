@@ -18,9 +18,9 @@ from extproc.pipeline.adapter_spread import AdapterSpread
 from extproc.pipeline.constraints import StoredResponses
 from extproc.pipeline.dispatch.calls import PASSED_ON_HEADERS, PrefillCalls
 from extproc.pipeline.dispatch.direct import DirectDispatcher
-from extproc.pipeline.dispatch.plain import Dispatcher, PlainDispatcher
-from extproc.pipeline.dispatch.sessions import EngineSessions, SessionDispatcher
-from extproc.pipeline.dispatch.token_ids import TokenIdDispatcher
+from extproc.pipeline.dispatch.plain import Dispatcher
+from extproc.pipeline.dispatch.sessions import EngineSessions
+from extproc.pipeline.dispatch.token_ids import IdSender
 from extproc.pipeline.outcomes import Observers
 from extproc.pipeline.paths import PathCheck
 from extproc.pipeline.read import Reader
@@ -40,7 +40,7 @@ class Assembly:
         recorder = Recorder(self.trace, fleet.router.conversations) if self.trace else None
         spans = DecisionSpans(fleet, self._spans) if self._spans else None
         spread = AdapterSpread(fleet)
-        self.sessions = EngineSessions()
+        self.sessions = EngineSessions(config, fleet)
         always = (
             self.sessions,
             Counters(fleet, metrics),
@@ -57,13 +57,8 @@ class Assembly:
         self.prefill_calls = PrefillCalls(fleet, config.max_body_bytes)
         metrics.open_prefills.set_function(self.prefill_calls.__len__)
         is_direct = config.disaggregation == "direct"
-        dispatcher: Dispatcher = (
-            DirectDispatcher(config, self.scheduler, self.prefill_calls, observers)
-            if is_direct
-            else PlainDispatcher(config, observers)
-        )
-        dispatcher = SessionDispatcher(dispatcher, config, fleet, self.sessions)
-        self._dispatcher = TokenIdDispatcher(dispatcher, config, fleet, budget.make_room)
+        direct = DirectDispatcher(config, self.scheduler, self.prefill_calls, observers)
+        self._ids = IdSender(config, fleet, budget.make_room)
         shadow = Shadow(fleet, metrics, observers)
         pipeline = Pipeline(
             fleet,
@@ -71,7 +66,9 @@ class Assembly:
             self.reader,
             StoredResponses(fleet),
             self.scheduler,
-            self._dispatcher,
+            self._ids,
+            self.sessions,
+            direct if is_direct else Dispatcher(config, observers),
             observers,
             shadow.watch,
         )
@@ -95,6 +92,6 @@ class Assembly:
         )
 
     def close(self) -> None:
-        for part in (self.trace, self._spans, self._dispatcher, self.reader):
+        for part in (self.trace, self._spans, self._ids, self.reader):
             if part:
                 part.close()

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from extproc.fleet.fleet import Fleet
 from extproc.pipeline.constraints import StoredResponses, need_of
 from extproc.pipeline.dispatch.plain import Dispatcher
+from extproc.pipeline.dispatch.sessions import EngineSessions
+from extproc.pipeline.dispatch.token_ids import IdSender
 from extproc.pipeline.empty_pool import is_empty, wait_for_engine
 from extproc.pipeline.outcomes import LEFT, NotPlanned, Observers
 from extproc.pipeline.own_answers import health, list_models
@@ -25,6 +27,8 @@ class Pipeline(NamedTuple):
     reader: Reader
     stored: StoredResponses
     scheduler: Scheduler
+    ids: IdSender
+    sessions: EngineSessions
     dispatcher: Dispatcher
     observers: Observers
     watch: Callable[[Request, Decision | None], Follower]
@@ -62,10 +66,12 @@ class Pipeline(NamedTuple):
             booked = self.scheduler.place(request, need)
             if isinstance(booked, Waiting):
                 # A held request keeps its token ids, and its body only if that is still needed.
-                request = request._replace(
-                    body=None, raw=request.raw if self.dispatcher.edits(request) else b""
-                )
+                is_edited = self.dispatcher.edits(request) or self.sessions.edits(request)
+                raw = request.raw if is_edited or request.shape is not None else b""
+                request = request._replace(body=None, raw=raw)
                 booked = await self.scheduler.wait(booked, ask_for_time)
+            request, booked = self.ids.with_ids(request, booked)
+            request = self.sessions.named(request, booked.flight)
             return await self.dispatcher.send(request, booked, ask_for_time)
         except Refused as refused:
             self.observers.emit(NotPlanned(request, refused.code))

@@ -15,7 +15,7 @@ from extproc.engines.calls import EngineError
 from extproc.fleet.endpoint import Endpoint
 from extproc.logs import at_most_every, log
 from extproc.pipeline.dispatch.calls import BootstrapPorts, PrefillCalls
-from extproc.pipeline.dispatch.plain import answer
+from extproc.pipeline.dispatch.plain import Dispatcher, answer
 from extproc.pipeline.flight import Flight
 from extproc.pipeline.outcomes import Ending, Leg, Observers, Split
 from extproc.pipeline.request import (
@@ -36,19 +36,17 @@ _WORTH_ANOTHER_TRY = (200, 404, 408, 429, 503)
 _OWN_REFUSAL_SECONDS = 1.0
 
 
-class DirectDispatcher:
+class DirectDispatcher(Dispatcher):
     def __init__(
         self, config: Config, scheduler: Scheduler, calls: PrefillCalls, observers: Observers
     ) -> None:
-        self._config = config
+        super().__init__(config, observers)
         self._scheduler = scheduler
         self._calls = calls
-        self._emit = observers.emit
         self._ports = BootstrapPorts()
 
     def check(self, request: Request) -> None:
-        if request.refusal:
-            raise request.refusal
+        super().check(request)
         if not request.is_whole:
             # It could name a host for the decoder to dial.
             raise no_memory()

@@ -1,8 +1,7 @@
-"""The dispatchers that call no engine: for a pool without roles, and for one with llm-d's sidecar."""
+"""The dispatcher that calls no engine: for a pool without roles, and for one with llm-d's sidecar."""
 
 import time
 from collections.abc import Mapping
-from typing import Protocol
 
 from extproc.config.schema import Config
 from extproc.engines.body import Changes, edited
@@ -14,47 +13,36 @@ from extproc.pipeline.screening import PREFILLER_HEADERS
 from scorer.prompts import Api
 
 
-class Dispatcher(Protocol):
-    def check(self, request: Request) -> None:
-        """Raises `Refused` for a request that must not be sent."""
-
-    def edits(self, request: Request) -> bool:
-        """Whether it may have to change the body."""
-
-    async def send(self, request: Request, booked: Booked, ask_for_time: AskForTime) -> Answer:
-        """If it raises, it has cancelled the flight."""
-
-
-class PlainDispatcher:
+class Dispatcher:
     """A plan has a prefiller here only in sidecar mode, where the sidecar makes the call."""
 
     def __init__(self, config: Config, observers: Observers) -> None:
-        self._max_body_bytes = config.max_body_bytes
-        self._observers = observers
+        self._config = config
+        self._emit = observers.emit
 
     def check(self, request: Request) -> None:
+        """Raises `Refused` for a request that must not be sent."""
         if request.refusal:
             raise request.refusal
 
     def edits(self, request: Request) -> bool:
+        """Whether it may have to change the body."""
         return bool(request.edits) or request.api is Api.GENERATE
 
     async def send(self, request: Request, booked: Booked, ask_for_time: AskForTime) -> Answer:
+        """If it raises, it has cancelled the flight."""
         flight, headers = booked.flight, NO_HEADERS
         position = flight.leg.endpoint.rank_position(flight.leg.holder)
         if prefill := flight.prefill:
             flight.hand_prefill_to_sidecar(time.monotonic())
-            self._observers.emit(Split("split"))
+            self._emit(Split("split"))
             headers = dict.fromkeys(PREFILLER_HEADERS, prefill.endpoint.target)
             # The sidecar copies the rank header to the prefiller, which refuses a rank that it lacks.
             position = position if (position or 0) < len(prefill.endpoint.ranks) else None
         ranked = answer(request, booked, position, headers, {})
         # Envoy would refuse a body that has outgrown its buffer.
-        return (
-            ranked
-            if len(ranked.body or b"") <= self._max_body_bytes
-            else answer(request, booked, None, headers, {})
-        )
+        fits = len(ranked.body or b"") <= self._config.max_body_bytes
+        return ranked if fits else answer(request, booked, None, headers, {})
 
 
 def answer(

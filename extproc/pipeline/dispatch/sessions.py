@@ -4,8 +4,7 @@ SGLang never closes one by itself. We do when it ends, moves or has been idle, a
 """
 
 import asyncio
-from collections.abc import Coroutine, Set
-from typing import Any
+from collections.abc import Set
 
 from extproc.config.schema import Config
 from extproc.engines.calls import EngineError
@@ -13,10 +12,9 @@ from extproc.fleet.draining import IDLE_SECONDS
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.logs import at_most_every, log
-from extproc.pipeline.dispatch.plain import Dispatcher
+from extproc.pipeline.flight import Flight
 from extproc.pipeline.outcomes import Ended, Moved
-from extproc.pipeline.request import Answer, AskForTime, Request
-from extproc.pipeline.schedule import Booked
+from extproc.pipeline.request import Request
 
 _MAX_OPEN = 8192
 _EDIT_BYTES = 512
@@ -24,14 +22,35 @@ _CLOSE_SECONDS = 2.0
 
 
 class EngineSessions:
-    """An observer of the requests that `SessionDispatcher` has sent."""
+    """It also observes the requests that it has named."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: Config, fleet: Fleet) -> None:
+        self._longest_body = config.max_body_bytes - _EDIT_BYTES
+        self._fleet = fleet
         self.in_flight: dict[int, tuple[bytes, bool]] = {}
         """By the number of its legs, a request's session and whether it ends it."""
         self._open: dict[bytes, tuple[Set[Endpoint], asyncio.TimerHandle]] = {}
         """The one that has been idle for longest comes first."""
         self._calls: set[asyncio.Task[None]] = set()
+
+    def edits(self, request: Request) -> bool:
+        return bool(request.session) and any(e.engine.keeps_sessions for e in self._fleet.endpoints.values())
+
+    def named(self, request: Request, flight: Flight) -> Request:
+        """Adds the session to the edits of a request that is about to be sent."""
+        session, ends = request.session, request.ends_session
+        if not session or not self.edits(request):
+            return request
+        legs = filter(None, (flight.leg, flight.prefill))
+        keepers = {leg.endpoint for leg in legs if leg.endpoint.engine.keeps_sessions}
+        if keepers and request.tokens and 0 < len(request.raw) <= self._longest_body:
+            # A last turn that named its session could open it again after we have closed it.
+            fields = next(iter(keepers)).engine.session_fields(request.api, None if ends else session.hex())
+            request = request._replace(edits={**request.edits, **fields})
+        self.in_flight[flight.leg.number] = session, ends
+        if not ends:
+            self.keep_on(session, keepers)
+        return request
 
     def keep_on(self, session: bytes, endpoints: Set[Endpoint] = frozenset()) -> None:
         """Closes the session wherever else it is open."""
@@ -69,39 +88,3 @@ async def _close(endpoint: Endpoint, session: bytes) -> None:
         await endpoint.engine.close_session(endpoint.target, session.hex(), _CLOSE_SECONDS)
     except EngineError as error:
         log.warning("a session stays open", extra=at_most_every(10, endpoint=endpoint.address, cause=error))
-
-
-class SessionDispatcher:
-    """It stands before another dispatcher, and adds the session to the edits that this one makes."""
-
-    def __init__(self, inner: Dispatcher, config: Config, fleet: Fleet, sessions: EngineSessions) -> None:
-        self._inner = inner
-        self._longest_body = config.max_body_bytes - _EDIT_BYTES
-        self._fleet = fleet
-        self._sessions = sessions
-
-    def check(self, request: Request) -> None:
-        self._inner.check(request)
-
-    def edits(self, request: Request) -> bool:
-        return self._is_wanted(request) or self._inner.edits(request)
-
-    def send(self, request: Request, booked: Booked, ask_for_time: AskForTime) -> Coroutine[Any, Any, Answer]:
-        if request.session and self._is_wanted(request):
-            flight, session = booked.flight, request.session
-            ends = request.ends_session
-            legs = filter(None, (flight.leg, flight.prefill))
-            keepers = {leg.endpoint for leg in legs if leg.endpoint.engine.keeps_sessions}
-            if keepers and request.tokens and 0 < len(request.raw) <= self._longest_body:
-                # A last turn that named its session could open it again after we have closed it.
-                fields = next(iter(keepers)).engine.session_fields(
-                    request.api, None if ends else session.hex()
-                )
-                request = request._replace(edits={**request.edits, **fields})
-            self._sessions.in_flight[flight.leg.number] = session, ends
-            if not ends:
-                self._sessions.keep_on(session, keepers)
-        return self._inner.send(request, booked, ask_for_time)
-
-    def _is_wanted(self, request: Request) -> bool:
-        return bool(request.session) and any(e.engine.keeps_sessions for e in self._fleet.endpoints.values())

@@ -7,10 +7,9 @@ repeats our own count, so engines are asked for their ids of some real requests,
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -20,9 +19,8 @@ from extproc.config.schema import Config
 from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.fleet.tokenizer_check import Proof
-from extproc.pipeline.dispatch.plain import Dispatcher
 from extproc.pipeline.engine_tokenize import EngineTokenizer
-from extproc.pipeline.request import Answer, AskForTime, Request
+from extproc.pipeline.request import Request
 from extproc.pipeline.schedule import Booked
 from scorer import Unscorable
 from scorer.prompts import parse_body
@@ -35,14 +33,9 @@ _MAX_COMPARISONS = 4
 _HEAD_START_SECONDS = 0.25
 
 
-class TokenIdDispatcher:
-    """It stands before another dispatcher, and adds the ids to the edits that this one makes."""
-
-    def __init__(
-        self, inner: Dispatcher, config: Config, fleet: Fleet, has_room: Callable[[int], bool]
-    ) -> None:
+class IdSender:
+    def __init__(self, config: Config, fleet: Fleet, has_room: Callable[[int], bool]) -> None:
         """`has_room` says whether we have the memory for a body of that size."""
-        self._inner = inner
         self._fleet = fleet
         self._check = fleet.tokenizer_check
         self._has_room = has_room
@@ -55,21 +48,16 @@ class TokenIdDispatcher:
         for task in self._comparisons:
             task.cancel()
 
-    def check(self, request: Request) -> None:
-        self._inner.check(request)
-
-    def edits(self, request: Request) -> bool:
-        return request.shape is not None or self._inner.edits(request)
-
-    def send(self, request: Request, booked: Booked, ask_for_time: AskForTime) -> Coroutine[Any, Any, Answer]:
+    def with_ids(self, request: Request, booked: Booked) -> tuple[Request, Booked]:
+        """Adds the ids to the edits of a request that is about to be sent, where that is safe."""
         if self._check.sends_ids and request.api:
-            outcome = self._with_ids(request, booked)
+            outcome = self._try(request, booked)
             booked.flight.leg.endpoint.counters.token_ids[outcome if type(outcome) is str else "sent"] += 1
             if isinstance(outcome, tuple):
-                request, booked = outcome
-        return self._inner.send(request, booked, ask_for_time)
+                return outcome
+        return request, booked
 
-    def _with_ids(self, request: Request, booked: Booked) -> tuple[Request, Booked] | str:
+    def _try(self, request: Request, booked: Booked) -> tuple[Request, Booked] | str:
         """Returns what to send, or why it gets no ids."""
         flight, shape = booked.flight, request.shape
         picked, slot = flight.leg.endpoint, flight.leg.holder.slot
