@@ -90,7 +90,7 @@ class Pool(Rig):
         return outcome
 
     async def compared(self):
-        await until(lambda: not self.parts._dispatcher._comparisons)
+        await until(lambda: not self.parts._ids._comparisons)
 
     def reconfigure(self, **settings):
         self.fleet.set_switches(self.config.model_copy(update=settings))
