@@ -95,20 +95,20 @@ class CatchUp:
         return sequence, payload
 
 
+@dataclass(eq=False)
 class EventStream:
-    def __init__(
-        self,
-        router: Router,
-        holder: Holder,
-        counters: EventCounters,
-        decode: Decode,
-        restarted: Callable[[], None],
-    ) -> None:
-        self._router = router
-        self._holder = holder
-        self.counters = counters
-        self._decode = decode
-        self._on_restart = restarted
+    _router: Router
+    _holder: Holder
+    counters: EventCounters
+    _decode: Decode
+    _on_restart: Callable[[], None]
+    is_connected: bool = False
+    replay_url: str | None = None
+    catch_up: CatchUp | None = None
+    live_sent_at: float | None = None
+    """When the engine sent the last live batch that was applied, in Unix seconds on its own clock."""
+
+    def __post_init__(self) -> None:
         self._replay_from = 0.0
         self._next = 0
         self._last_live = -1
@@ -117,11 +117,6 @@ class EventStream:
         self._batches = self._stored_tokens = self._restarts = 0
         self._is_garbled = False
         self._wait = self._earlier_waits = 0.0
-        self.is_connected = False
-        self.replay_url: str | None = None
-        self.catch_up: CatchUp | None = None
-        self.live_sent_at: float | None = None
-        """When the engine sent the last live batch that was applied, in Unix seconds on its own clock."""
 
     @property
     def received(self) -> Received:

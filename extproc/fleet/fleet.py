@@ -221,9 +221,8 @@ class Fleet:
 
     def held(self) -> tuple[int, int]:
         """The requests that wait for room or for an engine, and their bytes."""
-        return len(self.queue) + self.awaiting_engine["requests"], self.queue.bytes + self.awaiting_engine[
-            "bytes"
-        ]
+        more = self.awaiting_engine
+        return len(self.queue) + more["requests"], self.queue.bytes + more["bytes"]
 
     def saturation(self, name: str) -> float:
         """The share of a model's eligible ranks that have no room. An empty name stands for all models."""

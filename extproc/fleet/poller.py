@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 from extproc.engines.adapter import EngineMetrics, ServedName
 from extproc.engines.calls import KEY_REFUSED, EngineError
@@ -36,20 +37,15 @@ def _on_tick(seconds: float) -> float:
     return seconds + -(time.monotonic() + seconds) % tick if seconds > tick else seconds
 
 
+@dataclass(eq=False)
 class Poller:
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        pool: Mapping[str, Endpoint],
-        models: Mapping[str, Model],
-        tokenizer_check: TokenizerCheck,
-        prober: Prober,
-    ) -> None:
-        self._pool = pool
-        self._prober = prober
-        self._models = models
-        self._tokenizer_check = tokenizer_check
-        self._endpoint = endpoint
+    _endpoint: Endpoint
+    _pool: Mapping[str, Endpoint]
+    _models: Mapping[str, Model]
+    _tokenizer_check: TokenizerCheck
+    _prober: Prober
+
+    def __post_init__(self) -> None:
         self._timeouts = 0
         self._names_at = 0.0
         self._must_ask_again = False
@@ -58,11 +54,11 @@ class Poller:
         self._tokenizer_is_due, self._tokenizer_was_checked = asyncio.Event(), asyncio.Event()
         self._was_scraped = self._scrape_passed = self._may_skip_check = False
         self._complaint: str | None = None
-        self._was_asked = endpoint.spec.target is None
+        self._was_asked = self._endpoint.spec.target is None
         self._tasks = [
             asyncio.create_task(self._repeat(step))
             for step in (self._check, self._check_tokenizer, self._poll_metrics)
-            if endpoint.spec.target
+            if self._endpoint.spec.target
         ]
 
     @property

@@ -50,23 +50,18 @@ class Rank:
         return self.subscription.stream
 
 
+@dataclass(eq=False)
 class RankSet:
     """Keeps an endpoint's ranks and sockets in line with the config and with what the engine reports."""
 
-    def __init__(
-        self,
-        spec: EndpointSpec,
-        wiring: EventWiring,
-        decode: Decode,
-        counters: EventCounters,
-        changed: Callable[[], None],
-    ) -> None:
-        self._spec = spec
-        self._wiring = wiring
-        self._decode = decode
-        self._counters = counters
-        self._changed = changed
-        self._host = addresses.split(spec.target or spec.address)[0]
+    _spec: EndpointSpec
+    _wiring: EventWiring
+    _decode: Decode
+    _counters: EventCounters
+    _changed: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self._host = addresses.split(self._spec.target or self._spec.address)[0]
         self._model: str | None = None
         self._new_model: tuple[str | None, float] | None = None
         self._new_sources: Mapping[int, EventSource] | None = None
@@ -74,7 +69,7 @@ class RankSet:
         self.by_number: dict[int, Rank] = {}
         self.reported_sources: Mapping[int, EventSource] = {}
         """The sockets as the engine names them."""
-        self.last_check = State.SILENT if spec.target else State.DOWN
+        self.last_check = State.SILENT if self._spec.target else State.DOWN
         """The state in which a new rank starts."""
         self.remote_ranks_fix = ""
         self.may_have_restarted = True

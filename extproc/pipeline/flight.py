@@ -1,6 +1,7 @@
 """A request from its booking until its end. It does no I/O, and takes the time as an argument."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from extproc.engines.adapter import UsageReader
@@ -11,7 +12,6 @@ from extproc.pipeline.outcomes import (
     FirstToken,
     Leg,
     Moved,
-    Observers,
     Prefilled,
     Responded,
     Unannounced,
@@ -26,50 +26,41 @@ _LATE_ANSWER_SECONDS = 1.0
 _STREAMS_TOKENS = (Api.CHAT, Api.COMPLETIONS)
 
 
+@dataclass(slots=True, eq=False)
 class Flight:
     """The one writer of a request's bookings. It tells the observers what becomes of each leg."""
 
-    def __init__(
-        self,
-        fleet: Fleet,
-        observers: Observers,
-        leg: Leg,
-        booking: Booking,
-        outcome: str,
-        matches: list[Match],
-        arrival: Arrival,
-    ) -> None:
-        self._fleet = fleet
-        self._emit = observers.emit
-        self.leg = leg
-        """The leg that answers the client."""
-        self.prefill: Leg | None = None
-        """The leg whose KV the decoder pulls, also after that leg has ended."""
-        self.failure: Refused | None = None
-        self.stop_prefill: Callable[[float], object] | None = None
-        """While we call a prefiller beside the decoder, this stops the call after so many seconds."""
-        self.interrupt: Callable[[], object] | None = None
-        """Makes the proxy's stream look at `failure`."""
-        self._booking = booking
-        booking.on_prefilled = self._prefilled
-        self._prefill_booking: Booking | None = None
-        """Only while the prefill's leg is open."""
-        self._pulled: Booking | None = None
-        self._arrival = arrival
-        self._has_chunks = False
-        self._outcome = outcome
-        self._matches = matches
-        self._status: int | None = None
-        self._usage: UsageReader | None = None
+    _fleet: Fleet
+    _emit: Callable[[object], None]
+    leg: Leg
+    """The leg that answers the client."""
+    _booking: Booking
+    _outcome: str
+    _matches: list[Match]
+    _arrival: Arrival
+    prefill: Leg | None = None
+    """The leg whose KV the decoder pulls, also after that leg has ended."""
+    failure: Refused | None = None
+    stop_prefill: Callable[[float], object] | None = None
+    """While we call a prefiller beside the decoder, this stops the call after so many seconds."""
+    interrupt: Callable[[], object] | None = None
+    """Makes the proxy's stream look at `failure`."""
+    _prefill_booking: Booking | None = None
+    """Only while the prefill's leg is open."""
+    _pulled: Booking | None = None
+    _has_chunks: bool = False
+    _status: int | None = None
+    _usage: UsageReader | None = None
+
+    def __post_init__(self) -> None:
+        self._booking.on_prefilled = self._prefilled
 
     @property
     def summary(self) -> Summary:
         leg, prefill = self.leg, self.prefill
         rank, prefiller = leg.endpoint.rank_shown(leg.holder), prefill.endpoint.address if prefill else None
-        cached, first_token_at = (
-            (prefill or leg).cached_tokens,
-            (self._pulled or self._booking).first_token_at,
-        )
+        cached = (prefill or leg).cached_tokens
+        first_token_at = (self._pulled or self._booking).first_token_at
         details = self._arrival, leg.prompt_tokens if leg.is_scored else 0, leg.sent_at, first_token_at
         return Summary(leg.endpoint.address, cached, self._outcome, rank, prefiller, *details)
 
@@ -122,11 +113,7 @@ class Flight:
             router.pulls(self._booking)
         cached = sum(match.cached_tokens(holder) for match in self._matches)
         self.leg = before._replace(
-            endpoint=endpoint,
-            holder=holder,
-            sent_at=now,
-            cached_tokens=cached,
-            prediction=None,
+            endpoint=endpoint, holder=holder, sent_at=now, cached_tokens=cached, prediction=None
         )
         self._emit(Moved(before, self.leg, now))
         return True

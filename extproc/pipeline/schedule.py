@@ -243,7 +243,7 @@ class Scheduler:
         booking, prefill_booking = self._router.book_plan(plan, now)
         outcome = request.outcome_on(leg.endpoint.engine.kind, decision.request is not None)
         flight = Flight(
-            self._fleet, self._observers, leg, booking, outcome, decision.matches, request.arrival
+            self._fleet, self._observers.emit, leg, booking, outcome, decision.matches, request.arrival
         )
         if request.choice:
             remember(self._fleet, request.choice, leg.endpoint, leg.holder)
