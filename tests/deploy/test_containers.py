@@ -17,6 +17,7 @@ from fleetsim.stack import MODEL, Stack, fetch
 from fleetsim.tiny_model import words
 from tests.deploy.images import Images, is_in_context, read_stages
 from tests.deploy.native_compose import NativeCompose, compose_config, eventually, folders_of
+from tests.stack import PATIENT_SECONDS
 from tests.tools import ROOT, tool
 
 DEMO = ("compose.yaml",)
@@ -175,7 +176,7 @@ def test_the_stack_for_real_servers_runs_natively(images):
         compose = NativeCompose(services, images, stack)
         models = [{"name": MODEL, "tokenizer": str(stack.tokenizer)}]
         compose.edits[ROOT / "deploy/vllm/prefixroute.yaml"] = lambda text: yaml.safe_dump(
-            yaml.safe_load(text) | {"models": models}
+            yaml.safe_load(text) | {"models": models, "deadline_seconds": PATIENT_SECONDS}
         )
         host = compose.hosts["host.docker.internal"]
         fakes = [stack.start_fakes(1, host=host, port=port)[0] for port in (8001, 8002)]

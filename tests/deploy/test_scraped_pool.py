@@ -11,13 +11,14 @@ from urllib.parse import urlencode
 import pytest
 
 from deploy.drill import start_prometheus
-from fleetsim.stack import MODEL, Stack, fetch, free_port
+from fleetsim.stack import MODEL, fetch, free_port
 from fleetsim.tiny_model import words
 from tests.deploy import test_dashboard
 from tests.deploy.native_compose import eventually
 from tests.deploy.test_alerts import RULES
 from tests.deploy.test_autoscaling import QUERIES
 from tests.e2e.clients import chat, send
+from tests.stack import Stack
 from tests.tools import tool
 
 PANELS = {panel["title"]: panel for panel in test_dashboard.PANELS}
@@ -88,7 +89,7 @@ def scraped():
     with Stack() as stack:
         fakes = [*stack.start_fakes(2), *stack.start_fakes(1, events=False)]
         endpoints = [*fakes[:2], {"address": fakes[2].address, "expect_events": False}]
-        router = stack.start_router(endpoints, deadline_seconds=20)
+        router = stack.start_router(endpoints)
         admin, stats = (f"127.0.0.1:{free_port()}" for _ in range(2))
         envoy = stack.start_envoy(router, admin=admin, stats=stats)
         eventually(lambda: send(envoy, chat()) and router.metric("requests_total"), "Envoy to use the router")

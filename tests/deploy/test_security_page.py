@@ -11,9 +11,9 @@ import pytest
 import trustme
 import yaml
 
-from fleetsim.stack import Stack
 from tests.e2e.clients import CHAT, chat, ext_proc_of
 from tests.extproc.proxy.test_front_door import UPGRADE
+from tests.stack import Stack
 from tests.tools import ROOT
 from tests.waiting import eventually
 

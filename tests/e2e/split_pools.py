@@ -56,8 +56,7 @@ class SplitPool:
 def start_pool(stack, decoder, prefillers, decoder_address=None, **settings):
     endpoints = [{"address": each.address, "role": "prefill"} for each in prefillers]
     endpoints.append({"address": decoder_address or decoder.address, "role": "decode"})
-    # A slow machine must not turn a request into an unscored one.
-    settings = {"response_headers": True, "deadline_seconds": 20, "queue": {"enabled": False}, **settings}
+    settings = {"response_headers": True, "queue": {"enabled": False}, **settings}
     router = stack.start_router(endpoints, **settings)
     pool = SplitPool(router, start_envoys(stack, router), decoder, prefillers)
     for envoy in pool.envoys.values():

@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
-from fleetsim.stack import Stack
 from tests.e2e.clients import begin, chat, predicted, send, text
+from tests.stack import Stack
 from tests.waiting import eventually
 
 

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from extproc import addresses
-from fleetsim.stack import Stack
 from tests.e2e.clients import CHAT, begin, chat, ext_proc_of, predicted, send, text
 from tests.e2e.modes import MODES, full_duplex, start_envoys
+from tests.stack import SHIPPED_TIMES, Stack
 from tests.waiting import eventually
 
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
@@ -44,7 +44,7 @@ def is_whole(body):
 
 @pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL, signal.SIGSTOP], ids=lambda end: end.name)
 def test_full_duplex_streams_do_not_depend_on_the_router(stack, start_router, end):
-    router = start_router(grace_seconds=0)
+    router = start_router(grace_seconds=0, **SHIPPED_TIMES)
     streams = open_streams(stack.start_envoy(router, edit=full_duplex), 6)
     assert (router.metric("requests_total"), router.metric("open_streams")) == (6, 0)
     router.send(end)
@@ -95,7 +95,7 @@ def test_behind_a_gateway_the_engines_counters_audit_the_predictions(stack, star
 @pytest.mark.both_transports
 def test_an_audited_stream_outlasts_a_frozen_router(stack, start_router):
     """Envoy's own timeout starts again with each chunk, so only the connection's pings end the wait."""
-    router = start_router(audit_share=1)
+    router = start_router(audit_share=1, **SHIPPED_TIMES)
     ((response, first),) = open_streams(stack.start_envoy(router), 1)
     router.send(signal.SIGSTOP)
     response.fp.raw._sock.settimeout(9)
@@ -107,7 +107,7 @@ def test_an_audited_stream_outlasts_a_frozen_router(stack, start_router):
 def test_overload_sheds_tokenizing_and_fails_no_request(stack, start_router, mode):
     slow = "{% for a in range(3000) %}{% set b = range(999) | sum %}{% endfor %}{{ messages[0].content }}"
     models = [{"name": "tiny", "tokenizer": str(stack.tokenizer), "chat_template": slow}]
-    router = start_router(models=models)
+    router = start_router(models=models, **SHIPPED_TIMES)
     envoy = start_envoys(stack, router)[mode]
     with ThreadPoolExecutor(64) as threads:
         assert {each.status for each in threads.map(lambda _: send(envoy, chat()), range(256))} == {200}

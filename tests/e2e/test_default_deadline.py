@@ -1,4 +1,4 @@
-"""The features whose other tests raise `deadline_seconds`, each on the default.
+"""The features whose other tests raise `deadline_seconds` through `tests.stack`, each on the default.
 
 A busy machine may rightly make one request miss the deadline. So each case tries new prompts until one works.
 """
@@ -8,7 +8,6 @@ from contextlib import ExitStack
 
 import pytest
 
-from extproc.config.schema import Config
 from fleetsim.stack import Process, Stack, free_port
 from tests.e2e.clients import begin, chat, predicted, send, text
 from tests.e2e.split_pools import ENGINE, long_chat, start_pool
@@ -74,10 +73,7 @@ def test_a_prefill_may_take_longer_than_envoy_waits_for_a_pick(stack, disaggrega
         argv = [sys.executable, "-m", "fleetsim.server.transfer.sidecar", "--port", port, "--engine", address]
         address = f"127.0.0.1:{port}"
         stack.spawn(Process, "sidecar", [*argv, "--no-tls"], address).wait_ready()
-    default = Config.model_fields["deadline_seconds"].default
-    pool = start_pool(
-        stack, decoder, [prefiller], address, disaggregation=disaggregation, deadline_seconds=default
-    )
+    pool = start_pool(stack, decoder, [prefiller], address, disaggregation=disaggregation)
 
     def is_split():
         before = decoder.stats()["pulled_tokens"]

@@ -6,10 +6,11 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from fleetsim.stack import Stack, fetch
+from fleetsim.stack import fetch
 from tests.e2e.clients import begin, chat, predicted, send
 from tests.e2e.modes import MODES
 from tests.e2e.split_pools import ENGINE, arrived_as, long_chat, rise, start_pool
+from tests.stack import Stack
 from tests.waiting import eventually
 
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetsim.stack import Stack
 from tests.e2e.clients import chat, predicted, send, text
 from tests.e2e.split_pools import ENGINE, rise, start_pool
+from tests.stack import Stack
 from tests.waiting import eventually
 
 ROLLOUTS = "/inference/v1/generate"
@@ -21,7 +21,7 @@ def pool():
         fakes = stack.start_fakes(3, adapters=("north",), **VLLM)
         (sglang,) = stack.start_fakes(1, kind="sglang", health_s=0, adapters=("north",))
         endpoints = [{"address": each.address} for each in (*fakes, sglang)]
-        router = stack.start_router(endpoints, response_headers=True, deadline_seconds=20)
+        router = stack.start_router(endpoints, response_headers=True)
         envoy = stack.start_envoy(router)
         eventually(lambda: "x-prefixroute-reason" in send(envoy, chat("hi")).headers)
         eventually(lambda: all(fake.stats()["subscribed"] for fake in fakes))

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fleetsim.stack import Stack
 from tests.e2e.clients import chat, send, text
+from tests.stack import Stack
 from tests.waiting import eventually
 
 CHATS = 24
@@ -33,7 +33,7 @@ def talk(envoy, reason):
 
 
 def start(stack, fakes, **settings):
-    router = stack.start_router(fakes, response_headers=True, audit_share=1, deadline_seconds=20, **settings)
+    router = stack.start_router(fakes, response_headers=True, audit_share=1, **settings)
     envoy = stack.start_envoy(router)
     eventually(lambda: "x-prefixroute-reason" in send(envoy, chat()).headers)
     return router, envoy

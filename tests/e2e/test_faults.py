@@ -12,8 +12,9 @@ import pytest
 
 from extproc import addresses
 from extproc.proxy.names import DESTINATION
-from fleetsim.stack import Stack, free_port
+from fleetsim.stack import free_port
 from tests.e2e.clients import CHAT, begin, chat, predicted, send, text
+from tests.stack import SHIPPED_TIMES, Stack
 from tests.waiting import eventually
 
 SLOW = {"step_s": 0.02}
@@ -38,7 +39,7 @@ def is_scored(envoy):
 @pytest.mark.both_transports
 def test_requests_flow_while_the_router_is_frozen_killed_or_not_yet_there(stack):
     *fakes, outsider = stack.start_fakes(3)
-    router = stack.start_router(fakes, response_headers=True)
+    router = stack.start_router(fakes, response_headers=True, **SHIPPED_TIMES)
     envoy = stack.start_envoy(router)
 
     def flows(envoy):
@@ -87,7 +88,7 @@ def test_a_dead_endpoint_fails_no_request_and_returns(stack):
 
 def test_a_frozen_endpoint_leaves_the_picks(stack):
     frozen, alive = stack.start_fakes(2)
-    router = stack.start_router([frozen, alive])
+    router = stack.start_router([frozen, alive], **SHIPPED_TIMES)
     envoy = stack.start_envoy(router)
     body = chat()
     warm(router, frozen, body)
@@ -136,7 +137,7 @@ def test_two_thousand_streams_are_open_at_once(stack):
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     fakes = stack.start_fakes(2, step_s=600)
-    router = stack.start_router(fakes, deadline_seconds=20)
+    router = stack.start_router(fakes)
     envoy = stack.start_envoy(router)
 
     async def hold():
@@ -158,7 +159,7 @@ def test_two_thousand_streams_are_open_at_once(stack):
 @pytest.mark.both_transports
 def test_a_response_outlives_the_router(stack, end, audit_share):
     fakes = stack.start_fakes(1, **SLOW)
-    router = stack.start_router(fakes, grace_seconds=2, audit_share=audit_share)
+    router = stack.start_router(fakes, grace_seconds=2, audit_share=audit_share, **SHIPPED_TIMES)
     envoy = stack.start_envoy(router)
     response = begin(envoy, chat(max_tokens=200, **STREAM)).getresponse()
     first = response.readline()

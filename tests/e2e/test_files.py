@@ -12,7 +12,8 @@ import yaml
 from click.testing import CliRunner
 
 from extproc.cli import main
-from fleetsim.stack import Stack, free_port
+from fleetsim.stack import free_port
+from tests.stack import Stack
 from tests.waiting import eventually
 
 ALIAS_BOMB = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9))

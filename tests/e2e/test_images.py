@@ -2,8 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from fleetsim.stack import Stack
 from tests.e2e.clients import chat, predicted, send, text
+from tests.stack import Stack
 from tests.waiting import eventually
 
 
@@ -15,7 +15,7 @@ def test_a_chat_follows_its_image_and_another_image_under_the_same_words_earns_n
     with Stack() as stack:
         # The delay keeps the first requests open together, so that only their session ids tell them apart.
         fakes = stack.start_fakes(2, window=64, window_block_size=4, event_delay_s=0.5)
-        router = stack.start_router(fakes, deadline_seconds=20)
+        router = stack.start_router(fakes)
         envoy = stack.start_envoy(router)
         question = text(100)
         bodies = [about(f"https://pictures.invalid/{number}.png", question) for number in range(4)]

@@ -8,16 +8,16 @@ from functools import partial
 
 import pytest
 
-from fleetsim.stack import Stack
 from tests.e2e.clients import chat, send, text
 from tests.e2e.modes import start_envoys
+from tests.stack import Stack
 from tests.waiting import eventually
 
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role | upper }} says {{ m.content }}<|im_end|>{% endfor %}"
 )
 TURNS = 4
-SETTINGS = {"deadline_seconds": 30, "audit_share": 1, "response_headers": True}
+SETTINGS = {"audit_share": 1, "response_headers": True}
 
 
 @pytest.fixture(scope="module")

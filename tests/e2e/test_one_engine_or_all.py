@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetsim.stack import Stack
 from tests.e2e.clients import ext_proc_of, send, text
 from tests.e2e.modes import MODES, full_duplex
+from tests.stack import Stack
 
 KEY = {"authorization": "Bearer hush"}
 
@@ -25,9 +25,7 @@ def pool():
         fakes += stack.start_fakes(1, model="other", **common)
         models = [{"name": name, "tokenizer": str(stack.tokenizer)} for name in ("tiny", "other")]
         # Each mode has a router of its own, so that a request may come through another replica.
-        routers = [
-            stack.start_router(fakes, models=models, api_key="hush", deadline_seconds=20) for _ in MODES
-        ]
+        routers = [stack.start_router(fakes, models=models, api_key="hush") for _ in MODES]
         envoys = {
             "buffered": stack.start_envoy(routers[0], edit=without_retries),
             "duplex": stack.start_envoy(routers[1], edit=lambda it: (without_retries(it), full_duplex(it))),

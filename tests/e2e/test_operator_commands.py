@@ -12,8 +12,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from fleetsim.stack import Stack, free_port
+from fleetsim.stack import free_port
 from tests.e2e.clients import chat, predicted, send, text
+from tests.stack import Stack
 from tests.waiting import eventually
 
 COMMAND = [sys.executable, "-m", "extproc"]
@@ -32,7 +33,6 @@ def pool():
             endpoints,
             events_listen=shared,
             queue={"tenant_header": "x-llm-d-inference-fairness-id"},
-            deadline_seconds=20,
         )
         envoy = stack.start_envoy(router)
         yield SimpleNamespace(

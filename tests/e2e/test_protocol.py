@@ -14,8 +14,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from extproc import addresses
 from extproc.proxy.messages import ProcessingRequest, ProcessingResponse
 from extproc.proxy.names import DESTINATION, EXT_PROC_SERVICE, SCORES, SUBSET, SUBSET_NAMESPACE
-from fleetsim.stack import Stack, free_port
+from fleetsim.stack import free_port
 from tests.e2e.clients import CHAT, begin, chat, ext_proc_of, predicted, send
+from tests.stack import Stack
 from tests.waiting import eventually
 
 TYPE = "type.googleapis.com/envoy.extensions."
@@ -25,7 +26,7 @@ TYPE = "type.googleapis.com/envoy.extensions."
 def pool():
     with Stack() as stack:
         fakes = stack.start_fakes(3)
-        router = stack.start_router(fakes, audit_share=1, score_metadata=True, deadline_seconds=20)
+        router = stack.start_router(fakes, audit_share=1, score_metadata=True)
         yield SimpleNamespace(stack=stack, fakes=fakes, router=router)
 
 

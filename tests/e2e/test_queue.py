@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetsim.stack import Stack
 from tests.e2e.clients import begin, chat, ext_proc_of, send, text
 from tests.e2e.modes import MODES, start_envoys
+from tests.stack import Stack
 from tests.waiting import eventually
 
 
@@ -55,7 +55,7 @@ def hold(pool, envoy, body=None, headers=None):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.both_transports
 def test_a_request_waits_past_envoys_timeout_and_a_client_that_leaves_is_dropped(start, mode):
-    pool = start()
+    pool = start(deadline_seconds=2)  # Envoy then waits 2.5 s for a pick.
     envoy, router = pool.envoys[mode], pool.router
     long_one = saturate(pool, envoy)
     sent = pool.fake.stats()["requests"]

@@ -8,10 +8,11 @@ import aiohttp
 import pytest
 
 from bench.replicas import LiveOutcome, ScriptedChat, ScriptedTurn, restart_in_turn, send_chats
-from fleetsim.stack import MODEL, Stack, fetch
+from fleetsim.stack import MODEL, fetch
 from fleetsim.stack.chat_client import ask
 from fleetsim.tiny_model import words
 from tests import waiting
+from tests.stack import Stack
 
 rng = random.Random(0)
 

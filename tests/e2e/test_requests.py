@@ -13,8 +13,8 @@ import pytest
 
 from extproc import addresses
 from extproc.proxy.names import DESTINATION
-from fleetsim.stack import Stack
 from tests.e2e.clients import CHAT, begin, chat, predicted, send, text
+from tests.stack import Stack
 from tests.tools import ROOT
 from tests.waiting import eventually
 
@@ -32,7 +32,6 @@ def pool():
             paths=["inference", "/tokenize"],
             log_format="json",
             log_level="debug",
-            deadline_seconds=20,
         )
         envoy = stack.start_envoy(router, access_log=True)
         yield SimpleNamespace(fakes=fakes, outsider=outsider, router=router, envoy=envoy, folder=stack.folder)

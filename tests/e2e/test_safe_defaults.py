@@ -8,11 +8,11 @@ from contextlib import ExitStack, closing
 import pytest
 
 from extproc import addresses
-from fleetsim.stack import Stack
 from tests.e2e.clients import CHAT, begin, chat, ext_proc_of, send, text
 from tests.e2e.modes import MODES, start_envoys
 from tests.e2e.stub_engine import StubEngine
 from tests.extproc.proxy.test_front_door import UPGRADE
+from tests.stack import Stack
 from tests.waiting import eventually
 
 HOSTS = [
@@ -154,7 +154,7 @@ def test_transfer_parameters_reach_one_decoder_once(start, kind):
     engines = prefiller, *decoders = [StubEngine(owned_by=kind) for _ in range(3)]
     prefiller.role, decoders[0].role, decoders[1].role = "prefill", "decode", "decode"
     prefiller.answer = {"kv_transfer_params": {"do_remote_prefill": True, "remote_block_ids": [1]}}
-    pool = start(*engines, disaggregation="direct", ejection=False, queue=False, deadline_seconds=20)
+    pool = start(*engines, disaggregation="direct", ejection=False, queue=False)
 
     def as_a_gateway(document):
         _, ext_proc = ext_proc_of(document)

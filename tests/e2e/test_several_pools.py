@@ -6,9 +6,10 @@ from functools import partial
 import pytest
 import yaml
 
-from fleetsim.stack import Stack, free_port
+from fleetsim.stack import free_port
 from tests import waiting
 from tests.e2e.clients import chat, send, text
+from tests.stack import Stack
 from tests.tools import ROOT
 
 until = partial(waiting.eventually, seconds=60)

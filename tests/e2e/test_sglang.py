@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from fleetsim.server import FakeSettings, fake_server
-from fleetsim.stack import Stack, fetch, free_port
+from fleetsim.stack import fetch, free_port
 from tests.e2e.clients import CHAT, begin, chat, predicted, send, text
 from tests.e2e.modes import MODES, start_envoys
+from tests.stack import Stack
 from tests.waiting import eventually
 
 # Nothing here differs between the transports, and the other end-to-end tests cover both.
@@ -83,9 +84,7 @@ def pool_of(start_fakes, **settings):
         try:
             fakes, keys = start_fakes(engines)
             endpoints = [{"address": fake.address, **keys.get(fake, {})} for fake in fakes]
-            router = stack.start_router(
-                endpoints, response_headers=True, audit_share=1, deadline_seconds=20, **settings
-            )
+            router = stack.start_router(endpoints, response_headers=True, audit_share=1, **settings)
             envoys = start_envoys(stack, router)
             for envoy in envoys.values():
                 eventually(lambda at=envoy: "x-prefixroute-reason" in send(at, chat("hi")).headers)

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetsim.stack import Stack, fetch
+from fleetsim.stack import fetch
 from tests.e2e.clients import chat, ext_proc_of, predicted, send, text
 from tests.e2e.modes import MODES, full_duplex, start_envoys
+from tests.stack import Stack
 from tests.waiting import eventually
 
 
@@ -23,7 +24,6 @@ def pool():
             record=str(trace),
             tenants=["bot"],
             queue={"tenant_header": "x-llm-d-inference-fairness-id"},
-            deadline_seconds=20,
             max_body_bytes="1MiB",
             score_metadata=True,
         )

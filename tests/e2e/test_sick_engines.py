@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetsim.stack import Stack
 from tests.e2e.clients import CHAT, begin, chat, predicted, send, text
 from tests.e2e.modes import MODES, start_envoys
 from tests.e2e.stub_engine import StubEngine
+from tests.stack import Stack
 from tests.waiting import eventually
 
 EMBED = "/v1/embeddings"

@@ -8,10 +8,11 @@ import sys
 import pytest
 
 from fleetsim.server.transfer.sidecar import write_certificate
-from fleetsim.stack import Process, Stack, fetch, free_port
+from fleetsim.stack import Process, fetch, free_port
 from tests.e2e.clients import chat, send
 from tests.e2e.modes import MODES
 from tests.e2e.split_pools import ENGINE, arrived_as, long_chat, rise, start_pool
+from tests.stack import Stack
 from tests.waiting import eventually
 
 SPELLINGS = ("x-prefiller-host-port", "x-llm-d-prefiller-host-port")

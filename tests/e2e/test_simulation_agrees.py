@@ -12,7 +12,8 @@ from fleetsim.simulate.rivals import POLICIES
 from fleetsim.simulate.simulation import simulate
 from fleetsim.simulate.workload import Call, Deployment, Workload
 from fleetsim.simulate.workloads import WorkloadMaker
-from fleetsim.stack import MODEL, Stack
+from fleetsim.stack import MODEL
+from tests.stack import Stack
 
 FLEET = Deployment(endpoints=4, engine=EngineSettings(num_blocks=1024, prefill_rate=50_000, step_s=0.005))
 STALL_SECONDS = 0.02

@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from fleetsim.stack import Stack
 from tests.e2e.clients import begin, chat, send, text
 from tests.e2e.stub_engine import StubEngine
 from tests.e2e.test_safe_defaults import Pool
+from tests.stack import SHIPPED_TIMES, Stack
 from tests.waiting import eventually
 
 
@@ -38,7 +38,7 @@ def start(stack):
 
 
 def test_a_router_that_pauses_refuses_nothing(start):
-    pool = start("vllm")
+    pool = start("vllm", **SHIPPED_TIMES)
     with ExitStack() as opened:
         pool.router.send(signal.SIGSTOP)
         asked = [opened.enter_context(closing(begin(pool.envoy, chat()))) for _ in range(40)]
@@ -48,7 +48,7 @@ def test_a_router_that_pauses_refuses_nothing(start):
 
 
 def test_a_request_that_crashes_its_prefiller_reaches_one_more_engine(start):
-    pool = start("vllm", prefillers=4, queue=False, deadline_seconds=20)
+    pool = start("vllm", prefillers=4, queue=False)
     with ExitStack() as opened:
         for _ in range(16):
             opened.enter_context(closing(begin(pool.envoy, chat("a"), headers={"x-stall": "1"})))
@@ -83,7 +83,7 @@ def test_a_router_that_stops_lets_its_prefills_end(start):
 def test_a_burst_for_an_adapter_spreads_over_engines_that_load_it_on_demand(stack):
     fakes = stack.start_fakes(4, adapters=["sql"], adapters_on_demand=True, step_s=0.02)
     assert send(fakes[0], chat(model="sql")).status == 200
-    envoy = stack.start_envoy(router := stack.start_router(fakes, deadline_seconds=20, response_headers=True))
+    envoy = stack.start_envoy(router := stack.start_router(fakes, response_headers=True))
     eventually(lambda: send(envoy, chat(model="sql")).headers["x-prefixroute-reason"] == "scored")
     with ThreadPoolExecutor(24) as clients:
         answers = list(clients.map(lambda _: send(envoy, chat(model="sql", max_tokens=100)), range(24)))

@@ -2,10 +2,11 @@
 
 import pytest
 
-from fleetsim.stack import Stack, fetch
+from fleetsim.stack import fetch
 from tests.e2e.clients import chat, predicted, send, text
 from tests.e2e.modes import MODES, start_envoys
 from tests.scorer.prompts.small_models import CHATML
+from tests.stack import Stack
 from tests.waiting import eventually
 
 
@@ -13,7 +14,7 @@ from tests.waiting import eventually
 def pool():
     with Stack() as stack:
         good, (odd,) = stack.start_fakes(2), stack.start_fakes(1, chat_template="Be kind. " + CHATML)
-        settings = {"send_token_ids": True, "ejection": False, "deadline_seconds": 20}
+        settings = {"send_token_ids": True, "ejection": False}
         router = stack.start_router([*good, odd], **settings)
         eventually(lambda: all(fake.stats()["subscribed"] for fake in good))
         yield good, odd, router, start_envoys(stack, router)

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetsim.stack import Stack
 from tests.e2e.clients import chat, predicted, send
 from tests.e2e.modes import MODES, full_duplex
 from tests.otlp_collector import Collector
+from tests.stack import Stack
 from tests.tools import ROOT
 from tests.waiting import eventually
 
@@ -22,7 +22,7 @@ def pool():
         with pytest.MonkeyPatch.context() as patch:
             for name, value in (collector.variables("grpc") | {"OTEL_BSP_SCHEDULE_DELAY": "50"}).items():
                 patch.setenv(name, value)
-            router = stack.start_router([fake], tenants=list(MODES), deadline_seconds=20)
+            router = stack.start_router([fake], tenants=list(MODES))
         example = re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1].replace("{value: 1}", "{value: 100}")
         path = stack.folder / "tracing.yaml"
         path.write_text(

@@ -19,6 +19,7 @@ import psutil
 from fleetsim.stack import Process, RouterProcess, envoy_binary
 from tests.kubernetes.cluster import API_HOST, API_PORT, wait_until
 from tests.kubernetes.network import Network
+from tests.stack import PATIENT_SECONDS
 from tests.tools import ROOT, tool
 
 _MOUNT_FILES = (
@@ -142,7 +143,10 @@ class RouterPod:
 def chart_values(stack, source, **more):
     """For the tiny model, on a volume."""
     return {
-        "config": {"models": [{"name": "tiny", "tokenizer": "/tokenizer"}]},
+        "config": {
+            "models": [{"name": "tiny", "tokenizer": "/tokenizer"}],
+            "deadline_seconds": PATIENT_SECONDS,
+        },
         "tokenizer": {"volume": {"hostPath": {"path": str(stack.tokenizer)}}},
         "engines": source.values,
         **more,

@@ -12,9 +12,10 @@ import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from fleetsim.stack import Envoy, RouterProcess, Stack, free_port
+from fleetsim.stack import Envoy, RouterProcess, free_port
 from tests.e2e.clients import CHAT, chat, predicted, send, text
 from tests.released.compare import RECORD, shape
+from tests.stack import Stack
 from tests.waiting import eventually
 
 # Each is a config and the flags of `envoy-config`. Only the first engine is listed, so a request reaches the

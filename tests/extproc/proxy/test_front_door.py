@@ -14,8 +14,9 @@ from extproc.config.file import load_config
 from extproc.errors import ConfigError
 from extproc.pipeline.paths import INFERENCE_PATHS
 from extproc.proxy.bootstrap import EnvoyOptions, bootstrap
-from fleetsim.stack import Stack, free_port
+from fleetsim.stack import free_port
 from tests.e2e.clients import chat, ext_proc_of, send
+from tests.stack import Stack
 from tests.tools import ROOT
 from tests.waiting import eventually
 

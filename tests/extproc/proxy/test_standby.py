@@ -6,8 +6,8 @@ from threading import Event
 from click.testing import CliRunner
 
 from extproc.cli import main
-from fleetsim.stack import Stack
 from tests.e2e.clients import chat, predicted, send
+from tests.stack import Stack
 from tests.waiting import eventually
 
 
