@@ -159,11 +159,13 @@ class RouterProcess(Process):
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of `prefixroute_<name>` over the series with these labels."""
+        starts = f"prefixroute_{name}{{", f"prefixroute_{name} "
+        lines = [line for line in self.metrics().split("\n") if line.startswith(starts)]
         return sum(
             sample.value
-            for family in text_string_to_metric_families(self.metrics())
+            for family in text_string_to_metric_families("\n".join(lines))
             for sample in family.samples
-            if sample.name == f"prefixroute_{name}" and labels.items() <= sample.labels.items()
+            if labels.items() <= sample.labels.items()
         )
 
 
