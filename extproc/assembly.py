@@ -62,6 +62,7 @@ class Assembly:
         shadow = Shadow(fleet, metrics, observers)
         pipeline = Pipeline(
             fleet,
+            config.deadline_seconds,
             PathCheck(config.paths),
             self.reader,
             StoredResponses(fleet),

@@ -13,7 +13,7 @@ from extproc.pipeline.reading import REFUSALS
 from extproc.pipeline.request import Request
 from extproc.pipeline.versions import applied
 
-_SECONDS = 0.3
+_LEAST_SECONDS = 0.3
 _MAX_OPEN_CALLS = 4096
 _Found = tuple[Endpoint, str | None]
 """The endpoint that has a stored response, and the model that gave it."""
@@ -46,13 +46,14 @@ class StoredResponses:
         self._fleet = fleet
         self._open_calls = 0
 
-    async def pinned(self, request: Request, need: Need) -> tuple[Request, Need]:
+    async def pinned(self, request: Request, need: Need, deadline: float) -> tuple[Request, Need]:
         """Narrows the need to the engine that has the stored response, if that may take the request.
 
         A rewritten name then stands for the model that gave the response.
         """
+        seconds = max(deadline - time.monotonic(), _LEAST_SECONDS)
         if not request.stored_id or not (
-            found := await self._find(request.stored_id, request.head.authorization)
+            found := await self._find(request.stored_id, request.head.authorization, seconds)
         ):
             return request, need
         (endpoint, its_model), catalog = found, self._fleet.catalog
@@ -71,7 +72,7 @@ class StoredResponses:
             request = applied(request, choice._replace(target=target, reason="conversation"))
         return request, need._replace(name=request.name, subset=only)
 
-    async def _find(self, response_id: str, authorization: str | None) -> _Found | None:
+    async def _find(self, response_id: str, authorization: str | None, seconds: float) -> _Found | None:
         """Returns None if no engine says in time that it has the response."""
         endpoints = [each for each in self._fleet.endpoints.values() if not each.is_down]
         has_choice = len(endpoints) > 1 or self._fleet.catalog.rewrites
@@ -81,7 +82,7 @@ class StoredResponses:
         async def ask(endpoint: Endpoint) -> _Found | None:
             try:
                 return endpoint, await endpoint.engine.stored_model(
-                    endpoint.target, response_id, authorization, _SECONDS
+                    endpoint.target, response_id, authorization, seconds
                 )
             except EngineError:
                 return None

@@ -11,7 +11,7 @@ from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.fleet import Fleet
 from extproc.pipeline.request import OwnAnswer, Upload, no_endpoint
 
-_SECONDS = 0.4
+_LEAST_SECONDS = 0.4
 
 
 def health(fleet: Fleet, now: float) -> OwnAnswer:
@@ -20,7 +20,7 @@ def health(fleet: Fleet, now: float) -> OwnAnswer:
     return OwnAnswer(b'{"status": "ok"}')
 
 
-async def list_models(fleet: Fleet, upload: Upload, now: float) -> OwnAnswer | Upload:
+async def list_models(fleet: Fleet, upload: Upload, now: float, deadline: float) -> OwnAnswer | Upload:
     """Returns the union of the engines' lists, or the request if one engine should answer it.
 
     The engines are asked with the client's own credentials, so it sees only what they would show it. Where
@@ -40,7 +40,8 @@ async def list_models(fleet: Fleet, upload: Upload, now: float) -> OwnAnswer | U
     asked = [group[0] for group in alike.values()] + unknown
     if len(asked) < 2 and not rewrites:
         return upload
-    lists = await asyncio.gather(*(_cards(each, upload.head.authorization) for each in asked))
+    seconds = max(deadline - now, _LEAST_SECONDS)
+    lists = await asyncio.gather(*(_cards(each, upload.head.authorization, seconds) for each in asked))
     cards = {card.get("id"): card for each in lists for card in each if isinstance(card.get("id"), str)}
     for name, weights in rewrites.items():
         # A client may get any of the targets, so it is told of the shortest context.
@@ -55,8 +56,8 @@ def _context_tokens(card: dict[str, object]) -> float:
     return length if isinstance(length := card.get("max_model_len"), int) else math.inf
 
 
-async def _cards(endpoint: Endpoint, authorization: str | None) -> list[dict[str, object]]:
+async def _cards(endpoint: Endpoint, authorization: str | None, seconds: float) -> list[dict[str, object]]:
     try:
-        return await endpoint.engine.model_cards(endpoint.target, authorization, _SECONDS)
+        return await endpoint.engine.model_cards(endpoint.target, authorization, seconds)
     except EngineError:
         return []

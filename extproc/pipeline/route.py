@@ -23,6 +23,7 @@ from scorer import Decision
 
 class Pipeline(NamedTuple):
     fleet: Fleet
+    deadline_seconds: float
     paths: PathCheck
     reader: Reader
     stored: StoredResponses
@@ -37,12 +38,13 @@ class Pipeline(NamedTuple):
     async def route(self, upload: Upload, ask_for_time: AskForTime) -> Answer | OwnAnswer:
         """Raises `Refused` if no endpoint may take the request. The caller must end the answer's follower."""
         head, path = upload.head, upload.head.path.partition("?")[0]
+        deadline = upload.arrived_at + self.deadline_seconds
         if not head.caller.is_shipped_envoy:
             self.paths.check(head.path)
         if path == "/health":
             return health(self.fleet, time.monotonic())
         if path == "/v1/models" and head.method == "GET":
-            listed = await list_models(self.fleet, upload, time.monotonic())
+            listed = await list_models(self.fleet, upload, time.monotonic(), deadline)
             if isinstance(listed, OwnAnswer):
                 return listed
             upload = listed
@@ -50,7 +52,7 @@ class Pipeline(NamedTuple):
         request = await self.reader.read(upload)
         need = need_of(request, upload.subset, self.fleet.given_up_on(request.prompt_hash))
         if request.stored_id:
-            request, need = await self.stored.pinned(request, need)
+            request, need = await self.stored.pinned(request, need, deadline)
         try:
             self.dispatcher.check(request)
             if is_empty(self.fleet, need):

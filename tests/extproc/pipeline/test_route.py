@@ -10,11 +10,12 @@ import pytest
 
 from extproc.admin.status import status
 from extproc.discovery.endpoint_set import EndpointSpec
-from extproc.pipeline.request import Refused
+from extproc.engines.calls import HttpClient
+from extproc.pipeline.request import Head, Refused, Upload
 from scorer import EngineReport
 from scorer.prompts import Model, ModelSettings
 from scorer.queue import QueueLimits
-from tests.extproc.rig import Rig
+from tests.extproc.rig import SHIPPED_ENVOY, Rig
 
 CHAT = "/v1/chat/completions"
 
@@ -154,3 +155,19 @@ async def test_whatever_happens_every_request_leaves_and_every_count_ends_at_zer
     router.expire(time.monotonic() + 3600)
     assert most_held and (len(fleet.queue), len(loads.held), fleet.queue.bytes) == (0, 0, 0)
     assert not any(each.any() for each in (loads.running, loads.requests, loads.queued_tokens))
+
+
+async def test_engines_get_until_the_deadline_to_tell_their_models_and_stored_responses(
+    make_rig, monkeypatch
+):
+    rig, given = make_rig(engines(2), deadline_seconds=60), []
+
+    async def call(target, path, headers, body, seconds):
+        given.append(seconds)
+        return 404, b""
+
+    monkeypatch.setattr(HttpClient, "call", lambda _, *request: call(*request))
+    for path in ("/v1/models", "/v1/responses/r1"):
+        head = Head(path, {}, "GET", 0, False, SHIPPED_ENVOY)
+        await rig.parts.steering.route(Upload(head, b"", time.monotonic()), None)
+    assert len(given) == 4 and min(given) > 30
