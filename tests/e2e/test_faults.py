@@ -28,6 +28,7 @@ def stack():
 
 
 def warm(router, fake, body):
+    eventually(lambda: fake.stats()["subscribed"])
     send(fake, body)
     return eventually(lambda: predicted(router, fake, body))
 
@@ -63,7 +64,8 @@ def test_requests_flow_while_the_router_is_frozen_killed_or_not_yet_there(stack)
 
 def test_a_dead_endpoint_fails_no_request_and_returns(stack):
     dead, alive = stack.start_fakes(2, **SLOW)
-    router = stack.start_router([dead, alive], response_headers=True)
+    # A probe of the dead one would be followed by one of the other, which must get no request.
+    router = stack.start_router([dead, alive], response_headers=True, ejection=False)
     envoy = stack.start_envoy(router)
     body = chat()
     warm(router, dead, body)
@@ -243,11 +245,13 @@ def test_predictions_recover_from_a_router_restart_and_are_never_too_high(stack,
             messages.append({"role": "assistant", "content": answer.json["choices"][0]["message"]["content"]})
         return totals[0] / totals[1]
 
+    eventually(lambda: all(fake.stats()["subscribed"] for fake in fakes))
     for fake in fakes:
         send(fake, {"model": "tiny", "messages": chats[0]})
     take_turns()
     router.kill()
     router.start().wait_ready()
+    eventually(lambda: all(fake.stats()["subscriptions"] > 1 for fake in fakes))
     eventually(lambda: is_scored(envoy))
     first, second = take_turns(), take_turns()
     assert second >= 0.95

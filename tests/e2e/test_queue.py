@@ -25,7 +25,8 @@ def start(stack):
     started = len(stack.processes)
 
     def start(**settings):
-        router = stack.start_router(stack.fakes, response_headers=True, **settings)
+        # Probes would add to the engine's count of requests.
+        router = stack.start_router(stack.fakes, response_headers=True, ejection=False, **settings)
         return SimpleNamespace(router=router, fake=stack.fakes[0], envoys=start_envoys(stack, router))
 
     yield start

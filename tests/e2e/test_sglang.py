@@ -298,6 +298,8 @@ def test_the_queue_holds_for_a_saturated_sglang_and_follows_its_priorities(old):
     router = old.router
     warm(old, old.fakes[0], chat(text(100)))
     minute_of_prefill = begin(old.envoy, {"input_ids": [7, 8, 9] * 80_000}, "/generate")
+    # The fake answers no scrape while it reads the prompt, and nothing is held for an engine that is silent.
+    eventually(lambda: old.fakes[0].stats()["running"])
     eventually(lambda: router.metric("saturation") == 1)
     low = begin(old.envoy, chat(text(500), priority=1))
     eventually(lambda: router.metric("queue_requests") == 1)

@@ -126,6 +126,18 @@ class Cluster:
         done = subprocess.run(argv, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
 
+    def set_rules(self, namespace, rules, denied):
+        """Changes the chart's role. The API server checks a cached copy, so this waits until that denies."""
+        path = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}/roles/prefixroute"
+        role = self.call("GET", path)
+        self.call("PUT", path, role | {"rules": rules(role["rules"])})
+        asked = {"namespace": namespace, "verb": "list", **denied}
+        review = {
+            "spec": {"user": f"system:serviceaccount:{namespace}:prefixroute", "resourceAttributes": asked}
+        }
+        reviews = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        wait_until(lambda: not self.call("POST", reviews, review)["status"]["allowed"])
+
     def token(self, namespace, account="prefixroute"):
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token"
         return self.call("POST", path, {"spec": {}})["status"]["token"]

@@ -153,10 +153,11 @@ async def test_rewrites_are_followed_once_the_cluster_has_their_resource(cluster
 async def test_a_role_that_predates_rewrites_still_gives_the_pods(cluster, install, caplog):
     pool = install(Pool)
     pool.add(A)
-    path = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{pool.namespace}/roles/prefixroute"
-    role = cluster.call("GET", path)
-    role["rules"] = [each for each in role["rules"] if each["resources"] != ["inferencemodelrewrites"]]
-    cluster.call("PUT", path, role)
+    cluster.set_rules(
+        pool.namespace,
+        lambda rules: [each for each in rules if each["resources"] != ["inferencemodelrewrites"]],
+        denied={"group": "llm-d.ai", "resource": "inferencemodelrewrites"},
+    )
     async with watching(inference_pool="vllm") as watch:
         await watch.reaches(A)
     assert not watch.errors
@@ -254,10 +255,8 @@ async def test_what_waiting_will_not_cure_stops_the_start(cluster, install, monk
     assert "list and watch inferencepools" in await refusal(inference_pool="another")
     assert "in namespace default" in await refusal(inference_pool="vllm", namespace="default")
 
-    path = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}/roles/prefixroute"
-    role = cluster.call("GET", path)
-    role["rules"] = [{"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list"]}]
-    cluster.call("PUT", path, role)
+    only_lists = [{"apiGroups": ["discovery.k8s.io"], "resources": ["endpointslices"], "verbs": ["list"]}]
+    cluster.set_rules(namespace, lambda _: only_lists, denied={"resource": "pods"})
     assert "list and watch endpointslices" in await refusal(service="vllm")
 
     config = cluster.kubeconfig({"token": "wrong"})

@@ -106,6 +106,9 @@ def read(pool):
     bodies = [chat_cached_on(pool, engine) for engine in pool.engines]
     answers = [send(envoy, body, headers={"x-request-id": "recorded"}) for body in bodies]
     eventually(lambda: router.metric("audits_total", result="audited"), what="an audit")
+    # The achieved hit rate comes from the engines' counters, so it lags by a poll.
+    admin = _Port(router.settings["admin"])
+    eventually(lambda: send(admin, None, "/status").json["hit_rate"] is not None, what="a hit rate")
     for name in ("engine_waiting_requests", "endpoint_tokenizer_mismatch"):
         eventually(lambda name=name: f"prefixroute_{name}{{" in router.metrics(), what=name)
     line = eventually(lambda: re.search(r'^\{.*"recorded".*\}$', envoy.log(), re.MULTILINE))
