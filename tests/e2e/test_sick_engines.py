@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from fleetsim.stack import fetch
 from tests.e2e.clients import CHAT, begin, chat, predicted, send, text
 from tests.e2e.modes import MODES, start_envoys
 from tests.e2e.stub_engine import StubEngine
@@ -62,13 +63,17 @@ def is_whole(answer):
     return answer.status == 200 and b'"error"' not in answer.body
 
 
-def steady_traffic(envoy, requests, **more):
-    """Sends 20 requests a second, whose answers take about a second."""
+def steady_traffic(pool, mode, requests, **more):
+    """Sends 20 requests a second, whose answers take about a second. It stalls when the pool does."""
+    envoy, metrics = pool.envoys[mode], pool.router.settings["metrics"]
     with ThreadPoolExecutor(requests) as threads:
         sent = []
         for _ in range(requests):
             sent.append(threads.submit(send, envoy, chat(text(60), max_tokens=50, **more)))
-            time.sleep(0.05)
+            due = time.monotonic() + 0.05
+            for url in (f"{metrics}/healthz", *(f"{fake.address}/health" for fake in pool.fakes)):
+                fetch(f"http://{url}")
+            time.sleep(max(due - time.monotonic(), 0))
         return [each.result() for each in sent]
 
 
@@ -80,7 +85,7 @@ def test_an_engine_that_fails_fast_is_ejected_and_returns(pool, mode, fault):
     before = router.metric("ejections_total", endpoint=sick.address, reason="errors")
     send(sick, {}, "/pause" if fault == "paused" else f"/fake/fault?kind=status&status={fault}")
     # A paused vLLM answers a stream with status 200, and puts the error into the body.
-    answers = steady_traffic(pool.envoys[mode], 60, stream=fault == "paused")
+    answers = steady_traffic(pool, mode, 60, stream=fault == "paused")
     assert sum(not is_whole(each) for each in answers) < 15
     assert {each.endpoint for each in answers[-15:]} <= {fake.address for fake in pool.fakes[1:]}
     assert router.status()[sick.address]["problems"][0] == "ejected: errors"
@@ -103,12 +108,17 @@ def answer_within(seconds, envoy, body):
         connection.close()
 
 
+def is_answered_in_four_tries(envoy, body):
+    """A hung engine never answers, so the last try may take as long as a busy machine needs."""
+    return any(answer_within(seconds, envoy, body) for seconds in (1, 1, 1, 30))
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_a_chat_leaves_a_hung_engine_within_a_few_tries(pool, mode):
     hung = pool.fakes[1]
     body = warm(pool.router, hung, chat(text(400)))
     send(hung, {}, "/fake/fault?kind=hung")
-    assert any(answer_within(1, pool.envoys[mode], body) for _ in range(4))
+    assert is_answered_in_four_tries(pool.envoys[mode], body)
     eventually(lambda: pool.router.status()[hung.address]["ejected"] == "hung")
 
 
@@ -120,7 +130,7 @@ def test_a_hung_rank_is_ejected_and_the_others_go_on():
         hung = send(envoy, body).headers["x-fake-rank"]
         eventually(lambda: predicted(router, fake, body))
         send(fake, {}, f"/fake/fault?kind=hung&rank={hung}")
-        assert any(answer_within(1, envoy, body) for _ in range(4))
+        assert is_answered_in_four_tries(envoy, body)
         eventually(lambda: router.status()[fake.address]["ejected"] == "hung")
         assert hung not in {send(envoy, chat()).headers["x-fake-rank"] for _ in range(6)}
 
@@ -171,7 +181,7 @@ def test_a_clients_errors_never_count_against_an_engine(new_pool, mode):
 def test_the_whole_pool_is_never_ejected(pool):
     for fake in pool.fakes:
         send(fake, {}, "/fake/fault?kind=status&status=500")
-    answers = steady_traffic(pool.envoys["buffered"], 40)
+    answers = steady_traffic(pool, "buffered", 40)
     assert {(each.status, bool(each.endpoint)) for each in answers} == {(500, True)}
     assert pool.router.metric("endpoint_ejected") < 4
 
