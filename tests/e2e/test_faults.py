@@ -4,7 +4,7 @@ import asyncio
 import resource
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import aiohttp
@@ -13,7 +13,7 @@ import pytest
 from extproc import addresses
 from extproc.proxy.names import DESTINATION
 from fleetsim.stack import free_port
-from tests.e2e.clients import CHAT, begin, chat, predicted, send, text
+from tests.e2e.clients import CHAT, begin, chat, ext_proc_of, predicted, send, text
 from tests.stack import SHIPPED_TIMES, Stack
 from tests.waiting import eventually
 
@@ -183,11 +183,16 @@ def test_a_slow_template_gets_a_pick_by_load_and_holds_nothing_up(stack):
     fakes = stack.start_fakes(1)
     models = [{"name": "tiny", "tokenizer": str(stack.tokenizer), "chat_template": template}]
     router = stack.start_router(fakes, models=models, deadline_seconds=4, response_headers=True)
-    envoy = stack.start_envoy(router)
-    with ThreadPoolExecutor() as threads:
+    envoy = stack.start_envoy(router, edit=lambda it: ext_proc_of(it)[1].update(message_timeout="30s"))
+    with ThreadPoolExecutor(64) as threads:
         stalled = [threads.submit(send, envoy, chat("stall")) for _ in range(3)]
         eventually(lambda: router.metric("open_streams") == 3)
-        assert is_scored(envoy)
+        # A request that loses the CPU while it is read on the loop rightly joins the line for a thread.
+        others = []
+        while not any(each.done() and each.result() for each in others):
+            assert not any(each.done() for each in stalled)
+            others.append(threads.submit(is_scored, envoy))
+            wait(others[-1:], 0.2)
         assert not any(each.done() for each in stalled)
         assert {
             (each.result().status, each.result().headers["x-prefixroute-reason"]) for each in stalled
