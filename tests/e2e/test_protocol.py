@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import signal
 import socket
 import threading
 from types import SimpleNamespace
@@ -197,16 +198,23 @@ def test_a_proxy_that_does_not_state_its_mode(pool, is_duplex):
     answered = threading.Event()
 
     def messages():
-        yield headers
         if is_duplex:
-            yield ProcessingRequest(request_body={"body": data[:9]})
+            # Envoy sends these two together, and the router waits only a moment for the second.
+            pool.router.send(signal.SIGSTOP)
+            try:
+                yield headers
+                yield ProcessingRequest(request_body={"body": data[:9]})
+            finally:
+                pool.router.send(signal.SIGCONT)
         else:
+            yield headers
             answered.wait(30)
         yield ProcessingRequest(request_body={"body": data[9 if is_duplex else 0 :], "end_of_stream": True})
 
     with grpc.insecure_channel(
         pool.router.settings["grpc"], [("grpc.use_local_subchannel_pool", 1)]
     ) as channel:
+        grpc.channel_ready_future(channel).result(30)
         process = channel.stream_stream(
             f"/{EXT_PROC_SERVICE}/Process", ProcessingRequest.SerializeToString, ProcessingResponse.FromString
         )
