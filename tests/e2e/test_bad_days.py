@@ -6,6 +6,7 @@ import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -118,14 +119,20 @@ def test_overload_sheds_tokenizing_and_fails_no_request(stack, start_router, mod
 def test_the_time_that_a_request_waits_for_a_stalled_router_is_counted(stack, start_router):
     router = start_router()
     envoy = stack.start_envoy(router)
-    router.send(signal.SIGSTOP)
-    waiting = begin(envoy, chat())
-    waiting.sock.settimeout(0.6)
-    with pytest.raises(TimeoutError):
-        waiting.sock.recv(1)
-    router.send(signal.SIGCONT)
-    eventually(lambda: router.metric("decision_seconds_count"))
-    assert router.metric("decision_seconds_sum") > 0.4
+
+    def is_counted():
+        """A router that loses the CPU again as it wakes knows only of that later, shorter stall."""
+        count, total = (router.metric(f"decision_seconds_{each}") for each in ("count", "sum"))
+        router.send(signal.SIGSTOP)
+        with closing(begin(envoy, chat())) as waiting:
+            waiting.sock.settimeout(0.6)
+            with pytest.raises(TimeoutError):
+                waiting.sock.recv(1)
+            router.send(signal.SIGCONT)
+            eventually(lambda: router.metric("decision_seconds_count") > count)
+        return router.metric("decision_seconds_sum") > total + 0.4
+
+    assert any(is_counted() for _ in range(3))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -142,11 +149,11 @@ def test_past_the_byte_budget_a_body_is_routed_unread_and_arrives_whole(stack, s
         while stalled:
             stalled.pop().close()
         eventually(lambda: router.metric("body_bytes") == 0)
+        before = router.metric("requests_total", outcome="overloaded")
         stalled.extend(socket.create_connection(addresses.split(envoy.address)) for _ in range(3))
         for each in stalled:
             each.sendall(head)
         eventually(lambda: router.metric("body_bytes") == 45 << 20)
-        before = router.metric("requests_total", outcome="overloaded")
         answer = send(envoy, data)
         assert (answer.status, answer.headers["x-fake-body-sha256"]) == (200, digest)
         return router.metric("requests_total", outcome="overloaded") == before + 1
