@@ -74,13 +74,15 @@ async def test_a_port_that_answers_as_another_socket_type_is_tried_again(bench, 
     await until(lambda: bench.cached(fake, A))
 
 
-async def test_an_engine_that_stops_is_not_blamed_for_its_protocol(bench, caplog):
+async def test_an_engine_that_stops_is_not_blamed_for_its_protocol(bench, monkeypatch, caplog):
+    monkeypatch.setattr(sockets, "_REDIAL_SECONDS", 3600)
     fake = await bench.fake()
     await bench.start(fake)
     await bench.warm(fake, A)
     await fake.stop()
     await until(lambda: not bench.cached(fake, A))
-    await asyncio.sleep(2 * sockets._REDIAL_SECONDS)
+    # The blame waits on this timer, which ZMQ's own retry must cancel.
+    await until(lambda: bench.endpoint(fake).ranks[0].socket._redial_timer is None)
     assert "ZMQ" not in caplog.text
 
 

@@ -10,7 +10,7 @@ import zmq
 
 from extproc.admin.status import status
 from extproc.config.schema import Config, EndpointConfig
-from extproc.events import reading
+from extproc.events import reading, stream
 from extproc.fleet.fleet import load_models
 from fleetsim.server import FakeSettings
 from fleetsim.server.publisher import encode_batch
@@ -69,7 +69,9 @@ async def test_a_lost_last_batch_is_fetched_once_the_engine_is_quiet(bench):
 @pytest.mark.parametrize(
     "engine", [{"replay": False}, {"replay_batches": 2}], ids=["no replay", "short buffer"]
 )
-async def test_a_gap_that_cannot_be_filled_forgets_what_came_before(bench, engine):
+async def test_a_gap_that_cannot_be_filled_forgets_what_came_before(bench, monkeypatch, engine):
+    # After a quiet second, a replay would fetch the dropped batches while the buffer still has them.
+    monkeypatch.setattr(stream, "_QUIET_SECONDS", math.inf)
     fake = await bench.fake(**engine)
     await bench.start(fake)
     await bench.warm(fake, A)
