@@ -3,7 +3,7 @@
 import gzip
 import json
 import socket
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
@@ -42,8 +42,8 @@ class Pool:
         return send(envoy or self.envoy, *request, **more).status, *(list(each.seen) for each in self.engines)
 
 
-@pytest.fixture(scope="module")
-def start():
+@contextmanager
+def starting():
     with ExitStack() as opened:
         stack = opened.enter_context(Stack())
 
@@ -55,16 +55,24 @@ def start():
         yield start
 
 
-@pytest.fixture(scope="module")
-def plain(start):
-    return start(StubEngine())
+@pytest.fixture
+def start():
+    with starting() as start:
+        yield start
 
 
 @pytest.fixture(scope="module")
-def unattended(start):
-    pool = start(StubEngine())
-    pool.router.kill()
-    return pool
+def plain():
+    with starting() as start:
+        yield start(StubEngine())
+
+
+@pytest.fixture(scope="module")
+def unattended():
+    with starting() as start:
+        pool = start(StubEngine())
+        pool.router.kill()
+        yield pool
 
 
 @pytest.mark.parametrize("mode", MODES)
