@@ -27,7 +27,7 @@ _WORDS = (  # noqa: SIM905 - a list literal would take a line for each word
 
 _SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 
-_CHAT_TEMPLATE = """\
+CHAT_TEMPLATE = """\
 {%- if tools %}
 {{- '<|im_start|>system\\nTools:\\n' }}
 {%- for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}
@@ -55,7 +55,7 @@ def write_tiny_model(folder: Path) -> Path:
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": "<|im_end|>",
         "pad_token": "<|endoftext|>",
-        "chat_template": _CHAT_TEMPLATE,
+        "chat_template": CHAT_TEMPLATE,
     }
     (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")

@@ -11,6 +11,7 @@ from contextlib import closing
 import pytest
 
 from extproc import addresses
+from fleetsim.tiny_model import CHAT_TEMPLATE
 from tests.e2e.clients import CHAT, begin, chat, ext_proc_of, predicted, send, text
 from tests.e2e.modes import MODES, full_duplex, start_envoys
 from tests.stack import SHIPPED_TIMES, Stack
@@ -106,7 +107,7 @@ def test_an_audited_stream_outlasts_a_frozen_router(stack, start_router):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.both_transports
 def test_overload_sheds_tokenizing_and_fails_no_request(stack, start_router, mode):
-    slow = "{% for a in range(3000) %}{% set b = range(999) | sum %}{% endfor %}{{ messages[0].content }}"
+    slow = "{% for a in range(3000) %}{% set b = range(999) | sum %}{% endfor %}" + CHAT_TEMPLATE
     models = [{"name": "tiny", "tokenizer": str(stack.tokenizer), "chat_template": slow}]
     router = start_router(models=models, **SHIPPED_TIMES)
     envoy = start_envoys(stack, router)[mode]

@@ -13,6 +13,7 @@ import pytest
 from extproc import addresses
 from extproc.proxy.names import DESTINATION
 from fleetsim.stack import free_port
+from fleetsim.tiny_model import CHAT_TEMPLATE
 from tests.e2e.clients import CHAT, begin, chat, ext_proc_of, predicted, send, text
 from tests.stack import SHIPPED_TIMES, Stack
 from tests.waiting import eventually
@@ -179,7 +180,7 @@ def test_a_response_outlives_the_router(stack, end, audit_share):
 
 def test_a_slow_template_gets_a_pick_by_load_and_holds_nothing_up(stack):
     endless = "{% for a in range(99999) %}" * 2 + "{% set b = range(999) | sum %}" + "{% endfor %}" * 2
-    template = f"{{% if messages[0].content == 'stall' %}}{endless}{{% endif %}}{{{{ messages[0].content }}}}"
+    template = f"{{% if messages[0].content == 'stall' %}}{endless}{{% endif %}}{CHAT_TEMPLATE}"
     fakes = stack.start_fakes(1)
     models = [{"name": "tiny", "tokenizer": str(stack.tokenizer), "chat_template": template}]
     router = stack.start_router(fakes, models=models, deadline_seconds=4, response_headers=True)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from fleetsim.stack import fetch
+from fleetsim.tiny_model import CHAT_TEMPLATE
 from tests.e2e.clients import chat, ext_proc_of, predicted, send, text
 from tests.e2e.modes import MODES, full_duplex, start_envoys
 from tests.stack import Stack
@@ -182,10 +183,12 @@ def test_a_canary_gets_its_share_of_traffic_with_a_shared_prompt(pool):
 
 def test_models_and_ejection_reload(pool):
     router, envoy, sick = pool.router, pool.envoys["buffered"], pool.fakes[0]
-    models, body = router.settings["models"], chat()
+    models, body = router.settings["models"], chat(f"odd {text()}")
     send(sick, body)
     cached = eventually(lambda: predicted(router, sick, body))
-    reload(router, models=[models[0] | {"chat_template": "{{ messages[0].content }}"}])
+    # If the probes showed a difference, the engines would soon tokenize for us, and the hit would be back.
+    template = "{{ 'x' if messages[0].content.startswith('odd ') }}" + CHAT_TEMPLATE
+    reload(router, models=[models[0] | {"chat_template": template}])
     assert predicted(router, sick, body) == 0
     reload(router, "failed", models=[models[0] | {"tokenizer": str(pool.stack.folder)}])
     assert "the models stay as they are" in router.log()
