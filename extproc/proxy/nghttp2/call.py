@@ -3,7 +3,6 @@
 import asyncio
 import struct
 from collections import deque
-from collections.abc import Awaitable, Callable
 from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from urllib.parse import quote
@@ -90,27 +89,12 @@ class CallDetails(NamedTuple):
     invocation_metadata: tuple[tuple[str, str], ...]
 
 
-class Method(NamedTuple):
-    """What a call's headers ask for, and the coroutine that answers it."""
-
-    details: CallDetails
-    handler: Any
-    run: Callable[[Any, "Http2Call"], Awaitable[Any]] | None
-
-
-def method_of(details: CallDetails, handler: Any) -> Method:
-    """`handler` is a `grpc.RpcMethodHandler`. Those of a servicer's base class are no coroutines."""
-    run = handler and (
-        handler.stream_unary or handler.stream_stream or handler.unary_unary or handler.unary_stream
-    )
-    return Method(details, handler, run if iscoroutinefunction(run) else None)
-
-
 class Http2Call:
-    def __init__(self, wire: "Http2Connection", stream_id: int, method: Method) -> None:
+    def __init__(self, wire: "Http2Connection", stream_id: int, handler: Any) -> None:
         self._wire = wire
         self._id = stream_id
-        self._method = method
+        self._handler = handler
+        """A `grpc.RpcMethodHandler`, or None for an unknown method."""
         self._splitter = MessageSplitter(wire.limits.max_message_bytes)
         self._reader: asyncio.Future[None] | None = None
         self._unacknowledged = 0
@@ -119,9 +103,6 @@ class Http2Call:
 
     def peer(self) -> str:
         return self._wire.peer
-
-    def invocation_metadata(self) -> tuple[tuple[str, str], ...]:
-        return self._method.details.invocation_metadata
 
     async def read(self) -> bytes | None:
         """Returns None at the end of the stream."""
@@ -174,10 +155,13 @@ class Http2Call:
             task.cancel()
 
     async def _serve(self) -> None:
-        _, handler, run = self._method
-        outcome = None
+        handler, outcome = self._handler, None
+        run = handler and (
+            handler.stream_unary or handler.stream_stream or handler.unary_unary or handler.unary_stream
+        )
         try:
-            if run is None:
+            # The methods of a servicer's base class are no coroutines.
+            if not iscoroutinefunction(run):
                 raise Aborted(grpc.StatusCode.UNIMPLEMENTED, "no such method")
             request = None if handler.request_streaming else handler.request_deserializer(await self.read())
             if (last := await run(request, self)) is not None:
@@ -200,7 +184,7 @@ class Http2Call:
     def _queue(self, message: Any) -> None:
         if self._is_over:
             return
-        if serialize := self._method.handler.response_serializer:
+        if serialize := self._handler.response_serializer:
             message = serialize(message)
         if not self._has_responded:
             self._has_responded = True

@@ -9,7 +9,7 @@ from typing import Any, cast
 import ngh2
 
 from extproc.logs import fields, log
-from extproc.proxy.nghttp2.call import CallDetails, Http2Call, Method, method_of
+from extproc.proxy.nghttp2.call import CallDetails, Http2Call
 from extproc.proxy.server.limits import KEEPALIVE_SECONDS, MAX_STREAMS, WINDOW_BYTES, PortLimits
 
 _UNLIMITED = (1 << 40, 1 << 40)
@@ -39,7 +39,7 @@ class Http2Connection(asyncio.Protocol):
         self._find_handler = find_handler
         self.limits = limits
         self._others = others
-        self._last_method: tuple[object, Method] | None = None
+        self._last_handler: tuple[object, Any] | None = None
         self._writers: dict[int, asyncio.Future[None]] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._is_full = self._is_silent = self._is_closed = False
@@ -148,8 +148,7 @@ class Http2Connection(asyncio.Protocol):
             if kind is ngh2.DataReceived:
                 calls[event.stream_id].received(event.data, event.end_stream)
             elif kind is ngh2.RequestReceived:
-                method = self._method_for(event.headers)
-                calls[event.stream_id] = Http2Call(self, event.stream_id, method)
+                calls[event.stream_id] = Http2Call(self, event.stream_id, self._handler_for(event.headers))
                 if event.end_stream:
                     calls[event.stream_id].received(b"", True)
             elif kind is ngh2.StreamClosed:
@@ -159,13 +158,13 @@ class Http2Connection(asyncio.Protocol):
             elif kind is ngh2.TrailersReceived:
                 calls[event.stream_id].received(b"", True)
 
-    def _method_for(self, headers: tuple[tuple[bytes, bytes], ...]) -> Method:
+    def _handler_for(self, headers: tuple[tuple[bytes, bytes], ...]) -> Any:
         """A proxy opens nearly all its streams with the same headers, so those are read once."""
-        if self._last_method is None or self._last_method[0] != headers:
+        if self._last_handler is None or self._last_handler[0] != headers:
             pairs = tuple((name.decode("latin-1"), value.decode("latin-1")) for name, value in headers)
             details = CallDetails(dict(pairs).get(":path", ""), pairs)
-            self._last_method = headers, method_of(details, self._find_handler(details))
-        return self._last_method[1]
+            self._last_handler = headers, self._find_handler(details)
+        return self._last_handler[1]
 
     def _ping(self) -> None:
         if self._is_silent:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable
 from typing import NoReturn, Protocol
 
 import grpc
@@ -27,8 +27,6 @@ class Stream(Protocol):
     async def abort(self, code: grpc.StatusCode, details: str) -> NoReturn: ...
 
     def peer(self) -> str: ...
-
-    def invocation_metadata(self) -> Iterable[tuple[str, str]]: ...
 
 
 async def read_message(stream: Stream) -> bytes | None:
