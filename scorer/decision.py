@@ -1,5 +1,6 @@
 """A pick, and the holders among which it was made."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -50,6 +51,8 @@ class Decision(NamedTuple):
     conversation: int | None = None
     session: sessions.Session | None = None
     """The paused turn that it goes on from."""
+    due: float = math.inf
+    """When it should have its first token."""
 
     @property
     def holder(self) -> Holder:

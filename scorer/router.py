@@ -34,7 +34,7 @@ _CROWD = 4
 # In the queue, a request is passed by smaller ones for at most this many times the time of its own prefill.
 _AGING = 10.0
 # A request that can meet its TTFT target ranks this far ahead, and so before all that have none.
-_TARGET_LEAD_SECONDS = 1e6
+TARGET_LEAD_SECONDS = 1e6
 # It goes where its TTFT is predicted to take at most this share of the time that it has left.
 _TARGET_SHARE = 0.7
 _MOST_TRIED_FOR_TARGET = 32
@@ -176,13 +176,11 @@ class Router:
         least_seconds = traffic.speed.prefill_seconds(prompt_tokens - longest, longest)
         if rank is None:
             is_urgent = now + least_seconds < due < math.inf
-            rank = due - least_seconds - _TARGET_LEAD_SECONDS if is_urgent else now + _AGING * least_seconds
+            rank = due - least_seconds - TARGET_LEAD_SECONDS if is_urgent else now + _AGING * least_seconds
         output = min(traffic.usual_output_tokens, (request and request.max_output_tokens) or math.inf)
         held_seconds = loads.held.seconds_before(rank, slots)
         session = sessions.last_turn_of(request, self.conversations) if request else None
         is_cold = sessions.is_cold(session, prompt_tokens, longest)
-        if session:
-            session.returned_at, session.is_awaited = min(session.returned_at, now), not is_cold
         cost = costs(loads, slots, prompt_tokens, output, view.saved, held_seconds, prefix_requests, is_cold)
         if view.to_load is not None:
             cost += traffic.per_loaded * view.to_load
@@ -202,6 +200,7 @@ class Router:
             rank,
             conversation,
             session,
+            due,
         )
         return self._in_time(decision, due - now) if now + least_seconds < due < math.inf else decision
 
@@ -230,8 +229,7 @@ class Router:
 
     def book_plan(self, plan: Plan, now: float) -> tuple[Booking, Booking | None]:
         """Books the decoder and any prefiller. Each is released, detached or moved on its own."""
-        # A conversation is remembered where it was booked last, and its next turn needs the decoder's cache.
-        prefill = self.book(plan.prefill, now) if plan.prefill else None
+        prefill = self.book(plan.prefill, now, is_prefill=True) if plan.prefill else None
         decode = self.book(plan.decode, now)
         if prefill:
             self.pulls(decode)
@@ -242,8 +240,13 @@ class Router:
         if booking.is_open and not booking.holder.is_removed:
             self.loads.dequeue(booking)
 
-    def book(self, decision: Decision, now: float, holder: Holder | None = None) -> Booking:
-        """Call it with no `await` after `decide`. `holder` is for a request that went elsewhere."""
+    def book(
+        self, decision: Decision, now: float, holder: Holder | None = None, is_prefill: bool = False
+    ) -> Booking:
+        """Call it with no `await` after `decide`. `holder` is for a request that went elsewhere.
+
+        A conversation or a session goes on at its decoder, so a booking that `is_prefill` is no turn of it.
+        """
         if holder is None:
             holder, expected = decision.holder, int(decision.expected[decision.position])
         else:
@@ -253,7 +256,10 @@ class Router:
         booking = Booking(
             holder, decision.prompt_tokens, now, decision.prefix, request.adapter if request else None
         )
-        booking.session = sessions.next_turn_of(request, decision.session, expected) if request else None
+        # A request to count tokens has the messages of a turn, but leaves nothing in the cache.
+        is_turn = decision.prompt_tokens and not is_prefill
+        if request and is_turn:
+            booking.session = sessions.next_turn_of(request, decision.session, expected)
         booking.tokens_to_load = (
             decision.tokens_to_load(decision.position) if holder is decision.holder else 0
         )
@@ -263,10 +269,10 @@ class Router:
         if not holder.is_removed:
             if request and self._sent.remembers(holder):
                 booking.use = self._sent.use(holder, marks_of(request))
-            if decision.session:
+            if decision.session and is_turn:
                 self.conversations.by_name.pop(decision.session.name, None)
-                decision.session.resume(self.loads.traffic(holder.slot).pauses)
-            if decision.conversation is not None:
+                decision.session.resume(self.loads.traffic(holder.slot).pauses, now)
+            if decision.conversation is not None and is_turn:
                 booking.turn = Turn(holder, holder.resets, booking.prompt_tokens, now)
                 self.conversations.add(decision.conversation, booking.turn)
         return booking
@@ -351,7 +357,9 @@ class Router:
 
     def _again(self, decision: Decision, now: float) -> Decide:
         request, tokens, conversation = decision.request, decision.prompt_tokens, decision.conversation
-        return lambda candidates: self.decide(request, candidates, now, tokens, conversation, decision.rank)
+        return lambda among: self.decide(
+            request, among, now, tokens, conversation, decision.rank, decision.due
+        )
 
     def _open(
         self, booking: Booking, request: Request | None, match: Match | None, cached: int, kv_tokens: int
@@ -359,6 +367,7 @@ class Router:
         holder = booking.holder
         self._booked.open(booking, request, match)
         if holder.is_removed:
+            booking.first_token_at = booking.sent_at
             return
         unknown = request.prompts[-1].unknown_tokens if request else 0
         expects_events = bool(request and holder.block_size) and not self._sent.mask >> holder.slot & 1

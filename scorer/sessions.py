@@ -78,15 +78,20 @@ class Session:
     """Where it has paused. None while it runs, and once it has gone on."""
     paused_at: float = 0.0
     returned_at: float = math.inf
-    """When its next turn arrived, which may then have waited."""
+    """When its next turn arrived, if that had to wait."""
     is_awaited: bool = False
     """Whether that turn found it cached."""
 
-    def resume(self, pauses: Pauses) -> None:
+    def wait(self, prompt_tokens: int, cached_tokens: int, now: float) -> None:
+        """Its next turn is held, and the warmest holder has `cached_tokens` of that."""
+        self.returned_at = min(self.returned_at, now)
+        self.is_awaited = not is_cold(self, prompt_tokens, cached_tokens)
+
+    def resume(self, pauses: Pauses, now: float) -> None:
         if self.paused:
             self.paused.remove(self)
             self.paused = None
-            pauses.add_return(self.tokens, self.returned_at - self.paused_at)
+            pauses.add_return(self.tokens, min(self.returned_at, now) - self.paused_at)
 
 
 @dataclass(slots=True)

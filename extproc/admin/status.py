@@ -40,7 +40,7 @@ def status(fleet: Fleet) -> dict[str, Any]:
         "shadow": fleet.is_shadow,
         **_hit_rates(fleet.endpoints.values()),
         "evicted_waiting_tokens": sum(each.counters.evicted_tokens for each in fleet.endpoints.values()),
-        "queue": {"requests": fleet.held()[0], "saturation": fleet.saturation(""), "off": queue_off},
+        "queue": {"requests": len(fleet.queue), "saturation": fleet.saturation(""), "off": queue_off},
         "tenants": [_tenant_row(fleet, *labels, row=row) for labels, row in sorted(tenants.items())],
     }
 
@@ -72,7 +72,7 @@ def _endpoint_row(fleet: Fleet, endpoint: Endpoint, now: float) -> dict[str, Any
     counters, totals = endpoint.counters, endpoint.totals
     report = fleet.router.last_report(endpoint.holders[0], now)
     states = [fleet.router.loads.holders[holder.slot] for holder in endpoint.holders]
-    speed = states[0].speed
+    speed, traffic = states[0].speed, states[0].traffic
     has_exact_peer = endpoint.model and fleet.catalog.readers_of(endpoint.model.name)
     problems = {
         f"ejected: {endpoint.ejection}": bool(endpoint.ejection),
@@ -116,7 +116,12 @@ def _endpoint_row(fleet: Fleet, endpoint: Endpoint, now: float) -> dict[str, Any
         "doubling_position": round(speed.per_token / speed.per_attended),
         "step_seconds": speed.per_step,
         "context_seconds": speed.per_context,
-        "usual_output_tokens": round(states[0].traffic.usual_output_tokens),
+        "usual_output_tokens": round(traffic.usual_output_tokens),
+        "protected_seconds": traffic.pauses.protected_seconds,
+        "seconds_per_loaded_token": traffic.per_loaded if states[0].tiered_tokens else None,
+        "holds_back_sessions": any(
+            fleet.router.loads.cache_full >> each.slot & 1 for each in endpoint.holders
+        ),
         "open_requests": int(endpoint.open_requests),
         "problems": [name for name, holds in problems.items() if holds],
     }

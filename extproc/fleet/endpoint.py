@@ -137,7 +137,7 @@ class Endpoint:
 
     @property
     def is_starting(self) -> bool:
-        return self.names is None and time.monotonic() < self.starts_by
+        return time.monotonic() < self.starts_by
 
     @property
     def is_absent(self) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -39,7 +38,6 @@ _WARM_UP_SECONDS = 60.0
 _UPKEEP_SECONDS = 0.5
 _MAX_ADAPTERS = 4096
 _MAX_RETRIED = 1024
-_ANY_MODEL = Need("")
 # An engine that joins has this long to load its model before it counts as down.
 _START_SECONDS = 900
 # Any client can name an unknown model, so fresh lists are fetched no faster than this.
@@ -89,8 +87,6 @@ class Fleet:
         )
         self.router = Router(index)
         self.queue = Queue(self.router, config.queue.limits())
-        self.awaiting_engine = Counter[str]()
-        """The `requests` that wait for an empty pool, and their `bytes`."""
         self._has_synced = False
         self.endpoints: dict[str, Endpoint] = {}
         self.connections = Connections(config)
@@ -202,9 +198,9 @@ class Fleet:
             return frozenset()
         return frozenset(rank for rank in self._retried[prompt] if rank.health.failed_tries(prompt) > 1)
 
-    def can_serve(self, now: float, need: Need = _ANY_MODEL) -> bool:
+    def can_serve(self, now: float) -> bool:
         """Whether some engine would serve a request, or keep it until its pause ends."""
-        holders = self.eligibility.of(need, now).candidates.holders
+        holders = self.eligibility.of(Need(""), now).candidates.holders
         endpoints = {self.catalog.endpoint_of[holder] for holder in holders}
         # One that has never given its model list is still starting.
         return any(
@@ -219,10 +215,22 @@ class Fleet:
             self._pollers[address].match_model(endpoint.names)
         self._changed()
 
-    def held(self) -> tuple[int, int]:
-        """The requests that wait for room or for an engine, and their bytes."""
-        more = self.awaiting_engine
-        return len(self.queue) + more["requests"], self.queue.bytes + more["bytes"]
+    def is_empty(self, need: Need) -> bool:
+        """Whether a request should wait for its model's first engine, so that an autoscaler sees it.
+
+        Engines that are listed and down are a fault, of which a client learns at once. Within a subset, only
+        the proxy could add an engine.
+        """
+
+        def present() -> Iterable[Endpoint]:
+            there = (each for each in self.endpoints.values() if not each.is_absent)
+            return (each for each in there if self.catalog.could_serve(each, need.name))
+
+        return need.subset is None and not any(
+            not each.needs_prefiller or any(other.spec.role == "prefill" for other in present())
+            for each in present()
+            if each.spec.role != "prefill"
+        )
 
     def saturation(self, name: str) -> float:
         """The share of a model's eligible ranks that have no room. An empty name stands for all models."""

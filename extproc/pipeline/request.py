@@ -46,7 +46,7 @@ def overloaded(why: str, cause: str = "rejected-saturated") -> Refused:
 
 
 def no_memory() -> Refused:
-    return Refused(429, "overloaded", "The router has no memory for this request. Try again shortly.")
+    return overloaded("The router has no memory for this request.")
 
 
 class Caller(NamedTuple):
@@ -170,12 +170,13 @@ class Request(NamedTuple):
     """Whether a split would lose part of the answer, also where a decoder cannot serve alone."""
     shape: Shape | None
     """That of a chat which may be sent with its token ids."""
+    choice: Choice | None = None
+    held_seconds: float = 0.0
+    """How long it has waited for an empty pool."""
 
     @property
     def arrival(self) -> Arrival:
         return Arrival(self.arrived_at, self.name, self.tenant, self.priority, self.head.request_id)
-
-    choice: Choice | None = None
 
     @property
     def unscored_tokens(self) -> int:

@@ -11,7 +11,6 @@ from extproc.pipeline.constraints import StoredResponses, need_of
 from extproc.pipeline.dispatch.plain import Dispatcher
 from extproc.pipeline.dispatch.sessions import EngineSessions
 from extproc.pipeline.dispatch.token_ids import IdSender
-from extproc.pipeline.empty_pool import is_empty, wait_for_engine
 from extproc.pipeline.outcomes import LEFT, NotPlanned, Observers
 from extproc.pipeline.own_answers import health, list_models
 from extproc.pipeline.paths import PathCheck
@@ -50,20 +49,21 @@ class Pipeline(NamedTuple):
             upload = listed
 
         request = await self.reader.read(upload)
-        need = need_of(request, upload.subset, self.fleet.given_up_on(request.prompt_hash))
-        if request.stored_id:
-            request, need = await self.stored.pinned(request, need, deadline)
         try:
-            self.dispatcher.check(request)
-            if is_empty(self.fleet, need):
+            while True:
+                need = need_of(request, upload.subset, self.fleet.given_up_on(request.prompt_hash))
+                if request.stored_id:
+                    request, need = await self.stored.pinned(request, need, deadline)
+                self.dispatcher.check(request)
+                if not self.fleet.is_empty(need):
+                    break
                 request = request._replace(body=None, tokens=None)
-                _, ttl = self.scheduler.tenants.deadlines_of(head)
-                left = await wait_for_engine(self.fleet, self.observers, request, need, ttl, ask_for_time)
+                waited = await self.scheduler.wait_for_engine(request, need, ask_for_time)
                 # Only now do we know how the engine reads a body, and perhaps which model it has.
-                head = head._replace(caller=head.caller._replace(hold_seconds=left))
-                upload = upload._replace(head=head, arrived_at=time.monotonic(), backlog_seconds=0)
-                request = (await self.reader.read(upload))._replace(arrived_at=request.arrived_at)
-                need = need_of(request, None)
+                upload = upload._replace(arrived_at=time.monotonic(), backlog_seconds=0)
+                deadline, held = upload.arrived_at + self.deadline_seconds, request.held_seconds + waited
+                again = await self.reader.read(upload)
+                request = again._replace(arrived_at=request.arrived_at, held_seconds=held)
             del upload
             booked = self.scheduler.place(request, need)
             if isinstance(booked, Waiting):

@@ -4,10 +4,10 @@ import asyncio
 import itertools
 import math
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from extproc.config.schema import Config
 from extproc.engines.adapter import Usage
@@ -30,6 +30,7 @@ from scorer.queue import Exit, QueueLimits, Ticket
 from scorer.scores import repeated_tokens
 
 _DISPATCH_SECONDS = 0.005
+_T = TypeVar("_T")
 
 
 class Booked(NamedTuple):
@@ -41,9 +42,9 @@ class Booked(NamedTuple):
     scores: Mapping[str, float] | None
 
 
-class Waiting(NamedTuple):
+class Waiting(NamedTuple, Generic[_T]):
     ticket: Ticket
-    outcome: asyncio.Future[Booked | Refused]
+    outcome: asyncio.Future[_T | Refused]
 
 
 class Scheduler:
@@ -97,32 +98,31 @@ class Scheduler:
                 decision, need = self._cheapest(request, within_shares, now, due), within_shares
         return self._router.plan(decision, now), need
 
-    def place(self, request: Request, need: Need) -> Booked | Waiting:
+    def place(self, request: Request, need: Need) -> Booked | Waiting[Booked]:
         """While the fleet has room, the request is booked at once."""
-        now = time.monotonic()
-        target, time_to_live = self.tenants.deadlines_of(request.head)
-        plan, need = self.preview(request, need, now, due := request.arrived_at + target)
-        outcome: asyncio.Future[Booked | Refused] = asyncio.get_running_loop().create_future()
+        now, deadlines = time.monotonic(), self.tenants.deadlines_of(request.head)
+        plan, need = self.preview(request, need, now, request.arrived_at + deadlines[0])
         held = request._replace(raw=b"", body=None)
-        ticket = Ticket(
-            lambda: self.eligible(held, need, time.monotonic()).candidates,
-            partial(self._left, held, need, outcome, now),
-            request.tenant,
-            request.priority,
-            request.size,
-            # The proxy is still sending an unread body, and we have no memory to keep it in.
-            0 if request.is_unread else request.head.caller.hold_seconds,
-            self._config.queue.tenant_weights.get(request.tenant, 1),
-            due,
-            time_to_live,
-        )
-        if admitted := self._queue.admit(ticket, plan, now):
-            return self._book(request, need, admitted, 0.0)
-        self._timer = self._timer or asyncio.get_running_loop().call_later(_DISPATCH_SECONDS, self._dispatch)
-        return Waiting(ticket, outcome)
+        waiting = self._ticket(held, [need], *deadlines, partial(self._book, held, need))
+        admitted = self._queue.admit(waiting.ticket, plan, now)
+        return self._book(request, need, admitted, 0.0) if admitted else waiting
 
-    async def wait(self, waiting: Waiting, ask_for_time: AskForTime) -> Booked:
+    async def wait_for_engine(self, request: Request, need: Need, ask_for_time: AskForTime) -> float:
+        """Waits for an engine of any target of the request's name. Returns the seconds, and books nothing."""
+        catalog, needs = self._fleet.catalog, [need]
+        if request.choice:
+            targets = catalog.targets_of(request.choice.name)
+            needs += [need._replace(name=target) for target, weight in targets.items() if weight]
+        waiting = self._ticket(request, needs, *self.tenants.deadlines_of(request.head), lambda _, held: held)
+        model = request.name if request.name and catalog.knows(request.name) else ""
+        # A request that gives the GPU no work has no tokens, and must not wake the pool.
+        if not self._queue.await_holder(waiting.ticket, model, request.unscored_tokens, time.monotonic()):
+            raise no_endpoint()
+        return await self.wait(waiting, ask_for_time)
+
+    async def wait(self, waiting: Waiting[_T], ask_for_time: AskForTime) -> _T:
         ticket, outcome = waiting
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_DISPATCH_SECONDS, self._dispatch)
         try:
             if not outcome.done():
                 await ask_for_time()
@@ -147,7 +147,7 @@ class Scheduler:
         if holders := [each for each in (theirs.holders if theirs else ()) if endpoint_of[each] not in tried]:
             decision = self._decide(request, Candidates(holders), now)
             sent = self._sent(request, flight.leg.number, "prefill", decision, now)
-            flight.pull_from(sent.leg, self._router.book(decision, now))
+            flight.pull_from(sent.leg, self._router.book(decision, now, is_prefill=True))
             self._observers.emit(sent)
         else:
             flight.compute_alone(now)
@@ -210,11 +210,40 @@ class Scheduler:
             pause = 0 if has_more else _DISPATCH_SECONDS
             self._timer = loop.call_later(pause, self._dispatch) if len(self._queue) else None
 
-    def _left(
+    def _ticket(
         self,
         request: Request,
-        need: Need,
-        outcome: asyncio.Future[Booked | Refused],
+        needs: list[Need],
+        target: float,
+        ttl: float,
+        take: Callable[[Plan, float], _T],
+    ) -> Waiting[_T]:
+        """Its outcome is what `take` makes of the plan with which it leaves the queue, and of its wait."""
+        outcome: asyncio.Future[_T | Refused] = asyncio.get_running_loop().create_future()
+        longest_wait = min(request.head.caller.hold_seconds, self._queue.limits.longest_wait_s)
+        ticket = Ticket(
+            partial(self._candidates, request, needs),
+            partial(self._left, take, outcome, time.monotonic()),
+            request.tenant,
+            request.priority,
+            request.size,
+            # The proxy is still sending an unread body, and we have no memory to keep it in.
+            0 if request.is_unread else longest_wait - request.held_seconds,
+            self._config.queue.tenant_weights.get(request.tenant, 1),
+            request.arrived_at + target,
+            ttl - request.held_seconds,
+            partial(self._fleet.is_empty, needs[0]),
+        )
+        return Waiting(ticket, outcome)
+
+    def _candidates(self, request: Request, needs: list[Need]) -> Candidates | None:
+        need = next((each for each in needs if not self._fleet.is_empty(each)), None)
+        return self.eligible(request, need, time.monotonic()).candidates if need else None
+
+    def _left(
+        self,
+        take: Callable[[Plan, float], _T],
+        outcome: asyncio.Future[_T | Refused],
         held_at: float,
         reason: Exit,
         plan: Plan | None,
@@ -222,7 +251,7 @@ class Scheduler:
         seconds = time.monotonic() - held_at
         self._observers.emit(LeftQueue(reason, seconds))
         if plan:
-            outcome.set_result(self._book(request, need, plan, seconds))
+            outcome.set_result(take(plan, seconds))
         elif reason is Exit.NO_ENDPOINT:
             outcome.set_result(no_endpoint())
         elif reason is Exit.REFUSED_FULL:
@@ -253,7 +282,7 @@ class Scheduler:
             emit(computes)
         elif self._has_two_phases(request):
             emit(Split(self.stays_whole(request) or ("local" if plan.costs else "no_prefiller")))
-        emit(Planned(request, outcome, held_seconds, serves, computes))
+        emit(Planned(request, outcome, request.held_seconds + held_seconds, serves, computes))
         return Booked(flight, need, targets, eligible.is_confined, scores)
 
     def _sent(

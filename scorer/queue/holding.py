@@ -20,7 +20,7 @@ from scorer.plan import Plan
 from scorer.queue.demand import Demand
 from scorer.queue.order import Held, Kind, Lane, OpenMasks, Order
 from scorer.queue.ticket import Exit, QueueLimits, Ticket
-from scorer.router import Router
+from scorer.router import TARGET_LEAD_SECONDS, Router
 
 # A request of up to this share of a KV cache fits in the room that the cache is never asked to fill.
 # While favoured requests are about, that room is theirs.
@@ -41,6 +41,7 @@ _LOOK_AGAIN_SECONDS = 0.25
 _LOOK_ROUND_SECONDS = 0.05
 _LOOKS_PER_ROUND = 4
 _ALL_OPEN = (-1,) * len(Kind)
+_STRANDED = Lane(0, Kind.STRANDED)
 _DEADLINE = attrgetter("deadline")
 
 
@@ -59,7 +60,7 @@ class Queue:
         self._numbers = itertools.count()
         self._stuck_at: OpenMasks | None = None
         """With just these holders open, no lane can move."""
-        self._next_look_at = -math.inf
+        self._next_look_at = self._next_wake_at = -math.inf
         self._looked_with: OpenMasks | None = None
 
     def __len__(self) -> int:
@@ -84,46 +85,42 @@ class Queue:
         ticket.arrived_at, decision = now, plan.lead
         if self.limits.longest_wait_s <= 0 or not decision.prompt_tokens:
             return self._router.settle(plan, decision, now)
-        # Only the name's hash is kept, so a long name takes no memory.
-        tenant = hash(ticket.tenant)
-        has_target = decision.rank < now
         is_favoured = self._demand.add(
-            tenant, ticket.priority, _tokens_owed(ticket, decision), has_target, now
+            hash(ticket.tenant), ticket.priority, _tokens_owed(ticket, decision), decision.rank < now, now
         )
         self._loads.is_contested = self._demand.is_contested(now)
-        longest_wait_s = min(self.limits.longest_wait_s, ticket.longest_wait_s)
         kind = self._kind_of(decision, is_favoured)
         # Held requests that can move come first, if the caller has not dispatched them yet.
         is_behind = bool(self._held) and self._first_movable() is not None
-        if longest_wait_s <= 0 or (not is_behind and self._has_room(decision, kind)):
+        if ticket.longest_wait_s <= 0 or (not is_behind and self._has_room(decision, kind)):
             return self._router.settle(plan, decision, now)
 
-        flow = self._order.join(ticket.priority, decision.holder.model or "", tenant)
-        deadline = now + min(longest_wait_s, ticket.time_to_live_s), next(self._numbers)
-        held = Held(
-            ticket,
-            decision.request,
-            decision.conversation,
-            decision.prompt_tokens,
-            is_favoured,
-            flow,
-            deadline,
-            (decision.rank, deadline[1]),
-        )
-        self._held[ticket] = held
-        self.bytes += ticket.body_bytes
-        insort(self._by_deadline, held, key=_DEADLINE)
+        held = self._enter(ticket, decision.holder.model or "", decision.prompt_tokens, decision.rank)
+        held.request, held.conversation = decision.request, decision.conversation
+        held.is_favoured = is_favoured
         self._file(held, plan, now)
         if is_behind:
             self.dispatch(now)
         self._keep_within_limits(ticket, now)
         return None
 
+    def await_holder(self, ticket: Ticket, model: str, prompt_tokens: int, now: float) -> bool:
+        """Holds a request that has no candidate yet, as `admit` does. Returns False if it may not wait."""
+        ticket.arrived_at = now
+        if min(self.limits.longest_wait_s, ticket.longest_wait_s, ticket.time_to_live_s, prompt_tokens) <= 0:
+            return False
+        held = self._enter(ticket, model, prompt_tokens, min(now, ticket.due - TARGET_LEAD_SECONDS))
+        self._file_under(held, _STRANDED)
+        self._keep_within_limits(ticket, now)
+        return True
+
     def dispatch(self, now: float) -> bool:
         """Lets a few requests leave, if they can or must. Returns whether there may be more."""
         if not self._held:
             return False
         self._router.expire(now)
+        if now >= self._next_wake_at:
+            self._wake(now)
         for _ in range(_MAX_SCORED_PER_CALL):
             if not self._held:
                 return False
@@ -151,10 +148,34 @@ class Queue:
             else:
                 self._turn_away(held, Exit.NO_ENDPOINT)
 
+    def _enter(self, ticket: Ticket, model: str, prompt_tokens: int, rank: float) -> Held:
+        # Only the name's hash is kept, so a long name takes no memory.
+        flow, number = self._order.join(ticket.priority, model, hash(ticket.tenant)), next(self._numbers)
+        seconds = min(self.limits.longest_wait_s, ticket.longest_wait_s, ticket.time_to_live_s)
+        held = Held(ticket, prompt_tokens, flow, (ticket.arrived_at + seconds, number), (rank, number))
+        self._held[ticket] = held
+        self.bytes += ticket.body_bytes
+        insort(self._by_deadline, held, key=_DEADLINE)
+        return held
+
+    def _wake(self, now: float) -> None:
+        """Files stranded requests under a holder that has come, so that they leave in the usual order.
+
+        That takes a second look, by which time the proxy has heard of the engine too.
+        """
+        self._next_wake_at = now + _LOOK_AGAIN_SECONDS
+        for first in [each for each in self._order.heads() if each.lane == _STRANDED]:
+            candidates = first.ticket.candidates()
+            if candidates and candidates.mask & first.candidates_mask:
+                for held in first.flow.lanes[_STRANDED][:]:
+                    self._unfile(held)
+                    self._file_under(held, Lane(candidates.holders[0].slot, Kind.USUAL))
+            first.candidates_mask = candidates.mask if candidates else 0
+
     def _open_masks(self) -> OpenMasks:
         loads = self._loads
         usual = ~(loads.saturated | loads.kv_full)
-        return ~loads.saturated | loads.reserved, ~loads.saturated, usual, usual & ~loads.cache_full
+        return ~loads.saturated | loads.reserved, ~loads.saturated, usual, usual & ~loads.cache_full, 0
 
     def _first_movable(self) -> Held | None:
         open_masks = self._open_masks()
@@ -195,6 +216,10 @@ class Queue:
     def _retry(self, held: Held, now: float, candidates: Candidates | None = None) -> bool:
         """Scores a request again. It leaves, or is filed under the holder that it now waits for."""
         if (plan := self._score(held, now, candidates)) is None:
+            if held.ticket.expects_holder():
+                self._unfile(held)
+                self._file_under(held, _STRANDED)
+                return False
             self._turn_away(held, Exit.NO_ENDPOINT)
             return True
         for lead in self._choices(plan.lead, now - held.ticket.arrived_at):
@@ -234,7 +259,7 @@ class Queue:
         due = (
             held
             for held in self._order.heads()
-            if held.looked_at + _LOOK_AGAIN_SECONDS <= now
+            if (held.looked_at + _LOOK_AGAIN_SECONDS <= now and held.lane != _STRANDED)
             or held.candidates_mask & open_masks[held.lane.kind] & ~held.open_mask
         )
         for held in nsmallest(
@@ -254,7 +279,8 @@ class Queue:
         if newest.body_bytes > limits.max_bytes and newest in self._held:
             self._put_out(self._held[newest], Exit.FULL, Exit.REFUSED_FULL, now)
         while len(self._held) > limits.max_requests or self.bytes > limits.max_bytes:
-            held = self._order.last() if limits.refuses else next(iter(self._held.values()))
+            oldest = next(iter(self._held.values()))
+            held = self._order.last() if limits.refuses or oldest.lane == _STRANDED else oldest
             self._put_out(held, Exit.FULL, Exit.REFUSED_FULL, now)
 
     def _put_out(self, held: Held, if_sent: Exit, if_refused: Exit, now: float) -> None:
@@ -276,19 +302,24 @@ class Queue:
 
     def _turn_away(self, held: Held, reason: Exit) -> None:
         self._remove(held, 0)
-        held.ticket.on_exit(reason, None)
+        held.ticket.on_exit(Exit.NO_ENDPOINT if held.lane == _STRANDED else reason, None)
 
     def _file(self, held: Held, plan: Plan, now: float) -> None:
         decision = plan.lead
         slot, kind = decision.holder.slot, self._kind_of(decision, held.is_favoured)
-        held.lane, held.candidates_mask, held.looked_at = Lane(slot, kind), decision.candidates.mask, now
+        cached = decision.expected[decision.position]
+        seconds = self._loads.prefill_seconds(slot, decision.prompt_tokens, cached)
+        self._file_under(held, Lane(slot, kind), held.rank[0], seconds)
+        held.candidates_mask, held.looked_at = decision.candidates.mask, now
         held.open_mask = self._open_masks()[kind]
-        seconds = self._loads.prefill_seconds(
-            slot, decision.prompt_tokens, decision.expected[decision.position]
-        )
-        held.work = self._loads.held.add(slot, held.rank[0], seconds)
+        if decision.session:
+            decision.session.wait(decision.prompt_tokens, int(decision.expected.max()), now)
+
+    def _file_under(self, held: Held, lane: Lane, rank: float = math.inf, seconds: float = 0.0) -> None:
+        """Without a `rank`, it is not yet work for the lane's holder."""
+        held.lane, held.candidates_mask, held.work = lane, 0, self._loads.held.add(lane.slot, rank, seconds)
         self._order.file(held)
-        if self._stuck_at and self._stuck_at[kind] >> slot & 1:
+        if self._stuck_at and self._stuck_at[lane.kind] >> lane.slot & 1:
             self._stuck_at = None
 
     def _unfile(self, held: Held) -> None:

@@ -29,6 +29,8 @@ class Kind(IntEnum):
     USUAL = 2
     COLD = 3
     """It brings a session to the holder, so the sessions that are there must leave room for it."""
+    STRANDED = 4
+    """It has no candidate, so no holder has room for it."""
 
 
 OpenMasks = Sequence[int]
@@ -69,14 +71,14 @@ class Held:
     """A request in the queue."""
 
     ticket: Ticket
-    request: Request | None
-    conversation: int | None
     prompt_tokens: int
-    is_favoured: bool
     flow: Flow
     deadline: tuple[float, int]
     """When it must leave, and its number in the order of arrival."""
     rank: tuple[float, int]
+    request: Request | None = None
+    conversation: int | None = None
+    is_favoured: bool = False
     lane: Lane = Lane(0, Kind.USUAL)  # noqa: RUF009 (a named tuple is immutable)
     work: int = 0
     """Its number in `HeldWork`."""

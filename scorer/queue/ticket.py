@@ -52,5 +52,7 @@ class Ticket:
     """When it should have its first token."""
     time_to_live_s: float = math.inf
     """After so long in the queue it is refused. If it were sent on, any client could skip the queue."""
+    expects_holder: Callable[[], bool] = lambda: False
+    """Whether a held request that has lost all its candidates waits for another."""
     arrived_at: float = 0.0
     """Is set by the queue."""

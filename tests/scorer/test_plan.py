@@ -163,3 +163,24 @@ def test_requests_that_wait_for_a_prefiller_make_splitting_dearer():
             break
     assert len(fleet.queue) > 0
     assert [holders(legs) for legs in fleet.sent] == [(fleet.decoders[0], None)]
+
+
+def test_a_split_turn_pauses_its_session_once_and_on_its_decoder():
+    fleet = SplitFleet(must_split=True)
+    legs = fleet.router.book_plan(fleet.legs(fleet.text(8000)), fleet.now)
+    for booking in reversed(legs):
+        fleet.cache(booking.holder, booking.request.prompts[0].tokens.tolist())
+        fleet.router.release(booking)
+    states = fleet.router.loads.holders
+    assert [len(states[each.holder.slot].paused._sessions) for each in legs] == [1, 0]
+
+
+def test_a_target_leaves_a_warm_prefiller_on_which_it_would_be_late():
+    fleet = SplitFleet(prefillers=2, must_split=True)
+    (warm, idle), history = fleet.prefillers, fleet.text(12_000)
+    fleet.cache(warm, history)
+    fleet.occupy(warm, fleet.text(40_000))
+    request, router = request_of(history + fleet.text(100)), fleet.router
+    for seconds, prefiller in ((60, warm), (3, idle)):
+        decision = router.decide(request, fleet.roles, fleet.now, due=fleet.now + seconds)
+        assert router.plan(decision, fleet.now).prefill.holder is prefiller

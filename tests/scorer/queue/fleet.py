@@ -44,7 +44,7 @@ class HandFleet:
         tokens = tokens or self.text(8000)
         return self._book(self.router.decide(request_of(tokens), Candidates([holder]), self.now), tokens)
 
-    def send(self, name, tokens, **details):
+    def send(self, name, tokens, session=None, **details):
         """Returns the holder that the request went to at once, or None."""
         tokens = self.text(tokens) if isinstance(tokens, int) else tokens
 
@@ -54,7 +54,8 @@ class HandFleet:
                 self.bookings[name] = self._book(plan.decode, tokens)
 
         ticket = self.tickets[name] = Ticket(lambda: Candidates(self.holders), on_exit, **details)
-        decision = self.router.decide(request_of(tokens), Candidates(self.holders), self.now, due=ticket.due)
+        request = request_of(tokens, **session or {})
+        decision = self.router.decide(request, Candidates(self.holders), self.now, due=ticket.due)
         if plan := self.queue.admit(ticket, self.router.plan(decision, self.now), self.now):
             self.bookings[name] = self._book(plan.decode, tokens)
         return plan and plan.decode.holder

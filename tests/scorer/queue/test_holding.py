@@ -1,10 +1,12 @@
 """Which requests wait, and where and in what order they leave."""
 
+import math
 import random
+from collections import Counter
 
 import pytest
 
-from scorer import Candidates, EngineReport, policy
+from scorer import Candidates, EngineReport, policy, sessions
 from scorer.queue import Ticket
 from scorer.queue.demand import MAX_TENANTS
 from tests.blocks import request_of, stored
@@ -355,29 +357,65 @@ def test_a_release_scores_one_request_however_many_are_held():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_every_request_leaves_exactly_once_and_nothing_stays_behind(seed):
+def test_every_request_leaves_exactly_once_and_in_time_and_nothing_stays_behind(seed, monkeypatch):
+    monkeypatch.setattr(sessions, "_LEAST_PAUSES", 16)
+    monkeypatch.setattr(sessions, "_RENT", 0.01)
     rng = random.Random(seed)
     fleet = HandFleet(3, longest_wait_s=4, max_requests=12, refuses=bool(seed % 2))
-    prefixes = [fleet.text(3200) for _ in range(4)]
-    direct, dropped = [], []
-    for number in range(150):
-        tokens = rng.choice(prefixes) + fleet.text(rng.randrange(20, 5000))
-        if fleet.send(number, tokens, tenant=rng.choice("aab"), priority=rng.randrange(2), body_bytes=5):
+    router, queue, loads = fleet.router, fleet.queue, fleet.router.loads
+    histories = [fleet.text(2400) for _ in range(20)]
+    direct, dropped, seen = [], [], Counter()
+
+    def send(number):
+        at, target, ttl = rng.randrange(20), rng.choice([0.5, 3, math.inf]), rng.choice([0.3, 2, math.inf])
+        histories[at] = (histories[at] if rng.random() < 0.7 else []) + fleet.text(rng.randrange(20, 4000))
+        details = {"tenant": rng.choice("aaab"), "weight": rng.choice([1, 3]), "priority": at < 2}
+        details |= {"due": fleet.now + target, "time_to_live_s": ttl, "expects_holder": lambda: at % 2}
+        session = {"session": bytes([at]), "ends_session": rng.random() < 0.1} if at % 3 == 0 else {}
+        if fleet.send(number, histories[at], session, body_bytes=5, **details):
             direct.append(number)
-        action, holder = rng.random(), rng.choice(fleet.holders)
-        if action < 0.5 and fleet.prefilling[holder]:
-            fleet.prefill(holder)
-        elif action > 0.97:
+
+    def replace_engines(count):
+        for holder in rng.sample(fleet.holders, count):
             fleet.holders.remove(holder)
-            fleet.router.remove_holder(holder)
+            router.remove_holder(holder)
+        fleet.wait(0.3)
+        seen["stranded"] += 0 if fleet.holders else len(queue)
+        for _ in range(count):
             fleet.add_engine()
+
+    for number in range(200):
+        send(number)
+        action, holder = rng.random(), rng.choice(fleet.holders)
+        if action < 0.75:
+            if fleet.prefilling[holder]:
+                fleet.prefill(holder)
+            for booking in fleet.bookings.values():
+                if not booking.queued_tokens and rng.random() < 0.2:
+                    router.release(booking)
+        elif action < 0.8 and (bookings := [each for each in fleet.bookings.items() if each[1].is_open]):
+            name, booking = rng.choice(bookings)
+            fleet.bookings[name] = router.move(booking, holder, fleet.now)
+        elif action > 0.995:
+            router.clear(holder)
+        elif action > 0.99:
+            replace_engines(1)
         elif action > 0.9 and number not in (*direct, *fleet.left):
-            fleet.queue.drop(fleet.tickets[number])
+            queue.drop(fleet.tickets[number])
             dropped.append(number)
-    fleet.queue.flush(fleet.now)
-    assert len(fleet.left) > 50
-    assert sorted([*direct, *dropped, *fleet.left]) == list(range(150))
-    assert (len(fleet.queue), fleet.queue.bytes, sum(map(fleet.queue.held_for, fleet.holders))) == (0, 0, 0)
+        if len(queue) > 2 and not seen["stranded"]:
+            replace_engines(3)
+        fleet.wait(0)
+        seen["protected"] += any(each.spare_tokens < math.inf for each in loads.holders)
+        assert all(fleet.now < each.arrived_at + min(4, each.time_to_live_s) for each in queue._held)
+        assert min(loads.running.min(), *(each.open.session_tokens for each in loads.holders)) >= 0
+    queue.flush(fleet.now)
+    seen.update(reason for _, reason in fleet.exits)
+    assert min(seen[each] for each in ("room", "expired", "protected", "stranded")), seen
+    assert all(name not in fleet.bookings for name, reason in fleet.exits if reason == "expired")
+    assert sorted([*direct, *dropped, *fleet.left]) == list(range(200))
+    assert (len(queue), queue.bytes, len(loads.held)) == (0, 0, 0)
     for booking in fleet.bookings.values():
-        fleet.router.release(booking)
-    assert not fleet.router.loads.saturated
+        router.release(booking)
+    assert not (loads.saturated or loads.kv_full or loads.cache_full or loads.running.any())
+    assert not any(each.open.session_tokens for each in loads.holders)

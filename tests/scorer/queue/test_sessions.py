@@ -8,8 +8,10 @@ from fleetsim.simulate.production import Production
 from fleetsim.simulate.simulation import Simulation
 from fleetsim.simulate.workload import Call, Deployment, Workload
 from fleetsim.simulate.workloads import FLEET
-from scorer import sessions
+from scorer import Candidates, sessions
 from scorer.sessions import Pauses
+from tests.blocks import request_of
+from tests.scorer.queue.fleet import HandFleet
 
 
 def learned(pauses_s, refill_seconds):
@@ -38,6 +40,21 @@ def test_a_pause_is_protected_for_as_long_as_that_pays(pauses_s, refill_seconds,
 def test_the_chance_of_a_return_falls_as_a_pause_lasts():
     chances = learned([2, 30, None, None], 80).chances
     assert [chances[at] for at in (0, 12, 30)] == pytest.approx([1 / 2, 1 / 3, 0], abs=0.02)
+
+
+def test_a_session_returns_when_its_turn_is_held_and_not_when_a_pick_is_only_explained():
+    fleet = HandFleet(1)
+    (holder,), history = fleet.holders, fleet.text(8000)
+    fleet.send("first", history)
+    fleet.prefill(holder)
+    fleet.router.release(fleet.bookings["first"])
+    session = fleet.bookings["first"].session
+    before, tokens = replace(session), history + fleet.text(500)
+    assert fleet.router.decide(request_of(tokens), Candidates([holder]), fleet.now).session is session
+    assert (session.returned_at, session.is_awaited) == (before.returned_at, False)
+    fleet.occupy(holder)
+    assert not fleet.send("second", tokens)
+    assert (session.returned_at, session.is_awaited) == (fleet.now, True)
 
 
 def run(count, host_tokens=0, host_rate=100_000, gap_s=6, pause_s=5, output=200):
