@@ -189,6 +189,9 @@ class TokenizerCheck:
             for endpoint, ballot in self._ballots.items():
                 if ballot.model is model:
                     _judge(endpoint, ballot, ours)
+            if not ballots:
+                # A reload may have replaced the model, and we must not keep its tokenizer in memory.
+                del self._adopted[model], self._our_answers[model]
 
     async def _version_of(
         self, endpoint: Endpoint, ballot: _Ballot, usual: Mapping[str, bytes]

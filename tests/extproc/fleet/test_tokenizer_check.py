@@ -1,5 +1,7 @@
 """The vote on how a model's requests are read, with fake engines."""
 
+import gc
+import weakref
 from datetime import date, timedelta
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from extproc.fleet import tokenizer_check
 from extproc.pipeline.engine_tokenize import EngineTokenizer
 from extproc.pipeline.pairing import can_pair
+from scorer.prompts import Model
 from tests.blocks import ids
 from tests.scorer.prompts.small_models import CHATML, body, text, user, write_tokenizer
 from tests.waiting import until
@@ -50,6 +53,15 @@ async def test_the_vote_is_taken_again_when_engines_leave(bench, folders):
     keep_only(bench, fakes[2:])
     await until(lambda: (model.variant, last.tokenizer_differs) == ("gpt2", False))
     await until(lambda: not bench.fleet.router.is_estimated(last.holders[0]))
+
+
+async def test_a_model_that_a_reload_has_replaced_is_freed(bench):
+    await bench.start(await bench.fake())
+    fleet = bench.fleet
+    old = weakref.ref(fleet.models["tiny"])
+    fleet.set_models({"tiny": Model.load(old().settings)})
+    await until(lambda: old() not in fleet.tokenizer_check._adopted)
+    await until(lambda: gc.collect() >= 0 and old() is None)
 
 
 async def test_chats_stay_by_estimate_on_engines_with_another_template_and_no_events_expected(bench):
