@@ -92,7 +92,7 @@ class Request:
     session_id: str | None = None
     """The engine repeats this in the request's events, which tells requests with the same text apart."""
     session: bytes | None = None
-    """A hash of the session that the client has named, and of its tenant."""
+    """A hash of the session that the client has named, and of its tenant and model."""
     ends_session: bool = False
     """The client says that no turn follows this one."""
     readings: "tuple[tuple[int, Request | None], ...]" = ()

@@ -14,8 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from xxhash import xxh3_64_intdigest
-
 import scorer
 from extproc.config.schema import Config
 from extproc.fleet.eligibility import Need
@@ -178,9 +176,9 @@ class Reader:
         has_kinds = len(job.by_readers) > 1 and not (problem and problem.reason is Reason.DEADLINE)
         is_split = bool(self._config.disaggregation and body and body.fields)
         may_get_ids = tokens and api is Api.CHAT and self._fleet.tokenizer_check.sends_ids
-        session, ends_session = self._tenants.session_of(head, values)
+        session, ends_session = self._tenants.session_of(head, values, name)
         if session:
-            conversation = xxh3_64_intdigest(session + ascii(name).encode())
+            conversation = int.from_bytes(session[:8])
             for reading in filter(None, (tokens, *(each for _, each in tokens.readings)) if tokens else ()):
                 reading.session, reading.ends_session = session, ends_session
         return Request(

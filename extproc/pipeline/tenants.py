@@ -49,13 +49,18 @@ class Tenants:
         tenant = _first(head, self._tenant_headers)
         return tenant if self._listed is None or tenant in self._listed else ""
 
-    def session_of(self, head: Head, fields: Mapping[str, object]) -> tuple[bytes | None, bool]:
-        """A hash of the session and its tenant, also an unlisted one, and whether the request ends it."""
+    def session_of(
+        self, head: Head, fields: Mapping[str, object], model: str | None
+    ) -> tuple[bytes | None, bool]:
+        """A hash of the session and its tenant, also an unlisted one, and whether the request ends it.
+
+        An agent sends one id to all its models, and each has a cache of its own for it.
+        """
         named = next(filter(None, map(head.headers.get, _SESSION_HEADERS)), fields.get("session_id"))
         # With `session_params`, a client of SGLang's opens and closes sessions of another kind.
         if not named or not isinstance(named, str) or fields.get("session_params"):
             return None, False
-        parts = _first(head, self._tenant_headers), head.headers.get(_AGENT_HEADER, ""), named
+        parts = _first(head, self._tenant_headers), head.headers.get(_AGENT_HEADER, ""), named, model
         ends = head.headers.get(_FINAL_HEADER, "").lower() == "true"
         return blake2b(ascii(parts).encode(), digest_size=16).digest(), ends
 

@@ -34,7 +34,9 @@ class EngineSessions:
         self._calls: set[asyncio.Task[None]] = set()
 
     def edits(self, request: Request) -> bool:
-        return bool(request.session) and any(e.engine.keeps_sessions for e in self._fleet.endpoints.values())
+        """A request whose API has no sessions, such as one to count tokens, moves no session."""
+        engines = (each.engine for each in self._fleet.endpoints.values() if each.engine.keeps_sessions)
+        return bool(request.session) and any(each.session_fields(request.api, None) for each in engines)
 
     def named(self, request: Request, flight: Flight) -> Request:
         """Adds the session to the edits of a request that is about to be sent."""

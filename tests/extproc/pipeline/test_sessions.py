@@ -73,6 +73,7 @@ async def test_a_header_names_a_session_and_its_conversation_within_one_tenant(r
     for more in ({header: "b"}, {"x-llm-d-inference-fairness-id": "t"}, {"x-claude-code-agent-id": "sub"}):
         other = await read(rig, {header: "a", **more})
         assert other.tokens.session != first.tokens.session and other.conversation != first.conversation
+    assert (await read(rig, {header: "a"}, model="small")).session != first.session
     assert len((await read(rig, {header: "\udc80" * 60_000})).tokens.session) == 16
     unnamed = await read(rig, {header: "", **FINAL})
     assert (unnamed.tokens.session, unnamed.tokens.ends_session) == (None, False)
@@ -113,3 +114,13 @@ async def test_a_clients_own_id_is_replaced_and_other_bodies_stay_as_they_are(ri
     assert "session_id" not in await turn(rig, "a", first, session_params={"id": "own"})
     second.engine.keeps_sessions = False
     assert await turn(rig, "a", second) == BODY
+
+
+async def test_counting_tokens_moves_neither_a_session_nor_its_conversation(rig, fakes):
+    first, second = rig.endpoints
+    await turn(rig, "a", first)
+    headers, elsewhere = {"session-id": "a"}, frozenset([second.target])
+    await rig.route(BODY, "/v1/messages/count_tokens", headers, subset=elsewhere)
+    assert await open_sessions(rig, fakes) == [1, 0]
+    conversation = (await read(rig, headers)).conversation
+    assert rig.fleet.router.conversations.last_turn(conversation).holder is first.holders[0]
