@@ -74,7 +74,14 @@ def explain(
         token_ids = [prompt.tokens.tolist() for prompt in as_picked.prompts]
         answer["token_ids"] = token_ids if len(token_ids) > 1 else token_ids[0]
     answer["picked_rank"] = fleet.catalog.endpoint_of[picked].rank_shown(picked) if picked else None
-    return answer | {"picked": picked.endpoint if picked else None, "why": _why(decision), "endpoints": rows}
+    why = _why(decision)
+    if (
+        decision
+        and decision.is_cold
+        and not router.loads.has_spare(decision.holder.slot, decision.new_tokens)
+    ):
+        why += "; it would wait, since the rest of that cache is kept for paused sessions"
+    return answer | {"picked": picked.endpoint if picked else None, "why": why, "endpoints": rows}
 
 
 def _why(decision: Decision | None) -> str:

@@ -121,6 +121,10 @@ def _described(row: Answer) -> str:
         parts.append(f"a KV cache of {row['kv_tokens']:,} tokens{' a rank' * (row['ranks'] > 1)}")
     if row["ranks"] > 1:
         parts.append(f"{row['ranks']} ranks")
+    if seconds := row.get("protected_seconds"):
+        parts.append(f"a paused session is protected for {seconds:.0f} s")
+    if row.get("holds_back_sessions"):
+        parts.append("its cache is full of such sessions, so new ones wait")
     if weight not in (None, 1):
         parts.append(f"weight {weight:g}")
     return "; ".join(parts)
