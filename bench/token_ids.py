@@ -160,14 +160,20 @@ def compare(stack: Stack, engine: Fake, folder: Path, rounds: int, seed: int, to
 
 
 @click.command()
-@click.option("--vllm", type=click.Path(exists=True), required=True, help="A `vllm` program for the CPU.")
+@click.option("--vllm", type=click.Path(exists=True), help="A `vllm` program for the CPU.")
+@click.option("--fetch", is_flag=True, help="Only download what a run with no network needs.")
 @click.option("--rounds", default=25, show_default=True, type=click.IntRange(2))
 @click.option("--seed", default=0, show_default=True)
 @click.option("--tools", default=12, show_default=True, help="With all 30, even one turn has 10,000 tokens.")
-def main(vllm: str, rounds: int, seed: int, tools: int) -> None:
+def main(vllm: str | None, fetch: bool, rounds: int, seed: int, tools: int) -> None:
     """Exits with 1 if a goal is missed."""
+    if bool(vllm) == fetch:
+        raise click.UsageError("give either --vllm or --fetch")
     with Stack() as stack, ExitStack() as servers:
         folder = write_model(stack.folder / "qwen3")
+        if not vllm:
+            python_of(VLLM_ROUTER)
+            return
         (engine,) = servers.enter_context(serving(vllm, stack, [f"{folder} {_FLAGS}"]))
         sys.exit(0 if compare(stack, engine, folder, rounds, seed, tools) else 1)
 
