@@ -161,7 +161,8 @@ class EndpointSet:
         if discovery := self._discovery:
             prefillers = [target for name in discovery.prefill_dns for target in self._targets(name)]
             others = [target for name in discovery.dns for target in self._targets(name)]
-            failing = (name for name in discovery.dns if addresses.split(name)[0] in self._failing)
+            names = discovery.dns + discovery.prefill_dns
+            failing = (name for name in names if addresses.split(name)[0] in self._failing)
             stale = {target for name in failing for target in self._targets(name)}
             found = _pods_at(prefillers + others, set(prefillers))
             specs += [

@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from extproc.config.schema import Config
 from extproc.discovery.endpoint_set import EndpointSet
 
@@ -28,7 +30,8 @@ async def test_a_name_that_resolves_takes_the_address_of_one_that_no_longer_does
     assert await targets() == {"one.test:80": None, "two.test:80": "127.0.0.1:80"}
 
 
-async def test_the_addresses_of_a_service_with_no_pod_stay_but_are_stale(monkeypatch):
+@pytest.mark.parametrize("key", ["dns", "prefill_dns"])
+async def test_the_addresses_of_a_service_with_no_pod_stay_but_are_stale(monkeypatch, key):
     answers, published = [[(0, 0, 0, "", ("127.0.0.1", 0))]], []
 
     async def look_up(*_, **__):
@@ -37,10 +40,11 @@ async def test_the_addresses_of_a_service_with_no_pod_stay_but_are_stale(monkeyp
         return answers.pop()
 
     monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", look_up)
-    config = Config.model_validate({"models": "tiny", "discovery": {"dns": ["pool.test:80"]}})
+    discovery = {"dns": ["127.0.0.1:81"], key: ["pool.test:80"]}
+    config = Config.model_validate({"models": "tiny", "discovery": discovery, "disaggregation": "direct"})
     endpoints = EndpointSet(config, published.extend)
     for _ in range(2):
         await endpoints.refresh()
-    assert [(each.target, each.is_stale) for each in published] == [
+    assert [(each.target, each.is_stale) for each in published if each.target.endswith(":80")] == [
         ("127.0.0.1:80", each) for each in (False, True)
     ]
