@@ -62,7 +62,8 @@ class IdSender:
         flight, shape = booked.flight, request.shape
         picked, slot = flight.leg.endpoint, flight.leg.holder.slot
         tokens = request.tokens and request.tokens.as_read_by(slot)
-        if tokens is None or tokens.prompts[0].unknown_tokens:
+        # While the request was held, its name may have come to stand for another model.
+        if tokens is None or tokens.prompts[0].unknown_tokens or tokens.model != flight.leg.holder.model:
             return "inexact"
         if shape is None:
             return "shape"

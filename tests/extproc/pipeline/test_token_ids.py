@@ -326,3 +326,16 @@ async def test_both_legs_of_a_split_get_the_ids_or_neither(
         assert (await reply(answer.targets[0], answer.body))[::2] == (200, len(ids_in(answer.body)))
         assert pool.fakes[0].stats()["pulled_tokens"]
     answer.follower.end(time.monotonic())
+
+
+async def test_an_engine_gets_no_ids_that_were_made_for_another_model(make_pool):
+    """An adapter's name can move to another model's engines while a request for it is held."""
+    pool = await make_pool()
+    read = pool.parts.reader.read
+
+    async def read_for_another_model(upload):
+        request = await read(upload)
+        return request._replace(tokens=replace(request.tokens, model="another"))
+
+    pool.parts.reader.read = read_for_another_model
+    assert await pool.outcome() == "inexact"
