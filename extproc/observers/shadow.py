@@ -184,7 +184,7 @@ class Shadow:
             elsewhere = {Cause.ELSEWHERE: best - cached}
             self.fleet.misses.count(holder.model or "", elsewhere, now, arrival.tenant, arrival.request_id)
         # It is booked only now, so the index may have changed since it came.
-        bounds = (cached, max(best, booking.cached_tokens)) if decision.request else None
+        bounds = (cached, max(best, booking.cached_tokens)) if here.as_read_by(holder).request else None
         booking.evicted_tokens, booking.cached_tokens = max(cached - booking.cached_tokens, 0), cached
 
         def prefilled(_: Booking) -> None:

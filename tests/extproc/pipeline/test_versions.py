@@ -272,6 +272,19 @@ async def test_shadow_mode_rewrites_nothing(make_rig):
     assert answer.follower.summary.endpoint != "engine:3"
 
 
+async def test_shadow_mode_predicts_no_hit_for_a_version_whose_ids_it_has_not_made(make_rig):
+    rig = make_rig(engines=(OLD, NEW))
+    for endpoint in rig.endpoints:
+        rig.fleet.router.set_estimated(endpoint.holders[0], False)
+    head = Head(CHAT, {}, "POST", 1, True, SHIPPED_ENVOY)
+    upload = Upload(head, json.dumps(turn(1, model="both")).encode(), time.monotonic())
+    watched = (await rig.parts.watching.route(upload, None)).follower
+    (other,) = (each for each in rig.endpoints if each.address != watched.summary.endpoint)
+    watched.served_by(other.target, time.monotonic())
+    rig.fleet.router.expire(time.monotonic() + 3600)
+    assert not rig.fleet.router.running(other.holders[0]) and not other.audits._unseen
+
+
 @pytest.mark.parametrize(("target", "is_safe"), [("v1", True), ("v1:old-lora", False)])
 async def test_with_no_pick_sglang_gets_no_name_that_it_would_answer_with_another_model(
     make_rig, target, is_safe
