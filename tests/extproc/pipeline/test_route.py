@@ -8,14 +8,18 @@ from collections import Counter
 
 import pytest
 
+from extproc.admin.explain import explain
 from extproc.admin.status import status
+from extproc.cli.status_report import engine_lines
 from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.engines.calls import HttpClient
 from extproc.pipeline.request import Head, Refused, Upload
-from scorer import EngineReport
+from scorer import Candidates, EngineReport, Scale
 from scorer.prompts import Model, ModelSettings
 from scorer.queue import QueueLimits
+from scorer.sessions import Session
 from tests.extproc.rig import SHIPPED_ENVOY, Rig
+from tests.waiting import until
 
 CHAT = "/v1/chat/completions"
 
@@ -53,6 +57,39 @@ async def test_status_names_a_gauge_that_is_stuck(make_rig):
     router.release(rig.load(rig.endpoints[0]))
     router.report(holder, EngineReport(0, 0, 1.0), start)
     assert "its gauge of KV use is stuck" in status(rig.fleet)["endpoints"][0]["problems"]
+
+
+async def test_explain_and_status_say_that_a_new_session_waits_for_paused_ones(make_rig):
+    rig = make_rig(engines(1))
+    fleet, now, (holder,) = rig.fleet, time.monotonic() + 600, rig.endpoints[0].holders
+    fleet.router.set_estimated(holder, True)
+    rig.load(rig.endpoints[0])
+    state = fleet.router.loads.holders[holder.slot]
+    state.traffic.pauses.protected_seconds = 60
+    state.paused.add(Session(1, 0, 9000), now)
+    fleet.router.report(holder, EngineReport(1, 0, 0.0, 10_000), now)
+    body = {"model": "tiny", "prompt": [7] * 3000}
+    request = await rig.parts.reader.read_at_leisure("/v1/completions", json.dumps(body).encode(), 60)
+    decision = fleet.router.decide(request.tokens, Candidates([holder]), now)
+    assert (
+        "kept for paused sessions" in explain(fleet, request.tokens, decision, {}, Scale.SHARE, False)["why"]
+    )
+    routing = asyncio.create_task(rig.route(body))
+    await until(lambda: len(fleet.queue))
+    said = " ".join(each.strip() for each in engine_lines(status(fleet)))
+    assert "protected for 60 s" in said and "new ones wait" in said
+    routing.cancel()
+
+
+async def test_a_booking_on_a_removed_engine_adds_no_negative_ttft(make_rig):
+    specs = [EndpointSpec("engine:1", None), EndpointSpec("engine:2", None)]
+    rig = make_rig(specs)
+    flight = (await rig.route({"model": "tiny", "prompt": [7] * 100})).follower
+    rig.sync([each for each in specs if each.address != flight.leg.endpoint.address])
+    flight.compute_alone(time.monotonic())
+    flight.end(time.monotonic())
+    labels = {"model": "tiny", "tenant": "other"}
+    assert rig.metric("ttft_seconds_count", **labels) == 1 and rig.metric("ttft_seconds_sum", **labels) >= 0
 
 
 async def test_a_weight_holds_for_requests_with_no_token_ids(make_rig, unscored):
