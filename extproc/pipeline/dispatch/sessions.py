@@ -45,7 +45,7 @@ class EngineSessions:
             return request
         legs = filter(None, (flight.leg, flight.prefill))
         keepers = {leg.endpoint for leg in legs if leg.endpoint.engine.keeps_sessions}
-        if keepers and request.tokens and 0 < len(request.raw) <= self._longest_body:
+        if keepers and request.is_whole and 0 < len(request.raw) <= self._longest_body:
             # A last turn that named its session could open it again after we have closed it.
             fields = next(iter(keepers)).engine.session_fields(request.api, None if ends else session.hex())
             request = request._replace(edits={**request.edits, **fields})

@@ -124,3 +124,10 @@ async def test_counting_tokens_moves_neither_a_session_nor_its_conversation(rig,
     assert await open_sessions(rig, fakes) == [1, 0]
     conversation = (await read(rig, headers)).conversation
     assert rig.fleet.router.conversations.last_turn(conversation).holder is first.holders[0]
+
+
+async def test_a_clients_own_id_is_replaced_in_a_body_that_has_no_token_ids(rig):
+    body = {"model": "tiny", "input": 5, "session_id": "mine"}
+    answer = await rig.route(body, "/v1/responses")
+    assert answer.follower.summary.reason != "scored"
+    assert json.loads(answer.body or "{}").get("session_id") not in ("mine", None)
