@@ -197,7 +197,7 @@ def _trends() -> list[Panel]:
             "percentunit",
             hit_rates,
             empty=_NO_TRAFFIC,
-        ).max(1),
+        ).axis_soft_max(1),
     ]
 
 
@@ -296,7 +296,7 @@ def _tenants() -> list[Panel]:
             "percentunit",
             "cached_tokens",
             "prompt_tokens",
-        ).max(1),
+        ).axis_soft_max(1),
         graph(
             "Prompt tokens, by tenant",
             "Tokens a second, cached or not.",
@@ -362,7 +362,7 @@ def _queue() -> list[Panel]:
             "The share of a model's engines with no room for an uncached request. KEDA scales on it too.",
             "percentunit",
             _by("model", series("saturation", MODEL), "max"),
-        ).max(1),
+        ).axis_soft_max(1),
         graph(
             "Engines, by state",
             "One that an autoscaler has just added is `starting`.",
@@ -405,7 +405,7 @@ def _endpoints() -> list[Panel]:
             "By the engine's own count.",
             "percentunit",
             {"{{endpoint}}": q.achieved_hit_rate("endpoint")},
-        ).max(1),
+        ).axis_soft_max(1),
         per_endpoint(
             "Index size", "Its blocks. They level off when its KV cache is full.", "index_blocks", "max"
         ),
@@ -477,7 +477,7 @@ def _versions() -> list[Panel]:
             "As predicted. A new version starts with empty caches.",
             "percentunit",
             share("tokens", 'count="cached"', 'count="prompt"'),
-        ).max(1),
+        ).axis_soft_max(1),
     ]
 
 
