@@ -226,7 +226,7 @@ class Scheduler:
             partial(self._left, take, outcome, time.monotonic()),
             request.tenant,
             request.priority,
-            request.size,
+            max(request.size, request.tokens.kept_bytes if request.tokens else 0),
             # The proxy is still sending an unread body, and we have no memory to keep it in.
             0 if request.is_unread else longest_wait - request.held_seconds,
             self._config.queue.tenant_weights.get(request.tenant, 1),

@@ -86,6 +86,13 @@ async def test_the_wait_ends_at_the_longest_wait_or_ttl_at_a_full_queue_and_when
     assert (rig.grants, rig.metric("queue_exits_total", reason="no_endpoint")) == (1, 2)
 
 
+async def test_a_held_request_counts_by_its_token_ids_where_they_outweigh_its_body(start):
+    rig = start()
+    held = await hold(rig, {"model": "tiny", "prompt": [7] * 5000})
+    assert rig.fleet.queue.bytes >= 4 * 5000
+    held.cancel()
+
+
 async def test_what_no_autoscaler_could_help_is_refused_at_once(start):
     empty, broken, without_queue = start(), start([ENGINE]), start(queue={"enabled": False})
     broken.endpoints[0].checked(State.DOWN)
