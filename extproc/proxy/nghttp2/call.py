@@ -4,17 +4,14 @@ import asyncio
 import struct
 from collections import deque
 from inspect import iscoroutinefunction
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 from urllib.parse import quote
 
 import grpc
 import ngh2
 
 from extproc.logs import log
-from extproc.proxy.server.limits import WINDOW_BYTES
-
-if TYPE_CHECKING:
-    from extproc.proxy.nghttp2.connection import Http2Connection
+from extproc.proxy.server.limits import WINDOW_BYTES, PortLimits
 
 _PREFIX = struct.Struct(">?I")
 """Whether the message is compressed, and its length."""
@@ -89,8 +86,22 @@ class CallDetails(NamedTuple):
     invocation_metadata: tuple[tuple[str, str], ...]
 
 
+class Wire(Protocol):
+    """The connection, as its calls use it."""
+
+    http2: ngh2.Connection
+    limits: PortLimits
+    peer: str
+    loop: asyncio.AbstractEventLoop
+    is_gathering: bool
+
+    def flush(self) -> None: ...
+
+    def when_sent(self, stream_id: int) -> asyncio.Future[None]: ...
+
+
 class Http2Call:
-    def __init__(self, wire: "Http2Connection", stream_id: int, handler: Any) -> None:
+    def __init__(self, wire: Wire, stream_id: int, handler: Any) -> None:
         self._wire = wire
         self._id = stream_id
         self._handler = handler
