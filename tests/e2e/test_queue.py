@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from extproc.proxy.names import FALLBACKS_METADATA
 from tests.e2e.clients import begin, chat, ext_proc_of, send, text
 from tests.e2e.modes import MODES, start_envoys
 from tests.stack import Stack
@@ -86,7 +87,9 @@ def test_a_request_that_needs_no_gpu_is_not_held(start):
 def test_a_proxy_that_allows_no_hold_has_nothing_held(stack, start):
     def as_released(document):
         ext_proc = ext_proc_of(document)[1]
-        del ext_proc["max_message_timeout"], ext_proc["grpc_service"]["initial_metadata"][1]
+        del ext_proc["max_message_timeout"]
+        metadata = ext_proc["grpc_service"]["initial_metadata"]
+        metadata[:] = [each for each in metadata if each["key"] == FALLBACKS_METADATA]
 
     pool = start()
     envoy = stack.start_envoy(pool.router, edit=as_released)
