@@ -23,7 +23,9 @@ def pool():
 @pytest.mark.parametrize("mode", MODES)
 def test_the_ids_reach_the_pick_and_its_fallback_and_no_other_engine(pool, mode):
     (first, second), odd, router, envoys = pool
-    body = chat(text(12_000))
+    # The odd engine is a version of its own, which takes a third of new conversations.
+    bodies = (chat(text(12_000)) for _ in range(40))
+    body = next(each for each in bodies if router.explain(each)["picked"] != odd.address)
     straight = send(first, body)
     eventually(lambda: predicted(router, first, body))
 
