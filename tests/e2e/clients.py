@@ -3,18 +3,21 @@
 import http.client
 import itertools
 import json
+import os
 import random
+from collections import defaultdict
 from dataclasses import dataclass
 
 from fleetsim.tiny_model import words
 
 CHAT = "/v1/chat/completions"
-_seeds = itertools.count()
+_seeds = defaultdict(itertools.count)
 
 
 def text(count=200):
-    """Never the same twice."""
-    return words(random.Random(next(_seeds)), count)
+    """Never the same twice. A test gets the same texts whichever tests ran before it."""
+    test = os.environ.get("PYTEST_CURRENT_TEST")
+    return words(random.Random(f"{test} {next(_seeds[test])}"), count)
 
 
 def chat(content=None, **more):
