@@ -16,6 +16,8 @@ from tests.scorer.prompts.small_models import KINDS, TEMPLATES, awkward_text, id
 
 ROOT = Path(__file__).resolve().parents[3]
 SEED = int(os.environ.get("PREFIXROUTE_TEST_SEED", "0"))
+# Whichever test comes first waits for pip, perhaps with an empty cache.
+pytestmark = pytest.mark.timeout(900)
 # What config.json says can overrule the class that tokenizer_config.json names.
 MODEL_TYPES = [
     ("llama", "mistral"),
