@@ -49,7 +49,7 @@ def costs(
     popularity = prefix_requests / (float(table[0].sum()) / len(slots) + 1) if prefix_requests else 0
     copy, brief = _COPY / (1 + _POPULARITY * popularity), _PROMPT_STEPS * per_step
     claim = speed.prefill_seconds(max(prompt_tokens, traffic.usual_prompt_tokens)) if is_cold else 0.0
-    crowding = _CROWDING * claim * traffic.pauses.chances[0] ** 4
+    crowding = _CROWDING * claim * traffic.pauses.chances[0] ** 4 if traffic.pauses.has_returns else 0.0
 
     def cost(
         cached: _Value,

@@ -42,6 +42,8 @@ class Pauses:
     chances: list[float] = field(default_factory=lambda: [1.0] * len(_BIN_ENDS) + [0.0])
     """By bin, the chance that a session which has paused for so long comes back."""
     protected_seconds: float = 0.0
+    has_returns: bool = False
+    """Whether any session has come back. Until one does, the traffic may have none."""
     _count: int = 0
     _paused: float = 0.0
     _returned: np.ndarray = field(default_factory=lambda: np.zeros(len(_BIN_ENDS)))
@@ -62,6 +64,7 @@ class Pauses:
 
     def add_return(self, tokens: int, seconds: float) -> None:
         if seconds <= _BIN_ENDS[-1]:
+            self.has_returns = True
             self._returned[bisect_left(_BIN_ENDS, seconds)] += tokens
 
 
