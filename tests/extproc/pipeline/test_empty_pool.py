@@ -87,7 +87,8 @@ async def test_the_wait_ends_at_the_longest_wait_or_ttl_at_a_full_queue_and_when
 
 
 async def test_a_held_request_counts_by_its_token_ids_where_they_outweigh_its_body(start):
-    rig = start()
+    rig = start([ENGINE])
+    saturate(rig)
     held = await hold(rig, {"model": "tiny", "prompt": [7] * 5000})
     assert rig.fleet.queue.bytes >= 4 * 5000
     held.cancel()
