@@ -123,7 +123,8 @@ class Poller:
         if self._tokenizer_unchecked:
             self._tokenizer_is_due.set()
             self._tokenizer_was_checked.clear()
-            if endpoint.is_down and self._prober.peers(endpoint):
+            is_joining = endpoint.is_down or (endpoint.starts == 1 and not endpoint.is_up)
+            if is_joining and self._prober.peers(endpoint):
                 # It may be another version, which must not take over conversations before we know that.
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._tokenizer_was_checked.wait(), _PROBES_SECONDS)

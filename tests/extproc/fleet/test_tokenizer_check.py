@@ -6,6 +6,7 @@ from datetime import date, timedelta
 
 import pytest
 
+from extproc.discovery.endpoint_set import EndpointSpec
 from extproc.fleet import tokenizer_check
 from extproc.pipeline.engine_tokenize import EngineTokenizer
 from extproc.pipeline.pairing import can_pair
@@ -144,3 +145,20 @@ async def test_a_chats_own_ids_count_where_the_engines_take_them(bench, settings
     read = text(model, messages=[user("U")], kv_transfer_params={"prompt_token_ids": ids})
     assert read == (model.decode(ids) if takes_ids else text(model, messages=[user("U")]))
     assert not bench.endpoint(fake).tokenizer_differs
+
+
+async def test_an_engine_that_joins_is_not_up_until_its_version_is_known(bench, monkeypatch):
+    old, new = await bench.fake(), await bench.fake(chat_template="Be kind. " + CHATML)
+    await bench.start(old)
+    check, was_up = bench.fleet.tokenizer_check, []
+    run = check.run
+
+    async def noting(endpoint):
+        await run(endpoint)
+        if endpoint.address == new.address:
+            was_up.append(endpoint.is_up)
+
+    monkeypatch.setattr(check, "run", noting)
+    bench.fleet.sync([bench.endpoint(old).spec, EndpointSpec(new.address, new.address)])
+    await until(lambda: was_up and bench.endpoint(new).is_up)
+    assert not was_up[0] and bench.endpoint(new).own_version
