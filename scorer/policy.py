@@ -20,6 +20,8 @@ _POPULARITY = 3.0
 # A new session brings all its later turns, so it weighs the share of each cache that others need by this
 # many times its prefill. The weight falls steeply where few sessions return.
 _CROWDING = 500.0
+# It does not count where most holders lack this share of the prompt, which then belongs with its prefix.
+_OWN_SHARE = 0.2
 # Up to this many candidates, plain floats are faster than arrays. Both give the same bits.
 _FEW_CANDIDATES = 16
 
@@ -48,6 +50,8 @@ def costs(
     least_work = speed.prefill_seconds(prompt_tokens - warmest, warmest)
     popularity = prefix_requests / (float(table[0].sum()) / len(slots) + 1) if prefix_requests else 0
     copy, brief = _COPY / (1 + _POPULARITY * popularity), _PROMPT_STEPS * per_step
+    if is_cold and warmest > _OWN_SHARE * prompt_tokens:
+        is_cold = 2 * np.count_nonzero(cached > warmest - _OWN_SHARE * prompt_tokens) > len(slots)
     claim = speed.prefill_seconds(max(prompt_tokens, traffic.usual_prompt_tokens)) if is_cold else 0.0
     crowding = _CROWDING * claim * traffic.pauses.chances[0] ** 4 if traffic.pauses.has_returns else 0.0
 

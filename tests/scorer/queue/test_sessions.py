@@ -10,7 +10,7 @@ from fleetsim.simulate.workload import Call, Deployment, Workload
 from fleetsim.simulate.workloads import FLEET
 from scorer import Candidates, sessions
 from scorer.sessions import Pauses
-from tests.blocks import request_of
+from tests.blocks import request_of, stored
 from tests.scorer.queue.fleet import HandFleet
 
 
@@ -98,3 +98,19 @@ def test_the_time_of_a_load_is_learned(host_rate):
     _, loads = run(24, host_tokens=900_000, host_rate=host_rate, gap_s=4, pause_s=97, output=20)
     # A block in CPU memory has half the weight of one on the GPU.
     assert 2 / loads.traffic(0).per_loaded == pytest.approx(host_rate, rel=0.35)
+
+
+def test_a_new_session_avoids_a_crowded_cache_but_a_short_chat_stays_with_its_history():
+    fleet = HandFleet(2)
+    crowded, roomy = fleet.holders
+    fleet.router.loads.traffic(crowded.slot).pauses.add_return(3000, 5)
+    history = fleet.text(480)
+    fleet.router.apply(crowded, [stored(history)], fleet.now)
+    fleet.kv_use[crowded] = 0.5
+    fleet.occupy(roomy, fleet.text(100))
+    fleet.prefill(roomy)
+    assert fleet.send("chat", history + fleet.text(500)) is crowded
+    fleet.prefill(crowded)
+    fleet.occupy(roomy, fleet.text(100))
+    fleet.prefill(roomy)
+    assert fleet.send("new", 1000) is roomy
