@@ -51,7 +51,7 @@ def costs(
     popularity = prefix_requests / (float(table[0].sum()) / len(slots) + 1) if prefix_requests else 0
     copy, brief = _COPY / (1 + _POPULARITY * popularity), _PROMPT_STEPS * per_step
     if is_cold and warmest > _OWN_SHARE * prompt_tokens:
-        is_cold = 2 * np.count_nonzero(cached > warmest - _OWN_SHARE * prompt_tokens) > len(slots)
+        is_cold = 2 * int((cached > warmest - _OWN_SHARE * prompt_tokens).sum()) > len(slots)
     claim = speed.prefill_seconds(max(prompt_tokens, traffic.usual_prompt_tokens)) if is_cold else 0.0
     crowding = _CROWDING * claim * traffic.pauses.chances[0] ** 4 if traffic.pauses.has_returns else 0.0
 
