@@ -11,8 +11,6 @@ from scorer.load import HolderState
 _IN_TRANSIT_SECONDS = 1.0
 # An engine updates its report only between steps, and a step computes at most about this many tokens.
 _LONGEST_STEP_TOKENS = 16_384
-# Until an engine has been timed, it may be this many times slower than we guess, as one on a CPU is.
-_SLOWEST = 50
 # An engine that was not expected to send events gets this long to send its first.
 _FIRST_EVENT_SECONDS = 5.0
 # With no report to go by, a request is taken to end this long after its prefill.
@@ -25,12 +23,15 @@ def ended_by_report(state: HolderState, excess: int, now: float) -> list[Booking
     """`excess` is how many more requests we have open than the engine has."""
     ended: list[Booking] = []
     unannounced: list[Booking] = []
+    step = state.speed.prefill_seconds(_LONGEST_STEP_TOKENS) if excess > 0 else 0
     for booking in state.open.detached:
         if len(ended) >= excess:
             break
         if not booking.is_unannounced:
             ended.append(booking)
-        elif _age(booking, now) > _IN_TRANSIT_SECONDS + _silence(booking, state):
+        elif _age(booking, now) > _IN_TRANSIT_SECONDS + 2 * min(
+            booking.first_token_at - booking.sent_at, step
+        ):
             unannounced.append(booking)
     return [*ended, *unannounced][: max(excess, 0)]
 
@@ -43,18 +44,11 @@ def _age(booking: Booking, now: float) -> float:
     return now - (booking.detached_at or 0.0)
 
 
-def _silence(booking: Booking, state: HolderState) -> float:
-    """For how long the engine may show nothing of the request while it computes."""
-    speed = state.speed
-    step = min(booking.first_token_at - booking.sent_at, speed.prefill_seconds(_LONGEST_STEP_TOKENS))
-    return step * (2 if speed.is_measured or state.intake.is_estimated else _SLOWEST)
-
-
 def _is_over(booking: Booking, state: HolderState, now: float) -> bool:
     if (age_s := _age(booking, now)) > _LONGEST_SECONDS:
         return True
     if booking.is_unannounced:
         # While the engine announces other prompts, this one may only be later than predicted.
-        is_silent = min(age_s, now - state.stepped_at) > max(_FIRST_EVENT_SECONDS, _silence(booking, state))
+        is_silent = min(age_s, now - state.stepped_at) > _FIRST_EVENT_SECONDS
         return not booking.queued_tokens and booking.done_by < now and is_silent
     return not state.report and now > booking.done_by + _GUESSED_DECODE_SECONDS

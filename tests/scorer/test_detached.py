@@ -3,7 +3,6 @@
 import pytest
 
 from scorer import Candidates, EngineReport, Router
-from scorer.speed import Speed
 from tests.blocks import MODEL, ids, request_of, stored
 
 
@@ -45,7 +44,6 @@ def test_the_oldest_end_as_the_engine_reports_fewer_requests(gateway):
 
 
 def test_a_request_that_the_engine_drops_ends_as_unannounced_but_not_while_in_transit(gateway):
-    gateway.router.loads.traffic(0).speed = Speed(is_measured=True)
     gateway.send(0, 0, is_announced=False)
     gateway.report(0, 0, 0.2)
     assert gateway.ends == []
@@ -64,15 +62,13 @@ def test_a_waiting_request_stays_and_one_that_runs_unannounced_does_not(gateway)
     assert gateway.ends == [(0, False)]
 
 
-@pytest.mark.parametrize(("is_measured", "seconds"), [(True, 2), (False, 40)])
-def test_a_request_outlasts_reports_that_stand_still_during_a_long_step(gateway, is_measured, seconds):
-    gateway.router.loads.traffic(0).speed = Speed(is_measured=is_measured)
+def test_a_request_outlasts_reports_that_stand_still_during_a_long_step(gateway):
     tokens = ids(16_000, start=1000)
     decision = gateway.router.decide(request_of(tokens), Candidates([gateway.holder]), 0)
     gateway.router.detach(booking := gateway.router.book(decision, 0), 0)
-    gateway.report(0, 0, seconds - 0.5)
-    gateway.router.apply(gateway.holder, [stored(tokens)], seconds)
-    assert (booking.is_timed, booking.first_token_at) == (True, seconds)
+    gateway.report(0, 0, 1.5)
+    gateway.router.apply(gateway.holder, [stored(tokens)], 2)
+    assert (booking.is_timed, booking.first_token_at) == (True, 2)
 
 
 def test_with_no_reports_they_end_by_time(gateway):
