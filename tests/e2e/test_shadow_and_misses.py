@@ -130,7 +130,7 @@ def test_the_trace_has_conversations_and_no_text(pool, mode):
             True,
             answer.cached_tokens,
         )
-        assert ("delay" in each["estimated"]) is (mode == "duplex")
+        assert ("delay" in each.get("estimated", [])) is (mode == "duplex")
     assert all(set(each) <= {*first, "delay", "shared_length", "estimated"} for each in records)
 
 
