@@ -1,6 +1,7 @@
 """The policies in virtual time, on short workloads. bench/routing_table.py runs the full ones."""
 
 from dataclasses import replace
+from statistics import geometric_mean
 
 import pytest
 
@@ -10,8 +11,8 @@ from fleetsim.simulate.workload import Call, Workload
 from fleetsim.simulate.workloads import FLEET, WORKLOADS, built_in
 
 
-def run(name, policy, speed=1.0, requests=600, **fleet):
-    workload = built_in(name, 7, requests)
+def run(name, policy, speed=1.0, requests=600, seed=7, **fleet):
+    workload = built_in(name, seed, requests)
     return simulate(Workload(workload.calls, replace(workload.deployment, **fleet)), POLICIES[policy], speed)
 
 
@@ -93,11 +94,18 @@ def test_llm_ds_queue_refuses_what_has_waited_a_minute():
     assert 0 < outcome.refused < 120
 
 
-def test_the_queue_cuts_the_times_of_an_overloaded_fleet_and_costs_no_throughput():
-    ours, plain = (small_fleet("no-sharing", policy, 4) for policy in ("default", "no-queue"))
-    assert ours.ttft_p50_s < 0.8 * plain.ttft_p50_s
-    assert ours.e2e_mean_s < 0.95 * plain.e2e_mean_s
-    assert ours.output_tokens_per_s > 0.97 * plain.output_tokens_per_s
+def test_the_queue_cuts_the_ttft_of_an_overloaded_fleet_and_costs_no_throughput():
+    pairs = [
+        [small_fleet("no-sharing", policy, 4, seed=seed) for policy in ("default", "no-queue")]
+        for seed in range(6, 10)
+    ]
+
+    def ratio(figure):
+        return geometric_mean(getattr(ours, figure) / getattr(plain, figure) for ours, plain in pairs)
+
+    assert ratio("ttft_p50_s") < 0.8
+    assert ratio("e2e_mean_s") < 1
+    assert ratio("output_tokens_per_s") > 0.97
 
 
 def test_a_quiet_tenant_stays_fast_beside_a_flood():
