@@ -553,8 +553,9 @@ class Loads:
             return
         tokens = report.output_tokens - before.output_tokens
         answers = (report.finished_requests or 0) - (before.finished_requests or 0)
-        if report.finished_requests is not None and min(tokens, answers) >= 0:
-            load.traffic.add_output(tokens, answers)
+        if report.finished_requests is not None and min(tokens, answers) >= 0 and report != before:
+            more_running = report.running - before.running
+            load.traffic.add_output(tokens, answers, more_running, int(self.requests.sum()))
         is_prefilling = load.open.queue or (load.announced and load.traffic.announces_early)
         if is_prefilling or not 0 < report.running <= before.running or tokens < 0:
             load.decoding_since = None

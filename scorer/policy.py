@@ -17,8 +17,8 @@ _FOLLOWERS = 1.5
 _COPY = 30.0
 # A prefix with many running requests is worth another copy, so they lower that weight.
 _POPULARITY = 3.0
-# A new session brings all its later turns, so it weighs the share of each cache that others need by this
-# many times its prefill. The weight falls steeply where few sessions return.
+# A new session or prefix brings later requests, so it weighs the share of each cache that others need by this
+# many times its prefill. The weight falls steeply where few prompts are used again.
 _CROWDING = 500.0
 # It does not count where most holders lack this share of the prompt, which then belongs with its prefix.
 _OWN_SHARE = 0.2
@@ -50,10 +50,12 @@ def costs(
     least_work = speed.prefill_seconds(prompt_tokens - warmest, warmest)
     popularity = prefix_requests / (float(table[0].sum()) / len(slots) + 1) if prefix_requests else 0
     copy, brief = _COPY / (1 + _POPULARITY * popularity), _PROMPT_STEPS * per_step
-    if is_cold and warmest > _OWN_SHARE * prompt_tokens:
-        is_cold = 2 * int((cached > warmest - _OWN_SHARE * prompt_tokens).sum()) > len(slots)
-    claim = speed.prefill_seconds(max(prompt_tokens, traffic.usual_prompt_tokens)) if is_cold else 0.0
-    crowding = _CROWDING * claim * traffic.pauses.chances[0] ** 4 if traffic.pauses.has_returns else 0.0
+    reuse = traffic.reuse if is_cold else 0.0
+    if reuse and warmest > _OWN_SHARE * prompt_tokens:
+        reuse *= 2 * int((cached > warmest - _OWN_SHARE * prompt_tokens).sum()) > len(slots)
+    crowding = reuse and _CROWDING * reuse**4 * speed.prefill_seconds(
+        max(prompt_tokens, traffic.usual_prompt_tokens)
+    )
 
     def cost(
         cached: _Value,

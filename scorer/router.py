@@ -174,8 +174,8 @@ class Router:
                 prefix_requests = 0
         loads, traffic = self.loads, self.loads.traffic(slots[0])
         least_seconds = traffic.speed.prefill_seconds(prompt_tokens - longest, longest)
+        is_urgent = now + least_seconds < due < math.inf
         if rank is None:
-            is_urgent = now + least_seconds < due < math.inf
             rank = due - least_seconds - TARGET_LEAD_SECONDS if is_urgent else now + _AGING * least_seconds
         output = min(traffic.usual_output_tokens, (request and request.max_output_tokens) or math.inf)
         held_seconds = loads.held.seconds_before(rank, slots)
@@ -202,7 +202,7 @@ class Router:
             session,
             due,
         )
-        return self._in_time(decision, due - now) if now + least_seconds < due < math.inf else decision
+        return self._in_time(decision, due - now) if is_urgent else decision
 
     def ttft_seconds(self, decision: Decision, position: int) -> float:
         """When the request's first token would come on that candidate, with its wait in the queue."""

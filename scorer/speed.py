@@ -32,8 +32,9 @@ _LEAST_SHARE = 1e-3
 _OWN_SAMPLES, _LEAST_DIFFERENCE, _MOST_DIFFERENCE = 16, math.log(1.15), math.log(64)
 # On an idle engine, or where full steps follow each other, both fits are right. Noise must not choose.
 _EARLY_MARGIN, _LEAST_EARLY_SAMPLES = 1.3, 3
-_RECENT_REQUESTS = 128
+_RECENT_REQUESTS, _RECENT_ANSWERS = 128, 200
 _GUESSED_OUTPUT_TOKENS = 300
+_MOST_PREFIX_REUSE = 0.9
 # Host memory gives 100,000 tokens a second, and by its weight each counts as half a token to load.
 _GUESSED_LOAD_SECONDS = 20e-6
 
@@ -166,6 +167,12 @@ class Traffic:
         """The seconds for each token that a slower tier's weight takes off a match."""
         return _GUESSED_LOAD_SECONDS * self.load_factor.value
 
+    @property
+    def reuse(self) -> float:
+        """How likely it is that others follow a new prompt, as turns of its session or with its prefix."""
+        hit_rate = 1 - (self.usual_new_tokens + 1) / (self.usual_prompt_tokens + 1)
+        return max(self.pauses.chances[0] * self.pauses.has_returns, min(2 * hit_rate, _MOST_PREFIX_REUSE))
+
     def add_request(self, prompt_tokens: int, new_tokens: int) -> None:
         """A request with no prompt, such as a GET, says nothing about prompts."""
         if prompt_tokens:
@@ -173,14 +180,17 @@ class Traffic:
             self.usual_new_tokens += (new_tokens - self.usual_new_tokens) / self._requests
             self.usual_prompt_tokens += (prompt_tokens - self.usual_prompt_tokens) / self._requests
 
-    def add_output(self, tokens: int, answers: int) -> None:
-        """Takes what an engine has generated, and how many answers it has ended, since its last report."""
-        kept = _MEMORY**answers
-        self._output_tokens, self._answers = (
-            self._output_tokens * kept + tokens,
-            self._answers * kept + answers,
-        )
-        if answers:
+    def add_output(self, tokens: int, finished: int, more_running: int, open_requests: int) -> None:
+        """Takes what an engine has done since its last report.
+
+        The tokens include those of unfinished answers. So an answer counts half when it starts, and half when
+        it ends, and the memory is longer than it takes for the fleet's `open_requests` to turn over.
+        """
+        answers = max(finished + more_running / 2, 0)
+        kept = (1 - 1 / (_RECENT_ANSWERS + 2 * open_requests)) ** answers
+        self._output_tokens = self._output_tokens * kept + tokens
+        self._answers = self._answers * kept + answers
+        if finished:
             self.usual_output_tokens = self._output_tokens / self._answers
 
     def add_prefill(

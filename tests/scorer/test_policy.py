@@ -169,6 +169,28 @@ def test_fully_cached_requests_do_not_make_an_engine_look_slow():
     assert mixed_speed.prefill_seconds(4000) == pytest.approx(plain_speed.prefill_seconds(4000), rel=0.02)
 
 
+def test_answers_that_are_still_running_do_not_inflate_the_usual_output():
+    """Ten answers of 1,000 tokens start each second, and each takes 50 s."""
+    pool, tokens, guesses = Pool(1), 0, []
+    for second in range(400):
+        running, finished = 10 * min(second, 50), 10 * max(second - 50, 0)
+        tokens += 20 * running
+        report = EngineReport(running, 0, 0.5, output_tokens=tokens, finished_requests=finished)
+        pool.router.report(pool.holders[0], report, second)
+        guesses.append(pool.router.loads.traffic(0).usual_output_tokens)
+    assert max(guesses) < 1200 and guesses[-1] == pytest.approx(1000, rel=0.05)
+
+
+@pytest.mark.parametrize("is_reused", [True, False])
+def test_a_new_prefix_goes_to_the_emptier_cache_where_prefixes_are_used_again(is_reused):
+    pool = Pool(2)
+    for _ in range(2):
+        pool.serve((PREFIX if is_reused else pool.text(8000)) + pool.text(100), among=pool.holders[:1])
+    for holder, running, kv_use in zip(pool.holders, (2, 1), (0.2, 0.6), strict=True):
+        pool.router.report(holder, EngineReport(running, 0, kv_use, 30_000), 0)
+    assert pool.decide(pool.text(8000)).holder is pool.holders[0 if is_reused else 1]
+
+
 def test_the_usual_prompt_ignores_requests_with_no_body_and_other_models():
     pool = Pool(1)
     other = pool.router.add_holder("other:0", "other")
