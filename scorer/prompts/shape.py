@@ -22,6 +22,7 @@ _KNOWN_FIELDS = """
     prompt_cache_retention cache_salt session_id request_id priority
 """
 _KNOWN = frozenset(_KNOWN_FIELDS.split())
+_FILLED_KEYS = ("description", "parameters")
 _MAX_FEATURES = 64
 
 
@@ -52,6 +53,8 @@ def _features(chat: Mapping[str, Any]) -> Iterator[tuple[object, ...]]:
             yield "call", frozenset(call), frozenset(call["function"])
     yield "last", chat["messages"][-1]["role"]
     for tool in chat.get("tools") or ():
+        if "defer_loading" in tool or None in (tool["function"].get(key, "") for key in _FILLED_KEYS):
+            raise ValueError("SGLang's /tokenize prints these keys in another order than its chat route")
         # Some releases print a tool's keys in the client's order.
         yield "tool", *tool, *tool["function"]
     for name, value in (chat.get("chat_template_kwargs") or {}).items():

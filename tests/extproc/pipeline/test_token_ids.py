@@ -162,6 +162,8 @@ async def test_only_plain_chats_that_fit_get_ids(make_pool):
         ({"a_field_of_some_later_release": 1}, "shape"),
         ({"tools": TOOLS, "tool_choice": "none"}, "shape"),
         ({"tools": TOOLS, "tool_choice": "auto"}, "sent"),
+        ({"tools": [{"type": "function", "function": {"name": "a", "description": None}}]}, "shape"),
+        ({"tools": [TOOLS[0] | {"defer_loading": True}]}, "shape"),
         ({"kv_transfer_params": {"prompt_token_ids": [70, 71]}}, "shape"),
         ({"kv_transfer_params": {"max_load_tokens": 0}}, "shape"),
         ({"kv_transfer_params": {"remote_host": "a"}}, "shape"),
