@@ -20,9 +20,8 @@ class Auditor:
 
     def on_prefilled(self, prefilled: Prefilled) -> None:
         """The engine's counters stand in for a response that we will not see."""
-        _, endpoint, booking, _, bounds = prefilled
-        is_unseen = booking.detached_at is not None and not booking.is_unannounced
-        if is_unseen and bounds and not self._router.is_estimated(booking.holder):
+        _, endpoint, booking, _, bounds, is_unseen = prefilled
+        if is_unseen and bounds and not (booking.is_unannounced or self._router.is_estimated(booking.holder)):
             predicted = Prediction(booking.prompt_tokens, *bounds, evicted_tokens=_evicted(booking))
             endpoint.audits.add_unseen(predicted)
 

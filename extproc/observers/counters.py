@@ -62,7 +62,7 @@ class Counters:
             fleet.tenants.refused_at[refused.code] = time.monotonic()
 
     def on_prefilled(self, prefilled: Prefilled) -> None:
-        arrival, endpoint, booking, serves, _ = prefilled
+        arrival, endpoint, booking, serves = prefilled[:4]
         holder, router, first_token_at = booking.holder, self._fleet.router, serves.first_token_at
         if not serves.is_timed:
             first_token_at = time.monotonic()

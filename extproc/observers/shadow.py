@@ -48,7 +48,8 @@ class _Watched:
     new_prefix: int = 0
     size: int = 0
     timer: asyncio.TimerHandle | None = None
-    is_booked: bool = False
+    booking: Booking | None = None
+    has_ended: bool = False
     status: int | None = None
     failure = None
     reads_response = False
@@ -69,6 +70,10 @@ class _Watched:
         """We read no response, since we predicted nothing about the engine that gives it."""
 
     def end(self, now: float, is_detached: bool = False) -> None:
+        self.has_ended = True
+        if self.booking:
+            # Its event may still be on the way.
+            self.shadow.fleet.router.detach(self.booking, now)
         ending = Ending.DETACHED if is_detached else Ending.SEEN
         self.shadow.emit(Passed(self.number, ending, self.status, now))
 
@@ -117,7 +122,7 @@ class Shadow:
                 del self._by_new_prefix[watched.new_prefix]
             if watched.timer:
                 watched.timer.cancel()
-            self._results.labels("located" if watched.is_booked else "not_located").inc()
+            self._results.labels("located" if watched.booking else "not_located").inc()
 
     def _seek(self, watched: _Watched, decision: Decision, tokens: scorer.Request) -> None:
         cached = decision.best_cached_tokens()
@@ -170,12 +175,14 @@ class Shadow:
                         break
 
     def _book(self, watched: _Watched, holder: Holder) -> None:
-        if watched.is_booked or holder.is_removed or not (decision := watched.decision):
+        if watched.booking or holder.is_removed or not (decision := watched.decision):
             return
         self._unbooked.pop(watched, None)
-        watched.is_booked, router, arrival, now = True, self.fleet.router, watched.arrival, time.monotonic()
+        router, arrival, now = self.fleet.router, watched.arrival, time.monotonic()
         here = router.decide(decision.request, Candidates([holder]), arrival.at, decision.prompt_tokens)
-        router.detach(booking := router.book(here, arrival.at), now)
+        watched.booking = booking = router.book(here, arrival.at)
+        if watched.has_ended:
+            router.detach(booking, now)
         endpoint, cached = self.fleet.catalog.endpoint_of[holder], decision.cached_tokens(holder)
         requests, outcome, best = endpoint.counters.requests, watched.summary.reason, watched.best_tokens
         requests[outcome] = requests.get(outcome, 0) + 1
@@ -189,6 +196,6 @@ class Shadow:
 
         def prefilled(_: Booking) -> None:
             if (watched.status or 0) < 400:
-                self.emit(Prefilled(arrival, endpoint, booking, booking, bounds))
+                self.emit(Prefilled(arrival, endpoint, booking, booking, bounds, is_unseen=True))
 
         booking.on_prefilled = prefilled

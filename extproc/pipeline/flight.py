@@ -170,7 +170,9 @@ class Flight:
         if (leg := self.prefill or self.leg).api:
             cached = leg.cached_tokens
             bounds = (cached, max(cached, leg.expected_tokens)) if leg.is_scored else None
-            self._emit(Prefilled(self._arrival, leg.endpoint, self._pulled or booking, booking, bounds))
+            computes = self._pulled or booking
+            is_unseen = computes.detached_at is not None
+            self._emit(Prefilled(self._arrival, leg.endpoint, computes, booking, bounds, is_unseen))
 
     def _finish_reading(self, is_whole: bool) -> None:
         reader, self._usage = self._usage, None

@@ -126,6 +126,8 @@ class Prefilled(NamedTuple):
     """The same, unless the request is split."""
     bounds: tuple[int, int] | None
     """The least and the most that a scored request should hit, unless blocks are evicted."""
+    is_unseen: bool
+    """Whether we know that we will not read its response."""
 
 
 class FirstToken(NamedTuple):

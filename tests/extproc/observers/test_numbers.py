@@ -209,9 +209,24 @@ async def test_shadow_mode_counts_an_unscored_request_where_the_proxy_says_that_
     pool = make_pool(shadow=True)
     follower = await pool.send({"not": "a prompt"})
     follower.served_by("engine:0", pool.clock.now)
-    pool.clock.now += 5
+    pool.respond(follower, after=5)
     pool.scrape(0, 0)
     assert pool.engine.counters.requests["bad_request"] == pool.ttft()[0] == 1
+
+
+async def test_shadow_mode_times_a_request_that_a_slow_engine_has_yet_to_report(make_pool):
+    pool = make_pool(shadow=True)
+    follower = await pool.send(turn(0))
+    follower.served_by("engine:0", pool.clock.now)
+    # An engine updates its gauges only between steps.
+    for _ in range(10):
+        pool.clock.now += 2
+        pool.scrape(0, 0)
+    pool.announce(stored(turn(0), 10), after=1)
+    assert pool.ttft() == (1, 21)
+    pool.respond(follower, after=1)
+    pool.scrape(230, 160)
+    assert pool.engine.open_requests == 0
 
 
 async def test_the_prediction_includes_an_engine_with_no_events(make_pool):
