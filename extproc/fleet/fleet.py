@@ -20,7 +20,7 @@ from extproc.fleet.endpoint import Endpoint
 from extproc.fleet.health.signals import Pardoned, Sent
 from extproc.fleet.listed_models import listed_models
 from extproc.fleet.pick_checks import PickChecks
-from extproc.fleet.poller import Poller
+from extproc.fleet.poller import Poller, PollTurns
 from extproc.fleet.prober import Prober
 from extproc.fleet.ranks import EventWiring, Rank
 from extproc.fleet.shared_listener import SharedListener
@@ -106,6 +106,7 @@ class Fleet:
         self._wiring = EventWiring(self.router, self.sockets, bool(config.events_listen))
         self._listen_on = config.events_listen
         self._listeners: list[EventSocket] = []
+        self._poll_turns = PollTurns(is_deciding)
         self._pollers: dict[str, Poller] = {}
         self._catalog: Catalog | None = None
         self._eligibility: Eligibility | None = None
@@ -343,7 +344,9 @@ class Fleet:
     def _add(self, spec: EndpointSpec) -> None:
         choice = AdapterChoice(self.connections.calls_for(spec.role), spec.engine or self._stated_kind)
         endpoint = Endpoint(spec, choice, self._wiring, self._changed, self.prober.start)
-        poller = Poller(endpoint, self.endpoints, self.models, self.tokenizer_check, self.prober)
+        poller = Poller(
+            endpoint, self.endpoints, self.models, self.tokenizer_check, self.prober, self._poll_turns
+        )
         poller.match_model(None)
         endpoint.pool_expects_events, endpoint.pool_splits = self._expects_events, self._splits
         endpoint.starts_by = time.monotonic() + _START_SECONDS if self._has_synced else 0

@@ -28,6 +28,7 @@ _POLLS_PER_SECOND = 64
 # The load of a busy engine changes fast. Up to 200 of them, its report is never a second old.
 _BUSY_METRICS_SECONDS, _BUSY_POLLS_PER_SECOND = 0.75, 270
 _TICK_SECONDS = 0.05
+_WAIT_SECONDS = 0.001
 _SMALL_FLEET = 16
 
 
@@ -37,6 +38,22 @@ def _on_tick(seconds: float) -> float:
     return seconds + -(time.monotonic() + seconds) % tick if seconds > tick else seconds
 
 
+class PollTurns:
+    """Starts polls one at a time and between requests, since a dozen at once would add 10 ms to one."""
+
+    def __init__(self, is_deciding: Callable[[], bool]) -> None:
+        self._is_deciding = is_deciding
+        self._lock = asyncio.Lock()
+
+    async def wait(self, seconds: float) -> None:
+        await asyncio.sleep(_on_tick(seconds * random.uniform(0.9, 1.1)))
+        patient_until = time.monotonic() + _TICK_SECONDS
+        async with self._lock:
+            await asyncio.sleep(0)
+            while self._is_deciding() and time.monotonic() < patient_until:
+                await asyncio.sleep(_WAIT_SECONDS)
+
+
 @dataclass(eq=False)
 class Poller:
     _endpoint: Endpoint
@@ -44,6 +61,7 @@ class Poller:
     _models: Mapping[str, Model]
     _tokenizer_check: TokenizerCheck
     _prober: Prober
+    _turns: PollTurns
 
     def __post_init__(self) -> None:
         self._timeouts = 0
@@ -84,7 +102,7 @@ class Poller:
                     "an endpoint could not be checked", extra=fields(endpoint=self._endpoint.address)
                 )
                 pause = _NAMES_SECONDS
-            await asyncio.sleep(_on_tick(pause * random.uniform(0.9, 1.1)))
+            await self._turns.wait(pause)
 
     def _paced(self, seconds: float, polls_per_second: float) -> float:
         return max(seconds, len(self._pool) / polls_per_second)
