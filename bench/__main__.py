@@ -95,7 +95,7 @@ def _measure(run: Run, rows: list[str]) -> None:
     "--json",
     "json_path",
     type=click.Path(dir_okay=False, resolve_path=True, path_type=Path),
-    help="Save the samples here after each row, for `python -m bench.publish`.",
+    help="Save the samples here after each row.",
 )
 @click.option(
     "--profile",

@@ -6,6 +6,8 @@ import random
 import time
 import urllib.request
 from collections.abc import Callable
+from contextlib import ExitStack
+from http.client import HTTPConnection
 from typing import Any, NamedTuple
 
 from bench.agents.families import FAMILIES
@@ -23,6 +25,7 @@ _TURNS = {"Turn 2": 2, "Turn 60": 60}
 _TURNS_A_REPEAT = 3
 _FIRST_SEED = 100
 _IMAGE_BYTES, _TURNS_AN_IMAGE = 200_000, 6
+_DECODING, _LONG_ANSWER = 32, json.dumps({"model": MODEL, "prompt": "go", "max_tokens": 20_000})
 _ENGINE = {"model": MODEL, "num_blocks": 1 << 16, "health_s": 0}
 
 
@@ -87,14 +90,15 @@ _CASES = {
     "api-images": _Case("Chat with screenshots", convert=_with_images),
     "api-sglang": _Case("Chat on SGLang", kind="sglang"),
     "api-direct": _Case("Chat on SGLang, split directly", kind="sglang", connector="bootstrap"),
+    "api-nixl": _Case("Chat on vLLM, split directly", connector="nixl"),
 }
 ROWS = tuple(_CASES)
 
 
 def measure(run: Run, row: str) -> None:
     case = _CASES[row]
-    with Stack() as stack:
-        router, envoy = _start(stack, case)
+    with Stack() as stack, ExitStack() as connections:
+        router, envoy = _start(stack, connections, case)
         meter = ProcessMeter(router.pid)
         cells: dict[str, str | Samples | None] = {"Request": case.label}
         with run.profiled(row, router.pid):
@@ -114,21 +118,28 @@ def measure(run: Run, row: str) -> None:
         run.report.add_row("Router CPU for an agent's turn", cells)
 
 
-def _start(stack: Stack, case: _Case) -> tuple[RouterProcess, Envoy]:
+def _start(stack: Stack, connections: ExitStack, case: _Case) -> tuple[RouterProcess, Envoy]:
     tokenizer = str(FAMILIES["qwen3"].write(stack.folder / "qwen3"))
     settings: _Json = {"models": [{"name": MODEL, "tokenizer": tokenizer}], "audit_share": 0}
     engine = {**_ENGINE, "tokenizer": tokenizer, "kind": case.kind}
     if case.connector:
         settings["disaggregation"] = "direct"
+        engine |= {"connector": case.connector, "transfer_rate": 1e8}
+        engine |= {"prefill_rate": 50_000, "step_s": 0.01} if case.connector == "nixl" else {}
         endpoints = [
             {"address": fake.address, "role": role}
             for role in ("prefill", "decode")
-            for fake in stack.start_fakes(1, connector=case.connector, role=role, transfer_rate=1e8, **engine)
+            for fake in stack.start_fakes(1, **engine, **({"role": role} if case.kind == "sglang" else {}))
         ]
     else:
         endpoints = [{"address": fake.address} for fake in stack.start_fakes(1, **engine)]
     router = stack.start_router(endpoints, True, **settings)
     envoy = stack.start_envoy(router)
+    # On vLLM a split pays only if the prefill would stall other answers.
+    for _ in range(_DECODING if case.connector == "nixl" else 0):
+        connection = HTTPConnection(endpoints[-1]["address"])
+        connections.callback(connection.close)
+        connection.request("POST", "/v1/completions", _LONG_ANSWER, {"content-type": "application/json"})
     time.sleep(2 * NOTICE_SECONDS)
     return router, envoy
 

@@ -7,8 +7,7 @@ import sys
 import pytest
 
 from bench.agents.runs import AgentRun
-from bench.publish import filled
-from bench.report import InvalidRun, Report, Target, joined, load
+from bench.report import InvalidRun, Target, joined, load
 from bench.requests import api_rows
 from bench.requests.jobs import Work
 from bench.requests.rate_rows import highest_rate
@@ -78,18 +77,9 @@ def test_a_part_that_breaks_is_saved_with_its_cause_and_the_run_goes_on(tmp_path
     assert report.refused == ["first: no samples"]
 
 
-def test_publishing_replaces_only_the_tables_that_were_measured():
-    report = Report(targets=[Target("slow", [2.0], 1), Target("fast", [0.5], 1)])
-    report.targets.append(Target("void", [0.5], 1, is_void=True))
-    report.add_row("Times", {"Case": "new"})
-    page = "<!-- bench: Times -->\n| Case |\n|---|\n| old |\n\nText.\n\n<!-- bench: Sizes -->\n| kept |\n\n"
-    text, unfilled = filled(page + "<!-- bench: Targets -->\n", report)
-    assert text.startswith("<!-- bench: Times -->\n| Case |\n| --- |\n| new |\n\nText.\n")
-    assert "| kept |" in text
-    assert "| slow | at most 1x | 2.00x | **missed** |" in text
-    assert "| void | at most 1x | 0.50x, and a check failed | **missed** |" in text
-    assert "| fast | at most 1x | 0.50x | met |" in text
-    assert unfilled == ["Sizes"]
+def test_a_target_is_met_only_by_a_figure_whose_checks_passed():
+    targets = [Target("slow", [2.0], 1), Target("fast", [0.5], 1), Target("void", [0.5], 1, is_void=True)]
+    assert [each.result for each in targets] == ["missed", "met", "missed"]
 
 
 def test_refuses_a_turn_in_which_prefixes_did_not_hit(tmp_path):
