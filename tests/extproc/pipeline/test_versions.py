@@ -281,6 +281,7 @@ async def test_shadow_mode_predicts_no_hit_for_a_version_whose_ids_it_has_not_ma
     watched = (await rig.parts.watching.route(upload, None)).follower
     (other,) = (each for each in rig.endpoints if each.address != watched.summary.endpoint)
     watched.served_by(other.target, time.monotonic())
+    watched.end(time.monotonic())
     rig.fleet.router.expire(time.monotonic() + 3600)
     assert not rig.fleet.router.running(other.holders[0]) and not other.audits._unseen
 
