@@ -48,11 +48,13 @@ class Decision(NamedTuple):
     """The KV cache that it takes, beyond what running requests already hold."""
     rank: float
     """Its place in the queue's order. Lower goes first."""
+    held_seconds: Column
+    """For each candidate, the prefill of the held requests that go before it."""
     conversation: int | None = None
     session: sessions.Session | None = None
     """The paused turn that it goes on from."""
     due: float = math.inf
-    """When it should have its first token."""
+    """When it should have its first token, if that can still be met."""
 
     @property
     def holder(self) -> Holder:

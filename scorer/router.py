@@ -198,16 +198,16 @@ class Router:
             prefix,
             kv_tokens,
             rank,
+            held_seconds,
             conversation,
             session,
-            due,
+            due if is_urgent else math.inf,
         )
         return self._in_time(decision, due - now) if is_urgent else decision
 
     def ttft_seconds(self, decision: Decision, position: int) -> float:
         """When the request's first token would come on that candidate, with its wait in the queue."""
-        loads, slots = self.loads, decision.candidates.slots
-        slot, held = slots[position], loads.held.seconds_before(decision.rank, slots)[position]
+        loads, slot, held = self.loads, decision.candidates.slots[position], decision.held_seconds[position]
         wait = max(
             loads.wait_seconds(slot), decision.tokens_to_load(position) * loads.traffic(slot).per_loaded
         )

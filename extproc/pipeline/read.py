@@ -204,6 +204,7 @@ class Reader:
             session_id=_tag_media(tokens, head) if tokens else None,
             tenant=self._tenants.tenant_of(head),
             priority=self._tenants.priority_of(head, values.get("priority")),
+            deadlines=self._tenants.deadlines_of(head),
             edits=edits,
             refusal=refusal,
             can_split=is_split and can_split(values),

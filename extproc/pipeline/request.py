@@ -162,6 +162,8 @@ class Request(NamedTuple):
     """An id of our making, by which an engine's events tell which request an image belongs to."""
     tenant: str
     priority: int
+    deadlines: tuple[float, float]
+    """Its TTFT target and its time to live, in seconds."""
     edits: Changes
     """What must change in the body: a rewritten name, and what no client may set."""
     refusal: Refused | None

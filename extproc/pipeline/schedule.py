@@ -21,7 +21,6 @@ from extproc.pipeline.flight import Flight
 from extproc.pipeline.outcomes import LeftQueue, Leg, Observers, Planned, Sent, Split
 from extproc.pipeline.pairing import Pairing
 from extproc.pipeline.request import AskForTime, Refused, Request, no_endpoint, overloaded
-from extproc.pipeline.tenants import Tenants
 from extproc.pipeline.versions import remember
 from scorer import Candidates, Decision, Holder, cached_tokens, score
 from scorer.plan import Plan
@@ -54,7 +53,6 @@ class Scheduler:
         self._router, self._queue = fleet.router, fleet.queue
         self._observers = observers
         self._spread = spread
-        self.tenants = Tenants(config, fleet)
         self._pairing = Pairing(fleet.catalog)
         self._numbers = itertools.count()
         self._is_stopping = False
@@ -100,10 +98,10 @@ class Scheduler:
 
     def place(self, request: Request, need: Need) -> Booked | Waiting[Booked]:
         """While the fleet has room, the request is booked at once."""
-        now, deadlines = time.monotonic(), self.tenants.deadlines_of(request.head)
-        plan, need = self.preview(request, need, now, request.arrived_at + deadlines[0])
+        now = time.monotonic()
+        plan, need = self.preview(request, need, now, request.arrived_at + request.deadlines[0])
         held = request._replace(raw=b"", body=None)
-        waiting = self._ticket(held, [need], *deadlines, partial(self._book, held, need))
+        waiting = self._ticket(held, [need], partial(self._book, held, need))
         admitted = self._queue.admit(waiting.ticket, plan, now)
         return self._book(request, need, admitted, 0.0) if admitted else waiting
 
@@ -113,7 +111,7 @@ class Scheduler:
         if request.choice:
             targets = catalog.targets_of(request.choice.name)
             needs += [need._replace(name=target) for target, weight in targets.items() if weight]
-        waiting = self._ticket(request, needs, *self.tenants.deadlines_of(request.head), lambda _, held: held)
+        waiting = self._ticket(request, needs, lambda _, held: held)
         model = request.name if request.name and catalog.knows(request.name) else ""
         # A request that gives the GPU no work has no tokens, and must not wake the pool.
         if not self._queue.await_holder(waiting.ticket, model, request.unscored_tokens, time.monotonic()):
@@ -210,17 +208,11 @@ class Scheduler:
             pause = 0 if has_more else _DISPATCH_SECONDS
             self._timer = loop.call_later(pause, self._dispatch) if len(self._queue) else None
 
-    def _ticket(
-        self,
-        request: Request,
-        needs: list[Need],
-        target: float,
-        ttl: float,
-        take: Callable[[Plan, float], _T],
-    ) -> Waiting[_T]:
+    def _ticket(self, request: Request, needs: list[Need], take: Callable[[Plan, float], _T]) -> Waiting[_T]:
         """Its outcome is what `take` makes of the plan with which it leaves the queue, and of its wait."""
         outcome: asyncio.Future[_T | Refused] = asyncio.get_running_loop().create_future()
         longest_wait = min(request.head.caller.hold_seconds, self._queue.limits.longest_wait_s)
+        target, ttl = request.deadlines
         ticket = Ticket(
             partial(self._candidates, request, needs),
             partial(self._left, take, outcome, time.monotonic()),

@@ -85,9 +85,8 @@ class Queue:
         ticket.arrived_at, decision = now, plan.lead
         if self.limits.longest_wait_s <= 0 or not decision.prompt_tokens:
             return self._router.settle(plan, decision, now)
-        is_favoured = self._demand.add(
-            hash(ticket.tenant), ticket.priority, _tokens_owed(ticket, decision), decision.rank < now, now
-        )
+        owed, has_target = _tokens_owed(ticket, decision), decision.due < math.inf
+        is_favoured = self._demand.add(hash(ticket.tenant), ticket.priority, owed, has_target, now)
         self._loads.is_contested = self._demand.is_contested(now)
         kind = self._kind_of(decision, is_favoured)
         # Held requests that can move come first, if the caller has not dispatched them yet.
