@@ -23,6 +23,8 @@ CASES = [
 ]
 REMOVALS = {
     "The start of a wait": ("scorer.policy._PROMPTNESS", 0),
+    "Its length among sessions": ("scorer.policy._SESSION_WAIT", 0),
+    "Crowding": ("scorer.policy._CROWDING", 0),
     "The stall's weight": ("scorer.policy._STALL", 1),
     "Followers": ("scorer.policy._FOLLOWERS", 0),
     "A second copy": ("scorer.policy._COPY", 0),

@@ -10,6 +10,9 @@ from scorer.match import Column, Slots
 # The start of a wait counts this many times more, for as long as this many decode steps take. Without that,
 # short prompts would wait behind others to save a little decoding.
 _PROMPTNESS, _PROMPT_STEPS = 20.0, 20
+# Among long sessions that start is this share of a usual prompt's prefill, or up to so many times as long.
+# A turn with little of its own cached then moves, and does not wait for another session's prefill.
+_SESSION_WAIT, _MOST_SESSION_WAIT = 0.2, 8
 # A request that a prefill stalls runs for longer, and so slows those that come after it too.
 _STALL = 1.5
 _FOLLOWERS = 1.5
@@ -50,6 +53,11 @@ def costs(
     least_work = speed.prefill_seconds(prompt_tokens - warmest, warmest)
     popularity = prefix_requests / (float(table[0].sum()) / len(slots) + 1) if prefix_requests else 0
     copy, brief = _COPY / (1 + _POPULARITY * popularity), _PROMPT_STEPS * per_step
+    promptness = _PROMPTNESS
+    if traffic.pauses.protected_seconds:
+        longer = _SESSION_WAIT * speed.prefill_seconds(traffic.usual_prompt_tokens) / brief
+        longer = min(max(longer, 1), _MOST_SESSION_WAIT)
+        brief, promptness = brief * longer, promptness * longer**0.5
     reuse = traffic.reuse if is_cold else 0.0
     if reuse and warmest > _OWN_SHARE * prompt_tokens:
         reuse *= 2 * int((cached > warmest - _OWN_SHARE * prompt_tokens).sum()) > len(slots)
@@ -76,7 +84,7 @@ def costs(
         wait = prefill_factor * (per_token * queued + per_attended * queued_attended) + held_seconds
         start_of_wait = (wait + brief - abs(wait - brief)) / 2  # The lesser of the two.
         decode = output_tokens * step_factor * stretch * (per_step + per_context * (context + prompt_tokens))
-        own = wait + _PROMPTNESS * start_of_wait + prefill + decode
+        own = wait + promptness * start_of_wait + prefill + decode
         running = requests * (_STALL * prefill + output_tokens * step_factor * per_context * prompt_tokens)
         coming = _FOLLOWERS * followers * prefill * prefill
         return own + running + coming + copy * (work - least_work) + crowding * fill
