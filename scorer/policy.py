@@ -13,6 +13,8 @@ _PROMPTNESS, _PROMPT_STEPS = 20.0, 20
 # Among long sessions that start is this share of a usual prompt's prefill, or up to so many times as long.
 # A turn with little of its own cached then moves, and does not wait for another session's prefill.
 _SESSION_WAIT, _MOST_SESSION_WAIT = 0.2, 8
+# In caches that are fuller than this, its copy would evict another session.
+_ROOMY_FILL = 0.8
 # A request that a prefill stalls runs for longer, and so slows those that come after it too.
 _STALL = 1.5
 _FOLLOWERS = 1.5
@@ -54,7 +56,7 @@ def costs(
     popularity = prefix_requests / (float(table[0].sum()) / len(slots) + 1) if prefix_requests else 0
     copy, brief = _COPY / (1 + _POPULARITY * popularity), _PROMPT_STEPS * per_step
     promptness = _PROMPTNESS
-    if traffic.pauses.protected_seconds:
+    if traffic.pauses.protected_seconds and loads.fill[slots].sum() < _ROOMY_FILL * len(slots):
         longer = _SESSION_WAIT * speed.prefill_seconds(traffic.usual_prompt_tokens) / brief
         longer = min(max(longer, 1), _MOST_SESSION_WAIT)
         brief, promptness = brief * longer, promptness * longer**0.5

@@ -191,14 +191,17 @@ def test_a_new_prefix_goes_to_the_emptier_cache_where_prefixes_are_used_again(is
     assert pool.decide(pool.text(8000)).holder is pool.holders[0 if is_reused else 1]
 
 
-@pytest.mark.parametrize("is_protected", [True, False])
-def test_among_long_sessions_a_young_one_leaves_an_engine_with_a_long_prefill(is_protected):
+@pytest.mark.parametrize(
+    ("is_protected", "fill", "moves"), [(1, 0.5, True), (0, 0.5, False), (1, 0.9, False)]
+)
+def test_a_young_session_leaves_a_long_prefill_while_the_caches_have_room(is_protected, fill, moves):
     pool = Pool(2)
     warm, other = pool.holders
     pool.router.apply(warm, [stored(history := pool.text(20_000))], 0)
     pool.send(pool.text(100_000), among=[warm])
     pool.router.loads.traffic(0).pauses.protected_seconds = 60 * is_protected
-    assert pool.decide(history + pool.text(500)).holder is (other if is_protected else warm)
+    pool.router.loads.fill[:] = fill
+    assert pool.decide(history + pool.text(500)).holder is (other if moves else warm)
 
 
 def test_the_usual_prompt_ignores_requests_with_no_body_and_other_models():
