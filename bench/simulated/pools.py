@@ -106,7 +106,7 @@ def main(name: str, endpoints: int, pools: int, requests: int, seed: int) -> Non
     for title, policy in set_ups(pools, workload.calls[-1].at_s / speed).items():
         each = simulate(workload, policy, speed, seed)
         click.echo(row(title, f"{each.hit_rate:.1%}", seconds(each.ttft_mean_s), seconds(each.ttft_p99_s)))
-    click.echo(row("One cache as large as all", f"{pooled_hit_rate(workload):.1%}", "", ""))
+    click.echo(row("One cache as large as all", f"{pooled_hit_rate(workload, speed):.1%}", "", ""))
 
 
 if __name__ == "__main__":

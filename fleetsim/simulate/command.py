@@ -196,7 +196,7 @@ def simulate(
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("Simulating", total=len(trials) * workload.requests)
         results = compare(workload, trials, lambda answers: progress.update(bar, completed=answers))
-        ceiling = pooled_hit_rate(workload)
+        ceiling = pooled_hit_rate(workload, speed)
 
     outcomes = {trial: outcome for trial, (outcome, _) in results.items()}
     as_asked = [trial for trial in trials if (trial.speed, trial.deployment) == (speed, base)]

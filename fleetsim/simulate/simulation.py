@@ -47,14 +47,14 @@ def simulate(
     return Simulation(workload, policy, speed, seed, on_answer).run()
 
 
-def pooled_hit_rate(workload: Workload) -> float:
+def pooled_hit_rate(workload: Workload, speed: float = 1.0) -> float:
     """The hit rate of one cache as large as all the fleet's, with requests served one at a time."""
     settings = workload.deployment.engine
     size = settings.block_size
     blocks = max(settings.num_blocks - 1, settings.host_tokens // size)
     cache = BlockCache(blocks * workload.deployment.endpoints + 1)
     cached = total = 0
-    for _, call in sorted(workload.turns(), key=lambda turn: turn[0]):
+    for _, call in sorted(workload.turns(speed), key=lambda turn: turn[0]):
         job = call.job(size)
         hit = cache.find(job.hashes[: (job.prompt_length - 1) // size])
         new = job.hashes[len(hit) : (len(job.tokens) - 1) // size]

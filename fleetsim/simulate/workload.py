@@ -104,13 +104,15 @@ class Workload:
     warm_up_s: float = 0.0
     """Goodput leaves out the requests that come before this time."""
 
-    def turns(self) -> Iterator[tuple[float, Call]]:
-        """Every request, with the time at which it would come if answers took no time."""
+    def turns(self, speed: float = 1.0) -> Iterator[tuple[float, Call]]:
+        """Every request, with the time at which it would come if answers took no time.
+
+        `speed` multiplies the rate at which conversations start.
+        """
         for first in self.calls:
-            at_s = 0.0
-            for call in (first, *first.later_turns):
-                at_s += call.at_s
-                yield at_s, call
+            yield (at_s := first.at_s / speed), first
+            for call in first.later_turns:
+                yield (at_s := at_s + call.at_s), call
 
     @property
     def requests(self) -> int:

@@ -75,6 +75,16 @@ def test_with_no_scores_it_is_no_worse_than_round_robin(fleet):
     assert ours.e2e_mean_s <= plain.e2e_mean_s
 
 
+def test_the_pooled_cache_follows_the_rate_at_which_conversations_start():
+    """It holds one of the two conversations, so it hits only if the first ends before the second begins."""
+    calls = [Call.of(at, [(at, 200_000)], (99, 2)) for at in (0, 1)]
+    for at, call in enumerate(calls):
+        call.later_turns = [Call.of(5, [(at, 200_000), (7, 100)], (99, 2))]
+    workload = Workload(calls, replace(FLEET, endpoints=1))
+    assert pooled_hit_rate(workload) < 0.3
+    assert pooled_hit_rate(workload, speed=0.1) == pytest.approx(0.5, abs=0.01)
+
+
 def small_fleet(name, policy, speed, requests=300, **deployment):
     return run(name, policy, speed / 4, requests, endpoints=2, **deployment)
 
