@@ -352,13 +352,14 @@ static_resources:
               '@type': type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
               default_source_code:
                 inline_string: "function envoy_on_request(request)\n  if request:streamInfo():dynamicMetadata():get(\"prefixroute.screened\") then return end\n  local\
-                  \ body = request:body()\n  if not body then return end\n  local text = body:getBytes(0, body:length())\n  text = text:gsub(\"\\\\u00([5-7]%x)\"\
-                  , function(code) return string.char(tonumber(code, 16)) end)\n  local refuse = text:find(\"^.?%z\") or text:find(\"^[\\254\\255]\")\n    or text:find('\"\
-                  bootstrap_host\"%s*:%s*[\"%[]') or text:find('\"kv_hints\"%s*:%s*{')\n  for params in text:gmatch('_transfer_params\"%s*:%s*{([^}]*)') do\n    for\
-                  \ _, name in ipairs({'\"prompt_token_ids\"', '\"max_offload_tokens\"', '\"max_load_tokens\"', '\"kv_load_tiers\"'}) do params = params:gsub(name,\
-                  \ \"\") end\n    refuse = refuse or params:find('\"', 1, true)\n  end\n  if refuse then\n    request:respond({[\":status\"] = \"400\", [\"content-type\"\
-                  ] = \"application/json\"}, [[{\"error\": {\"message\": \"A request may not set KV transfer parameters.\", \"type\": \"invalid_request_error\", \"\
-                  code\": \"transfer_parameters\"}}]])\n  end\nend\n"
+                  \ body = request:body()\n  if not body then return end\n  local text = body:getBytes(0, body:length())\n  local function has(part) return text:find(part,\
+                  \ 1, true) end\n  if has(\"\\\\u005\") or has(\"\\\\u006\") or has(\"\\\\u007\") then\n    text = text:gsub(\"\\\\u00([5-7]%x)\", function(code)\
+                  \ return string.char(tonumber(code, 16)) end)\n  end\n  local refuse = text:find(\"^.?%z\") or text:find(\"^[\\254\\255]\")\n    or has('bootstrap_host\"\
+                  ') and text:find('\"bootstrap_host\"%s*:%s*[\"%[]')\n    or has('kv_hints\"') and text:find('\"kv_hints\"%s*:%s*{')\n  for params in (has('_transfer_params\"\
+                  ') and text or \"\"):gmatch('_transfer_params\"%s*:%s*{([^}]*)') do\n    for _, name in ipairs({'\"prompt_token_ids\"', '\"max_offload_tokens\"\
+                  ', '\"max_load_tokens\"', '\"kv_load_tiers\"'}) do params = params:gsub(name, \"\") end\n    refuse = refuse or params:find('\"', 1, true)\n  end\n\
+                  \  if refuse then\n    request:respond({[\":status\"] = \"400\", [\"content-type\"] = \"application/json\"}, [[{\"error\": {\"message\": \"A request\
+                  \ may not set KV transfer parameters.\", \"type\": \"invalid_request_error\", \"code\": \"transfer_parameters\"}}]])\n  end\nend\n"
           - name: envoy.filters.http.router
             typed_config:
               '@type': type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

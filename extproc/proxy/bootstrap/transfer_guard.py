@@ -16,16 +16,21 @@ _REFUSAL = {"error": {"message": _MESSAGE, "type": "invalid_request_error", "cod
 
 # Inside a JSON string every quote is escaped, so a prompt cannot look like one of these keys. The first
 # two patterns find UTF-16 and UTF-32, which engines read and the others do not. Transfer parameters pass
-# only if, without the local ones, they hold no string and so no host.
+# only if, without the local ones, they hold no string and so no host. A pattern takes milliseconds on a long
+# prompt, so a plain search goes before each.
 _SCRIPT = r"""function envoy_on_request(request)
   if request:streamInfo():dynamicMetadata():get("NAMESPACE") then return end
   local body = request:body()
   if not body then return end
   local text = body:getBytes(0, body:length())
-  text = text:gsub("\\u00([5-7]%x)", function(code) return string.char(tonumber(code, 16)) end)
+  local function has(part) return text:find(part, 1, true) end
+  if has("\\u005") or has("\\u006") or has("\\u007") then
+    text = text:gsub("\\u00([5-7]%x)", function(code) return string.char(tonumber(code, 16)) end)
+  end
   local refuse = text:find("^.?%z") or text:find("^[\254\255]")
-    or text:find('"bootstrap_host"%s*:%s*["%[]') or text:find('"kv_hints"%s*:%s*{')
-  for params in text:gmatch('_transfer_params"%s*:%s*{([^}]*)') do
+    or has('bootstrap_host"') and text:find('"bootstrap_host"%s*:%s*["%[]')
+    or has('kv_hints"') and text:find('"kv_hints"%s*:%s*{')
+  for params in (has('_transfer_params"') and text or ""):gmatch('_transfer_params"%s*:%s*{([^}]*)') do
     for _, name in ipairs({LOCAL}) do params = params:gsub(name, "") end
     refuse = refuse or params:find('"', 1, true)
   end
