@@ -22,19 +22,18 @@ async def serve(config_path: Path) -> None:
     targets = [endpoint.address for endpoint in config.endpoints]
     # The last endpoint, so that the benchmark can tell this pick from Envoy's own.
     pick = protocol.destination("request_body", ",".join(targets[:-4:-1]))
-    pick += protocol.decision(Summary(targets[-1], 0, "scored"))
+    pick += protocol.SCREENED + protocol.decision(Summary(targets[-1], 0, "scored"))
     pass_headers = protocol.go_on("response_headers")
 
-    async def process(_: object, context: Any) -> None:
+    async def process(_: object, context: Any) -> bytes:
         await context.read()
         await context.write(protocol.AWAIT_BODY)
         await context.read()
         await context.write(pick)
         await context.read()
-        await context.write(pass_headers)
-        await context.read()
+        return pass_headers
 
-    method = grpc.stream_stream_rpc_method_handler(process)
+    method = grpc.stream_unary_rpc_method_handler(process)
     # With no endpoint list Envoy would ask again several times a second, at the floor's cost.
     complete = asyncio.Event()
     complete.set()
