@@ -64,6 +64,9 @@ def _turn(run: AgentRun, tools: int, turns: int, model: Model | None = None) -> 
 
 def _ask(connection: http.client.HTTPConnection, body: bytes) -> tuple[float, int, int]:
     """Returns the TTFT, the prompt's tokens and its uncached tokens. The first chunk has the first token."""
+    # vLLM closes a connection that has been idle for 5 s, as during another side's first prefill.
+    connection.close()
+    connection.connect()
     started = time.perf_counter()
     connection.request("POST", PATH, body, {"content-type": "application/json"})
     response = connection.getresponse()
