@@ -47,11 +47,12 @@ class PollTurns:
 
     async def wait(self, seconds: float) -> None:
         await asyncio.sleep(_on_tick(seconds * random.uniform(0.9, 1.1)))
-        patient_until = time.monotonic() + _TICK_SECONDS
-        async with self._lock:
-            await asyncio.sleep(0)
-            while self._is_deciding() and time.monotonic() < patient_until:
-                await asyncio.sleep(_WAIT_SECONDS)
+        # On a loop that is overloaded the line would hardly move, and the reports would go stale.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TICK_SECONDS), self._lock:
+                await asyncio.sleep(0)
+                while self._is_deciding():
+                    await asyncio.sleep(_WAIT_SECONDS)
 
 
 @dataclass(eq=False)
