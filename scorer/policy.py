@@ -63,7 +63,7 @@ def costs(
     reuse = traffic.reuse if is_cold else 0.0
     if reuse and warmest > _OWN_SHARE * prompt_tokens:
         reuse *= 2 * int((cached > warmest - _OWN_SHARE * prompt_tokens).sum()) > len(slots)
-    claim = speed.prefill_seconds(max(prompt_tokens, traffic.usual_prompt_tokens))
+    claim = speed.prefill_seconds(max(prompt_tokens, traffic.usual_prompt_tokens)) if reuse else 0.0
     crowding = _CROWDING * reuse**4 * claim
 
     def cost(
