@@ -62,16 +62,17 @@ def _turn(run: AgentRun, tools: int, turns: int, model: Model | None = None) -> 
     return json.dumps(body, ensure_ascii=False).encode()
 
 
-def _ask(connection: http.client.HTTPConnection, body: bytes) -> tuple[float, int, int]:
+def _ask(address: str, body: bytes) -> tuple[float, int, int]:
     """Returns the TTFT, the prompt's tokens and its uncached tokens. The first chunk has the first token."""
     # vLLM closes a connection that has been idle for 5 s, as during another side's first prefill.
-    connection.close()
+    connection = http.client.HTTPConnection(address)
     connection.connect()
     started = time.perf_counter()
     connection.request("POST", PATH, body, {"content-type": "application/json"})
     response = connection.getresponse()
     first_line = response.readline()
     seconds, answer = time.perf_counter() - started, first_line + response.read()
+    connection.close()
     if response.status != 200:
         raise click.ClickException(f"the answer was {response.status}: {answer[:300]!r}")
     usage = json.loads(answer.split(b"\n\n")[-3].removeprefix(b"data: "))["usage"]
@@ -87,8 +88,7 @@ def _measure(
     rounds: int,
 ) -> float:
     """Prints a line for each side. Returns the ratio of the medians with ids and straight."""
-    _ask(http.client.HTTPConnection(sides[_STRAIGHT]), _turn(*turn))
-    connections = {side: http.client.HTTPConnection(address) for side, address in sides.items()}
+    _ask(sides[_STRAIGHT], _turn(*turn))
     times: dict[str, list[float]] = {side: [] for side in sides}
     names, sent = list(sides), 0.0
     for number in range(-_WARM_UP_ROUNDS, rounds):
@@ -97,7 +97,7 @@ def _measure(
         for side in names[number % len(names) :] + names[: number % len(names)]:
             body = _turn(*turn, model if side == _FLOOR else None)
             time.sleep(_PAUSE_SECONDS)
-            seconds, tokens, uncached = _ask(connections[side], body)
+            seconds, tokens, uncached = _ask(sides[side], body)
             if uncached > _MOST_UNCACHED:
                 raise click.ClickException(f"{side}: {uncached} tokens were not cached")
             times[side] += [seconds] * (number >= 0)
