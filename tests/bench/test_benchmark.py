@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from bench.agents.runs import AgentRun
-from bench.report import InvalidRun, Target, joined, load
+from bench.report import InvalidRun, Report, Target, joined, load
 from bench.requests import api_rows
 from bench.requests.jobs import Work
 from bench.requests.rate_rows import highest_rate
@@ -80,6 +80,10 @@ def test_a_part_that_breaks_is_saved_with_its_cause_and_the_run_goes_on(tmp_path
 def test_a_target_is_met_only_by_a_figure_whose_checks_passed():
     targets = [Target("slow", [2.0], 1), Target("fast", [0.5], 1), Target("void", [0.5], 1, is_void=True)]
     assert [each.result for each in targets] == ["missed", "met", "missed"]
+    text = Report(targets=targets).table("Targets")
+    assert "| slow | at most 1x | 2.00x | **missed** |" in text
+    assert "| void | at most 1x | 0.50x, and a check failed | **missed** |" in text
+    assert "| fast | at most 1x | 0.50x | met |" in text
 
 
 def test_refuses_a_turn_in_which_prefixes_did_not_hit(tmp_path):
